@@ -1,0 +1,20 @@
+//! The shared-memory channel between a job and its monitors.
+//!
+//! `docs/channel.md` is the specification. This module holds the byte layout and the job's side;
+//! the monitor's side, which trusts none of it, is in `collect::channel`.
+
+// A build without the monitor writes the layout and never reads it back.
+#![cfg_attr(not(feature = "monitor"), allow(dead_code))]
+
+pub mod floors;
+pub mod layout;
+pub mod mailbox;
+pub mod server;
+pub mod state;
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+/// Milliseconds on the wall clock, the one clock that a time namespace does not shift.
+pub fn unix_ms() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
+}

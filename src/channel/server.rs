@@ -1,0 +1,197 @@
+//! The job's side of a channel: one thread that publishes figures and serves the mailbox.
+//!
+//! The thread asks the allocator for its figures, so allocating costs nothing extra.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{MemfdFlags, Mode, SealFlags};
+use rustix::pipe::PipeFlags;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::floors::Floors;
+use super::layout::{self, Doorbell, Header, REPLY, REQUEST, STATE, Writer};
+use super::mailbox::{Ask, Reply, Request};
+use super::state::{History, Pool, State};
+use super::unix_ms;
+
+/// How often an unwatched job publishes, which is also how finely it sees its floor.
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
+
+/// The allocator behind a channel. Every method runs on the channel's thread.
+pub trait Publisher: Send + 'static {
+    /// The figures now. The server fills in `idle_ms`.
+    fn pools(&mut self) -> Vec<Pool>;
+    /// The bytes that `empty_cache` would return now, or why it would refuse.
+    fn predict(&mut self) -> Result<u64, String>;
+    /// Returns cache to the driver. Nothing may be freed once `unix_ms()` has passed `deadline_ms`
+    /// unless the work had begun by then.
+    fn empty_cache(&mut self, deadline_ms: u64) -> Result<Emptied, String>;
+}
+
+/// The outcome of an empty-cache request, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Emptied {
+    /// Releasable just before the release.
+    pub predicted: u64,
+    /// The measured drop in what the allocator holds.
+    pub returned: u64,
+}
+
+/// An open channel. Dropping it stops the thread and closes the channel.
+#[derive(Debug)]
+pub struct Server {
+    pid: u32,
+    stop: Arc<AtomicBool>,
+    /// The doorbell's write end. Holding it also keeps the read end from signalling end of file.
+    bell: File,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Server {
+    pub fn start(publisher: impl Publisher) -> io::Result<Self> {
+        let (rung, bell) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        let (rung, bell) = (File::from(rung), File::from(bell));
+        let doorbell = Doorbell { descriptor: rung.as_raw_fd(), inode: rung.metadata()?.ino() };
+        let mut service = Service {
+            file: create(Some(doorbell))?,
+            publisher,
+            state: identity(),
+            started: Instant::now(),
+            floors: BTreeMap::new(),
+            last_allocation: BTreeMap::new(),
+            served: None,
+        };
+        service.publish();
+        seal(&service.file)?;
+
+        let stop = Arc::new(AtomicBool::new(false));
+        let stopped = Arc::clone(&stop);
+        let thread = std::thread::Builder::new().name("vramscope".into()).spawn(move || {
+            while !stopped.load(Ordering::Acquire) {
+                service.publish();
+                service.serve();
+                // An interrupted wait or an empty pipe only means an early tick.
+                let _ = poll(&mut [PollFd::new(&rung, PollFlags::IN)], Some(&TICK));
+                let _ = (&rung).read(&mut [0; 4096]);
+            }
+        })?;
+        Ok(Self { pid: std::process::id(), stop, bell, thread: Some(thread) })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let thread = self.thread.take();
+        if self.pid != std::process::id() {
+            // A forked child has the handle but not the thread.
+            return std::mem::forget(thread);
+        }
+        self.stop.store(true, Ordering::Release);
+        let _ = self.bell.write(&[0]);
+        // The publisher may have held the last reference to whatever owns this server.
+        if let Some(thread) = thread.filter(|t| t.thread().id() != std::thread::current().id()) {
+            let _ = thread.join();
+        }
+    }
+}
+
+/// A new channel of this process, with its header. Monitors ignore it until it is sealed.
+pub fn create(doorbell: Option<Doorbell>) -> io::Result<File> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = File::from(rustix::fs::memfd_create(layout::NAME, flags)?);
+    rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+    file.set_len(layout::SIZE)?;
+    let header = Header { writer: Writer::Allocator, pid: std::process::id(), start: own_start()?, doorbell };
+    header.write(&file)?;
+    Ok(file)
+}
+
+pub fn seal(file: &File) -> io::Result<()> {
+    Ok(rustix::fs::fcntl_add_seals(file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?)
+}
+
+fn own_start() -> io::Result<u64> {
+    let stat = std::fs::read("/proc/self/stat")?;
+    String::from_utf8_lossy(&stat)
+        .rsplit_once(')')
+        .and_then(|(_, fields)| fields.split_whitespace().nth(19)?.parse().ok())
+        .ok_or_else(|| io::Error::other("/proc/self/stat has no start time"))
+}
+
+fn identity() -> State {
+    let words: Vec<_> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+    let rank = std::env::var("RANK").ok().and_then(|rank| rank.parse().ok());
+    State { command: words.join(" "), rank, ..State::default() }
+}
+
+struct Service<P> {
+    file: File,
+    publisher: P,
+    state: State,
+    started: Instant,
+    floors: BTreeMap<Uuid, Floors>,
+    /// For each device, its count of allocations and when that last changed.
+    last_allocation: BTreeMap<Uuid, (u64, u64)>,
+    served: Option<u64>,
+}
+
+impl<P: Publisher> Service<P> {
+    fn publish(&mut self) {
+        let now = self.started.elapsed().as_millis() as u64;
+        self.state.pools = self.publisher.pools();
+        for pool in &mut self.state.pools {
+            self.floors.entry(pool.device).or_default().note(now, pool.live);
+            let last = self.last_allocation.entry(pool.device).or_insert((pool.allocations, now));
+            if last.0 != pool.allocations {
+                *last = (pool.allocations, now);
+            }
+            pool.idle_ms = now - last.1;
+        }
+        self.state.history.clear();
+        for (&device, floors) in &self.floors {
+            let scales = floors.scales();
+            let history = scales.map(|(period_ms, floors_mib)| History { device, period_ms, floors_mib });
+            self.state.history.extend(history);
+        }
+        self.state.sequence += 1;
+        self.state.written_ms = unix_ms();
+        // A failed write leaves an ageing heartbeat, which monitors show.
+        let _ = STATE.write(&self.file, &self.state.encode());
+    }
+
+    fn serve(&mut self) {
+        let Ok(request) = REQUEST.read(&self.file).and_then(|bytes| Request::decode(&bytes)) else {
+            return;
+        };
+        if self.served.replace(request.id) == Some(request.id) || unix_ms() > request.deadline_ms {
+            return;
+        }
+        self.reply(request, json!({"working": "waiting for the GPU"}));
+        let outcome = match request.ask {
+            Some(Ask::Predict) => self.publisher.predict().map(|bytes| json!({"predicted": bytes})),
+            Some(Ask::EmptyCache) => self
+                .publisher
+                .empty_cache(request.deadline_ms)
+                .map(|done| json!({"predicted": done.predicted, "returned": done.returned})),
+            Some(Ask::Holders) => Err("only the Python agent can name holders".into()),
+            None => Err("the job's allocator does not know this request".into()),
+        };
+        self.publish();
+        self.reply(request, outcome.unwrap_or_else(|error| json!({"error": error})));
+    }
+
+    fn reply(&self, request: Request, body: Value) {
+        // A monitor that gets no reply reports that at its deadline.
+        let _ = REPLY.write(&self.file, &Reply { id: request.id, body }.encode());
+    }
+}

@@ -1,0 +1,6 @@
+//! A caching allocator for CUDA that reports to the `vramscope` monitor.
+//!
+//! The default `monitor` feature builds the executable. A job that only needs the allocator
+//! depends on this crate with `default-features = false`.
+
+mod channel;
