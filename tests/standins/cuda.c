@@ -1,0 +1,416 @@
+/* A stand-in libcuda.so.1, so that jobs run with no GPU.
+ *
+ * Under $STANDIN_DIR it reads `scenario` (the GPUs), appends to `events` (contexts, and frees that
+ * meet a capture) and keeps `ledger/PID-GPU` (used bytes) for the stand-in NVML. Device memory is
+ * host memory. Work runs at once, but a test can make it look unfinished: see "Gates". Captured
+ * work is discarded, so graphs launch and do nothing.
+ */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum {
+    OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_DEVICE = 100,
+    INVALID_DEVICE = 101, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_FOUND = 500,
+    NOT_READY = 600, ILLEGAL_STATE = 401, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901,
+};
+enum { GLOBAL, THREAD_LOCAL, RELAXED };  /* capture modes */
+enum { NOT_CAPTURING, CAPTURING, BROKEN }; /* capture statuses */
+enum { MAX_GPUS = 16, MAX_STREAMS = 256, CONTEXT_FILES = 3 };
+#define PAGE (2ull << 20)
+#define CONTEXT_BYTES (518ull << 20)
+
+typedef struct { int in_use, status, mode; _Atomic uint64_t gates; } Stream;
+typedef struct { _Atomic int recorded; _Atomic uint64_t gates; } Event;
+/* A context handle is a pointer to its GPU. */
+typedef struct {
+    char uuid[64];
+    int index, minor, retained, ledger, files[CONTEXT_FILES];
+    uint64_t total, used;
+    Stream legacy;
+} Gpu;
+typedef struct Allocation { struct Allocation *next; void *base; uint64_t size; Gpu *gpu; } Allocation;
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static Gpu gpus[MAX_GPUS], *visible[MAX_GPUS];
+static int gpu_count, visible_count;
+static pid_t initialised_by;
+static Stream streams[MAX_STREAMS];
+static Allocation *allocations;
+static __thread Gpu *current;
+static __thread int thread_mode = GLOBAL;
+
+static void unlock(int *unused) { (void)unused; pthread_mutex_unlock(&mutex); }
+/* Holds the lock until the end of the enclosing block. */
+#define LOCK __attribute__((cleanup(unlock), unused)) int locked = pthread_mutex_lock(&mutex)
+/* As with the real driver, a forked child cannot use its parent's initialisation. */
+#define NEED_INIT if (initialised_by != getpid()) return NOT_INITIALIZED
+#define NEED_CONTEXT NEED_INIT; if (!current || !current->retained) return INVALID_CONTEXT
+#define NEED_DEVICE(d) NEED_INIT; if ((d) < 0 || (d) >= visible_count) return INVALID_DEVICE
+
+/* Files */
+
+static const char *in_dir(const char *name) {
+    static __thread char path[4096];
+    const char *dir = getenv("STANDIN_DIR");
+    snprintf(path, sizeof path, "%s/%s", dir ? dir : "/nonexistent", name);
+    return path;
+}
+
+static void note(const char *kind, const Gpu *gpu) {
+    int file = open(in_dir("events"), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
+    if (gpu) dprintf(file, "%s pid=%d gpu=%d\n", kind, getpid(), gpu->index);
+    else dprintf(file, "%s pid=%d\n", kind, getpid());
+    close(file);
+}
+
+static const char *ledger_path(const Gpu *gpu) {
+    char name[64];
+    snprintf(name, sizeof name, "ledger/%d-%d", getpid(), gpu->index);
+    return in_dir(name);
+}
+
+static void set_used(Gpu *gpu, uint64_t used) {
+    char digits[21];
+    gpu->used = used;
+    snprintf(digits, sizeof digits, "%020llu", (unsigned long long)used);
+    if (pwrite(gpu->ledger, digits, 20, 0) != 20) perror("stand-in libcuda: ledger");
+}
+
+static int open_device_file(const Gpu *gpu) {
+    char path[32];
+    snprintf(path, sizeof path, "/dev/nvidia%d", gpu->minor);
+    return open(path, O_RDONLY | O_CLOEXEC);
+}
+
+static void read_scenario(void) {
+    FILE *file = fopen(in_dir("scenario"), "re");
+    char line[4096], *rest;
+    while (file && gpu_count < MAX_GPUS && fgets(line, sizeof line, file)) {
+        char *word = strtok_r(line, " \t\n", &rest);
+        if (!word || strcmp(word, "gpu")) continue;
+        Gpu *gpu = &gpus[gpu_count];
+        gpu->index = gpu->minor = gpu_count++;
+        gpu->total = 80ull << 30;
+        while ((word = strtok_r(NULL, " \t\n", &rest))) {
+            if (!strncmp(word, "uuid=", 5)) snprintf(gpu->uuid, sizeof gpu->uuid, "%s", word + 5);
+            if (!strncmp(word, "minor=", 6)) gpu->minor = atoi(word + 6);
+            if (!strncmp(word, "total=", 6)) gpu->total = strtoull(word + 6, NULL, 10);
+        }
+    }
+    if (file) fclose(file);
+}
+
+/* Devices and contexts */
+
+static Gpu *gpu_named(const char *name) {
+    char *end;
+    long index = strtol(name, &end, 10);
+    if (!*end) return index >= 0 && index < gpu_count ? &gpus[index] : NULL;
+    for (int i = 0; i < gpu_count; i++)
+        if (!strncmp(gpus[i].uuid, name, strlen(name))) return &gpus[i];
+    return NULL;
+}
+
+static void choose_visible(void) {
+    const char *wanted = getenv("CUDA_VISIBLE_DEVICES");
+    if (!wanted) {
+        for (int i = 0; i < gpu_count; i++) visible[visible_count++] = &gpus[i];
+        return;
+    }
+    char *names = strdup(wanted), *rest;
+    /* The list ends at its first invalid entry. */
+    for (char *name = strtok_r(names, ", ", &rest); name; name = strtok_r(NULL, ", ", &rest)) {
+        if (visible_count == MAX_GPUS || !gpu_named(name)) break;
+        visible[visible_count++] = gpu_named(name);
+    }
+    free(names);
+}
+
+int cuInit(unsigned flags) {
+    if (initialised_by && initialised_by != getpid()) return NOT_INITIALIZED;
+    LOCK;
+    if (!initialised_by) {
+        read_scenario();
+        choose_visible();
+        for (int i = 0; i < visible_count; i++) open_device_file(visible[i]);
+        initialised_by = getpid();
+    }
+    return visible_count ? OK : NO_DEVICE;
+}
+
+int cuDriverGetVersion(int *version) { *version = 13000; return OK; }
+int cuGetErrorName(int error, const char **name) { *name = "CUDA_ERROR"; return OK; }
+int cuGetErrorString(int error, const char **text) { *text = "stand-in driver error"; return OK; }
+int cuDeviceGetCount(int *count) { NEED_INIT; *count = visible_count; return OK; }
+int cuDeviceGet(int *device, int ordinal) { NEED_DEVICE(ordinal); *device = ordinal; return OK; }
+int cuDeviceGetAttribute(int *value, int which, int device) { NEED_DEVICE(device); *value = 0; return OK; }
+
+int cuDeviceGetUuid_v2(unsigned char *uuid, int device) {
+    NEED_DEVICE(device);
+    const char *text = visible[device]->uuid + strlen("GPU-");
+    for (int i = 0; i < 16; i++, text += 2) {
+        if (*text == '-') text++;
+        if (sscanf(text, "%2hhx", &uuid[i]) != 1) return INVALID_VALUE;
+    }
+    return OK;
+}
+
+int cuDeviceGetUuid(unsigned char *uuid, int device) { return cuDeviceGetUuid_v2(uuid, device); }
+
+int cuDevicePrimaryCtxRetain(Gpu **context, int device) {
+    NEED_DEVICE(device);
+    LOCK;
+    Gpu *gpu = *context = visible[device];
+    if (gpu->retained++) return OK;
+    for (int i = 0; i < CONTEXT_FILES; i++) gpu->files[i] = open_device_file(gpu);
+    mkdir(in_dir("ledger"), 0777);
+    gpu->ledger = open(ledger_path(gpu), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    set_used(gpu, CONTEXT_BYTES);
+    /* Forks share this lock, so they pin a dead parent's entry as they pin its memory. */
+    flock(gpu->ledger, LOCK_SH);
+    note("context", gpu);
+    return OK;
+}
+
+int cuDevicePrimaryCtxRelease_v2(int device) {
+    NEED_DEVICE(device);
+    LOCK;
+    Gpu *gpu = visible[device];
+    if (!gpu->retained) return INVALID_CONTEXT;
+    if (--gpu->retained) return OK;
+    for (int i = 0; i < CONTEXT_FILES; i++) close(gpu->files[i]);
+    unlink(ledger_path(gpu));
+    close(gpu->ledger);
+    return OK;
+}
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    NEED_DEVICE(device);
+    LOCK;
+    *flags = 0;
+    *active = visible[device]->retained > 0;
+    return OK;
+}
+
+int cuCtxSetCurrent(Gpu *context) { NEED_INIT; current = context; return OK; }
+int cuCtxGetCurrent(Gpu **context) { NEED_INIT; *context = current; return OK; }
+
+/* Gates, for tests. Work queued behind a closed gate looks unfinished, as does work that waits on it. */
+
+static _Atomic uint64_t closed_gates, free_gates;
+static _Atomic int gate_count, frees_begun;
+
+/* The handles 0, 1 and 2 are the default streams. */
+static Stream *resolve(Stream *stream) { return (uintptr_t)stream > 2 ? stream : &current->legacy; }
+static int query(uint64_t gates) { return gates & closed_gates ? NOT_READY : OK; }
+static int await(uint64_t gates) { while (query(gates)) usleep(200); return OK; }
+
+static uint64_t close_gate(_Atomic uint64_t *behind) {
+    uint64_t gate = 1ull << gate_count++;
+    closed_gates |= gate;
+    *behind |= gate;
+    return gate;
+}
+
+uint64_t standinHoldStream(Stream *stream) { return close_gate(&resolve(stream)->gates); }
+uint64_t standinHoldFrees(void) { return close_gate(&free_gates); }
+void standinOpen(uint64_t gate) { closed_gates &= ~gate; }
+int standinFreesBegun(void) { return frees_begun; }
+
+/* Streams and captures */
+
+int cuStreamCreate(Stream **stream, unsigned flags) {
+    NEED_CONTEXT;
+    LOCK;
+    /* The lowest free slot, so that a destroyed stream's handle is reused at once. */
+    for (Stream *slot = streams; slot < streams + MAX_STREAMS; slot++) {
+        if (slot->in_use) continue;
+        *slot = (Stream){.in_use = 1};
+        *stream = slot;
+        return OK;
+    }
+    return OUT_OF_MEMORY;
+}
+
+int cuStreamDestroy_v2(Stream *stream) { NEED_INIT; LOCK; *stream = (Stream){0}; return OK; }
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int previous = thread_mode;
+    thread_mode = *mode;
+    *mode = previous;
+    return OK;
+}
+
+int cuStreamBeginCapture_v2(Stream *stream, int mode) {
+    NEED_INIT;
+    LOCK;
+    if ((uintptr_t)stream <= 2) return CAPTURE_UNSUPPORTED;
+    if (stream->status) return ILLEGAL_STATE;
+    stream->status = CAPTURING;
+    stream->mode = mode;
+    return OK;
+}
+
+int cuStreamEndCapture(Stream *stream, void **graph) {
+    NEED_INIT;
+    LOCK;
+    if ((uintptr_t)stream <= 2 || !stream->status) return ILLEGAL_STATE;
+    int broken = stream->status == BROKEN;
+    stream->status = NOT_CAPTURING;
+    if (graph) *graph = broken ? NULL : stream;
+    return broken ? CAPTURE_INVALIDATED : OK;
+}
+
+int cuStreamIsCapturing(Stream *stream, int *status) {
+    if ((uintptr_t)stream <= 2) { NEED_CONTEXT; }
+    NEED_INIT;
+    LOCK;
+    if ((uintptr_t)stream > 2 && !stream->in_use) return INVALID_HANDLE;
+    *status = resolve(stream)->status;
+    return OK;
+}
+
+static int is_capturing(Stream *stream) { LOCK; return resolve(stream)->status; }
+
+static int break_capture(Stream *stream) {
+    stream->status = BROKEN;
+    note("capture-broken", NULL);
+    return CAPTURE_UNSUPPORTED;
+}
+
+/* For a call that a capturing stream does not allow. */
+static int forbid_in_capture(Stream *stream) { LOCK; return stream->status ? break_capture(stream) : OK; }
+
+/* For a call that breaks every global-mode capture unless its thread is in relaxed mode. */
+static int forbid_unless_relaxed(void) {
+    LOCK;
+    int result = OK;
+    for (Stream *stream = streams; thread_mode != RELAXED && stream < streams + MAX_STREAMS; stream++)
+        if (stream->status && stream->mode == GLOBAL) result = break_capture(stream);
+    return result;
+}
+
+int cuStreamQuery(Stream *s) { NEED_CONTEXT; return forbid_in_capture(resolve(s)) ?: query(resolve(s)->gates); }
+int cuStreamSynchronize(Stream *s) { NEED_CONTEXT; return forbid_in_capture(resolve(s)) ?: await(resolve(s)->gates); }
+int cuCtxSynchronize(void) { NEED_CONTEXT; return forbid_unless_relaxed() ?: await(~free_gates); }
+int cuGraphInstantiateWithFlags(void **exec, void *graph, uint64_t flags) { *exec = graph; return OK; }
+int cuGraphLaunch(void *exec, Stream *stream) { return OK; }
+int cuGraphExecDestroy(void *exec) { return OK; }
+int cuGraphDestroy(void *graph) { return OK; }
+
+/* Events */
+
+int cuEventCreate(Event **event, unsigned flags) { NEED_CONTEXT; *event = calloc(1, sizeof **event); return OK; }
+int cuEventDestroy_v2(Event *event) { NEED_INIT; free(event); return OK; }
+int cuEventQuery(Event *event) { NEED_INIT; return forbid_unless_relaxed() ?: query(event->gates); }
+int cuEventSynchronize(Event *event) { NEED_INIT; return forbid_unless_relaxed() ?: await(event->gates); }
+
+int cuEventRecord(Event *event, Stream *stream) {
+    NEED_CONTEXT;
+    event->gates = resolve(stream)->gates;
+    event->recorded = !is_capturing(stream);
+    return OK;
+}
+
+int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
+    NEED_CONTEXT;
+    resolve(stream)->gates |= event->gates;
+    /* A capture cannot depend on work outside it. */
+    return event->recorded ? forbid_in_capture(resolve(stream)) : OK;
+}
+
+/* Memory */
+
+int cuMemAlloc_v2(void **address, size_t bytes) {
+    NEED_CONTEXT;
+    if (!bytes) return INVALID_VALUE;
+    if (forbid_unless_relaxed()) return CAPTURE_UNSUPPORTED;
+    LOCK;
+    uint64_t size = (bytes + PAGE - 1) / PAGE * PAGE;
+    if (bytes > current->total || current->used + size > current->total) return OUT_OF_MEMORY;
+    void *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (base == MAP_FAILED) return OUT_OF_MEMORY;
+    Allocation *allocation = malloc(sizeof *allocation);
+    *allocation = (Allocation){allocations, base, size, current};
+    allocations = allocation;
+    set_used(current, current->used + size);
+    *address = base;
+    return OK;
+}
+
+int cuMemFree_v2(void *address) {
+    NEED_CONTEXT;
+    frees_begun++;
+    await(free_gates);
+    /* The free goes ahead, so that a test sees the broken capture and not a leak. */
+    forbid_unless_relaxed();
+    LOCK;
+    int captures = 0;
+    for (int i = 0; i < MAX_STREAMS; i++) captures += streams[i].status != NOT_CAPTURING;
+    if (captures) note("free-during-capture", NULL);
+    for (Allocation **link = &allocations; *link; link = &(*link)->next) {
+        Allocation *found = *link;
+        if (found->base != address) continue;
+        *link = found->next;
+        munmap(found->base, found->size);
+        set_used(found->gpu, found->gpu->used - found->size);
+        free(found);
+        return OK;
+    }
+    return INVALID_VALUE;
+}
+
+int cuMemGetInfo_v2(size_t *available, size_t *total) {
+    NEED_CONTEXT;
+    LOCK;
+    *total = current->total;
+    *available = current->total - current->used;
+    return OK;
+}
+
+static int copy(void *to, const void *from, size_t bytes, Stream *stream) {
+    NEED_CONTEXT;
+    if (bytes && !is_capturing(stream)) memmove(to, from, bytes);
+    return OK;
+}
+
+int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t n, Stream *s) { return copy(to, from, n, s); }
+int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t n, Stream *s) { return copy(to, from, n, s); }
+int cuMemcpyDtoDAsync_v2(void *to, const void *from, size_t n, Stream *s) { return copy(to, from, n, s); }
+
+int cuMemsetD8Async(void *to, unsigned char value, size_t bytes, Stream *stream) {
+    NEED_CONTEXT;
+    if (bytes && !is_capturing(stream)) memset(to, value, bytes);
+    return OK;
+}
+
+/* The one kernel: `scale_add` of examples/job.ptx. */
+
+int cuModuleLoadData(void **module, const void *image) { NEED_CONTEXT; *module = current; return OK; }
+int cuModuleUnload(void *module) { return OK; }
+
+int cuModuleGetFunction(void **function, void *module, const char *name) {
+    *function = module;
+    return strcmp(name, "scale_add") ? NOT_FOUND : OK;
+}
+
+int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared, Stream *stream, void **args,
+                   void **extra) {
+    NEED_CONTEXT;
+    if (is_capturing(stream)) return OK;
+    uint32_t *out = *(uint32_t **)args[0], *in = *(uint32_t **)args[1];
+    uint32_t factor = *(uint32_t *)args[2], length = *(uint32_t *)args[3];
+    for (uint64_t i = 0; i < length && i < (uint64_t)grid_x * block_x; i++) out[i] = in[i] * factor + i;
+    return OK;
+}
