@@ -3,4 +3,5 @@
 //! The default `monitor` feature builds the executable. A job that only needs the allocator
 //! depends on this crate with `default-features = false`.
 
+pub mod allocator;
 mod channel;

@@ -1,0 +1,149 @@
+//! A typed allocation that cudarc's copies and launches accept.
+
+// `PushKernelArg` is an unsafe trait.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{CUdeviceptr, CUresult};
+use cudarc::driver::{
+    CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, LaunchArgs, PushKernelArg, SyncOnDrop,
+};
+
+use super::Allocator;
+use super::cuda::RawStream;
+use super::devices::Device;
+use super::segments::Block;
+use super::uses::{Access, Afterwards, Uses};
+
+/// Device memory from an [`Allocator`]. Dropping it returns the memory to the cache, without waiting.
+///
+/// Pass it to cudarc's copies and launches as you would a `CudaSlice`: `&buffer` to read it, and
+/// `&mut buffer` to write it. Any stream may use it. Each use is ordered after the earlier uses
+/// that it conflicts with, and the memory is not reused until every stream has finished with it.
+pub struct Buffer<T> {
+    /// Zero for an empty buffer, which has no block. A launch points at this field.
+    address: CUdeviceptr,
+    len: usize,
+    block: Option<Block>,
+    uses: Uses,
+    stream: Arc<CudaStream>,
+    device: Arc<Device>,
+    allocator: Allocator,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T> Buffer<T> {
+    pub(super) fn new(
+        allocator: Allocator,
+        device: Arc<Device>,
+        stream: Arc<CudaStream>,
+        block: Option<Block>,
+        len: usize,
+    ) -> Self {
+        let address = block.as_ref().map_or(0, Block::address);
+        Self { address, len, block, uses: Uses::default(), stream, device, allocator, element: PhantomData }
+    }
+
+    /// `user` is `None` when the stream could not be identified.
+    fn begin_use(&self, user: Option<RawStream>, access: Access) -> Afterwards<'_> {
+        if self.block.is_none() || self.allocator.is_inherited() {
+            return Afterwards::Nothing;
+        }
+        let cuda = self.device.cache.driver();
+        user.ok_or(DriverError(CUresult::CUDA_ERROR_NOT_SUPPORTED))
+            .and_then(|user| self.uses.begin(cuda, self.address, &self.stream, user, access))
+            .unwrap_or_else(|error| {
+                // These traits cannot fail, so cudarc's next call reports it. The use went
+                // untracked, which leaves no safe moment to reuse the block.
+                self.stream.context().record_err::<()>(Err(error));
+                self.uses.pin();
+                Afterwards::Nothing
+            })
+    }
+
+    fn lend<'a>(&'a self, stream: &'a CudaStream, access: Access) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        let guard = match self.begin_use(Some(RawStream::of(stream)), access) {
+            Afterwards::Nothing => SyncOnDrop::Sync(None),
+            Afterwards::Record(marker) if stream.context().is_managing_stream_synchronization() => {
+                marker.slice().device_ptr(stream).1
+            }
+            Afterwards::Record(_) | Afterwards::Untracked => SyncOnDrop::sync_stream(stream),
+        };
+        (self.address, guard)
+    }
+
+    fn push<'a>(&'a self, launch: &mut LaunchArgs<'a>, access: Access) {
+        match self.begin_use(RawStream::of_launch(launch), access) {
+            Afterwards::Nothing => launch.arg(&self.address),
+            Afterwards::Record(marker) => launch.arg(marker.slice()),
+            Afterwards::Untracked => {
+                self.uses.pin();
+                launch.arg(&self.address)
+            }
+        };
+    }
+}
+
+impl<T> Drop for Buffer<T> {
+    fn drop(&mut self) {
+        let uses = std::mem::take(&mut self.uses);
+        if self.allocator.is_inherited() {
+            // The locks may belong to threads that a forked child lacks, and the events are the parent's.
+            std::mem::forget(uses);
+        } else if let Some(block) = self.block.take() {
+            self.device.cache.free(block, uses.finish());
+        }
+    }
+}
+
+impl<T> DeviceSlice<T> for Buffer<T> {
+    fn len(&self) -> usize {
+        self.len
+    }
+
+    fn stream(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+}
+
+impl<T> DevicePtr<T> for Buffer<T> {
+    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.lend(stream, Access::Read)
+    }
+}
+
+impl<T> DevicePtrMut<T> for Buffer<T> {
+    fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.lend(stream, Access::Write)
+    }
+}
+
+// SAFETY: this pushes one device address, whose storage is borrowed for as long as the launch.
+unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b Buffer<T>> for LaunchArgs<'a> {
+    fn arg(&mut self, buffer: &'b Buffer<T>) -> &mut Self {
+        buffer.push(self, Access::Read);
+        self
+    }
+}
+
+// SAFETY: as for the shared reference.
+unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut Buffer<T>> for LaunchArgs<'a> {
+    fn arg(&mut self, buffer: &'b mut Buffer<T>) -> &mut Self {
+        Buffer::push(buffer, self, Access::Write);
+        self
+    }
+}
+
+impl<T> fmt::Debug for Buffer<T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let address = format_args!("{:#x}", self.address);
+        formatter
+            .debug_struct("Buffer")
+            .field("address", &address)
+            .field("len", &self.len)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,38 @@
+//! Tells a forked child from its parent, with no system call.
+//!
+//! A child inherits locks that other threads held at the fork, and a driver that it cannot use.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::sync::Once;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+type Handler = Option<extern "C" fn()>;
+
+unsafe extern "C" {
+    fn pthread_atfork(prepare: Handler, parent: Handler, child: Handler) -> c_int;
+}
+
+extern "C" fn count_fork() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+}
+
+/// The process in which something was made.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin(u32);
+
+impl Origin {
+    pub fn here() -> Self {
+        static REGISTER: Once = Once::new();
+        // SAFETY: the handler only adds to an atomic, which is allowed after a fork.
+        REGISTER.call_once(|| _ = unsafe { pthread_atfork(None, None, Some(count_fork)) });
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    pub fn is_here(self) -> bool {
+        self.0 == FORKS.load(Ordering::Relaxed)
+    }
+}

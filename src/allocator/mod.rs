@@ -1,0 +1,42 @@
+//! A caching allocator for CUDA, whose figures and cache the `vramscope` monitor can reach.
+//!
+//! ```no_run
+//! use cudarc::driver::CudaContext;
+//! use vramscope::allocator::Allocator;
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let allocator = Allocator::new()?;
+//! let stream = CudaContext::new(0)?.default_stream();
+//! let mut buffer = allocator.alloc_zeros::<f32>(&stream, 1024)?;
+//! stream.memcpy_htod(&[1.0; 1024], &mut buffer)?;
+//! drop(buffer); // Cached for the next allocation on this stream.
+//! allocator.empty_cache()?;
+//! # Ok(()) }
+//! ```
+//!
+//! `docs/allocator.md` gives the rules for streams, graphs and forks.
+
+// From the bottom up: `segments` is bookkeeping on addresses; `cache` adds locking, waiting and
+// retrying over the `driver` trait; `cuda` implements that trait; `devices` holds one cache per
+// context; `buffer` and `api` face the job, and `publish` faces the monitor.
+mod api;
+mod buffer;
+mod cache;
+mod cuda;
+mod devices;
+mod driver;
+mod error;
+mod fork;
+mod publish;
+mod segments;
+mod stats;
+mod streams;
+mod uses;
+
+#[cfg(test)]
+mod tests;
+
+pub use api::Allocator;
+pub use buffer::Buffer;
+pub use error::Error;
+pub use stats::Stats;

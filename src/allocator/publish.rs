@@ -1,0 +1,67 @@
+//! Answers the monitor, on the channel's thread.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::devices::Devices;
+use super::{Error, Stats};
+use crate::channel::server::{Emptied, Publisher};
+use crate::channel::state::Pool;
+use crate::channel::unix_ms;
+
+/// The driver does not announce the end of a capture, so it is polled for.
+const CAPTURE_POLL: Duration = Duration::from_millis(2);
+/// A refusal is sent this long before the deadline, while the monitor is still listening.
+const REPLY_MARGIN_MS: u64 = 100;
+
+pub struct Reporter(pub Arc<Devices>);
+
+impl Publisher for Reporter {
+    fn pools(&mut self) -> Vec<Pool> {
+        // A device with several contexts still has one record.
+        let mut totals = BTreeMap::new();
+        for device in self.0.all() {
+            let total: &mut Stats = totals.entry((device.context().ordinal(), device.uuid)).or_default();
+            *total = total.plus(device.cache.stats());
+        }
+        let pools = totals.into_iter().map(|((ordinal, device), stats)| Pool {
+            device,
+            ordinal: ordinal as u32,
+            backend: "vramscope".into(),
+            live: stats.live,
+            cached: stats.cached,
+            releasable: stats.releasable,
+            releasable_exact: true,
+            can_release: true,
+            peak_live: stats.peak_live,
+            peak_held: stats.peak_held,
+            retries: stats.retries,
+            ooms: stats.ooms,
+            allocations: stats.allocations,
+            ..Pool::default()
+        });
+        pools.collect()
+    }
+
+    /// An open capture is no refusal here, because `empty_cache` waits for its end.
+    fn predict(&mut self) -> Result<u64, String> {
+        Ok(self.0.releasable())
+    }
+
+    fn empty_cache(&mut self, deadline_ms: u64) -> Result<Emptied, String> {
+        loop {
+            let predicted = self.0.releasable();
+            if unix_ms() > deadline_ms {
+                return Err("the request expired before the job could start on it".into());
+            }
+            match self.0.empty_cache() {
+                Ok(returned) => return Ok(Emptied { predicted, returned }),
+                Err(Error::Capturing) if unix_ms() + REPLY_MARGIN_MS < deadline_ms => {
+                    std::thread::sleep(CAPTURE_POLL);
+                }
+                Err(error) => return Err(error.to_string()),
+            }
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! The streams that have allocated, on every device.
+//!
+//! Each is kept alive while memory is cached for it. Otherwise the driver could give its handle to
+//! a new stream, which would then reuse blocks with the old stream's work still in flight.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::CudaStream;
+
+use super::cache::lock;
+use super::cuda::RawStream;
+use super::driver::StreamId;
+
+#[derive(Default)]
+pub struct Streams(Mutex<BTreeMap<RawStream, Arc<CudaStream>>>);
+
+impl Streams {
+    pub fn remember(&self, stream: &Arc<CudaStream>) {
+        // The first value stays: of several wrappers of one handle, it is the likeliest to own it.
+        lock(&self.0).entry(RawStream::of(stream)).or_insert_with(|| Arc::clone(stream));
+    }
+
+    pub fn any_capturing(&self) -> bool {
+        // A context that cannot answer is broken, and the free that follows will report that.
+        lock(&self.0).keys().any(|stream| stream.is_capturing().unwrap_or(false))
+    }
+
+    /// The streams of one context that the job has dropped, whose cache nothing can reuse.
+    pub fn abandoned(&self, context: usize) -> Vec<StreamId> {
+        let streams = lock(&self.0);
+        let own = streams.iter().filter(|(raw, _)| raw.context == context && !raw.is_legacy());
+        own.filter(|(_, stream)| Arc::strong_count(stream) == 1).map(|(raw, _)| raw.id).collect()
+    }
+
+    /// Lets go of a stream that is abandoned and that `has_memory` denies.
+    pub fn forget(&self, raw: RawStream, has_memory: impl FnOnce() -> bool) {
+        // Both are checked under the lock, since the handle may have passed to a new stream.
+        let mut streams = lock(&self.0);
+        if streams.get(&raw).is_some_and(|stream| Arc::strong_count(stream) == 1) && !has_memory() {
+            streams.remove(&raw);
+        }
+    }
+}

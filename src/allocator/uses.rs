@@ -1,0 +1,124 @@
+//! Orders the uses of one buffer across streams, and decides when its block may be reused.
+//!
+//! The stream that allocated the buffer is its owner, and needs no events of its own. Any other is
+//! a visitor: it follows the owner's earlier work, and leaves a marker after each use. The marker is
+//! recorded then, and not at the drop, because by the drop the visitor may have been destroyed.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::ThreadId;
+
+use cudarc::driver::{CudaStream, DriverError};
+
+use super::cache::Hold;
+use super::cuda::{Cuda, Marker, RawStream};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+/// What the caller must do once it has queued its work.
+pub enum Afterwards<'a> {
+    Nothing,
+    Record(&'a Marker),
+    /// The stream is of another context, where a marker cannot be recorded: synchronise it or pin.
+    Untracked,
+}
+
+#[derive(Default)]
+pub struct Uses {
+    /// A list that only grows, so that markers can be lent out through a shared reference.
+    visits: OnceLock<Box<Visit>>,
+    pinned: AtomicBool,
+}
+
+struct Visit {
+    visitor: (RawStream, Option<ThreadId>),
+    marker: Marker,
+    wrote: AtomicBool,
+    next: OnceLock<Box<Visit>>,
+}
+
+impl Uses {
+    /// Makes `user` wait for the earlier work that its access must follow.
+    pub fn begin(
+        &self,
+        cuda: &Cuda,
+        address: u64,
+        owner: &CudaStream,
+        user: RawStream,
+        access: Access,
+    ) -> Result<Afterwards<'_>, DriverError> {
+        if user.is_capturing()? {
+            // The graph keeps the address. It may not wait on events from outside the capture.
+            self.pin();
+            return Ok(Afterwards::Nothing);
+        }
+        // A job that has turned tracking off has promised cudarc to order its streams itself.
+        if !cuda.context().is_event_tracking() {
+            return Ok(Afterwards::Nothing);
+        }
+        let visitor = (user, user.is_per_thread().then(|| std::thread::current().id()));
+        for visit in self.visits() {
+            // A visitor waits on its own marker too. That costs nothing, unless the handle has
+            // passed to a new stream: then recording again would lose the old stream's work.
+            if access == Access::Write || visit.wrote.load(Ordering::Relaxed) || visit.visitor == visitor {
+                user.wait(&visit.marker)?;
+            }
+        }
+        let raw_owner = RawStream::of(owner);
+        if user == raw_owner {
+            return Ok(Afterwards::Nothing);
+        }
+        // Following a capturing stream would draw the visitor into its capture.
+        if !raw_owner.is_capturing()? {
+            user.follow(owner)?;
+        }
+        if user.context != raw_owner.context {
+            return Ok(Afterwards::Untracked);
+        }
+        let visit = self.find_or_add(visitor, || cuda.marker(address))?;
+        visit.wrote.fetch_or(access == Access::Write, Ordering::Relaxed);
+        Ok(Afterwards::Record(&visit.marker))
+    }
+
+    pub fn pin(&self) {
+        self.pinned.store(true, Ordering::Relaxed);
+    }
+
+    pub fn finish(self) -> Hold<Marker> {
+        let mut markers = Vec::new();
+        let mut next = self.visits.into_inner();
+        while let Some(visit) = next {
+            markers.push(visit.marker);
+            next = visit.next.into_inner();
+        }
+        Hold { events: markers, pinned: self.pinned.into_inner() }
+    }
+
+    fn visits(&self) -> impl Iterator<Item = &Visit> {
+        std::iter::successors(self.visits.get(), |visit| visit.next.get()).map(Box::as_ref)
+    }
+
+    fn find_or_add(
+        &self,
+        visitor: (RawStream, Option<ThreadId>),
+        marker: impl Fn() -> Result<Marker, DriverError>,
+    ) -> Result<&Visit, DriverError> {
+        let mut link = &self.visits;
+        loop {
+            match link.get() {
+                Some(visit) if visit.visitor == visitor => return Ok(visit),
+                Some(visit) => link = &visit.next,
+                None => {
+                    let visit =
+                        Visit { visitor, marker: marker()?, wrote: false.into(), next: OnceLock::new() };
+                    // If another thread got there first, the next turn looks at its visit.
+                    let _ = link.set(Box::new(visit));
+                }
+            }
+        }
+    }
+}
