@@ -1,0 +1,11 @@
+//! The allocator's public API, over the stand-in CUDA driver.
+
+// These tests launch kernels, fork, and call the stand-in's hooks.
+#![allow(unsafe_code)]
+
+mod buffers;
+mod capture;
+mod channel;
+mod monitor;
+mod standin;
+mod streams;
