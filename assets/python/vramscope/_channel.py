@@ -1,0 +1,164 @@
+"""The job's side of a channel, as `docs/channel.md` specifies it."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import json
+import mmap
+import os
+import select
+import struct
+import sys
+import time
+import zlib
+from typing import Mapping, NamedTuple, Sequence
+
+from ._adapter import Pool
+
+PREDICT, EMPTY_CACHE, HOLDERS = 1, 2, 3
+
+_VERSION = 1
+_WRITER_AGENT = 2
+_SIZE = 1 << 20
+# Each frame's start and end.
+_REQUEST = (64, 4 << 10)
+_STATE = (4 << 10, 256 << 10)
+_REPLY = (256 << 10, _SIZE)
+_HEARTBEAT, _IDENTITY, _POOL, _HISTORY, _FAULT = 1, 2, 3, 4, 5
+_TEXT_LIMIT = 1024
+_NO_RANK = 0xFFFFFFFF
+
+# Some conda builds of Python lack these constants.
+_MFD_CLOEXEC_AND_SEALING = 3
+_F_ADD_SEALS = 1033
+_SEAL_SEAL_SHRINK_GROW = 7
+_SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
+
+
+class Request(NamedTuple):
+    id: int
+    deadline: float
+    ask: int
+    flags: int
+
+
+class Doorbell:
+    """A pipe that monitors write to, so that the agent can sleep until it is wanted."""
+
+    def __init__(self) -> None:
+        self.descriptor, self._write_end = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        self.inode = os.fstat(self.descriptor).st_ino
+        self._poll = select.poll()
+        self._poll.register(self.descriptor, select.POLLIN)
+
+    def _is_ours(self, descriptor: int) -> bool:
+        # A job may close every descriptor, and the number then goes to one of its own files.
+        try:
+            return os.fstat(descriptor).st_ino == self.inode
+        except OSError:
+            return False
+
+    def wait(self, seconds: float) -> bool:
+        """Sleep until the bell rings or the time is up. Returns whether it rang."""
+        if not self._poll.poll(seconds * 1000):
+            return False
+        if self._is_ours(self.descriptor) and os.read(self.descriptor, 4096):
+            return True
+        self._poll.unregister(self.descriptor)  # From now on `wait` only sleeps.
+        return False
+
+    def ring(self) -> None:
+        if self._is_ours(self._write_end):
+            os.write(self._write_end, b"\0")
+
+    def close(self) -> None:
+        for descriptor in (self.descriptor, self._write_end):
+            if self._is_ours(descriptor):
+                os.close(descriptor)
+
+
+class Channel:
+    """Writes go through a mapping, so they can never land in a file that took over the descriptor."""
+
+    def __init__(self, doorbell: Doorbell) -> None:
+        descriptor = _memfd_create()
+        os.fchmod(descriptor, 0o600)
+        os.ftruncate(descriptor, _SIZE)
+        self._memory = mmap.mmap(descriptor, _SIZE)
+        self._sequence = 0
+        self._identity = _section(_IDENTITY, struct.pack("<I", _rank()) + _text(" ".join(sys.argv)))
+        who = (os.getpid(), doorbell.descriptor, _start_time(), doorbell.inode)
+        header = struct.pack("<8sIIIiQQ20x", b"VRAMSCOP", _VERSION, _WRITER_AGENT, *who)
+        self._memory[:64] = header + struct.pack("<I", zlib.crc32(header))
+        self.publish([], None)
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _SEAL_SEAL_SHRINK_GROW)
+
+    def publish(self, sections: list[bytes], fault: str | None) -> None:
+        self._sequence += 1
+        heartbeat = _section(_HEARTBEAT, struct.pack("<QQ", self._sequence, int(time.time() * 1000)))
+        faults = [] if fault is None else [_section(_FAULT, _text(fault))]
+        self._write(_STATE, b"".join([heartbeat, self._identity, *sections, *faults]))
+
+    def request(self) -> Request | None:
+        """The request in the mailbox, unless it is empty or being written."""
+        start, end = _REQUEST
+        length, checksum = struct.unpack_from("<II", self._memory, start)
+        payload = self._memory[start + 8 : min(start + 8 + length, end)]
+        if len(payload) < 24 or zlib.crc32(payload) != checksum:
+            return None
+        number, deadline_ms, ask, flags = struct.unpack_from("<QQII", payload)
+        return Request(number, deadline_ms / 1000, ask, flags)
+
+    def reply(self, request: Request, body: Mapping[str, object]) -> None:
+        self._write(_REPLY, struct.pack("<Q", request.id) + json.dumps(body).encode())
+
+    def _write(self, frame: tuple[int, int], payload: bytes) -> None:
+        start, end = frame
+        data = struct.pack("<II", len(payload), zlib.crc32(payload)) + payload
+        if len(data) > end - start:
+            raise ValueError(f"{len(data)} bytes do not fit a frame of {end - start}")
+        self._memory[start : start + len(data)] = data
+
+
+def pool_section(pool: Pool, idle_ms: int) -> bytes:
+    flags = pool.releasable_exact + 2 * pool.can_release + 4 * pool.expandable
+    which = (pool.device, pool.backend.encode(), flags, pool.ordinal)
+    sizes = (pool.live, pool.cached, pool.releasable, pool.peak_live, pool.peak_held)
+    counts = (pool.retries, pool.ooms, pool.allocations, idle_ms)
+    return _section(_POOL, struct.pack("<16s16sII9Q", *which, *sizes, *counts))
+
+
+def history_section(device: bytes, period_ms: int, floors_mib: Sequence[int]) -> bytes:
+    return _section(_HISTORY, struct.pack(f"<16sI{len(floors_mib)}I", device, period_ms, *floors_mib))
+
+
+def _section(tag: int, body: bytes) -> bytes:
+    return struct.pack("<II", tag, len(body)) + body
+
+
+def _text(text: str) -> bytes:
+    return text.encode(errors="replace")[:_TEXT_LIMIT]
+
+
+def _rank() -> int:
+    rank = os.environ.get("RANK", "")
+    return min(int(rank), _NO_RANK) if rank.isdecimal() else _NO_RANK
+
+
+def _start_time() -> int:
+    with open("/proc/self/stat", "rb") as stat:
+        return int(stat.read().rpartition(b")")[2].split()[19])
+
+
+def _memfd_create() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("vramscope", _MFD_CLOEXEC_AND_SEALING)
+    # The system call itself: glibc has had a wrapper only since 2.27.
+    number = ctypes.c_long(_SYS_MEMFD_CREATE[os.uname().machine])
+    descriptor = int(
+        ctypes.CDLL(None, use_errno=True).syscall(number, b"vramscope", _MFD_CLOEXEC_AND_SEALING)
+    )
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor

@@ -1,0 +1,79 @@
+"""Waits for a framework to initialise CUDA, and only then loads the rest of the agent.
+
+This runs at the start of every attached Python, so it imports nothing that is not loaded already.
+"""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any, Callable, Sequence
+
+
+def _start(adapter: str) -> None:
+    try:
+        from . import _agent
+
+        _agent.add(adapter)
+    except Exception:
+        pass  # With no channel there is nowhere to report to. The monitor says "not attached".
+
+
+def _await_torch(cuda: "Any") -> None:
+    # Runs the call inside PyTorch's own initialisation, or at once if that is past. A child forked
+    # before then inherits the queue, and so attaches in its own right.
+    cuda._lazy_call(lambda: _start("_torch"))
+
+
+# The module whose import announces each framework, and what then waits for its first use of CUDA.
+_awaited: "dict[str, Callable[[Any], None]]" = {"torch.cuda": _await_torch}
+
+
+def _imported(name: str) -> None:
+    try:
+        _awaited.pop(name)(sys.modules[name])
+    except Exception:
+        pass  # A framework that we do not understand is left alone.
+
+
+class _ImportWatcher:
+    """A finder that finds nothing itself, and calls `_imported` after an awaited module has run."""
+
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if name not in _awaited:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                _call_back_after(spec.loader, name)
+                return spec
+        return None
+
+
+def _call_back_after(loader: "Any", name: str) -> None:
+    # The loader keeps its identity and type: `inspect` and `importlib.resources` depend on both.
+    def exec_module(module: "ModuleType") -> None:
+        original(module)
+        if module.__name__ == name:
+            loader.exec_module = original
+            _imported(name)
+
+    try:
+        original = loader.exec_module
+        loader.exec_module = exec_module
+    except AttributeError:
+        pass
+
+
+_watcher = _ImportWatcher()
+
+
+def watch() -> None:
+    for name in [name for name in _awaited if name in sys.modules]:
+        _imported(name)
+    if _awaited and _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
