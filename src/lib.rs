@@ -3,5 +3,33 @@
 //! The default `monitor` feature builds the executable. A job that only needs the allocator
 //! depends on this crate with `default-features = false`.
 
+#[cfg(feature = "monitor")]
+mod action;
+#[cfg(feature = "monitor")]
+mod agent;
 pub mod allocator;
 mod channel;
+#[cfg(feature = "monitor")]
+mod cli;
+#[cfg(feature = "monitor")]
+mod collect;
+#[cfg(feature = "monitor")]
+mod diagnose;
+#[cfg(feature = "monitor")]
+mod model;
+#[cfg(feature = "monitor")]
+mod monitor;
+#[cfg(feature = "monitor")]
+mod report;
+#[cfg(feature = "monitor")]
+mod sample;
+#[cfg(feature = "monitor")]
+mod text;
+#[cfg(feature = "monitor")]
+mod tui;
+#[cfg(feature = "monitor")]
+mod units;
+
+#[cfg(feature = "monitor")]
+#[doc(hidden)]
+pub use cli::main;

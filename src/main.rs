@@ -1,1 +1,5 @@
-fn main() {}
+//! The `vramscope` executable.
+
+fn main() -> std::process::ExitCode {
+    vramscope::main()
+}

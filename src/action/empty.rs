@@ -1,0 +1,150 @@
+//! Asks attached jobs to return their caches to the driver.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{gpu_process, mailbox, not_yours};
+use crate::channel::mailbox::Ask;
+use crate::collect::Care;
+use crate::diagnose::Look;
+use crate::model::{Row, Unknown};
+use crate::monitor::Monitor;
+use crate::sample::{Pid, Process};
+use crate::units::Bytes;
+
+/// Its serialised form is part of the JSON contract.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Outcome {
+    pub pid: Pid,
+    pub predicted: Option<Bytes>,
+    /// False when `predicted` is an upper bound.
+    pub predicted_exact: Option<bool>,
+    /// The drop that the job's allocator measured.
+    pub returned: Option<Bytes>,
+    /// The drop in what the driver charges the job.
+    pub driver_returned: Option<Bytes>,
+    pub error: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Answer {
+    predicted: Bytes,
+    exact: Option<bool>,
+    returned: Option<Bytes>,
+}
+
+/// The process with this PID, if it can be asked anything.
+pub fn target(look: &Look, pid: Pid) -> Result<&Process, String> {
+    let process = gpu_process(look, pid)?;
+    let rows: Vec<&Row> = look.model.rows_of(pid).collect();
+    match rows.iter().find_map(|row| row.split.as_ref().err().filter(|&why| *why != Unknown::NoPool)) {
+        Some(Unknown::Forbidden) if process.uid != look.model.sample.host.uid => {
+            return Err(not_yours(process));
+        }
+        Some(unknown) => return Err(unknown.to_string()),
+        None if rows.is_empty() => {
+            return Err(format!("it is a leftover with no allocator; run `vramscope kill {pid}`"));
+        }
+        None => {}
+    }
+    if process.is_stopped() {
+        return Err(format!("it is stopped and cannot answer; resume it with `fg` or `kill -CONT {pid}`"));
+    }
+    match rows.iter().find_map(|row| row.disagreement()) {
+        Some(disagreement) => Err(format!("{disagreement}; try again when it is awake")),
+        None => Ok(process),
+    }
+}
+
+/// Every attached job that this user may ask.
+pub fn attached(look: &Look) -> Vec<Pid> {
+    let processes = look.model.sample.processes.values();
+    let jobs = processes
+        .filter(|process| !process.channels.is_empty() && look.model.rows_of(process.pid).next().is_some());
+    jobs.map(|process| process.pid).collect()
+}
+
+/// What each job would return. Nothing is freed.
+pub fn predict(look: &Look, pids: &[Pid], timeout: Duration) -> Vec<Outcome> {
+    ask_all(look, pids, Ask::Predict, timeout)
+}
+
+/// Empties the caches of the processes that had these PIDs in `seen`.
+pub fn empty(monitor: &Monitor, seen: &Look, pids: &[Pid], timeout: Duration) -> Vec<Outcome> {
+    let before = monitor.look(Care::Routine);
+    let mut outcomes = ask_all(seen, pids, Ask::EmptyCache, timeout);
+    let after = monitor.look(Care::Routine);
+    for outcome in outcomes.iter_mut().filter(|outcome| outcome.returned.is_some()) {
+        let used = |look: &Look| {
+            let fresh = |row: &Row| {
+                row.used.filter(|_| look.model.gpu(row.gpu).is_some_and(|gpu| gpu.error.is_none()))
+            };
+            look.model.rows_of(outcome.pid).map(fresh).reduce(|a, b| Some(a? + b?)).flatten()
+        };
+        outcome.driver_returned = used(&before).zip(used(&after)).map(|(before, after)| before - after);
+    }
+    outcomes
+}
+
+/// All at once, so that one job that does not answer costs the others nothing.
+fn ask_all(look: &Look, pids: &[Pid], ask: Ask, timeout: Duration) -> Vec<Outcome> {
+    const AT_ONCE: usize = 64;
+    let ask_batch = |batch: &[Pid]| {
+        std::thread::scope(|scope| {
+            let asking: Vec<_> =
+                batch.iter().map(|&pid| scope.spawn(move || ask_one(look, pid, ask, timeout))).collect();
+            asking.into_iter().filter_map(|thread| thread.join().ok()).collect::<Vec<_>>()
+        })
+    };
+    pids.chunks(AT_ONCE).flat_map(ask_batch).collect()
+}
+
+fn ask_one(look: &Look, pid: Pid, ask: Ask, timeout: Duration) -> Outcome {
+    let mut outcome = Outcome { pid, ..Outcome::default() };
+    let process = match target(look, pid) {
+        Ok(process) => process,
+        Err(error) => return Outcome { error: Some(error), ..outcome },
+    };
+    // A job's pools add up. One whose channel has none has nothing to return.
+    for channel in
+        process.channels.iter().filter(|channel| process.channels.len() == 1 || !channel.pools.is_empty())
+    {
+        match mailbox::ask::<Answer>(process, channel.descriptor, (ask, 0), timeout) {
+            Ok(answer) => {
+                outcome.predicted = Some(outcome.predicted.unwrap_or_default() + answer.predicted);
+                outcome.predicted_exact =
+                    Some(outcome.predicted_exact != Some(false) && answer.exact != Some(false));
+                outcome.returned = answer.returned.map(|bytes| bytes + outcome.returned.unwrap_or_default());
+            }
+            Err(error) => outcome.error = Some(error),
+        }
+    }
+    outcome
+}
+
+impl Outcome {
+    /// `5.7 GiB`, or `up to 5.7 GiB`.
+    pub fn promise(&self) -> Option<String> {
+        let bound = if self.predicted_exact == Some(false) { "up to " } else { "" };
+        Some(format!("{bound}{}", self.predicted?))
+    }
+
+    pub fn refusal(&self) -> Option<String> {
+        Some(format!("cannot empty the cache of {}: {}", self.pid, self.error.as_ref()?))
+    }
+
+    /// What was measured or predicted, in a sentence. `None` if the job gave no figure.
+    pub fn sentence(&self) -> Option<String> {
+        let (pid, promise) = (self.pid, self.promise()?);
+        let Some(returned) = self.returned else { return Some(format!("{pid} would return {promise}.")) };
+        let driver = match self.driver_returned {
+            Some(fell) if fell + Bytes::mib(2) < returned => {
+                format!("; the driver's figure fell by {fell}, as the job is refilling its cache")
+            }
+            Some(fell) => format!("; the driver's figure fell by {fell}"),
+            None => String::new(),
+        };
+        Some(format!("{pid} returned {returned} (predicted {promise}){driver}."))
+    }
+}

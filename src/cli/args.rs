@@ -1,0 +1,165 @@
+//! The arguments. Their names are a contract: add to them, and rename none.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::collect::NoDriver;
+use crate::monitor::Monitor;
+use crate::sample::Pid;
+
+/// See which GPU memory is live and which is cached, find leftover workers, and get memory back safely.
+#[derive(Debug, Parser)]
+#[command(name = "vramscope", version, max_term_width = 100)]
+#[command(
+    after_help = "Exit codes: 0 done; 1 failed, refused or a problem found; 2 usage; 3 no usable driver."
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    /// Play a built-in recording; needs no GPU
+    #[arg(long)]
+    pub demo: bool,
+    #[command(flatten)]
+    pub view: View,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Run a command, with every Python process under it attached
+    Run {
+        /// The command and its arguments, as in `vramscope run -- python train.py`
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Ask attached jobs to return their cached memory to the driver
+    EmptyCache(EmptyCache),
+    /// End GPU processes, and report the memory that came back
+    Kill(Kill),
+    /// Save samples to a file, until Ctrl-C
+    Record(Record),
+    /// Play a recording on the screen, or print its last sample
+    Replay {
+        /// A file made by `vramscope record`
+        file: PathBuf,
+        #[command(flatten)]
+        view: View,
+    },
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct Options {
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Time between samples; with --json, print one line for each [default: 1]
+    #[arg(long, global = true, value_name = "SECONDS", value_parser = interval)]
+    pub interval: Option<Duration>,
+    /// Allow no actions
+    #[arg(long, global = true)]
+    pub readonly: bool,
+    /// How long to wait for the driver to start [default: 4], or a job to answer [default: 5]
+    #[arg(long, global = true, value_name = "SECONDS", value_parser = timeout)]
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct View {
+    /// Print one sample as a table; the default when output is not a terminal
+    #[arg(long, short = '1')]
+    pub once: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct EmptyCache {
+    /// The jobs to ask
+    #[arg(value_name = "PID", required_unless_present = "all", conflicts_with = "all")]
+    pub pids: Vec<Pid>,
+    /// Ask every attached job that you may
+    #[arg(long)]
+    pub all: bool,
+    /// Only say what would be returned
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Kill {
+    /// The processes to end; their children and groups get no signal
+    #[arg(value_name = "PID", required = true)]
+    pub pids: Vec<Pid>,
+    #[command(flatten)]
+    pub consent: Consent,
+}
+
+#[derive(Debug, Args)]
+pub struct Consent {
+    /// Do not ask first
+    #[arg(long, short)]
+    pub yes: bool,
+    /// Time between TERM and KILL [default: 5]
+    #[arg(long, value_name = "SECONDS", value_parser = grace)]
+    pub grace: Option<Duration>,
+}
+
+#[derive(Debug, Args)]
+pub struct Record {
+    /// Where to write; a name that ends in .gz is compressed
+    pub file: PathBuf,
+    /// Stop after this many samples
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    pub count: Option<u64>,
+    /// A few words to show when it is played
+    #[arg(long)]
+    pub note: Option<String>,
+    /// Replace the file if it exists
+    #[arg(long)]
+    pub force: bool,
+}
+
+impl Options {
+    pub fn pace(&self) -> Duration {
+        self.interval.unwrap_or(Duration::from_secs(1))
+    }
+
+    pub fn driver_patience(&self) -> Duration {
+        // A short wait for a job's answer is no reason to give up on the driver sooner.
+        self.timeout.unwrap_or_default().max(Duration::from_secs(4))
+    }
+
+    pub fn job_patience(&self) -> Duration {
+        self.timeout.unwrap_or(Duration::from_secs(5))
+    }
+
+    pub fn monitor(&self) -> Result<Monitor, NoDriver> {
+        Monitor::start(self.driver_patience())
+    }
+}
+
+impl View {
+    /// Its flags count both before and after a command's name.
+    pub fn or(self, other: Self) -> Self {
+        Self { once: self.once || other.once }
+    }
+}
+
+fn seconds(text: &str, least: f64) -> Result<Duration, String> {
+    let seconds = text.parse().ok().filter(|seconds| (least..=86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or(format!("give a number of seconds from {least} to 86400"))
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    seconds(text, 0.001)
+}
+
+fn timeout(text: &str) -> Result<Duration, String> {
+    seconds(text, 0.2)
+}
+
+fn grace(text: &str) -> Result<Duration, String> {
+    seconds(text, 0.0)
+}

@@ -1,0 +1,66 @@
+//! The command line: its arguments, and one call for each command.
+
+mod act;
+mod args;
+mod failure;
+mod record;
+mod run;
+mod show;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use self::args::{Arguments, Command};
+use self::failure::{Done, Failure};
+use crate::collect::recording::Origin;
+
+/// Runs the `vramscope` executable. Not part of the library's interface.
+pub fn main() -> ExitCode {
+    match dispatch(Arguments::parse()) {
+        Ok(()) | Err(Failure::PipeClosed) => ExitCode::SUCCESS,
+        Err(failure) => {
+            if !matches!(failure, Failure::Reported) {
+                complain(&failure);
+            }
+            ExitCode::from(failure.code())
+        }
+    }
+}
+
+fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
+    let Some(command) = command else {
+        return if demo { show::replay(&Origin::Demo, &options, &view) } else { show::live(&options, &view) };
+    };
+    if demo {
+        return Err(Failure::Usage(
+            "--demo plays a recording, which takes no command; drop one of the two".into(),
+        ));
+    }
+    match command {
+        Command::Run { command } => run::run(&command),
+        Command::EmptyCache(request) => act::empty_cache(&options, &request),
+        Command::Kill(request) => act::kill(&options, &request),
+        Command::Record(request) => record::record(&options, &request),
+        Command::Replay { file, view: own } => show::replay(&Origin::File(file), &options, &own.or(view)),
+    }
+}
+
+/// Writes to standard output. Unlike `print!`, it survives a closed pipe.
+fn print(text: &str) -> Done {
+    let mut output = std::io::stdout().lock();
+    Ok(output.write_all(text.as_bytes()).and_then(|()| output.flush())?)
+}
+
+/// One line for a program to read, and indented for a person.
+fn print_json(value: &impl serde::Serialize) -> Done {
+    let is_terminal = std::io::IsTerminal::is_terminal(&std::io::stdout());
+    let json = if is_terminal { serde_json::to_string_pretty(value) } else { serde_json::to_string(value) };
+    print(&(json.map_err(std::io::Error::from)? + "\n"))
+}
+
+fn complain(message: &dyn std::fmt::Display) {
+    // With standard error gone there is nobody to tell.
+    let _ = writeln!(std::io::stderr(), "vramscope: {message}");
+}

@@ -1,0 +1,132 @@
+//! The commands that only look: the screen, `--once` and `--json`, live or from a recording.
+
+use std::io::IsTerminal;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::args::{Options, View};
+use super::{Done, Failure, print, print_json};
+use crate::collect::Care;
+use crate::collect::recording::{Fault, Origin};
+use crate::diagnose::Look;
+use crate::model::Watch;
+use crate::monitor::interpret;
+use crate::report::{json, table};
+use crate::tui::{self, Ending, Feed};
+
+/// Wide enough to lose no column and little of a command.
+const PIPE_WIDTH: usize = 200;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Output {
+    Screen,
+    Table,
+    Json,
+    JsonStream,
+}
+
+impl Output {
+    fn chosen(options: &Options, view: &View) -> Self {
+        let is_dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
+        match (options.json, view.once) {
+            (true, false) if options.interval.is_some() => Self::JsonStream,
+            (true, _) => Self::Json,
+            (false, false) if std::io::stdout().is_terminal() && !is_dumb => Self::Screen,
+            (false, _) => Self::Table,
+        }
+    }
+
+    fn print(self, look: &Look) -> Done {
+        match self {
+            Self::Json => print_json(&json::document(look)),
+            Self::JsonStream => {
+                print(&(serde_json::to_string(&json::document(look)).map_err(std::io::Error::from)? + "\n"))
+            }
+            Self::Screen | Self::Table => {
+                let columns = rustix::termios::tcgetwinsize(std::io::stdout())
+                    .ok()
+                    .map(|size| usize::from(size.ws_col));
+                print(&table::render(look, columns.filter(|&columns| columns > 0).unwrap_or(PIPE_WIDTH)))
+            }
+        }
+    }
+}
+
+pub fn live(options: &Options, view: &View) -> Done {
+    match Output::chosen(options, view) {
+        Output::Screen => {
+            screen(Feed::Live { patience: options.timeout.map(|_| options.driver_patience()) }, options, None)
+        }
+        output @ Output::JsonStream => {
+            let monitor = options.monitor()?;
+            loop {
+                let started = Instant::now();
+                output.print(&monitor.look(Care::Routine))?;
+                sleep_while_read(options.pace().saturating_sub(started.elapsed()))?;
+            }
+        }
+        output => output.print(&options.monitor()?.settled_look()),
+    }
+}
+
+/// Sleeps, but ends the command as soon as the output's reader has gone.
+pub fn sleep_while_read(time: Duration) -> Done {
+    let output = std::io::stdout();
+    match poll(&mut [PollFd::new(&output, PollFlags::empty())], Timespec::try_from(time).ok().as_ref()) {
+        Ok(1..) => Err(Failure::PipeClosed),
+        _ => Ok(()),
+    }
+}
+
+/// What is intact is shown, and then a fault is reported.
+pub fn replay(origin: &Origin, options: &Options, view: &View) -> Done {
+    let mut reader = origin.open().map_err(|fault| faulty(origin, &fault))?;
+    let output = Output::chosen(options, view);
+    let note = reader.note.take();
+    if output == Output::Screen {
+        return screen(Feed::Recording { origin: origin.clone(), note, reader }, options, Some(origin));
+    }
+    let (mut watch, mut last, mut fault) = (Watch::default(), None, None);
+    for sample in reader {
+        match sample {
+            Ok(sample) => {
+                let look = last.insert(interpret(&mut watch, sample));
+                if output == Output::JsonStream {
+                    output.print(look)?;
+                }
+            }
+            Err(found) => fault = Some(found),
+        }
+    }
+    match &last {
+        None => fault = fault.or(Some(Fault::Empty)),
+        Some(_) if output == Output::JsonStream => {}
+        Some(look) => {
+            if output == Output::Table {
+                let note = note.map(|note| format!(": {note}")).unwrap_or_default();
+                print(&format!("This is a recording ({}{note}).\n", origin.name()))?;
+            }
+            output.print(look)?;
+        }
+    }
+    fault.map_or(Ok(()), |fault| Err(faulty(origin, &fault)))
+}
+
+fn faulty(origin: &Origin, fault: &Fault) -> Failure {
+    Failure::Failed(format!("{} {fault}", origin.name()))
+}
+
+fn screen(feed: Feed, options: &Options, origin: Option<&Origin>) -> Done {
+    let settings = tui::Settings {
+        interval: options.interval,
+        readonly: options.readonly,
+        job_patience: options.job_patience(),
+    };
+    match (tui::run(feed, settings), origin) {
+        (Err(error), _) => Err(Failure::Failed(format!("the terminal cannot be used ({error}); try --once"))),
+        (Ok(Ending::NoDriver(no_driver)), _) => Err(no_driver.into()),
+        (Ok(Ending::Faulty(fault)), Some(origin)) => Err(faulty(origin, &fault)),
+        (Ok(_), _) => Ok(()),
+    }
+}

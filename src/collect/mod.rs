@@ -1,0 +1,165 @@
+//! Turns the driver, `/proc` and the channels, or a recording, into samples.
+
+pub mod channel;
+mod driver;
+mod jobs;
+mod kcmp;
+mod nvml;
+mod processes;
+pub mod procfs;
+pub mod recording;
+mod search;
+mod slow;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use self::driver::Driver;
+pub use self::driver::NoDriver;
+use self::processes::{Interest, Processes};
+use self::search::{Depth, Found};
+use crate::channel::unix_ms;
+use crate::sample::{Gpu, Host, Pid, Sample};
+use crate::units::Bytes;
+
+/// While the same things stay unexplained, the host is searched this often.
+const SEARCH_AGAIN: Duration = Duration::from_secs(30);
+/// The driver's own overhead stays far below this; the smallest context is above it.
+const UNEXPLAINED: Bytes = Bytes::mib(256);
+
+/// How much a sample may rely on earlier ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Care {
+    Routine,
+    /// Before and after a kill: read everything again, and search for forks.
+    Thorough,
+}
+
+/// What the driver's lists fail to explain. A change in it calls for a new search.
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Unexplained {
+    /// Listed PIDs with no process that holds the GPU.
+    absent: BTreeSet<Pid>,
+    /// Unattributed memory, in steps of `UNEXPLAINED`.
+    memory: u64,
+    /// GPU processes of Slurm jobs that are not under a step.
+    adrift: BTreeSet<Pid>,
+}
+
+pub struct Collector {
+    driver: Driver,
+    processes: Processes,
+    host: Host,
+    found: Found,
+    last_search: Option<(Unexplained, Instant)>,
+    adrift: BTreeSet<Pid>,
+}
+
+impl Collector {
+    pub fn start(patience: Duration) -> Result<Self, NoDriver> {
+        let driver = Driver::start(patience)?;
+        let host = Host {
+            name: sysinfo::System::host_name().unwrap_or_default().into(),
+            driver: driver.version.clone(),
+            cuda: driver.cuda.clone(),
+            uid: rustix::process::geteuid().as_raw(),
+            in_namespace: procfs::in_pid_namespace(),
+            ..Host::default()
+        };
+        let (processes, found) = (Processes::new(), Found::default());
+        Ok(Self { driver, processes, host, found, last_search: None, adrift: BTreeSet::new() })
+    }
+
+    pub fn sample(&mut self, care: Care) -> Sample {
+        let gpus = self.driver.read();
+        let sample = self.join(gpus, care);
+        // Whether a process is under a Slurm step shows only once its environment has been read.
+        let adrift = adrift(&sample);
+        if std::mem::replace(&mut self.adrift, adrift) == self.adrift {
+            return sample;
+        }
+        self.join(sample.gpus, care)
+    }
+
+    fn join(&mut self, gpus: Vec<Gpu>, care: Care) -> Sample {
+        let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+        let uptime_ms = Duration::try_from(uptime).map_or(0, |uptime| uptime.as_millis() as u64);
+        let mut sample = Sample { time_ms: unix_ms(), uptime_ms, gpus, ..Sample::default() };
+        self.processes.begin(uptime_ms, care == Care::Thorough);
+
+        let absent = self.read_listed(&mut sample);
+        let memory =
+            sample.gpus.iter().filter_map(Gpu::unattributed).map(|size| size.0 / UNEXPLAINED.0).sum();
+        self.search(Unexplained { absent, memory, adrift: self.adrift.clone() }, care);
+        self.found.holders.retain(|&pid| self.processes.read(pid, Interest::Holder).is_some());
+        self.found.steps.retain(|&pid| self.processes.read(pid, Interest::Ancestor).is_some());
+        self.processes.read_ancestors();
+        sample.processes = self.processes.finish();
+
+        let titles = self.found.steps.iter().map(|pid| sample.processes.get(pid)?.command.as_ref());
+        // Seeing no step proves something only to a monitor that could see one.
+        let sees_steps = self.found.has_slurmd || (!self.host.in_namespace && procfs::stat(1).is_some());
+        sample.host = Host {
+            unreadable_forks: self.found.unreadable_forks,
+            slurm_jobs: search::slurm_jobs(titles).filter(|_| sees_steps && !self.adrift.is_empty()),
+            ..self.host.clone()
+        };
+        sample
+    }
+
+    /// Returns the listed PIDs behind which there is no process with a GPU.
+    fn read_listed(&mut self, sample: &mut Sample) -> BTreeSet<Pid> {
+        let mut listed: BTreeMap<Pid, u64> = BTreeMap::new();
+        for gpu in &sample.gpus {
+            for listing in gpu.listings() {
+                *listed.entry(listing.pid).or_default() |= 1 << (gpu.index % 64);
+            }
+        }
+        let mut absent = BTreeSet::new();
+        for (id, gpus) in listed {
+            let pid = self.processes.read(id, Interest::Listed(gpus));
+            match pid.and_then(|pid| self.processes.get(pid)) {
+                None if procfs::exists(id) => drop(sample.hidden.insert(id)),
+                Some(process) if !process.has_ended() && process.holds(None) != Some(false) => {}
+                _ => drop(absent.insert(id)),
+            }
+            sample.threads.extend(pid.filter(|&pid| pid != id).map(|pid| (id, pid)));
+        }
+        absent
+    }
+
+    fn search(&mut self, unexplained: Unexplained, care: Care) {
+        let has_absent = !unexplained.absent.is_empty();
+        // In a container an absent PID may be the host's name for any process here.
+        let depth = if unexplained.memory > 0 || (has_absent && self.host.in_namespace) {
+            Depth::Everything
+        } else if has_absent || care == Care::Thorough {
+            Depth::Forks
+        } else if !unexplained.adrift.is_empty() {
+            Depth::Names
+        } else {
+            (self.found, self.last_search) = (Found::default(), None);
+            return;
+        };
+        let is_known = self.last_search.as_ref().is_some_and(|(before, when)| {
+            let is_less = unexplained.absent.is_subset(&before.absent) && unexplained.memory <= before.memory;
+            is_less && unexplained.adrift == before.adrift && when.elapsed() < SEARCH_AGAIN
+        });
+        if !is_known || care == Care::Thorough {
+            self.found = search::search(depth);
+            self.last_search = Some((unexplained, Instant::now()));
+        }
+    }
+}
+
+/// GPU processes that started in a Slurm job and have no step among their ancestors.
+fn adrift(sample: &Sample) -> BTreeSet<Pid> {
+    let in_jobs = sample.processes.values().filter(|process| process.variable("SLURM_JOB_ID").is_some());
+    in_jobs
+        .filter(|process| process.holds(None) == Some(true))
+        .filter(|process| {
+            !sample.ancestors_of(process).any(|ancestor| ancestor.name.starts_with("slurmstepd"))
+        })
+        .map(|process| process.pid)
+        .collect()
+}

@@ -1,0 +1,214 @@
+//! The NVML calls. Any of them can block for ever, so `driver` runs them on threads of their own.
+//!
+//! None creates a CUDA context or changes a setting.
+
+use std::ffi::OsStr;
+
+use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
+use nvml_wrapper::enums::device::UsedGpuMemory;
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::struct_wrappers::device::ProcessInfo;
+use nvml_wrapper::{Device, Nvml};
+
+use crate::channel::unix_ms;
+use crate::sample::{Gpu, Listing, Memory, MigInstance};
+use crate::text::Text;
+use crate::units::Bytes;
+
+const LIBRARY: &str = "libnvidia-ml.so.1";
+/// How often to fetch a process list again when it grew after it was counted.
+const LIST_ATTEMPTS: usize = 8;
+
+pub struct Library {
+    pub nvml: &'static Nvml,
+    pub count: u32,
+    pub driver: Option<Text>,
+    pub cuda: Option<Text>,
+}
+
+/// The error names the cause and the remedy.
+pub fn load() -> Result<Library, String> {
+    let nvml = Nvml::builder().lib_path(OsStr::new(LIBRARY)).init().map_err(|error| explain(&error))?;
+    // Never shut down: a thread that is stuck in a call may hold it until the process ends.
+    let nvml: &Nvml = Box::leak(Box::new(nvml));
+    let cuda = nvml.sys_cuda_driver_version().ok();
+    Ok(Library {
+        nvml,
+        count: nvml.device_count().map_err(|error| explain(&error))?,
+        driver: nvml.sys_driver_version().ok().map(Into::into),
+        cuda: cuda.map(|version| format!("{}.{}", version / 1000, version % 1000 / 10).into()),
+    })
+}
+
+fn explain(error: &NvmlError) -> String {
+    match error {
+        NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => format!(
+            "the NVIDIA driver's library, {LIBRARY}, cannot be loaded. Install the driver, start the \
+             container with --gpus all, or add the library's directory to LD_LIBRARY_PATH"
+        ),
+        NvmlError::LibRmVersionMismatch => "the NVIDIA driver's library and kernel module have a version \
+             mismatch, as they do after an upgrade. Reboot, or reload the nvidia module"
+            .into(),
+        NvmlError::DriverNotLoaded => {
+            "the NVIDIA kernel module is not loaded. Run `sudo modprobe nvidia`, or reinstall the driver".into()
+        }
+        NvmlError::NoPermission => {
+            "this user may not open the GPUs. Check the permissions of /dev/nvidiactl, or ask your scheduler for a GPU".into()
+        }
+        other => format!("the NVIDIA driver did not start ({other}). Look for NVRM in `dmesg`"),
+    }
+}
+
+/// Reads one GPU, and remembers what does not change.
+pub struct Reader {
+    nvml: &'static Nvml,
+    device: Option<Device<'static>>,
+    fixed: Gpu,
+}
+
+impl Reader {
+    pub fn new(nvml: &'static Nvml, index: u32) -> Self {
+        Self { nvml, device: None, fixed: Gpu { index, ..Gpu::default() } }
+    }
+
+    pub fn read(&mut self) -> Gpu {
+        self.try_read().unwrap_or_else(|error| {
+            let error = match error {
+                NvmlError::GpuLost => "the GPU is lost: it has fallen off the bus".into(),
+                other => other.to_string().into(),
+            };
+            Gpu { error: Some(error), ..self.fixed.clone() }
+        })
+    }
+
+    fn try_read(&mut self) -> Result<Gpu, NvmlError> {
+        let device = match &self.device {
+            Some(device) => device,
+            None => {
+                let device = self.nvml.device_by_index(self.fixed.index)?;
+                self.fixed.uuid = answer(device.uuid())?.map(Into::into);
+                self.fixed.name = answer(device.name())?.map(Into::into);
+                self.fixed.minor = answer(device.minor_number())?;
+                self.device.insert(device)
+            }
+        };
+        let reported = device.memory_info();
+        let unified = match &reported {
+            Ok(memory) => memory.total == 0,
+            Err(error) => matches!(error, NvmlError::NotSupported),
+        };
+        let utilization = answer(device.utilization_rates())?.map(|rates| rates.gpu);
+        let mut gpu = Gpu {
+            memory: answer(reported)?.and_then(memory),
+            utilization,
+            temperature: answer(device.temperature(TemperatureSensor::Gpu))?,
+            power_mw: answer(device.power_usage())?,
+            power_limit_mw: answer(device.enforced_power_limit())?,
+            listings: listings(device)?,
+            ..self.fixed.clone()
+        };
+        if answer(device.mig_mode())?.is_some_and(|mode| mode.current == 1) {
+            read_instances(device, &mut gpu)?;
+        } else {
+            gpu.unified = unified;
+            read_activity(device, &mut gpu);
+        }
+        Ok(gpu)
+    }
+}
+
+/// One failed query costs one field. Only an error that condemns the whole GPU is passed on.
+fn answer<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+    match result {
+        Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired | NvmlError::IrqIssue)) => Err(error),
+        other => Ok(other.ok()),
+    }
+}
+
+fn memory(info: nvml_wrapper::struct_wrappers::device::MemoryInfo) -> Option<Memory> {
+    (info.total > 0).then_some(Memory {
+        total: Bytes(info.total),
+        used: Bytes(info.used),
+        free: Bytes(info.free),
+    })
+}
+
+type List<'a> = &'a dyn Fn() -> Result<Vec<ProcessInfo>, NvmlError>;
+
+/// Tries each version of a list in turn, as older drivers lack the newer ones.
+fn fetch(versions: &[List]) -> Result<Option<Vec<ProcessInfo>>, NvmlError> {
+    for list in versions {
+        for _ in 0..LIST_ATTEMPTS {
+            match list() {
+                Err(NvmlError::InsufficientSize(_)) => {}
+                Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => break,
+                result => return answer(result),
+            }
+        }
+    }
+    Ok(None)
+}
+
+fn listings(device: &Device) -> Result<Option<Vec<Listing>>, NvmlError> {
+    let compute =
+        fetch(&[&|| device.running_compute_processes(), &|| device.running_compute_processes_v2()])?;
+    let Some(compute) = compute else { return Ok(None) };
+    let mps = fetch(&[&|| device.mps_running_compute_processes()])?;
+    let graphics =
+        fetch(&[&|| device.running_graphics_processes(), &|| device.running_graphics_processes_v2()])?;
+
+    let mut merged = std::collections::BTreeMap::new();
+    let compute = compute.into_iter().chain(mps.into_iter().flatten()).map(|process| (process, true));
+    for (process, is_compute) in compute.chain(graphics.into_iter().flatten().map(|process| (process, false)))
+    {
+        let listing: &mut Listing = merged.entry(process.pid).or_default();
+        listing.pid = process.pid;
+        listing.compute |= is_compute;
+        listing.graphics |= !is_compute;
+        // Each list gives the process's whole use, so the figures are not added.
+        if let UsedGpuMemory::Used(used) = process.used_gpu_memory {
+            listing.used = listing.used.max(Some(Bytes(used)));
+        }
+    }
+    Ok(Some(merged.into_values().collect()))
+}
+
+fn read_instances(device: &Device, gpu: &mut Gpu) -> Result<(), NvmlError> {
+    for index in 0..answer(device.mig_device_count())?.unwrap_or(0).min(64) {
+        let Some(instance) = answer(device.mig_device_by_index(index))? else { continue };
+        let uuid = answer(instance.uuid())?.map(Text::from);
+        for listing in listings(&instance)?.into_iter().flatten() {
+            let all = gpu.listings.get_or_insert_default();
+            // A privileged caller sees the process in the card's list as well.
+            all.retain(|other| other.pid != listing.pid || other.mig_uuid.is_some());
+            all.push(Listing { mig_uuid: uuid.clone(), ..listing });
+        }
+        let name = answer(instance.name())?.map(Into::into);
+        gpu.mig.push(MigInstance {
+            index,
+            uuid,
+            name,
+            memory: answer(instance.memory_info())?.and_then(memory),
+        });
+    }
+    Ok(())
+}
+
+fn read_activity(device: &Device, gpu: &mut Gpu) {
+    let Some(listings) = gpu.listings.as_mut().filter(|listings| !listings.is_empty()) else { return };
+    // The query costs as much as all the others together, and an idle GPU answers for everyone.
+    let samples = if gpu.utilization == Some(0) {
+        Vec::new()
+    } else {
+        match device.process_utilization_stats(unix_ms().saturating_sub(1_000) * 1_000) {
+            Ok(samples) => samples,
+            Err(NvmlError::NotFound) if gpu.utilization.is_some() => Vec::new(),
+            Err(_) => return,
+        }
+    };
+    for listing in listings {
+        let own = samples.iter().filter(|sample| sample.pid == listing.pid);
+        let latest = own.max_by_key(|sample| sample.timestamp);
+        listing.sm = Some(latest.map_or(0, |sample| sample.sm_util)).filter(|&percent| percent <= 100);
+    }
+}

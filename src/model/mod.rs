@@ -1,0 +1,240 @@
+//! What a sample means: whose each listing is, and what its bytes are made of. No I/O, no clock.
+
+mod family;
+mod presence;
+pub mod role;
+mod split;
+mod stack;
+mod watch;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use self::family::Family;
+pub use self::presence::Presence;
+pub use self::split::{Split, Unknown};
+pub use self::stack::Stack;
+pub use self::watch::Watch;
+use crate::sample::{Gpu, Listing, Memory, Pid, Process, Sample};
+use crate::text::Text;
+use crate::units::Bytes;
+
+#[derive(Clone, Debug, Default)]
+pub struct Model {
+    pub sample: Sample,
+    /// One for each process and GPU, ordered by GPU and then PID.
+    pub rows: Vec<Row>,
+    /// Forks that keep dead processes' memory allocated.
+    pub families: Vec<Family>,
+    pub past: BTreeMap<Pid, Past>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Row {
+    pub pid: Pid,
+    pub gpu: u32,
+    pub mig_uuid: Option<Text>,
+    pub presence: Presence,
+    pub used: Option<Bytes>,
+    pub split: Result<Split, Unknown>,
+    pub sm: Option<u32>,
+    pub graphics: bool,
+    /// For a dead PID, the living forks that keep its memory.
+    pub held_by: Vec<Pid>,
+    /// How long the row has been in an odd state, if it is: dead, or at odds with the driver.
+    pub odd_ms: Option<u64>,
+}
+
+/// What earlier samples say of a process.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Past {
+    /// Its parent when first seen, if it has had another since.
+    pub lost_parent: Option<Pid>,
+    /// How long it has been seen to use neither CPU nor GPU. Zero at first sight.
+    pub still_ms: u64,
+}
+
+/// An odd state is believed once it has been seen twice, this far apart.
+pub const LASTING_MS: u64 = 400;
+
+impl Model {
+    fn new(sample: Sample, watch: &Watch) -> Self {
+        let mut rows = Vec::new();
+        let translates = presence::driver_translates(&sample);
+        for gpu in &sample.gpus {
+            let first = rows.len();
+            for listing in merge_threads(&sample, gpu) {
+                let presence = presence::of(&sample, gpu, listing.pid, translates);
+                rows.push(Row::new(&sample, gpu, listing, presence));
+            }
+            let unlisted = unlisted_jobs(&sample, gpu, &rows[first..]);
+            rows.extend(
+                unlisted.into_iter().map(|listing| Row::new(&sample, gpu, listing, Presence::Living)),
+            );
+        }
+        rows.sort_by_key(|row| (row.gpu, row.pid));
+
+        let families = family::find(&sample, &rows, watch);
+        for row in rows.iter_mut().filter(|row| row.presence.may_be_dead()) {
+            if let Some(family) = families.iter().find(|family| family.dead.contains(&row.pid)) {
+                (row.presence, row.split) = (Presence::Dead, Err(Unknown::Dead));
+                row.held_by = family.members.clone();
+            }
+        }
+        Self { sample, rows, families, past: BTreeMap::new() }
+    }
+
+    /// The process behind a row, if it is known to be that process.
+    pub fn process(&self, row: &Row) -> Option<&Process> {
+        self.sample.processes.get(&row.pid).filter(|_| row.presence == Presence::Living)
+    }
+
+    /// The process to name in a row: its own, or for a dead PID the first that holds its memory.
+    pub fn face(&self, row: &Row) -> Option<&Process> {
+        self.process(row).or_else(|| self.sample.processes.get(row.held_by.first()?))
+    }
+
+    pub fn gpu(&self, index: u32) -> Option<&Gpu> {
+        self.sample.gpus.iter().find(|gpu| gpu.index == index)
+    }
+
+    pub fn rows_on(&self, gpu: u32) -> &[Row] {
+        let start = self.rows.partition_point(|row| row.gpu < gpu);
+        &self.rows[start..self.rows.partition_point(|row| row.gpu <= gpu)]
+    }
+
+    pub fn rows_of(&self, pid: Pid) -> impl Iterator<Item = &Row> {
+        self.sample.gpus.iter().flat_map(move |gpu| {
+            let rows = self.rows_on(gpu.index);
+            rows[rows.partition_point(|row| row.pid < pid)..].iter().take_while(move |row| row.pid == pid)
+        })
+    }
+
+    /// Rows that findings may rest on: those of GPUs whose reading is fresh and whole.
+    pub fn sound_rows(&self) -> impl Iterator<Item = &Row> {
+        self.sample.gpus.iter().filter(|gpu| gpu.error.is_none()).flat_map(|gpu| self.rows_on(gpu.index))
+    }
+
+    pub fn past(&self, pid: Pid) -> Past {
+        self.past.get(&pid).copied().unwrap_or_default()
+    }
+
+    /// A card in MIG mode may withhold its figures, and then its instances' sum stands in.
+    pub fn memory(gpu: &Gpu) -> Option<Memory> {
+        let instances = gpu.mig.iter().map(|instance| instance.memory).collect::<Option<Vec<_>>>();
+        let add = |a: Memory, b: Memory| Memory {
+            total: a.total + b.total,
+            used: a.used + b.used,
+            free: a.free + b.free,
+        };
+        gpu.memory.or_else(|| instances?.into_iter().reduce(add))
+    }
+
+    /// With unified memory the driver has no figure, and used is the processes' sum.
+    pub fn used(&self, gpu: &Gpu) -> Option<Bytes> {
+        let sum = || self.rows_on(gpu.index).iter().filter_map(|row| row.used).sum();
+        Self::memory(gpu)
+            .map(|memory| memory.used)
+            .or_else(|| (gpu.unified && gpu.listings.is_some()).then(sum))
+    }
+
+    pub fn stack(&self, gpu: &Gpu) -> Stack {
+        Stack::of(self.rows_on(gpu.index)).filled_to(self.used(gpu).unwrap_or_default())
+    }
+}
+
+impl Row {
+    fn new(sample: &Sample, gpu: &Gpu, listing: Listing, presence: Presence) -> Self {
+        let device = listing.mig_uuid.as_ref().or(gpu.uuid.as_ref());
+        let split = match (presence, sample.processes.get(&listing.pid)) {
+            (Presence::Living, Some(process)) => split::of(process, device),
+            (Presence::Dead, _) => Err(Unknown::Dead),
+            (Presence::Hidden, _) => Err(Unknown::Hidden),
+            _ => Err(Unknown::Unresolved),
+        };
+        Self {
+            pid: listing.pid,
+            gpu: gpu.index,
+            mig_uuid: listing.mig_uuid,
+            presence,
+            used: listing.used,
+            split,
+            sm: listing.sm.filter(|_| !presence.may_be_dead()),
+            graphics: listing.graphics && !listing.compute,
+            held_by: Vec::new(),
+            odd_ms: None,
+        }
+    }
+
+    pub fn split(&self) -> Option<&Split> {
+        self.split.as_ref().ok()
+    }
+
+    /// The job's counters claim more than the driver charges it.
+    pub fn disagrees(&self) -> bool {
+        self.split().zip(self.used).is_some_and(|(split, used)| split.held() > used)
+    }
+
+    pub fn other(&self) -> Option<Bytes> {
+        Some(self.used? - self.split()?.held()).filter(|_| !self.disagrees())
+    }
+
+    /// Nothing is promised while the job and the driver disagree.
+    pub fn releasable(&self) -> Option<Bytes> {
+        self.split().filter(|_| !self.disagrees()).map(|split| split.releasable)
+    }
+
+    pub fn is_lastingly_odd(&self) -> bool {
+        self.odd_ms.is_some_and(|ms| ms >= LASTING_MS)
+    }
+
+    /// The reason for each dash in the row's memory figures.
+    pub fn why_unknown(&self) -> Option<String> {
+        match &self.split {
+            Err(unknown) => Some(unknown.to_string()),
+            Ok(_) if self.disagrees() => {
+                self.disagreement().or(Some("its memory changed between two readings; look again".into()))
+            }
+            Ok(_) => self
+                .used
+                .is_none()
+                .then(|| "the driver gives no figure for it, as under WSL or in some containers".into()),
+        }
+    }
+
+    /// A sentence for a disagreement that is more than a matter of timing.
+    pub fn disagreement(&self) -> Option<String> {
+        let (split, used) = (self.split()?, self.used?);
+        (self.disagrees() && self.is_lastingly_odd()).then(|| {
+            format!(
+                "the job's counters say {} and the driver says {used}; it may have unmapped memory \
+                 behind its allocator's back, as vLLM does asleep",
+                split.held()
+            )
+        })
+    }
+}
+
+/// Some drivers list the thread that opened them, and several threads may be one process.
+fn merge_threads(sample: &Sample, gpu: &Gpu) -> Vec<Listing> {
+    let mut merged: BTreeMap<(Pid, Option<Text>), Listing> = BTreeMap::new();
+    for listing in gpu.listings() {
+        let pid = sample.threads.get(&listing.pid).copied().unwrap_or(listing.pid);
+        (merged.entry((pid, listing.mig_uuid.clone())))
+            .and_modify(|first| first.used = first.used.zip(listing.used).map(|(a, b)| a + b))
+            .or_insert(Listing { pid, ..listing.clone() });
+    }
+    merged.into_values().collect()
+}
+
+/// Jobs that report memory on this GPU, although the driver lists them under no PID that we know.
+fn unlisted_jobs(sample: &Sample, gpu: &Gpu, listed: &[Row]) -> Vec<Listing> {
+    if gpu.listings.is_some() && listed.iter().all(|row| row.presence != Presence::Unresolved) {
+        return Vec::new();
+    }
+    let listed: BTreeSet<Pid> = listed.iter().map(|row| row.pid).collect();
+    let holds_memory =
+        |process: &Process| split::of(process, gpu.uuid.as_ref()).is_ok_and(|split| split.held().0 > 0);
+    let jobs =
+        sample.processes.values().filter(|process| !listed.contains(&process.pid) && holds_memory(process));
+    jobs.map(|process| Listing { pid: process.pid, compute: true, ..Listing::default() }).collect()
+}

@@ -1,0 +1,117 @@
+//! Adds up one process's pools on one device, or says why there are none.
+
+use std::fmt;
+
+use crate::sample::{Channel, Floors, Pool, Process, Source};
+use crate::text::Text;
+use crate::units::Bytes;
+
+/// Writers publish four times a second, so figures older than this are shown with their age.
+const STALE_MS: u64 = 3_000;
+
+#[derive(Clone, Debug, Default)]
+pub struct Split {
+    pub source: Source,
+    pub live: Bytes,
+    pub cached: Bytes,
+    pub releasable: Bytes,
+    /// False when `releasable` is an upper bound.
+    pub releasable_exact: bool,
+    pub peak_live: Bytes,
+    pub peak_held: Bytes,
+    /// The age of the figures, when the job has stopped publishing.
+    pub stale_ms: Option<u64>,
+    pub pools: Vec<Pool>,
+    pub history: Vec<Floors>,
+}
+
+/// Why a split is unknown. Its text gives the reason, then the remedy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Unknown {
+    NotAttached,
+    Forbidden,
+    Dead,
+    Hidden,
+    Unresolved,
+    Damaged(Text),
+    Fault(Text),
+    NoPool,
+}
+
+impl Split {
+    /// What the allocator has taken from the driver.
+    pub fn held(&self) -> Bytes {
+        self.live + self.cached
+    }
+}
+
+pub fn of(process: &Process, device: Option<&Text>) -> Result<Split, Unknown> {
+    // Part of a sum would be a wrong figure, so one bad channel spoils them all.
+    if let Some(damage) = process.channels.iter().find_map(|channel| channel.damage.clone()) {
+        return Err(Unknown::Damaged(damage));
+    }
+    if let Some(fault) = process.channels.iter().find_map(|channel| channel.fault.clone()) {
+        return Err(Unknown::Fault(fault));
+    }
+    if process.channels.is_empty() {
+        return Err(if process.files.is_some() || process.is_leaving() {
+            Unknown::NotAttached
+        } else {
+            Unknown::Forbidden
+        });
+    }
+    let uuid = device
+        .map(|uuid| uuid.trim_start_matches("GPU-").trim_start_matches("MIG-"))
+        .ok_or(Unknown::NoPool)?;
+    let mut split = Split { releasable_exact: true, ..Split::default() };
+    for channel in &process.channels {
+        split.add(channel, uuid);
+    }
+    if split.pools.is_empty() { Err(Unknown::NoPool) } else { Ok(split) }
+}
+
+impl Split {
+    fn add(&mut self, channel: &Channel, uuid: &str) {
+        for pool in channel.pools.iter().filter(|pool| pool.device.eq_ignore_ascii_case(uuid)) {
+            self.source = self.source.max(channel.source);
+            self.live = self.live + pool.live;
+            self.cached = self.cached + pool.cached;
+            self.releasable = self.releasable + pool.releasable.min(pool.cached);
+            self.releasable_exact &= pool.releasable_exact;
+            self.peak_live = self.peak_live + pool.peak_live;
+            self.peak_held = self.peak_held + pool.peak_held;
+            self.stale_ms = self.stale_ms.max(Some(channel.age_ms).filter(|&age| age >= STALE_MS));
+            self.pools.push(pool.clone());
+        }
+        self.history.extend(
+            channel.history.iter().filter(|floors| floors.device.eq_ignore_ascii_case(uuid)).cloned(),
+        );
+    }
+}
+
+impl fmt::Display for Unknown {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::NotAttached => write!(f, "it is not attached; start it with `vramscope run -- COMMAND`"),
+            Self::Forbidden => {
+                write!(f, "permission to inspect it is denied; run vramscope as its user or with sudo")
+            }
+            Self::Dead => write!(f, "the process has exited; its memory returns when its last fork does"),
+            Self::Hidden => {
+                write!(f, "it is hidden from this user by /proc's hidepid; run vramscope with sudo")
+            }
+            Self::Unresolved => {
+                write!(f, "its PID is not one of this container's; run vramscope on the host")
+            }
+            Self::Damaged(damage) => {
+                write!(f, "{damage}; upgrade vramscope, or restart the job to attach it again")
+            }
+            Self::Fault(fault) => {
+                write!(f, "its agent failed ({fault}); the job is unaffected, and a restart tries again")
+            }
+            Self::NoPool => {
+                write!(f, "its allocator reports nothing for this GPU; other code in the job is using it")
+            }
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! Joins the layers: a sample is collected, modelled and diagnosed.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use crate::collect::{Care, Collector, NoDriver};
+use crate::diagnose::Look;
+use crate::model::{LASTING_MS, Watch};
+use crate::sample::Sample;
+
+/// The live machine. The screen and an action can share one; their looks take turns.
+pub struct Monitor(Mutex<(Collector, Watch)>);
+
+impl Monitor {
+    pub fn start(patience: Duration) -> Result<Self, NoDriver> {
+        Ok(Self(Mutex::new((Collector::start(patience)?, Watch::default()))))
+    }
+
+    pub fn look(&self, care: Care) -> Look {
+        let (collector, watch) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        interpret(watch, collector.sample(care))
+    }
+
+    /// For commands that look once: looks again if, and only if, that could settle a verdict.
+    pub fn settled_look(&self) -> Look {
+        let first = self.look(Care::Routine);
+        if !first.is_unsettled() {
+            return first;
+        }
+        std::thread::sleep(Duration::from_millis(LASTING_MS + 100));
+        self.look(Care::Routine)
+    }
+}
+
+/// The path that live samples and recorded ones share.
+pub fn interpret(watch: &mut Watch, sample: Sample) -> Look {
+    Look::of(watch.observe(sample))
+}

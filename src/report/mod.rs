@@ -1,0 +1,7 @@
+//! Outputs other than the screen, and the columns that they share with it.
+
+pub mod bar;
+pub mod columns;
+pub mod gpu;
+pub mod json;
+pub mod table;

@@ -1,0 +1,94 @@
+//! One look as plain text.
+
+use std::collections::BTreeMap;
+
+use unicode_width::UnicodeWidthStr;
+
+use super::columns::{self, Column, GAP};
+use super::{bar, gpu};
+use crate::diagnose::{Finding, Look, Severity};
+use crate::model::Model;
+use crate::sample::{Gpu, Pid};
+use crate::text::list;
+
+const BAR_WIDTH: usize = 24;
+
+/// Commands are cut at `width`. Sentences are left whole.
+pub fn render(look: &Look, width: usize) -> String {
+    let model = &look.model;
+    let mut lines = vec![format!("vramscope  {}", gpu::heading(&model.sample.host)), String::new()];
+    let name_width = model.sample.gpus.iter().map(|each| gpu::name(each).width()).max().unwrap_or(0);
+    lines.extend(model.sample.gpus.iter().flat_map(|each| gpu_lines(model, each, name_width)));
+    lines.push(String::new());
+    if model.rows.is_empty() {
+        lines.push(
+            if model.sample.gpus.is_empty() { "The driver reports no GPUs." } else { "No GPU processes." }
+                .into(),
+        );
+    } else {
+        let layout = columns::layout(look, model.rows.iter(), width);
+        let line = |cell: &dyn Fn(Column) -> String| {
+            let cells: Vec<String> =
+                layout.iter().map(|&(column, width)| column.fit(&cell(column), width)).collect();
+            cells.join(&" ".repeat(GAP))
+        };
+        lines.push(line(&|column| column.title().into()));
+        lines.extend(model.rows.iter().map(|row| line(&|column| column.cell(look, row))));
+    }
+    for block in [look.findings.iter().map(finding).collect(), unknowns(model)] {
+        if !Vec::is_empty(&block) {
+            lines.push(String::new());
+            lines.extend(block);
+        }
+    }
+    lines.iter().flat_map(|line| [line.trim_end(), "\n"]).collect()
+}
+
+pub fn finding(finding: &Finding) -> String {
+    let mark = if finding.severity == Severity::Problem { '!' } else { '·' };
+    format!("{mark} {}\n  {}", finding.evidence, finding.advice)
+}
+
+fn gpu_lines(model: &Model, each: &Gpu, name_width: usize) -> Vec<String> {
+    let stack = model.stack(each);
+    let total = Model::memory(each).map(|memory| memory.total).unwrap_or_default();
+    let cells = bar::cells(&stack, total, BAR_WIDTH);
+    let mut drawn: String =
+        bar::PARTS.iter().zip(cells).map(|(part, cells)| part.glyph.repeat(cells)).collect();
+    drawn += &bar::FREE.repeat(BAR_WIDTH - cells.iter().sum::<usize>());
+
+    let mut lines = vec![format!(
+        "{:>3}  {}  {:>5} {:>5} {:>4}  {drawn}  {}",
+        each.index,
+        Column::Command.fit(gpu::name(each), name_width),
+        gpu::with_unit(each.temperature, "°C"),
+        gpu::watts(each.power_mw),
+        gpu::with_unit(each.utilization, "%"),
+        gpu::usage(model, each),
+    )];
+    let figures = bar::figures(&stack)
+        .map(|(place, size)| format!("{} {} {size}", bar::PARTS[place].glyph, bar::PARTS[place].name));
+    let figures = figures.collect::<Vec<_>>().join("  ");
+    lines.extend((!figures.is_empty()).then(|| format!("     {figures}")));
+    lines.extend(each.error.as_ref().map(|error| format!("     error: {error}")));
+    lines.extend(each.mig.iter().map(|instance| {
+        let name = instance.name.as_deref().unwrap_or("MIG");
+        format!("     {}.{} {name}  {}", each.index, instance.index, gpu::fullness(instance.memory))
+    }));
+    lines
+}
+
+/// One line for each reason that a figure is a dash.
+fn unknowns(model: &Model) -> Vec<String> {
+    let mut reasons: BTreeMap<String, Vec<Pid>> = BTreeMap::new();
+    for row in model.rows.iter().filter(|row| row.held_by.is_empty()) {
+        if let Some(pids) = row
+            .why_unknown()
+            .map(|why| reasons.entry(why).or_default())
+            .filter(|pids| !pids.contains(&row.pid))
+        {
+            pids.push(row.pid);
+        }
+    }
+    reasons.into_iter().map(|(why, pids)| format!("- Unknown for {}: {why}.", list(pids))).collect()
+}

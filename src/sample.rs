@@ -1,0 +1,290 @@
+//! One raw look at the machine, before any interpretation. A recording is a series of these.
+//!
+//! Field names are the recording format: add fields with defaults, and rename none.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::Text;
+use crate::units::Bytes;
+
+pub type Pid = u32;
+
+/// One process for all time. A PID alone may come to mean another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Identity {
+    pub pid: Pid,
+    pub start: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Sample {
+    /// Wall-clock time.
+    pub time_ms: u64,
+    /// Time since boot, for measuring spans: the wall clock can jump.
+    pub uptime_ms: u64,
+    pub host: Host,
+    pub gpus: Vec<Gpu>,
+    /// GPU processes, other holders of a GPU's device file, and their ancestors.
+    pub processes: BTreeMap<Pid, Process>,
+    /// Listed ids that are threads, with the process of each.
+    #[serde(default)]
+    pub threads: BTreeMap<Pid, Pid>,
+    /// Listed PIDs that exist although `/proc` does not show them.
+    #[serde(default)]
+    pub hidden: BTreeSet<Pid>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Host {
+    pub name: Text,
+    pub driver: Option<Text>,
+    pub cuda: Option<Text>,
+    /// The user that the monitor runs as.
+    pub uid: u32,
+    /// The monitor is in a PID namespace, as in a container, and sees only part of the host.
+    pub in_namespace: bool,
+    /// The last search of the host met forks whose descriptors it was not allowed to read.
+    pub unreadable_forks: bool,
+    /// The Slurm jobs that have a step on this node, where that could be established.
+    pub slurm_jobs: Option<BTreeSet<Text>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Gpu {
+    pub index: u32,
+    pub uuid: Option<Text>,
+    pub name: Option<Text>,
+    /// The N of `/dev/nvidiaN`.
+    pub minor: Option<u32>,
+    pub error: Option<Text>,
+    /// Set when the driver did not answer, and the other fields are this old.
+    pub stale_ms: Option<u64>,
+    pub memory: Option<Memory>,
+    /// The GPU has no memory of its own and shares the host's.
+    pub unified: bool,
+    pub utilization: Option<u32>,
+    pub temperature: Option<u32>,
+    pub power_mw: Option<u32>,
+    pub power_limit_mw: Option<u32>,
+    pub mig: Vec<MigInstance>,
+    /// `None` when the driver would not list the processes.
+    pub listings: Option<Vec<Listing>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Memory {
+    pub total: Bytes,
+    pub used: Bytes,
+    pub free: Bytes,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MigInstance {
+    pub index: u32,
+    pub uuid: Option<Text>,
+    pub name: Option<Text>,
+    pub memory: Option<Memory>,
+}
+
+/// An entry in the driver's list of a GPU's processes.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Listing {
+    pub pid: Pid,
+    pub used: Option<Bytes>,
+    pub compute: bool,
+    pub graphics: bool,
+    /// Percent of the last second in which its kernels ran.
+    pub sm: Option<u32>,
+    pub mig_uuid: Option<Text>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    pub pid: Pid,
+    /// Clock ticks from boot to its start.
+    pub start: u64,
+    pub age_ms: u64,
+    pub parent: Pid,
+    pub group: Pid,
+    pub session: Pid,
+    /// Its PID in its own namespace.
+    pub inner_pid: Pid,
+    pub uid: u32,
+    pub user: Option<Text>,
+    /// The kernel's short name for it.
+    pub name: Text,
+    pub command: Option<Text>,
+    /// The file name of its executable, which a changed title does not hide.
+    pub executable: Option<Text>,
+    /// The few variables that say what job it is part of.
+    pub environment: BTreeMap<Text, Text>,
+    /// The letter in `/proc/PID/stat`.
+    pub state: char,
+    pub thread_count: u32,
+    pub cpu_ms: u64,
+    /// It came from `fork` and has not called `exec`.
+    pub forked: bool,
+    pub exiting: bool,
+    /// Equal in a fork and its creator, and different after an `exec`.
+    pub image: Option<u32>,
+    /// `None` when its descriptors cannot be read.
+    pub files: Option<Files>,
+    /// Read only for processes whose role is in question.
+    pub libraries: Option<Libraries>,
+    pub channels: Vec<Channel>,
+}
+
+/// What a process's descriptors show.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Files {
+    /// The number of descriptors on each `/dev/nvidiaN`.
+    pub devices: BTreeMap<u32, u32>,
+    /// It holds WSL's `/dev/dxg`, which stands for every GPU.
+    pub dxg: bool,
+    /// Processes with the same number share one open device file, so one inherited it.
+    pub device_family: Option<Pid>,
+    /// Beyond standard input and output, it holds one end of some pipe.
+    pub outside_pipe: bool,
+    /// Beyond standard input and output, it holds a pipe that its parent holds too.
+    pub parent_pipe: Option<bool>,
+    /// The writers of channels that it inherited, by their own idea of their PID.
+    pub inherited_from: Vec<Pid>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Libraries {
+    pub cuda: bool,
+    pub nvml: bool,
+    pub torch: bool,
+    /// CUDA's own threads run in it, so it initialised CUDA itself. A fork has none.
+    pub cuda_threads: bool,
+}
+
+/// Where a split comes from, in rising order of precedence.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    #[default]
+    Agent,
+    Allocator,
+}
+
+/// A channel that a process owns.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Channel {
+    pub descriptor: i32,
+    pub source: Source,
+    /// Why it could not be read. The fields below are then empty.
+    pub damage: Option<Text>,
+    /// What its writer reported as going wrong.
+    pub fault: Option<Text>,
+    /// Time since its writer last wrote.
+    pub age_ms: u64,
+    pub rank: Option<u32>,
+    pub pools: Vec<Pool>,
+    pub history: Vec<Floors>,
+}
+
+/// One allocator on one device. `docs/channel.md` defines the fields.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pool {
+    /// The device's UUID, without its `GPU-` or `MIG-` prefix.
+    pub device: Text,
+    pub backend: Text,
+    pub live: Bytes,
+    pub cached: Bytes,
+    pub releasable: Bytes,
+    pub releasable_exact: bool,
+    pub can_release: bool,
+    pub expandable: bool,
+    pub peak_live: Bytes,
+    pub peak_held: Bytes,
+    pub retries: u64,
+    pub ooms: u64,
+    pub allocations: u64,
+    pub idle_ms: Option<u64>,
+}
+
+/// The lowest value in each of a run of equal periods, oldest first.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Floors {
+    pub device: Text,
+    pub period_ms: u32,
+    pub mib: Vec<u32>,
+}
+
+impl Sample {
+    pub fn parent_of(&self, process: &Process) -> Option<&Process> {
+        // A "parent" that is younger took the PID after the child was read.
+        self.processes.get(&process.parent).filter(|parent| parent.start <= process.start)
+    }
+
+    /// Nearest first. Bounded, because a recording may hold a cycle.
+    pub fn ancestors_of<'a>(&'a self, process: &'a Process) -> impl Iterator<Item = &'a Process> {
+        std::iter::successors(self.parent_of(process), |child| self.parent_of(child)).take(64)
+    }
+}
+
+impl Gpu {
+    pub fn listings(&self) -> &[Listing] {
+        self.listings.as_deref().unwrap_or_default()
+    }
+
+    /// Used memory that the driver charges to none of the processes that it lists.
+    pub fn unattributed(&self) -> Option<Bytes> {
+        let listed = self.listings.as_ref()?.iter().filter_map(|listing| listing.used).sum();
+        Some(self.memory?.used - listed)
+    }
+}
+
+impl Process {
+    pub fn identity(&self) -> Identity {
+        Identity { pid: self.pid, start: self.start }
+    }
+
+    /// Only its exit status is left. A zombie with threads still running holds everything.
+    pub fn has_ended(&self) -> bool {
+        matches!(self.state, 'Z' | 'X') && self.thread_count <= 1
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        matches!(self.state, 'T' | 't')
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&Text> {
+        self.environment.iter().find_map(|(key, value)| (&**key == name).then_some(value))
+    }
+
+    /// Its command line, or failing that its name.
+    pub fn title(&self) -> &Text {
+        self.command.as_ref().unwrap_or(&self.name)
+    }
+
+    pub fn user_name(&self) -> Text {
+        self.user.clone().unwrap_or_else(|| self.uid.to_string().into())
+    }
+
+    /// Whether it holds this GPU's device file, or any GPU's when `minor` is `None`.
+    /// Unknown when its descriptors cannot be read.
+    pub fn holds(&self, minor: Option<u32>) -> Option<bool> {
+        let files = self.files.as_ref()?;
+        Some(files.dxg || minor.map_or(!files.devices.is_empty(), |minor| files.devices.contains_key(&minor)))
+    }
+
+    /// It is on its way out, and its descriptors no longer say anything.
+    pub fn is_leaving(&self) -> bool {
+        self.exiting || self.state == 'Z'
+    }
+}

@@ -1,0 +1,77 @@
+//! The screen. Everything that can block runs on other threads and reports through one channel;
+//! this thread turns each event into new state and draws it.
+
+mod feed;
+mod keys;
+mod state;
+mod terminal;
+#[cfg(test)]
+mod tests;
+mod theme;
+mod trends;
+mod update;
+mod view;
+mod work;
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+pub use self::feed::Feed;
+use self::state::{Access, State};
+use self::terminal::Screen;
+use self::theme::Theme;
+use self::update::{Effect, Event, update};
+use self::work::Workers;
+use crate::collect::NoDriver;
+use crate::collect::recording::Fault;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// `None` is a second when live, and the recorded pace in a replay.
+    pub interval: Option<Duration>,
+    pub readonly: bool,
+    pub job_patience: Duration,
+}
+
+/// What there is to say once the terminal has been restored.
+#[derive(Debug)]
+pub enum Ending {
+    Quit,
+    NoDriver(NoDriver),
+    Faulty(Fault),
+}
+
+pub fn run(feed: Feed, settings: Settings) -> std::io::Result<Ending> {
+    let access = match &feed {
+        Feed::Recording { origin, note, .. } => Access::Recording { name: origin.name(), note: note.clone() },
+        Feed::Live { .. } if settings.readonly => Access::ReadOnly,
+        Feed::Live { .. } => Access::Full,
+    };
+    // Bounded, so that a feed waits for a screen that cannot keep up.
+    let (sender, events) = mpsc::sync_channel(64);
+    let mut screen = Screen::open(sender.clone())?;
+    let mut state = State::new(access, Theme::from_environment());
+    let workers = Workers::start(feed, settings, sender);
+    loop {
+        if screen.draw(&state).is_err() {
+            // The terminal has gone, and there is nobody left to tell.
+            return Ok(Ending::Quit);
+        }
+        let Ok(first) = events.recv() else { return Ok(state.ending) };
+        for event in std::iter::once(first).chain(events.try_iter().take(1_000)) {
+            // A question is drawn before any key can answer it.
+            let must_draw = matches!(event, Event::Finished(..));
+            match update(&mut state, event) {
+                Some(Effect::Quit) => return Ok(state.ending),
+                Some(Effect::Suspend) => screen.suspend()?,
+                Some(Effect::Repaint) => screen.repaint()?,
+                Some(Effect::Steer(control)) => workers.steer(control),
+                Some(Effect::Work(ticket, task)) => workers.work(ticket, task),
+                None => {}
+            }
+            if must_draw {
+                break;
+            }
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Takes the terminal over, and gives it back whatever happens.
+
+use std::io::{self, BufWriter, Stdout};
+use std::mem::ManuallyDrop;
+use std::sync::mpsc::SyncSender;
+
+use crossterm::terminal::{self, EnterAlternateScreen, LeaveAlternateScreen};
+use crossterm::{cursor, execute};
+use ratatui::Terminal;
+use ratatui::backend::CrosstermBackend;
+use rustix::event::{PollFd, PollFlags, poll};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
+
+use super::state::State;
+use super::update::Event;
+use super::view;
+
+pub struct Screen {
+    /// Never dropped: ratatui would print a complaint, and so panic, on a terminal that has gone.
+    terminal: ManuallyDrop<Terminal<CrosstermBackend<BufWriter<Stdout>>>>,
+}
+
+impl Screen {
+    /// Also starts the threads that turn keys, signals and a hang-up into events.
+    pub fn open(events: SyncSender<Event>) -> io::Result<Self> {
+        let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP])?;
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            leave();
+            report(panic);
+            // A screen that has lost one of its threads would go on showing old figures.
+            std::process::exit(101);
+        }));
+        let output = BufWriter::with_capacity(64 << 10, io::stdout());
+        let screen = Self { terminal: ManuallyDrop::new(Terminal::new(CrosstermBackend::new(output))?) };
+        enter()?;
+
+        let (on_signal, on_hangup) = (events.clone(), events.clone());
+        std::thread::spawn(move || {
+            signals.forever().try_for_each(|signal| {
+                on_signal.send(if signal == SIGTSTP { Event::Suspend } else { Event::Quit }).ok()
+            })
+        });
+        // crossterm spins without returning once the terminal has gone, so that is watched apart.
+        std::thread::spawn(move || {
+            while poll(&mut [PollFd::new(&io::stdout(), PollFlags::empty())], None).is_err() {}
+            on_hangup.send(Event::Quit).ok()
+        });
+        std::thread::spawn(move || {
+            while let Ok(input) = crossterm::event::read() {
+                events.send(Event::Input(input)).ok()?;
+            }
+            events.send(Event::Quit).ok()
+        });
+        Ok(screen)
+    }
+
+    pub fn draw(&mut self, state: &State) -> io::Result<()> {
+        self.terminal.draw(|frame| view::draw(frame.area(), frame.buffer_mut(), state)).map(drop)
+    }
+
+    /// Forgets what is on the terminal, so that the next frame is drawn whole.
+    pub fn repaint(&mut self) -> io::Result<()> {
+        let size = self.terminal.size()?;
+        self.terminal.resize(size.into())
+    }
+
+    /// Returns when the shell continues the process.
+    pub fn suspend(&mut self) -> io::Result<()> {
+        leave();
+        signal_hook::low_level::emulate_default_handler(SIGTSTP)?;
+        enter()?;
+        self.repaint()
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        leave();
+    }
+}
+
+fn enter() -> io::Result<()> {
+    terminal::enable_raw_mode()?;
+    execute!(io::stdout(), EnterAlternateScreen, cursor::Hide)
+}
+
+fn leave() {
+    // Each step is tried whether or not the one before could be done.
+    let _ = execute!(io::stdout(), LeaveAlternateScreen, cursor::Show);
+    let _ = terminal::disable_raw_mode();
+}

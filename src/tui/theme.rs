@@ -1,0 +1,51 @@
+//! Colours. They are middle tones, which read on both light and dark backgrounds.
+
+use ratatui::style::{Color, Modifier, Style};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Theme {
+    pub has_color: bool,
+}
+
+pub const ACCENT: Color = Color::Indexed(38);
+pub const GOOD: Color = Color::Indexed(35);
+pub const WARNING: Color = Color::Indexed(172);
+pub const BAD: Color = Color::Indexed(203);
+pub const MUTED: Color = Color::Indexed(245);
+pub const FAINT: Color = Color::Indexed(240);
+pub const ACTIVITY: Color = Color::Indexed(67);
+/// In the order of `Stack::parts`.
+pub const PARTS: [Color; 6] = [Color::Indexed(33), GOOD, WARNING, Color::Indexed(140), BAD, MUTED];
+
+impl Theme {
+    pub fn from_environment() -> Self {
+        Self { has_color: std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()) }
+    }
+
+    pub fn ink(self, color: Color) -> Style {
+        if self.has_color { Style::new().fg(color) } else { Style::new() }
+    }
+
+    pub fn bold(self, color: Color) -> Style {
+        self.ink(color).add_modifier(Modifier::BOLD)
+    }
+
+    /// Both colours are set, so that it does not depend on the terminal's own.
+    pub fn selected(self) -> Style {
+        if self.has_color {
+            Style::new().fg(Color::Indexed(231)).bg(Color::Indexed(24))
+        } else {
+            Style::new().add_modifier(Modifier::REVERSED)
+        }
+    }
+
+    /// Plain below `warning`, and then in ever stronger colour.
+    pub fn level(self, value: Option<u32>, warning: u32, bad: u32) -> Style {
+        match value {
+            None => self.ink(FAINT),
+            Some(value) if value >= bad => self.ink(BAD),
+            Some(value) if value >= warning => self.ink(WARNING),
+            Some(_) => Style::new(),
+        }
+    }
+}

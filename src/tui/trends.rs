@@ -1,0 +1,46 @@
+//! The recent past, for the graphs.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::model::{Model, Stack};
+
+/// How many samples are kept.
+pub const LENGTH: usize = 300;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Point {
+    pub uptime_ms: u64,
+    /// `None` leaves a gap: the driver did not answer.
+    pub stack: Option<Stack>,
+    pub utilization: Option<u32>,
+}
+
+/// Oldest first.
+pub type Series = VecDeque<Point>;
+
+#[derive(Debug, Default)]
+pub struct Trends {
+    pub gpus: BTreeMap<u32, Series>,
+}
+
+impl Trends {
+    pub fn note(&mut self, model: &Model) {
+        self.gpus.retain(|&index, _| model.gpu(index).is_some());
+        for gpu in &model.sample.gpus {
+            let is_fresh = gpu.error.is_none();
+            let point = Point {
+                uptime_ms: model.sample.uptime_ms,
+                stack: is_fresh.then(|| model.stack(gpu)),
+                utilization: gpu.utilization.filter(|_| is_fresh),
+            };
+            push(self.gpus.entry(gpu.index).or_default(), point);
+        }
+    }
+}
+
+fn push(series: &mut Series, point: Point) {
+    if series.len() == LENGTH {
+        series.pop_front();
+    }
+    series.push_back(point);
+}

@@ -1,0 +1,140 @@
+//! Graphs of the recent past: memory stacked by its split, and utilisation.
+
+use ratatui::prelude::*;
+use ratatui::symbols::bar::NINE_LEVELS;
+
+use super::section;
+use crate::diagnose::Look;
+use crate::model::Model;
+use crate::report::bar;
+use crate::tui::state::State;
+use crate::tui::theme::{self, Theme};
+use crate::tui::trends::{Point, Series};
+use crate::units::{Bytes, span};
+
+/// A graph spans at least this many samples, so that its scale holds still at the start.
+const LEAST_WINDOW: usize = 60;
+const AXIS: u16 = 6;
+const EIGHTHS: [&str; 9] = {
+    let set = NINE_LEVELS;
+    [
+        set.empty,
+        set.one_eighth,
+        set.one_quarter,
+        set.three_eighths,
+        set.half,
+        set.five_eighths,
+        set.three_quarters,
+        set.seven_eighths,
+        set.full,
+    ]
+};
+
+/// One band of a column, from the bottom up.
+struct Band {
+    /// Its height, as a share of the graph's.
+    share: f64,
+    color: Color,
+    /// Stands in for the colour where there is none.
+    glyph: &'static str,
+}
+
+/// The graphs of the GPU that the selected process is on.
+pub fn draw_gpu(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) {
+    let chosen = state.selected().and_then(|row| look.model.gpu(row.gpu)).or(look.model.sample.gpus.first());
+    let Some((gpu, series)) = chosen.and_then(|gpu| Some((gpu, state.trends.gpus.get(&gpu.index)?))) else {
+        return;
+    };
+    let [left, right] = Layout::horizontal([Constraint::Fill(2), Constraint::Fill(1)]).spacing(2).areas(area);
+    let total = Model::memory(gpu).map(|memory| memory.total);
+    memory(left, buffer, state.theme, &format!("GPU {} memory", gpu.index), series, total);
+
+    let bands = |point: &Point| {
+        let share = f64::from(point.utilization?) / 100.0;
+        Some(vec![Band { share, color: theme::ACTIVITY, glyph: NINE_LEVELS.full }])
+    };
+    plot(right, buffer, state.theme, ("Utilisation", "100%"), series, &bands);
+}
+
+/// With no `total`, the scale fits the series.
+pub fn memory(
+    area: Rect,
+    buffer: &mut Buffer,
+    theme: Theme,
+    title: &str,
+    series: &Series,
+    total: Option<Bytes>,
+) {
+    let peak = series.iter().filter_map(|point| Some(point.stack?.total())).max().unwrap_or_default();
+    let top = total.unwrap_or_default().max(peak).max(Bytes(1));
+    let bands = |point: &Point| {
+        let parts = point.stack?.parts().into_iter().zip(theme::PARTS).zip(&bar::PARTS);
+        Some(
+            parts
+                .map(|((size, color), part)| Band { share: size.gib() / top.gib(), color, glyph: part.glyph })
+                .collect(),
+        )
+    };
+    plot(area, buffer, theme, (title, &top.short()), series, &bands);
+}
+
+fn plot(
+    area: Rect,
+    buffer: &mut Buffer,
+    theme: Theme,
+    (title, top): (&str, &str),
+    series: &Series,
+    bands: &dyn Fn(&Point) -> Option<Vec<Band>>,
+) {
+    if area.height < 2 || area.width <= AXIS + 1 {
+        return;
+    }
+    let width = usize::from(area.width - AXIS);
+    let window = series.len().min(width).max(LEAST_WINDOW);
+    let oldest = series.get(series.len().saturating_sub(window));
+    let covered = series
+        .back()
+        .zip(oldest)
+        .map_or(0, |(newest, oldest)| newest.uptime_ms.saturating_sub(oldest.uptime_ms));
+    let aside = Line::styled(format!(" last {} ", span(covered + 500)), theme.ink(theme::MUTED));
+    let area = section(area, buffer, theme, title, aside);
+
+    for (label, y) in [("0", area.bottom() - 1), (top, area.top())] {
+        buffer.set_stringn(area.x, y, format!("{label:>5}"), usize::from(AXIS), theme.ink(theme::MUTED));
+    }
+    for column in 0..width {
+        let age = (width - 1 - column) * window / width;
+        let point = series.len().checked_sub(age + 1).map(|place| &series[place]);
+        if let Some(bands) = point.and_then(bands) {
+            stack_up(Rect { x: area.x + AXIS + column as u16, width: 1, ..area }, buffer, theme, &bands);
+        }
+    }
+}
+
+/// Each cell shows the band at its bottom in front, as high as it reaches, and the next behind.
+fn stack_up(column: Rect, buffer: &mut Buffer, theme: Theme, bands: &[Band]) {
+    let mut sum = 0.0;
+    let mut tops = Vec::new();
+    for band in bands {
+        sum += band.share * f64::from(column.height) * 8.0;
+        tops.push((sum.round() as usize, band));
+    }
+    let band_at = |eighth: usize| tops.iter().find(|(top, _)| eighth < *top);
+    for (row, y) in (column.top()..column.bottom()).rev().enumerate() {
+        let Some(&(mut top, front)) = band_at(row * 8) else { break };
+        let cell = &mut buffer[(column.x, y)];
+        let behind = band_at(row * 8 + 7).map(|(_, band)| band);
+        if behind.is_none() {
+            top = sum.round() as usize;
+        }
+        let filled = (top - row * 8).min(8);
+        match behind {
+            Some(behind) if !theme.has_color => {
+                cell.set_symbol(if filled >= 4 { front.glyph } else { behind.glyph })
+            }
+            // A background fills the cell, where some fonts leave a seam around a full block.
+            Some(behind) => cell.set_symbol(EIGHTHS[filled]).set_fg(front.color).set_bg(behind.color),
+            None => cell.set_symbol(EIGHTHS[filled]).set_style(theme.ink(front.color)),
+        };
+    }
+}

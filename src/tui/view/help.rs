@@ -1,0 +1,44 @@
+//! The help page: the keys, and what the words mean.
+
+use ratatui::prelude::*;
+use ratatui::widgets::Paragraph;
+
+use super::dialog;
+use crate::report::bar::PARTS;
+use crate::tui::keys::BINDINGS;
+use crate::tui::theme::{self, Theme};
+
+const WIDTH: u16 = 80;
+/// In the order of `PARTS`.
+const MEANINGS: [&str; 6] = [
+    "held by tensors or buffers",
+    "cache that E would return now; ≤ marks an upper bound",
+    "the rest of the cache: gaps beside live blocks, graph pools",
+    "outside the allocator: the context, kernels, NCCL",
+    "kept by the leftover forks of a process that has exited",
+    "in a process whose split is unknown, or in none that we see",
+];
+
+pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, scroll: u16) {
+    let entry = |label: String, color: Color, meaning: &'static str| {
+        Line::from(vec![Span::styled(format!("{label:<14}"), theme.bold(color)), meaning.into()])
+    };
+    let mut lines: Vec<Line> =
+        BINDINGS.iter().map(|binding| entry(binding.label.into(), theme::ACCENT, binding.help)).collect();
+    lines.extend([
+        Line::default(),
+        Line::from("used = live + cached + other      cached = releasable + stuck").bold(),
+    ]);
+    let parts = PARTS.iter().zip(theme::PARTS).zip(MEANINGS);
+    lines.extend(
+        parts.map(|((part, color), meaning)| entry(format!("{} {}", part.glyph, part.name), color, meaning)),
+    );
+
+    let room = dialog::room(screen, WIDTH);
+    let hidden = (lines.len() as u16).saturating_sub(room.height);
+    let hints = [("↑ ↓", "scroll"), ("any key", "closes")];
+    let keys = dialog::key_hints(theme, &hints[usize::from(hidden == 0)..]);
+    let title = Span::styled("Help", theme.bold(theme::ACCENT));
+    let inner = dialog::open(screen, buffer, Size::new(room.width, lines.len() as u16), title, keys);
+    Paragraph::new(lines).scroll((scroll.min(hidden), 0)).render(inner, buffer);
+}

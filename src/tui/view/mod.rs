@@ -1,0 +1,105 @@
+//! Draws the state, one file for each panel. Views only read.
+
+mod chart;
+mod dialog;
+mod edges;
+mod findings;
+mod gpus;
+mod help;
+mod processes;
+
+use ratatui::prelude::*;
+use ratatui::widgets::{Block, Borders, Paragraph};
+use unicode_width::UnicodeWidthStr;
+
+use super::state::{Mode, State};
+use super::theme::{self, Theme};
+use crate::diagnose::Look;
+
+/// The table's heading and this many rows come before any other panel's comfort.
+const LEAST_ROWS: u16 = 3;
+const LEAST_CHART: u16 = 6;
+const MOST_CHART: u16 = 18;
+
+pub fn draw(area: Rect, buffer: &mut Buffer, state: &State) {
+    let page = area.inner(Margin::new(u16::from(area.width >= 100), 0));
+    let [top, body, bottom] =
+        Layout::vertical([Constraint::Length(1), Constraint::Fill(1), Constraint::Length(1)]).areas(page);
+    edges::header(top, buffer, state);
+    edges::footer(bottom, buffer, state);
+    match &state.look {
+        Some(look) => panels(body, buffer, state, look),
+        None => Paragraph::new("\nWaiting for the NVIDIA driver…")
+            .style(state.theme.ink(theme::MUTED))
+            .centered()
+            .render(body, buffer),
+    }
+    match &state.mode {
+        Mode::Table => {}
+        Mode::Help { scroll } => help::draw(area, buffer, state.theme, *scroll),
+        Mode::Busy { doing, can_leave } => dialog::busy(area, buffer, state.theme, doing, *can_leave),
+        Mode::Dialog(shown) => dialog::draw(area, buffer, state.theme, shown),
+    }
+}
+
+/// Hands out the height: first what each panel needs, then what makes it comfortable.
+fn panels(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) {
+    let mut left = area.height;
+    let mut take = |wanted: usize| {
+        let given = left.min(u16::try_from(wanted).unwrap_or(u16::MAX));
+        left -= given;
+        (given, left)
+    };
+    let found = findings::lines(look, state, area.width);
+    let verdict = processes::verdict_lines(state, area.width);
+    let rows = state.order.len().max(1);
+
+    let (mut table, _) = take(1 + rows.min(LEAST_ROWS.into()));
+    let (mut cards, _) = take(1 + gpus::height(&look.model, false));
+    let (mut problems, _) = take(if found.is_empty() { 0 } else { 1 + found.len().min(2) });
+    table += take(rows.min(8).saturating_sub(LEAST_ROWS.into())).0;
+    let (summary, _) = take(verdict.len());
+    problems += take(found.len().min(8).saturating_sub(2)).0;
+    table += take(rows.saturating_sub(8)).0;
+    let (more, spare) = take(found.len().saturating_sub(8));
+    problems += more;
+
+    let detail = gpus::height(&look.model, true) - gpus::height(&look.model, false);
+    let is_roomy = usize::from(spare) >= detail;
+    let (more, spare) = take(if is_roomy { detail } else { 0 });
+    cards += more;
+    let gap = u16::from(spare >= LEAST_CHART + 4 || (4..LEAST_CHART).contains(&spare));
+    let (_, spare) = take(usize::from(4 * gap));
+    let graphs = if spare >= LEAST_CHART { spare.min(MOST_CHART) } else { 0 };
+
+    let heights = [gap, cards + gap, graphs + gap.min(graphs), table, summary + gap, problems];
+    let [_, cards_area, graphs_area, table_area, summary_area, problems_area] =
+        Layout::vertical(heights.map(Constraint::Length)).flex(layout::Flex::Start).areas(area);
+    gpus::draw(Rect { height: cards.min(cards_area.height), ..cards_area }, buffer, state, look, is_roomy);
+    chart::draw_gpu(Rect { height: graphs.min(graphs_area.height), ..graphs_area }, buffer, state, look);
+    processes::draw(table_area, buffer, state, look);
+    Paragraph::new(verdict).render(summary_area, buffer);
+    findings::draw(problems_area, buffer, state.theme, look, found);
+}
+
+/// Draws a titled rule along the top of `area`, and returns what is below it.
+fn section(area: Rect, buffer: &mut Buffer, theme: Theme, title: &str, aside: Line) -> Rect {
+    let mut block = Block::new().borders(Borders::TOP).border_style(theme.ink(theme::FAINT));
+    if title.width() + aside.width() + 2 <= area.width.into() {
+        block = block.title(aside.right_aligned());
+    }
+    let block = block.title(Span::styled(format!("{title} "), theme.bold(theme::ACCENT)));
+    let inner = block.inner(area);
+    block.render(area, buffer);
+    inner
+}
+
+/// Breaks prose into lines of at most `width` cells.
+fn wrap(text: &str, width: u16) -> Vec<String> {
+    textwrap::wrap(text, usize::from(width).max(8)).into_iter().map(Into::into).collect()
+}
+
+/// The first row to show, so that `cursor` is in the middle once the list must scroll.
+fn scrolled(cursor: usize, length: usize, height: usize) -> usize {
+    cursor.saturating_sub(height / 2).min(length.saturating_sub(height))
+}
