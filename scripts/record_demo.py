@@ -1,0 +1,74 @@
+"""Records the demo on a real GPU with 80 GB, using PyTorch.
+
+    python3 scripts/record_demo.py target/release assets/demo.jsonl.gz
+
+Every figure is as measured. The host's name, user names and GPU UUIDs are replaced, and the
+commands of the jobs' ancestors are dropped.
+"""
+
+from __future__ import annotations
+
+import gzip
+import json
+import os
+import pathlib
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+SAMPLES, INTERVAL = 120, 0.5
+
+
+def record(built: pathlib.Path, path: str) -> None:
+    vramscope = str(built / "vramscope")
+    jobs: list[subprocess.Popen[str]] = []
+    workers: list[int] = []
+
+    def start(*command: str, directory: pathlib.Path = pathlib.Path(__file__).parent / "demo") -> Any:
+        jobs.append(subprocess.Popen(command, cwd=directory, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
+        return jobs[-1]
+
+    try:
+        recorder = start(vramscope, "record", path, f"--count={SAMPLES}", f"--interval={INTERVAL}", "--note=demo, from a real GPU")
+        start(vramscope, "run", "--", "python", "train.py", "--model", "encoder-700m")
+        start(vramscope, "run", "--", "python", "evaluate.py", "--split", "test")
+        start("examples/job", "--hold", directory=built)
+        doomed = start(vramscope, "run", "--", "python", "finetune.py", "--workers", "4")
+        workers = [os.pidfd_open(int(pid)) for pid in doomed.stdout.readline().split()]
+        time.sleep(14)
+        doomed.kill()
+        doomed.wait()
+        if recorder.wait() != 0:
+            sys.exit("the recording failed")
+    finally:
+        for job in jobs:
+            job.kill()
+        for worker in workers:
+            signal.pidfd_send_signal(worker, signal.SIGKILL)
+
+
+def anonymous(sample: Any) -> str:
+    sample["host"]["name"] = "node7"
+    for process in sample["processes"].values():
+        process["user"] = "user1"
+        if not (process["files"] or {}).get("devices"):
+            process.update(command=None, executable=None, environment={}, name="ancestor")
+    line = json.dumps(sample, separators=(",", ":"))
+    for gpu in sample["gpus"]:
+        line = line.replace(gpu["uuid"][4:], f"11111111-2222-3333-4444-{gpu['index']:012}")
+    return line + "\n"
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        record(pathlib.Path(sys.argv[1]).resolve(), f"{scratch}/raw")
+        with open(f"{scratch}/raw") as raw, gzip.open(sys.argv[2], "wt") as demo:
+            demo.write(raw.readline())
+            demo.writelines(anonymous(json.loads(line)) for line in raw)
+
+
+if __name__ == "__main__":
+    main()

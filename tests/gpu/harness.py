@@ -1,0 +1,152 @@
+"""Starts jobs, and asks vramscope and nvidia-smi about them."""
+
+import json
+import os
+import pathlib
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+
+ROOT = pathlib.Path(__file__).resolve().parents[2]
+BUILT = pathlib.Path(os.environ.get("VRAMSCOPE_BUILT", ROOT / "target" / "release")).resolve()
+VRAMSCOPE = str(BUILT / "vramscope")
+SCRIPTS = pathlib.Path(__file__).resolve().parent / "scripts"
+MIB = 1 << 20
+EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+
+
+def mib(size):
+    return f"{size / MIB:,.0f} MiB"
+
+
+def wait_for(condition, seconds=60):
+    """Returns the first true value that `condition` gives."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition did not come true"
+        time.sleep(0.05)
+    return value
+
+
+def vramscope(*arguments, code=0):
+    done = subprocess.run([VRAMSCOPE, *map(str, arguments)], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert code is None or done.returncode == code, done.stdout + done.stderr
+    return done.stdout
+
+
+def document(*arguments, code=0):
+    return json.loads(vramscope(*arguments, "--json", code=code))
+
+
+def entry(pid, *arguments):
+    return next((process for process in document(*arguments)["processes"] if process["pid"] == pid), None)
+
+
+def findings(pid, *arguments):
+    return [finding for finding in document(*arguments, code=None)["findings"] if pid in finding["pids"]]
+
+
+def smi_used():
+    """What nvidia-smi charges each PID, in bytes."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    rows = [line.split(",") for line in subprocess.check_output(query, text=True).splitlines()]
+    return {int(pid): int(used) * MIB for pid, used in rows}
+
+
+class Job:
+    """A process in a group of its own, which answers lines with lines of JSON."""
+
+    def __init__(self, command, environment):
+        self.process = subprocess.Popen(
+            command,
+            env={**os.environ, **environment},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        self.pid = self.process.pid
+        self._descendants = []
+
+    @classmethod
+    def python(cls, script, *arguments, attached=True, environment=None):
+        prefix = [VRAMSCOPE, "run", "--"] if attached else []
+        return cls([*prefix, sys.executable, str(script), *map(str, arguments)], environment or {})
+
+    def read(self):
+        line = self.process.stdout.readline()
+        assert line, f"the job ended with status {self.process.wait()}"
+        return json.loads(line)
+
+    def tell(self, line=""):
+        self.process.stdin.write(line + "\n")
+        self.process.stdin.flush()
+
+    def step(self):
+        self.tell()
+        return self.read()
+
+    def __call__(self, code):
+        """For a puppet: runs the code, and returns the value of its last expression."""
+        self.tell(json.dumps(textwrap.dedent(code)))
+        answer = self.read()
+        assert "error" not in answer, answer["error"]
+        return answer["value"]
+
+    def adopt(self, pids):
+        """Takes on the ending of processes that the job started."""
+        self._descendants += [os.pidfd_open(pid) for pid in pids]
+
+    def end(self):
+        self.process.kill()
+        self.process.wait()
+        while self._descendants:
+            descriptor = self._descendants.pop()
+            try:
+                signal.pidfd_send_signal(descriptor, signal.SIGKILL)
+            except ProcessLookupError:
+                pass
+            os.close(descriptor)
+
+
+class Screen:
+    """vramscope's screen, in a tmux server of its own."""
+
+    def __init__(self, *arguments):
+        self._directory = tempfile.TemporaryDirectory()
+        self._tmux("new-session", "-d", "-x", "150", "-y", "60", VRAMSCOPE, *arguments)
+        self.pid = int(self._tmux("display-message", "-p", "#{pane_pid}"))
+
+    def _tmux(self, *arguments):
+        command = ["tmux", "-u", "-f", "/dev/null", "-S", self._directory.name + "/socket", *arguments]
+        return subprocess.check_output(command, text=True, encoding="utf-8")
+
+    def text(self):
+        return self._tmux("capture-pane", "-p")
+
+    def press(self, key):
+        self._tmux("send-keys", key)
+
+    def line_with(self, words):
+        """Waits for a line that has these words, and returns it without its frame."""
+        found = wait_for(lambda: [line for line in self.text().splitlines() if words in line], 30)[0]
+        return found.split("│")[1].strip() if "│" in found else found.strip()
+
+    def select(self, pid):
+        def step():
+            rows = [line.replace("▸", "▸ ").split() for line in self.text().splitlines()]
+            cursor = [place for place, words in enumerate(rows) if words[:1] == ["▸"]]
+            wanted = [place for place, words in enumerate(rows) if str(pid) in words[1:3] and words[0] in "▸0123456789"]
+            if cursor and wanted and cursor[0] != wanted[0]:
+                self.press("Down" if cursor < wanted else "Up")
+                return False
+            return cursor and wanted
+
+        wait_for(step, 30)
+
+    def close(self):
+        self._tmux("kill-server")
+        self._directory.cleanup()

@@ -1,0 +1,122 @@
+"""Empty-cache returns what it predicts, and harms nothing."""
+
+import re
+
+import pytest
+from harness import BUILT, EXPANDABLE, MIB, SCRIPTS, VRAMSCOPE, Job, document, entry, mib, smi_used
+
+FREED = "big = [block(1000 * MIB) for _ in range(4)] + [block(1)]; del big"
+FRAGMENTED = """
+import random
+big = [block(1000 * MIB) for _ in range(4)]; del big
+random.seed(0)
+kept = [block(random.randint(1, 30 * MIB)) for _ in range(200)][::9]
+"""
+GRAPH_POOL = """
+graph, seed = torch.cuda.CUDAGraph(), torch.ones(1, device="cuda")
+with torch.cuda.graph(graph):
+    scratch = torch.zeros(1024 * MIB, dtype=torch.uint8, device="cuda")
+    result = seed + scratch[:1]
+    del scratch
+"""
+SIDE_STREAM = """
+side, tensor = torch.cuda.Stream(), block(500 * MIB)
+tensor.record_stream(side)
+del tensor
+"""
+# The environment, the code that sets the case up, and whether anything should come back.
+CASES = {
+    "default, fragmented": ({}, FRAGMENTED, None),
+    "default, all freed": ({}, FREED, True),
+    "default, live graph pool": ({}, GRAPH_POOL, False),
+    "expandable, fragmented": (EXPANDABLE, FRAGMENTED, True),
+    "expandable, live graph pool": (EXPANDABLE, GRAPH_POOL, False),
+    "default, deleted graph": ({}, GRAPH_POOL + "del graph", True),
+    "expandable, deleted graph": (EXPANDABLE, GRAPH_POOL + "del graph", True),
+    "default, waiting for a stream": ({}, SIDE_STREAM, True),
+}
+
+
+def through_the_command(job):
+    (foretold,) = document("empty-cache", job.pid, "--dry-run")["results"]
+    before = smi_used()[job.pid]
+    (result,) = document("empty-cache", job.pid)["results"]
+    fell = before - smi_used()[job.pid]
+    for size in (result["predicted"], result["returned"], result["driver_returned"], fell):
+        assert abs(size - foretold["predicted"]) <= 2 * MIB, (foretold, result, fell)
+    return result["returned"], f"predicted {mib(foretold['predicted'])}, returned {mib(result['returned'])}, driver fell {mib(fell)}"
+
+
+def through_the_screen(job, screen):
+    (foretold,) = document("empty-cache", job.pid, "--dry-run")["results"]
+    before = smi_used()[job.pid]
+    screen.select(job.pid)
+    screen.press("E")
+    promise = re.search(r"would return (.*)\.", screen.line_with(f"{job.pid} would return"))[1]
+    screen.press("y")
+    report = screen.line_with(f"{job.pid} returned")
+    fell = before - smi_used()[job.pid]
+    assert f"returned {promise} (predicted {promise})" in report
+    assert abs(fell - foretold["predicted"]) <= 2 * MIB
+    return f'"{report}" nvidia-smi fell {mib(fell)}'
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_returns_what_it_predicts(puppet, screen, measured, case):
+    environment, code, gives_back = CASES[case]
+    first, second = puppet(environment=environment), puppet(environment=environment)
+    for job in (first, second):
+        job(code)
+        job("torch.cuda.synchronize()")
+    shown = entry(first.pid)["memory"]
+    returned, figures = through_the_command(first)
+    measured(f"cached {mib(shown['cached'])}; command: {figures}")
+    measured(f"E: {through_the_screen(second, screen)}")
+    assert shown["releasable"] == returned if shown["releasable_exact"] else shown["releasable"] >= returned
+    assert gives_back in (None, returned > 0)
+    if "live graph" in case:
+        assert first("graph.replay(); result.item()") == 1
+
+
+def test_the_rust_job_returns_what_it_predicts(start, screen, measured):
+    first, second = (start(Job([str(BUILT / "examples" / "job"), "--hold"], {})) for _ in range(2))
+    own, _ = first.read(), second.read()
+    shown = entry(first.pid)
+    assert (shown["source"], shown["memory"]["used"]) == ("allocator", smi_used()[first.pid])
+    assert all(shown["memory"][name] == own[name] for name in ("live", "cached", "releasable"))
+    returned, figures = through_the_command(first)
+    measured(f"cached {mib(own['cached'])}; command: {figures}")
+    measured(f"E: {through_the_screen(second, screen)}")
+    assert returned == own["releasable"] > 0
+    assert first.step()["live"] == own["live"]
+
+
+@pytest.mark.parametrize("environment", [{}, EXPANDABLE], ids=["default", "expandable"])
+def test_requests_during_captures_change_no_loss(start, measured, environment):
+    script = SCRIPTS / "graph_training.py"
+    job = start(script, environment=environment)
+    job.read()
+    results = [document("empty-cache", job.pid, "--timeout", 30)["results"][0] for _ in range(200)]
+    disturbed = job.step()
+    steps = len(disturbed["losses"])
+    alone = start(script, steps, attached=False, environment=environment)
+    alone.read()
+    identical = alone.read()["losses"] == disturbed["losses"]
+    fruitful = sum(result["returned"] > 0 for result in results)
+    measured(f"200 requests, {fruitful} returned bytes; {steps} steps, {disturbed['captures']} captures; bit-identical: {identical}")
+    assert identical
+    assert fruitful >= 100
+    assert disturbed["captures"] >= 20
+
+
+def test_a_job_can_empty_its_own_cache(puppet, measured):
+    job = puppet()
+    before, said, after = job(f"""
+        import os, subprocess
+        block(2048 * MIB)
+        before = torch.cuda.memory_reserved()
+        done = subprocess.run([{VRAMSCOPE!r}, "empty-cache", str(os.getpid())], capture_output=True, text=True, check=True)
+        before, done.stdout.strip(), torch.cuda.memory_reserved()
+    """)
+    measured(f'"{said}"')
+    assert (before, after) == (2048 * MIB, 0)
