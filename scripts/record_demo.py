@@ -28,11 +28,20 @@ def record(built: pathlib.Path, path: str) -> None:
     workers: list[int] = []
 
     def start(*command: str, directory: pathlib.Path = pathlib.Path(__file__).parent / "demo") -> Any:
-        jobs.append(subprocess.Popen(command, cwd=directory, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
+        jobs.append(
+            subprocess.Popen(command, cwd=directory, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        )
         return jobs[-1]
 
     try:
-        recorder = start(vramscope, "record", path, f"--count={SAMPLES}", f"--interval={INTERVAL}", "--note=demo, from a real GPU")
+        recorder = start(
+            vramscope,
+            "record",
+            path,
+            f"--count={SAMPLES}",
+            f"--interval={INTERVAL}",
+            "--note=demo, from a real GPU",
+        )
         start(vramscope, "run", "--", "python", "train.py", "--model", "encoder-700m")
         start(vramscope, "run", "--", "python", "evaluate.py", "--split", "test")
         start("examples/job", "--hold", directory=built)

@@ -23,6 +23,8 @@ mod monitor;
 mod report;
 #[cfg(feature = "monitor")]
 mod sample;
+#[cfg(all(test, feature = "monitor"))]
+mod scene;
 #[cfg(feature = "monitor")]
 mod text;
 #[cfg(feature = "monitor")]

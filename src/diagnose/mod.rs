@@ -5,6 +5,8 @@
 pub mod lineage;
 mod orphan;
 mod stray_context;
+#[cfg(test)]
+mod tests;
 pub mod verdict;
 
 use std::cmp::Reverse;

@@ -11,7 +11,7 @@ pub fn verdict(row: &Row) -> String {
     match (row.split(), row.why_unknown()) {
         _ if !row.held_by.is_empty() => {
             format!(
-                "{} has exited. Its memory returns when {} have too; K ends them.",
+                "{} has exited, and its memory returns only when its forks do. K ends {}.",
                 row.pid,
                 list(&row.held_by)
             )

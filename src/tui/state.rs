@@ -21,6 +21,8 @@ pub struct State {
     pub order: Vec<usize>,
     /// A place in `order`. It follows its row when rows come, go or move.
     pub cursor: usize,
+    /// Until the cursor has been moved it stays at the top, whichever row comes first.
+    pub has_chosen: bool,
     pub mode: Mode,
     pub playback: Playback,
     /// The number of the last task that was started.
@@ -90,6 +92,7 @@ impl State {
             trends: Trends::default(),
             order: Vec::new(),
             cursor: 0,
+            has_chosen: false,
             mode: Mode::Table,
             playback: Playback::Running,
             ticket: 0,
@@ -107,7 +110,7 @@ impl State {
 
     pub fn show(&mut self, look: Arc<Look>) {
         let key = |row: &Row| -> (Pid, u32) { (row.pid, row.gpu) };
-        let selected = self.selected().map(key);
+        let selected = self.selected().filter(|_| self.has_chosen).map(key);
         self.order = (0..look.model.rows.len()).collect();
         self.look = Some(look);
         let followed = self.rows().position(|row| Some(key(row)) == selected);

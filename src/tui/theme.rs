@@ -8,14 +8,14 @@ pub struct Theme {
 }
 
 pub const ACCENT: Color = Color::Indexed(38);
-pub const GOOD: Color = Color::Indexed(35);
+pub const GOOD: Color = Color::Indexed(72);
 pub const WARNING: Color = Color::Indexed(172);
-pub const BAD: Color = Color::Indexed(203);
+pub const BAD: Color = Color::Indexed(167);
 pub const MUTED: Color = Color::Indexed(245);
 pub const FAINT: Color = Color::Indexed(240);
-pub const ACTIVITY: Color = Color::Indexed(67);
+pub const ACTIVITY: Color = Color::Indexed(60);
 /// In the order of `Stack::parts`.
-pub const PARTS: [Color; 6] = [Color::Indexed(33), GOOD, WARNING, Color::Indexed(140), BAD, MUTED];
+pub const PARTS: [Color; 6] = [Color::Indexed(32), GOOD, WARNING, Color::Indexed(140), BAD, MUTED];
 
 impl Theme {
     pub fn from_environment() -> Self {

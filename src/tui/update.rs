@@ -118,7 +118,8 @@ fn press(state: &mut State, key: KeyEvent) -> Option<Effect> {
 fn obey(state: &mut State, command: Command) -> Option<Effect> {
     match command {
         Command::Move(by) => {
-            state.cursor = state.cursor.saturating_add_signed(by).min(state.order.len().saturating_sub(1))
+            state.cursor = state.cursor.saturating_add_signed(by).min(state.order.len().saturating_sub(1));
+            state.has_chosen = true;
         }
         Command::Empty | Command::Kill => return propose(state, command),
         Command::Pause if state.playback != Playback::Ended => {

@@ -8,4 +8,6 @@ mod capture;
 mod channel;
 mod monitor;
 mod standin;
+#[path = "../support/standins.rs"]
+mod standins;
 mod streams;

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUresult, CUstream};
@@ -24,7 +24,7 @@ pub fn with_gpus(test: impl FnOnce()) {
             format!("gpu uuid=GPU-{uuid} minor=999 total={}\n", CONTEXT + ROOM)
         };
         std::fs::write(directory.join("scenario"), gpu("1") + &gpu("2")).unwrap();
-        library_directory().to_owned()
+        crate::standins::libraries(&[])
     });
 }
 
@@ -45,22 +45,6 @@ pub fn in_child(test: impl FnOnce(), prepare: impl FnOnce(&Path) -> PathBuf) {
         .unwrap();
     let passed = output.status.success() && directory.path().join("passed").exists();
     assert!(passed, "{}\n{}", output.status, String::from_utf8_lossy(&output.stderr));
-}
-
-fn library_directory() -> &'static Path {
-    static BUILT: OnceLock<PathBuf> = OnceLock::new();
-    BUILT.get_or_init(|| {
-        let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("allocator-standin");
-        std::fs::create_dir_all(&directory).unwrap();
-        // Built aside and renamed, since another run may have the old file loaded.
-        let fresh = directory.join(std::process::id().to_string());
-        let mut compiler = Command::new("cc");
-        compiler.args(["-shared", "-fPIC", "-O1", "-Wall", "-Werror", "-pthread", "-o"]).arg(&fresh);
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/standins/cuda.c");
-        assert!(compiler.arg(source).status().expect("these tests need cc").success());
-        std::fs::rename(fresh, directory.join("libcuda.so")).unwrap();
-        directory
-    })
 }
 
 fn directory() -> PathBuf {

@@ -32,7 +32,9 @@ def wait_for(condition, seconds=60):
 
 
 def vramscope(*arguments, code=0):
-    done = subprocess.run([VRAMSCOPE, *map(str, arguments)], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    done = subprocess.run(
+        [VRAMSCOPE, *map(str, arguments)], capture_output=True, text=True, stdin=subprocess.DEVNULL
+    )
     assert code is None or done.returncode == code, done.stdout + done.stderr
     return done.stdout
 
@@ -139,7 +141,11 @@ class Screen:
         def step():
             rows = [line.replace("▸", "▸ ").split() for line in self.text().splitlines()]
             cursor = [place for place, words in enumerate(rows) if words[:1] == ["▸"]]
-            wanted = [place for place, words in enumerate(rows) if str(pid) in words[1:3] and words[0] in "▸0123456789"]
+            wanted = [
+                place
+                for place, words in enumerate(rows)
+                if str(pid) in words[1:3] and words[0] in "▸0123456789"
+            ]
             if cursor and wanted and cursor[0] != wanted[0]:
                 self.press("Down" if cursor < wanted else "Up")
                 return False

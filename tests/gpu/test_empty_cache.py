@@ -44,7 +44,9 @@ def through_the_command(job):
     fell = before - smi_used()[job.pid]
     for size in (result["predicted"], result["returned"], result["driver_returned"], fell):
         assert abs(size - foretold["predicted"]) <= 2 * MIB, (foretold, result, fell)
-    return result["returned"], f"predicted {mib(foretold['predicted'])}, returned {mib(result['returned'])}, driver fell {mib(fell)}"
+    return result[
+        "returned"
+    ], f"predicted {mib(foretold['predicted'])}, returned {mib(result['returned'])}, driver fell {mib(fell)}"
 
 
 def through_the_screen(job, screen):
@@ -58,7 +60,7 @@ def through_the_screen(job, screen):
     fell = before - smi_used()[job.pid]
     assert f"returned {promise} (predicted {promise})" in report
     assert abs(fell - foretold["predicted"]) <= 2 * MIB
-    return f'"{report}" nvidia-smi fell {mib(fell)}'
+    return f"predicted {promise}, returned {promise}, driver fell {mib(fell)}"
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -103,7 +105,9 @@ def test_requests_during_captures_change_no_loss(start, measured, environment):
     alone.read()
     identical = alone.read()["losses"] == disturbed["losses"]
     fruitful = sum(result["returned"] > 0 for result in results)
-    measured(f"200 requests, {fruitful} returned bytes; {steps} steps, {disturbed['captures']} captures; bit-identical: {identical}")
+    measured(
+        f"200 requests, {fruitful} returned bytes; {steps} steps, {disturbed['captures']} captures; bit-identical: {identical}"
+    )
     assert identical
     assert fruitful >= 100
     assert disturbed["captures"] >= 20

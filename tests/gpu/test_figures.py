@@ -16,7 +16,9 @@ def test_a_quiet_job_is_exact(puppet, measured, environment):
     """)
     shown, used = entry(job.pid), smi_used()[job.pid]
     memory = shown["memory"]
-    measured(f"used {memory['used']} (nvidia-smi {used}), live {memory['live']} ({live}), cached {memory['cached']} ({held - live})")
+    measured(
+        f"used {memory['used']} (nvidia-smi {used}), live {memory['live']} ({live}), cached {memory['cached']} ({held - live})"
+    )
     assert (shown["source"], shown["attached"]) == ("agent", True)
     assert (memory["used"], memory["live"], memory["cached"]) == (used, live, held - live)
     assert memory["other"] == used - held

@@ -16,7 +16,12 @@ def test_leftover_workers_are_one_family_and_k_ends_them(start, request, measure
     job.process.wait()
     (finding,) = wait_for(lambda: findings(workers[0]))
     measured(f'"{finding["evidence"]}"')
-    assert (finding["kind"], finding["pids"], finding["bytes"], finding["certain"]) == ("orphan", workers, used, True)
+    assert (finding["kind"], finding["pids"], finding["bytes"], finding["certain"]) == (
+        "orphan",
+        workers,
+        used,
+        True,
+    )
     assert (entry(job.pid)["alive"], entry(job.pid)["held_by"]) == (False, workers)
 
     screen = request.getfixturevalue("screen")

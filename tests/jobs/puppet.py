@@ -17,7 +17,9 @@ def _serve():
         try:
             exec(compile(ast.Module(body, []), __file__, "exec"), globals())
             last = ast.fix_missing_locations(ast.Expression(last))
-            answer = json.dumps({"value": eval(compile(last, __file__, "eval"), globals())}, default=lambda _: None)
+            answer = json.dumps(
+                {"value": eval(compile(last, __file__, "eval"), globals())}, default=lambda _: None
+            )
         except Exception:
             answer = json.dumps({"error": traceback.format_exc()})
         print(answer, flush=True)

@@ -66,7 +66,9 @@ pub fn memory(
     total: Option<Bytes>,
 ) {
     let peak = series.iter().filter_map(|point| Some(point.stack?.total())).max().unwrap_or_default();
-    let top = total.unwrap_or_default().max(peak).max(Bytes(1));
+    // Halved while the series would still fit, so that a small job's shape shows too.
+    let full = total.unwrap_or_default().max(peak).max(Bytes(1));
+    let top = (1..=4).map(|halvings| Bytes(full.0 >> halvings)).rfind(|&top| top > peak).unwrap_or(full);
     let bands = |point: &Point| {
         let parts = point.stack?.parts().into_iter().zip(theme::PARTS).zip(&bar::PARTS);
         Some(
@@ -121,11 +123,13 @@ fn stack_up(column: Rect, buffer: &mut Buffer, theme: Theme, bands: &[Band]) {
     }
     let band_at = |eighth: usize| tops.iter().find(|(top, _)| eighth < *top);
     for (row, y) in (column.top()..column.bottom()).rev().enumerate() {
-        let Some(&(mut top, front)) = band_at(row * 8) else { break };
+        let Some(&(mut top, mut front)) = band_at(row * 8) else { break };
         let cell = &mut buffer[(column.x, y)];
         let behind = band_at(row * 8 + 7).map(|(_, band)| band);
         if behind.is_none() {
+            // The topmost cell has room for one colour: that of the middle of what it holds.
             top = sum.round() as usize;
+            front = band_at(usize::midpoint(row * 8, top)).map_or(front, |(_, band)| band);
         }
         let filled = (top - row * 8).min(8);
         match behind {

@@ -38,7 +38,7 @@ pub fn header(area: Rect, buffer: &mut Buffer, state: &State) {
     right.right_aligned().render(area, buffer);
 }
 
-pub fn footer(area: Rect, buffer: &mut Buffer, state: &State) {
+pub fn footer(area: Rect, buffer: &mut Buffer, state: &State, wants_legend: bool) {
     let is_recording = matches!(state.access, Access::Recording { .. });
     let applies = |command: Command| match command {
         Command::Empty | Command::Kill => state.access == Access::Full,
@@ -57,5 +57,9 @@ pub fn footer(area: Rect, buffer: &mut Buffer, state: &State) {
     {
         hints.remove(hints.len() - 3);
     }
-    super::dialog::key_hints(state.theme, &hints).render(area, buffer);
+    let (hints, legend) = (super::dialog::key_hints(state.theme, &hints), super::gpus::legend(state.theme));
+    if wants_legend && hints.width() + legend.width() <= area.width.into() {
+        legend.right_aligned().render(area, buffer);
+    }
+    hints.render(area, buffer);
 }

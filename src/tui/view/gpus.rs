@@ -14,7 +14,7 @@ use crate::tui::state::State;
 use crate::tui::theme::{self, Theme};
 use crate::units::Bytes;
 
-/// A roomy GPU has a second line, with the bar's figures.
+/// A roomy GPU has a second line, with the bar's figures, and the legend then moves to the footer.
 pub fn height(model: &Model, is_roomy: bool) -> usize {
     model.sample.gpus.iter().map(|each| 1 + usize::from(is_roomy) + each.mig.len()).sum::<usize>().max(1)
 }
@@ -30,7 +30,7 @@ struct Widths {
 
 pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, is_roomy: bool) {
     let (theme, model) = (state.theme, &look.model);
-    let area = section(area, buffer, theme, "GPUs", legend(theme));
+    let area = section(area, buffer, theme, "GPUs", if is_roomy { Line::default() } else { legend(theme) });
     let widest = |width: &dyn Fn(&Gpu) -> usize| model.sample.gpus.iter().map(width).max().unwrap_or(0);
     let name = widest(&|each| gpu::name(each).width()).min(usize::from(area.width) / 6);
     let usage = widest(&|each| gpu::usage(model, each).width()).max(15);
@@ -61,7 +61,7 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, is_room
     Paragraph::new(lines.split_off(first)).render(area, buffer);
 }
 
-fn legend(theme: Theme) -> Line<'static> {
+pub fn legend(theme: Theme) -> Line<'static> {
     let entry = |(part, color): (&bar::Part, Color)| {
         [
             Span::styled(format!(" {}", part.glyph), theme.ink(color)),

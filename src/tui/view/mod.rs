@@ -20,20 +20,20 @@ use crate::diagnose::Look;
 const LEAST_ROWS: u16 = 3;
 const LEAST_CHART: u16 = 6;
 const MOST_CHART: u16 = 18;
+/// The blank lines around the panels, where there is room for all of them.
+const GAPS: u16 = 5;
 
 pub fn draw(area: Rect, buffer: &mut Buffer, state: &State) {
     let page = area.inner(Margin::new(u16::from(area.width >= 100), 0));
     let [top, body, bottom] =
         Layout::vertical([Constraint::Length(1), Constraint::Fill(1), Constraint::Length(1)]).areas(page);
     edges::header(top, buffer, state);
-    edges::footer(bottom, buffer, state);
-    match &state.look {
-        Some(look) => panels(body, buffer, state, look),
-        None => Paragraph::new("\nWaiting for the NVIDIA driver…")
-            .style(state.theme.ink(theme::MUTED))
-            .centered()
-            .render(body, buffer),
+    let is_roomy = state.look.as_ref().is_some_and(|look| panels(body, buffer, state, look));
+    if state.look.is_none() {
+        let waiting = Paragraph::new("\nWaiting for the NVIDIA driver…").style(state.theme.ink(theme::MUTED));
+        waiting.centered().render(body, buffer);
     }
+    edges::footer(bottom, buffer, state, is_roomy);
     match &state.mode {
         Mode::Table => {}
         Mode::Help { scroll } => help::draw(area, buffer, state.theme, *scroll),
@@ -43,7 +43,8 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State) {
 }
 
 /// Hands out the height: first what each panel needs, then what makes it comfortable.
-fn panels(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) {
+/// Returns whether the GPUs had room for their figures.
+fn panels(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) -> bool {
     let mut left = area.height;
     let mut take = |wanted: usize| {
         let given = left.min(u16::try_from(wanted).unwrap_or(u16::MAX));
@@ -68,8 +69,8 @@ fn panels(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) {
     let is_roomy = usize::from(spare) >= detail;
     let (more, spare) = take(if is_roomy { detail } else { 0 });
     cards += more;
-    let gap = u16::from(spare >= LEAST_CHART + 4 || (4..LEAST_CHART).contains(&spare));
-    let (_, spare) = take(usize::from(4 * gap));
+    let gap = u16::from(spare >= LEAST_CHART + GAPS || (GAPS..LEAST_CHART).contains(&spare));
+    let (_, spare) = take(usize::from(GAPS * gap));
     let graphs = if spare >= LEAST_CHART { spare.min(MOST_CHART) } else { 0 };
 
     let heights = [gap, cards + gap, graphs + gap.min(graphs), table, summary + gap, problems];
@@ -80,6 +81,7 @@ fn panels(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) {
     processes::draw(table_area, buffer, state, look);
     Paragraph::new(verdict).render(summary_area, buffer);
     findings::draw(problems_area, buffer, state.theme, look, found);
+    is_roomy
 }
 
 /// Draws a titled rule along the top of `area`, and returns what is below it.

@@ -1,0 +1,238 @@
+//! `vramscope run`, and the agent's promise to do no harm.
+
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::job::Job;
+use crate::world::*;
+
+#[test]
+fn an_unmodified_job_shows_its_split() {
+    within("two-gpus", |_| {
+        let job = Job::attached("kept = Tensor(100 * MIB); Tensor(300 * MIB)");
+        let entry = entry_when(job.pid, |entry| {
+            entry["memory"]["releasable_exact"] == true && entry["memory"]["cached"] != 0
+        });
+        assert_eq!(
+            json!([entry["source"], entry["attached"], entry["alive"], entry["gpu"]]),
+            json!(["agent", true, true, 0])
+        );
+        let figures =
+            ["used", "live", "cached", "releasable", "other"].map(|name| entry["memory"][name].clone());
+        assert_eq!(json!(figures), json!([CONTEXT + 400 * MIB, 100 * MIB, 300 * MIB, 300 * MIB, CONTEXT]));
+        assert!(run("--once").ok().contains("918M   100M    300M        300M   518M"));
+    });
+}
+
+#[test]
+fn a_job_that_is_not_attached_is_unknown_with_a_remedy() {
+    within("two-gpus", |_| {
+        let job = Job::plain("kept = Tensor(100 * MIB)");
+        let document = look();
+        let entry = document.entry(job.pid);
+        assert_eq!(
+            json!([entry["source"], entry["attached"], entry["memory"]["live"]]),
+            json!([null, false, null])
+        );
+        says(&entry["unknown_reason"], "vramscope run");
+    });
+}
+
+#[test]
+fn nothing_is_loaded_or_started_before_the_job_uses_cuda() {
+    within("two-gpus", |world| {
+        let probe = "import os, sys; print(len(os.listdir('/proc/self/task')), 'torch' in sys.modules, 'vramscope._agent' in sys.modules)";
+        assert_eq!(Ran::of(vramscope("run --").args([&python(), "-c", probe])).ok(), "1 False False\n");
+        let mut job = Job::attached("");
+        assert_eq!(
+            job.run("len(os.listdir('/proc/self/task')), 'libcuda' in open('/proc/self/maps').read()"),
+            json!([1, false])
+        );
+        assert_eq!(
+            job.run("torch.cuda.init(); len(os.listdir('/proc/self/task')), threading.active_count()"),
+            json!([2, 1])
+        );
+        assert_eq!(world.events(job.pid), [""; 0]);
+    });
+}
+
+#[test]
+fn subprocesses_and_early_forks_attach_in_their_own_right() {
+    within("two-gpus", |_| {
+        let mut parent = Job::attached("");
+        let children = parent
+            .pids("[spawn(8 * MIB), *forks(1, prepare=lambda: globals().update(own=Tensor(16 * MIB)))]");
+        entry_when(children[0], |entry| entry["memory"]["live"] == 8 * MIB);
+        entry_when(children[1], |entry| entry["memory"]["live"] == 16 * MIB);
+    });
+}
+
+#[test]
+fn a_late_fork_is_never_given_its_parents_figures() {
+    within("two-gpus", |world| {
+        let mut parent = Job::attached("kept = Tensor(8 * MIB)");
+        let child = parent.pids("forks(1)")[0];
+        world.add(&format!("process gpu=0 pid={child} used={CONTEXT}"));
+        let document = look();
+        assert_eq!(
+            json!([document.entry(child)["attached"], document.entry(child)["memory"]["live"]]),
+            json!([false, null])
+        );
+    });
+}
+
+#[test]
+fn the_environments_sitecustomize_and_late_visible_devices_take_effect() {
+    within("eight-gpus", |world| {
+        let own = world.write("site/sitecustomize.py", "import builtins; builtins.customised = True");
+        let path = format!("{}:{}", own.parent().unwrap().display(), std::env::var("PYTHONPATH").unwrap());
+        let code = "os.environ['CUDA_VISIBLE_DEVICES'] = '6'; kept = Tensor(8 * MIB)";
+        let mut job = Job::puppet(
+            vramscope("run --").args([VRAMSCOPE, "run", &python()]).env("PYTHONPATH", path),
+            code,
+        );
+        assert_eq!(job.run("customised, sys.modules['sitecustomize'].__file__"), json!([true, own]));
+        // Its cuda:0 is NVML's 6 and /dev/nvidia3.
+        assert_eq!(entry_when(job.pid, |entry| entry["memory"]["live"] == 8 * MIB)["gpu"], 6);
+    });
+}
+
+#[test]
+fn run_passes_on_output_and_status_and_names_a_missing_command() {
+    within("two-gpus", |_| {
+        let script =
+            "import sys, torch; torch.Tensor(8); print('out'); print('err', file=sys.stderr); sys.exit(7)";
+        let ran = Ran::of(vramscope("run --").args([&python(), "-c", script]));
+        assert_eq!((ran.code, &*ran.out, &*ran.err), (7, "out\n", "err\n"));
+        run("run -- no-such-program").fails(127, &["no-such-program", "PATH"]);
+        assert_eq!(run("run").code, 2);
+    });
+}
+
+#[test]
+fn a_bootstrap_directory_that_others_can_write_is_not_used() {
+    within("two-gpus", |world| {
+        for base in [".cache/vramscope", "vramscope-0"] {
+            std::fs::create_dir_all(base).unwrap();
+            std::fs::set_permissions(base, PermissionsExt::from_mode(0o777)).unwrap();
+        }
+        Ran::of(vramscope("run -- true").env("TMPDIR", &world.directory))
+            .fails(1, &["only you", "XDG_CACHE_HOME"]);
+    });
+}
+
+#[test]
+fn a_failing_agent_is_silent_in_the_job_and_visible_in_the_monitor() {
+    within("two-gpus", |_| {
+        let mut command = vramscope("run --");
+        let code = "del torch.cuda.memory_stats_as_nested_dict; kept = Tensor(8 * MIB)";
+        let mut job = Job::puppet(command.arg(python()).stderr(std::process::Stdio::piped()), code);
+        let entry =
+            entry_when(job.pid, |entry| entry["unknown_reason"].to_string().contains("AttributeError"));
+        assert!(entry["memory"]["live"].is_null());
+        job.child.stdin.take();
+        let ended = job.child.wait_with_output().unwrap();
+        assert_eq!((ended.status.code(), ended.stderr), (Some(0), vec![]));
+    });
+}
+
+#[test]
+fn a_job_that_closes_and_reuses_every_descriptor_loses_nothing() {
+    within("two-gpus", |world| {
+        let file = world.write("data", "precious");
+        let mut job = Job::attached("kept = Tensor(8 * MIB); memory = channel()");
+        job.run("os.closerange(3, 64); files = [open('data', 'r+') for _ in range(24)]");
+        job.run("beat = lambda: int.from_bytes(memory[4112:4120], 'little')\nfirst = beat()\nwhile beat() < first + 3: time.sleep(0.01)");
+        assert_eq!(job.run("list({file.read() for file in files})"), json!(["precious"]));
+        assert_eq!(std::fs::read_to_string(file).unwrap(), "precious");
+    });
+}
+
+#[test]
+fn a_python_without_memfd_create_still_attaches() {
+    within("two-gpus", |_| {
+        let job = Job::attached("vars(os).pop('memfd_create', None); kept = Tensor(8 * MIB)");
+        entry_when(job.pid, |entry| entry["memory"]["live"] == 8 * MIB);
+    });
+}
+
+/// A job on GPU 1, under the agent's source with `edit` made to one file.
+fn under_edited_agent(world: &World, (file, from, to): (&str, &str, &str)) -> Job {
+    let copy = world.directory.join("vramscope-agent-edited");
+    assert!(
+        Command::new("cp")
+            .arg("-r")
+            .arg(format!("{ROOT}/assets/python"))
+            .arg(&copy)
+            .status()
+            .unwrap()
+            .success()
+    );
+    let source = std::fs::read_to_string(copy.join("vramscope").join(file)).unwrap();
+    assert!(source.contains(from), "{file} no longer has {from:?}");
+    std::fs::write(copy.join("vramscope").join(file), source.replace(from, to)).unwrap();
+    let path = format!("{}:{}", copy.display(), std::env::var("PYTHONPATH").unwrap());
+    Job::puppet(Command::new(python()).env("PYTHONPATH", path), ON_GPU_1)
+}
+
+const ON_GPU_1: &str = "torch.cuda.set_device(1); kept = Tensor(8 * MIB); Tensor(64 * MIB)";
+
+fn contexts_after_emptying(world: &World, job: &Job) -> Vec<String> {
+    assert!(run(&format!("empty-cache {} --timeout 60", job.pid)).ok().contains("returned 64 MiB"));
+    world.events(job.pid)
+}
+
+#[test]
+fn emptying_a_job_on_gpu_1_creates_no_context_on_gpu_0() {
+    within("two-gpus", |world| {
+        assert_eq!(contexts_after_emptying(world, &Job::attached(ON_GPU_1)), ["context gpu=1"])
+    });
+}
+
+#[test]
+fn without_its_device_guard_the_agent_would_create_that_context() {
+    within("two-gpus", |world| {
+        let job = under_edited_agent(world, ("_torch.py", "self._cuda.set_device(device)", "pass"));
+        assert_eq!(contexts_after_emptying(world, &job), ["context gpu=1", "context gpu=0"]);
+    });
+}
+
+/// Asks during a capture, and returns whether anything was freed in it.
+fn frees_during_a_capture(world: &World, job: &mut Job) -> (Ran, bool) {
+    job.run("graph = torch.cuda.CUDAGraph(); graph.capture_begin()");
+    let ran = run(&format!("empty-cache {} --timeout 3", job.pid));
+    job.run("graph.capture_end()");
+    (ran, world.events(job.pid).contains(&"free-during-capture".into()))
+}
+
+#[test]
+fn nothing_is_freed_during_a_capture() {
+    within("two-gpus", |world| {
+        let mut job = Job::attached(ON_GPU_1);
+        let (ran, freed) = frees_during_a_capture(world, &mut job);
+        ran.fails(1, &["capturing a CUDA graph"]);
+        assert!(!freed);
+        assert_eq!(contexts_after_emptying(world, &job), ["context gpu=1"]);
+    });
+}
+
+#[test]
+fn without_its_capture_guard_the_agent_would_free_during_one() {
+    within("two-gpus", |world| {
+        let mut job = under_edited_agent(world, ("_torch_graphs.py", "not self._capturing and ", ""));
+        assert!(frees_during_a_capture(world, &mut job).1);
+    });
+}
+
+#[test]
+fn another_librarys_capture_survives_a_release() {
+    within("two-gpus", |world| {
+        let mut job = Job::attached(ON_GPU_1);
+        job.run("from torch.cuda import _call\nstream = ctypes.c_void_p()\n_call('cuStreamCreate', ctypes.byref(stream), 1)");
+        job.run("_call('cuStreamBeginCapture_v2', stream, 0)");
+        assert!(!contexts_after_emptying(world, &job).contains(&"capture-broken".into()));
+        job.run("_call('cuStreamEndCapture', stream, ctypes.byref(ctypes.c_void_p()))");
+    });
+}

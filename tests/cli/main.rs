@@ -1,0 +1,18 @@
+//! The real executable, with real processes, over the stand-in drivers.
+
+mod job;
+#[path = "../support/standins.rs"]
+mod standins;
+mod terminal;
+mod world;
+
+mod agent;
+mod channel;
+mod driver;
+mod empty_cache;
+mod kill;
+mod orphans;
+mod recordings;
+mod screen;
+mod strays;
+mod users;

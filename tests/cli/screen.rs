@@ -1,0 +1,125 @@
+//! The screen, on a real pseudo-terminal.
+
+use rustix::process::Signal;
+
+use crate::job::{Job, dead_family};
+use crate::terminal::Terminal;
+use crate::world::*;
+
+const CACHING: &str = "kept = Tensor(100 * MIB); Tensor(300 * MIB)";
+
+#[test]
+fn e_says_what_will_come_back_and_then_what_did() {
+    within("two-gpus", |_| {
+        let job = Job::attached(CACHING);
+        let mut terminal = Terminal::open("");
+        terminal.shows("300 MiB is cache and only 100 MiB is live");
+        for answer in ["n", "y"] {
+            terminal.press("E");
+            terminal.shows(&format!("{} would return 300 MiB.", job.pid));
+            terminal.press(answer);
+            terminal.wait(|text| !text.contains("Empty the cache of"));
+        }
+        terminal.shows("returned 300 MiB (predicted 300 MiB)");
+        terminal.press(" ");
+        terminal.shows("618M");
+        terminal.press("q");
+        assert_eq!(terminal.exits(), 0);
+    });
+}
+
+#[test]
+fn k_lists_a_whole_family_ends_it_and_reports_the_memory() {
+    within("two-gpus", |_| {
+        let (_, workers) = dead_family(Job::attached);
+        let bystander = Job::plain(CACHING);
+        let mut terminal = Terminal::open("");
+        terminal.shows("orphan ×2");
+        terminal.press("K");
+        let question = terminal.shows("4.5 GiB should come back");
+        assert!(workers.iter().all(|worker| question.contains(&format!(" {worker}  root"))), "{question}");
+        terminal.press("y");
+        terminal.shows(&format!("Ended {}, {}; returned 4.5 GiB.", workers[0], workers[1]));
+        assert!(!workers.into_iter().any(is_running) && is_running(bystander.pid));
+    });
+}
+
+#[test]
+fn a_pid_reused_while_the_question_is_open_gets_no_signal() {
+    within("two-gpus", |_| {
+        let mut chosen = Job::plain(CACHING);
+        let mut terminal = Terminal::open("");
+        terminal.shows("918M");
+        terminal.press("K");
+        terminal.shows("End 1 process?");
+        chosen.kill();
+        let heir = wait_for(|| {
+            std::fs::write("/proc/sys/kernel/ns_last_pid", (chosen.pid - 1).to_string()).unwrap();
+            Some(Job::plain(CACHING)).filter(|job| job.pid == chosen.pid)
+        });
+        terminal.press("y");
+        terminal.shows("had exited already");
+        assert!(is_running(heir.pid));
+    });
+}
+
+#[test]
+fn read_only_and_the_demo_have_no_actions() {
+    within("two-gpus", |_| {
+        let job = Job::attached(CACHING);
+        for (arguments, badge) in [("--readonly", "read-only"), ("--demo", "recording")] {
+            let mut terminal = Terminal::open(arguments);
+            terminal.wait(|text| text.contains(badge) && text.contains("attached"));
+            for key in ["E", "K"] {
+                terminal.press(key);
+                terminal.shows("No actions");
+                terminal.press("y");
+                terminal.wait(|text| !text.contains("No actions"));
+            }
+            terminal.press("q");
+            assert_eq!(terminal.exits(), 0);
+        }
+        assert_eq!(look().entry(job.pid)["memory"]["cached"], 300 * MIB);
+    });
+}
+
+#[test]
+fn the_terminal_is_restored_after_ctrl_c_in_help_and_after_each_signal() {
+    within("two-gpus", |_| {
+        for ending in [None, Some(Signal::TERM), Some(Signal::INT), Some(Signal::HUP)] {
+            let mut terminal = Terminal::open("");
+            terminal.shows("No GPU processes");
+            terminal.press("?");
+            terminal.shows("used = live + cached + other");
+            match ending {
+                Some(ending) => signal(terminal.child.id(), ending),
+                None => terminal.press("\x03"),
+            }
+            assert_eq!(terminal.exits(), 0);
+        }
+    });
+}
+
+#[test]
+fn ctrl_z_gives_the_terminal_back_until_it_is_continued() {
+    within("two-gpus", |_| {
+        let mut terminal = Terminal::open("");
+        terminal.shows("No GPU processes");
+        terminal.press("\x1a");
+        wait_until(|| state(terminal.child.id()) == Some('T'));
+        assert!(terminal.is_restored());
+        signal(terminal.child.id(), Signal::CONT);
+        terminal.shows("No GPU processes");
+    });
+}
+
+#[test]
+fn it_exits_when_the_terminal_closes_with_sighup_ignored() {
+    within("two-gpus", |_| {
+        let mut terminal =
+            Terminal::shell(&format!("trap '' HUP; exec {VRAMSCOPE} --interval 9999"), (80, 24));
+        terminal.shows("No GPU processes");
+        terminal.hang_up();
+        assert_eq!(terminal.exits(), 0);
+    });
+}

@@ -1,0 +1,47 @@
+//! Stray contexts, which take more than one GPU.
+
+use serde_json::json;
+
+use crate::job::Job;
+use crate::world::*;
+
+fn stray_finding() -> serde_json::Value {
+    wait_for(|| look().findings("stray_context").first().copied().cloned())
+}
+
+#[test]
+fn seven_of_eight_ranks_on_gpu_0_are_one_finding_even_without_figures() {
+    within("eight-gpus", |_| {
+        let ranks: Vec<Job> = (0..8)
+            .map(|rank| Job::plain(&format!("torch.cuda.set_device(0); kept = Tensor(20 << 30, {rank})")))
+            .collect();
+        let document = look();
+        let finding = document.finding("stray_context");
+        let pids: Vec<u32> = ranks[1..].iter().map(|rank| rank.pid).collect();
+        let expected = json!([pids, [0], 7 * CONTEXT, "problem"]);
+        assert_eq!(json!(["pids", "gpus", "bytes", "severity"].map(|name| &finding[name])), expected);
+        assert!(!finding["advice"].to_string().contains("kill"));
+    });
+}
+
+#[test]
+fn a_context_where_nothing_was_ever_allocated_points_to_set_device() {
+    within("two-gpus", |_| {
+        let job = Job::attached("torch.cuda.set_device(0); kept = Tensor(64 * MIB, 1)");
+        let finding = stray_finding();
+        assert_eq!(
+            json!([finding["pids"], finding["gpus"], finding["bytes"]]),
+            json!([[job.pid], [0], CONTEXT])
+        );
+        says(&finding["advice"], "set_device");
+        assert!(run("--once").ok().contains("stray ctx"));
+    });
+}
+
+#[test]
+fn a_context_that_tensors_passed_through_points_to_torch_load() {
+    within("two-gpus", |_| {
+        let _job = Job::attached("Tensor(64 * MIB, 0); kept = Tensor(64 * MIB, 1)");
+        says(&stray_finding()["advice"], "map_location");
+    });
+}

@@ -1,0 +1,82 @@
+//! A monitor that is not root.
+
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::job::{Job, dead_family};
+use crate::world::*;
+
+#[test]
+fn a_user_with_no_privileges_sees_and_acts_on_their_own_job() {
+    within("two-gpus", |_| {
+        let foreign = Job::attached("kept = Tensor(8 * MIB)");
+        let mut user = Command::new("unshare");
+        user.args(["--user", "--map-user=1000", "--map-group=1000", VRAMSCOPE, "run", "--", &python()]);
+        let mut job = Job::puppet(&mut user, "import json; kept = Tensor(100 * MIB); Tensor(300 * MIB)");
+        assert_eq!(
+            job.run("os.geteuid(), 'CapEff:\\t0000000000000000' in open('/proc/self/status').read()"),
+            json!([1000, true])
+        );
+        job.run(&format!("def vramscope(*words): return json.loads(subprocess.check_output([{VRAMSCOPE:?}, '--json', *words]))"));
+
+        assert_eq!(
+            job.run("vramscope('empty-cache', str(os.getpid()))")["results"][0]["returned"],
+            300 * MIB
+        );
+        let document = Document(job.run("vramscope()"));
+        assert_eq!(document.entry(job.pid)["memory"]["live"], 100 * MIB);
+        assert_eq!(document.entry(foreign.pid)["memory"]["used"], CONTEXT + 8 * MIB);
+        says(&document.entry(foreign.pid)["unknown_reason"], "sudo");
+    });
+}
+
+/// Runs the executable as another user, from a copy that they can reach.
+pub fn as_nobody(world: &World, arguments: &str) -> Ran {
+    let libraries = std::env::var("LD_LIBRARY_PATH").unwrap();
+    if !world.directory.join("vramscope").exists() {
+        std::fs::copy(VRAMSCOPE, "vramscope").unwrap();
+        std::fs::copy(format!("{libraries}/libnvidia-ml.so.1"), "libnvidia-ml.so.1").unwrap();
+        std::fs::set_permissions(".", PermissionsExt::from_mode(0o755)).unwrap();
+    }
+    let mut command = Command::new("./vramscope");
+    Ran::of(
+        command
+            .args(arguments.split_whitespace())
+            .env("LD_LIBRARY_PATH", &world.directory)
+            .uid(65_534)
+            .gid(65_534),
+    )
+}
+
+#[test]
+#[ignore = "needs root, for a second user"]
+fn another_users_job_is_shown_and_cannot_be_touched() {
+    within("two-gpus", |world| {
+        let job = Job::attached("Tensor(8 * MIB)");
+        let document = Document(as_nobody(world, "--json").json());
+        assert_eq!(
+            json!([document.entry(job.pid)["user"], document.entry(job.pid)["memory"]["live"]]),
+            json!(["root", null])
+        );
+        as_nobody(world, &format!("empty-cache {}", job.pid)).fails(1, &["another user (root)", "sudo"]);
+        as_nobody(world, &format!("kill {} --yes", job.pid)).fails(1, &["another user (root)", "sudo"]);
+        assert!(is_running(job.pid));
+    });
+}
+
+#[test]
+#[ignore = "needs root, for a second user"]
+fn another_users_dead_pid_gives_a_finding_that_advises_sudo() {
+    within("two-gpus", |world| {
+        dead_family(Job::plain);
+        let document = Document(as_nobody(world, "--json").json());
+        assert_eq!(
+            json!([document.finding("orphan")["pids"], document.finding("orphan")["bytes"]]),
+            json!([[], CONTEXT + 4096 * MIB])
+        );
+        says(&document.finding("orphan")["advice"], "sudo");
+    });
+}

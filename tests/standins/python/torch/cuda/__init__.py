@@ -1,0 +1,140 @@
+"""Has the traps of the real module: a new thread starts on device 0, `empty_cache` creates a
+context on the current device, and it frees even during a capture, as PyTorch 2.16 does."""
+
+import collections
+import ctypes
+import itertools
+import threading
+
+_initialized = False
+_queued_calls = []
+_driver = None
+_thread = threading.local()
+_contexts = {}
+_segments = []
+_totals = collections.defaultdict(collections.Counter)
+_pool_numbers = itertools.count(1)
+_capture_pool = (0, 0)
+
+
+def _call(name, *arguments):
+    status = getattr(_driver, name)(*arguments)
+    if status:
+        raise RuntimeError(f"{name}: CUDA error {status}")
+
+
+def is_initialized():
+    return _initialized
+
+
+def _lazy_call(call):
+    call() if _initialized else _queued_calls.append(call)
+
+
+def init():
+    global _driver, _initialized
+    if not _initialized:
+        _driver = ctypes.CDLL("libcuda.so.1")
+        _call("cuInit", 0)
+        for call in _queued_calls:
+            call()
+        _initialized = True
+
+
+def _enter(device):
+    init()
+    if device not in _contexts:
+        _contexts[device] = ctypes.c_void_p()
+        _call("cuDevicePrimaryCtxRetain", ctypes.byref(_contexts[device]), device)
+    _call("cuCtxSetCurrent", _contexts[device])
+
+
+def current_device():
+    return getattr(_thread, "device", 0)
+
+
+def set_device(device):
+    _enter(device)
+    _thread.device = device
+
+
+def _allocate(size, device):
+    device = current_device() if device is None else device
+    _enter(device)
+    wanted = {"device": device, "total_size": size, "allocated_size": 0, "segment_pool_id": _capture_pool}
+    segment = next((each for each in _segments if wanted.items() <= each.items()), None)
+    if segment is None:
+        segment = {**wanted, "address": ctypes.c_uint64(), "is_expandable": False}
+        mode = ctypes.c_int(2)  # Relaxed, which allows allocating during a capture.
+        _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+        _call("cuMemAlloc_v2", ctypes.byref(segment["address"]), ctypes.c_size_t(size))
+        _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+        _segments.append(segment)
+    segment["allocated_size"] = size
+    totals = _totals[device]
+    totals["allocations"] += 1
+    totals["peak_live"] = max(totals["peak_live"], _sum(device, "allocated_size"))
+    totals["peak_held"] = max(totals["peak_held"], _sum(device, "total_size"))
+    return segment
+
+
+def empty_cache():
+    _enter(current_device())
+    for segment in list(_segments):
+        if not segment["allocated_size"] and segment["segment_pool_id"] not in CUDAGraph._pools:
+            _segments.remove(segment)
+            _call("cuMemFree_v2", segment["address"])
+            _totals[segment["device"]]["freed"] += segment["total_size"]
+
+
+def _sum(device, field):
+    return sum(segment[field] for segment in _segments if segment["device"] == device)
+
+
+def memory_snapshot():
+    return [dict(segment) for segment in _segments]
+
+
+def memory_stats_as_nested_dict(device):
+    totals, live = _totals[device], _sum(device, "allocated_size")
+    groups = {
+        "allocated_bytes": {"current": live, "peak": totals["peak_live"]},
+        "active_bytes": {"current": live},
+        "inactive_split_bytes": {"current": 0},
+        "reserved_bytes": {
+            "current": _sum(device, "total_size"),
+            "peak": totals["peak_held"],
+            "freed": totals["freed"],
+        },
+        "segment": {"current": sum(segment["device"] == device for segment in _segments)},
+        "allocation": {"allocated": totals["allocations"]},
+    }
+    counts = {"num_alloc_retries": totals["retries"], "num_ooms": totals["ooms"]}
+    return {**{name: {"all": group} for name, group in groups.items()}, **counts}
+
+
+class CUDAGraph:
+    _pools = set()  # noqa: RUF012
+
+    def capture_begin(self):
+        global _capture_pool
+        _enter(current_device())
+        self._stream = ctypes.c_void_p()
+        _call("cuStreamCreate", ctypes.byref(self._stream), 1)
+        _call("cuStreamBeginCapture_v2", self._stream, 0)
+        self._pool = _capture_pool = (next(_pool_numbers), 0)
+        self._pools.add(self._pool)
+
+    def capture_end(self):
+        global _capture_pool
+        _capture_pool = (0, 0)
+        _call("cuStreamEndCapture", self._stream, ctypes.byref(ctypes.c_void_p()))
+
+    def pool(self):
+        return self._pool
+
+    def reset(self):
+        self._pools.discard(self._pool)
+
+    def __del__(self):
+        self._pools.discard(self._pool)
