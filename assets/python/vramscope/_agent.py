@@ -10,14 +10,12 @@ import os
 import signal
 import time
 
-from . import _channel, _driver
+from . import _channel, _driver, _gc, _release
 from ._adapter import Adapter, Pool, RefusedError
 from ._ledger import Ledger
 
 # How often an unwatched job publishes, which is also how finely it sees its floor.
 _TICK_SECONDS = 0.25
-# How long an exit or a fork waits for a release that is itself waiting for the GPU.
-_PATIENCE_SECONDS = 30
 
 
 class _Agent:
@@ -31,7 +29,6 @@ class _Agent:
         self._served: int | None = None
         self._stopping = False
         self._running = _thread.allocate_lock()
-        self._releasing = _thread.allocate_lock()
 
     def add(self, adapter: str) -> None:
         try:
@@ -41,7 +38,7 @@ class _Agent:
 
     def start(self) -> None:
         atexit.register(self._stop)
-        os.register_at_fork(before=self._before_fork, after_in_child=self._doorbell.close)
+        os.register_at_fork(after_in_child=self._doorbell.close)
         # Not a `threading.Thread`: some jobs join every thread that `threading` lists.
         _thread.start_new_thread(self._run, (_thread.get_native_id(),))
 
@@ -51,16 +48,12 @@ class _Agent:
             if self.pid == os.getpid():
                 self._stopping = True
                 self._doorbell.ring()
-                self._running.acquire(timeout=_PATIENCE_SECONDS)
-
-    def _before_fork(self) -> None:
-        # A child forked in the middle of a release would inherit the allocator's lock, held for ever.
-        if self.pid == os.getpid() and self._releasing.acquire(timeout=_PATIENCE_SECONDS):
-            self._releasing.release()
+                self._running.acquire(timeout=_release.PATIENCE_SECONDS)
 
     def _run(self, starter: int) -> None:
         with self._running:
             try:
+                _gc.pause()
                 if _thread.get_native_id() == starter:
                     raise RefusedError("the job has replaced threads with green threads")
                 # Signals sent to the process must reach the job's threads, as they would without us.
@@ -73,6 +66,8 @@ class _Agent:
                     watched = self._doorbell.wait(_TICK_SECONDS)
             except BaseException as error:
                 self._channel.publish([], _describe(error))
+            finally:
+                _gc.resume()
 
     def _publish(self, watched: bool) -> None:
         pools: list[Pool] = []
@@ -91,7 +86,7 @@ class _Agent:
         self._served = request.id
         if time.time() > request.deadline:
             return
-        self._channel.reply(request, {"working": "waiting for the GPU"})
+        self._channel.reply(request, {"working": "walking its objects" if request.ask == _channel.HOLDERS else "waiting for the GPU"})
         try:
             answer = self._answer(request)
             self._publish(watched=False)
@@ -104,10 +99,24 @@ class _Agent:
             sizes, exact = zip(*[adapter.predict() for adapter in self._adapters])
             return {"predicted": sum(sizes), "exact": all(exact)}
         if request.ask == _channel.EMPTY_CACHE:
-            with self._releasing:
-                predicted, returned = zip(*[each.empty_cache(request.deadline) for each in self._adapters])
+            predicted, returned = zip(*[each.empty_cache(request.deadline) for each in self._adapters])
             return {"predicted": sum(predicted), "returned": sum(returned)}
+        if request.ask == _channel.HOLDERS:
+            return self._holders(request)
         raise RefusedError("the job's agent is older than this request; restart the job to update it")
+
+    def _holders(self, request: _channel.Request) -> dict[str, object]:
+        from . import _holders, _torch
+
+        for adapter in self._adapters:
+            if isinstance(adapter, _torch.Adapter):
+                garbage = bool(request.flags & _channel.WITH_GARBAGE)
+                _gc.defer_full()
+                try:
+                    return _holders.explain(adapter.live_blocks, request.deadline, garbage, lambda: self._stopping)
+                finally:
+                    _gc.allow_full()
+        raise RefusedError("only PyTorch's tensors can be named, and the job has none")
 
 
 def _describe(error: BaseException) -> str:

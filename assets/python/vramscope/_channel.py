@@ -14,9 +14,12 @@ import time
 import zlib
 from typing import Mapping, NamedTuple, Sequence
 
+from . import _gc
 from ._adapter import Pool
 
 PREDICT, EMPTY_CACHE, HOLDERS = 1, 2, 3
+# A flag of the holders request.
+WITH_GARBAGE = 1
 
 _VERSION = 1
 _WRITER_AGENT = 2
@@ -61,7 +64,10 @@ class Doorbell:
 
     def wait(self, seconds: float) -> bool:
         """Sleep until the bell rings or the time is up. Returns whether it rang."""
-        if not self._poll.poll(seconds * 1000):
+        _gc.resume()
+        events = self._poll.poll(seconds * 1000)
+        _gc.pause()
+        if not events:
             return False
         if self._is_ours(self.descriptor) and os.read(self.descriptor, 4096):
             return True
@@ -111,7 +117,7 @@ class Channel:
         return Request(number, deadline_ms / 1000, ask, flags)
 
     def reply(self, request: Request, body: Mapping[str, object]) -> None:
-        self._write(_REPLY, struct.pack("<Q", request.id) + json.dumps(body).encode())
+        self._write(_REPLY, struct.pack("<Q", request.id) + json.dumps(body, ensure_ascii=False).encode(errors="replace"))
 
     def _write(self, frame: tuple[int, int], payload: bytes) -> None:
         start, end = frame

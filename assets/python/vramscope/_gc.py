@@ -1,37 +1,61 @@
-"""Keeps the cycle collector off the agent's thread."""
+"""Keeps the cycle collector off the agent's thread.
+
+A collection would run the job's finalisers there, where some abort (Tk's) and others would use the
+wrong GPU. So the thread pauses the collector whenever it wakes, and resumes it to wait. It does so
+by the thresholds: jobs save and restore `gc.disable()` themselves, and would restore ours.
+
+These are plain functions because entering a context manager can itself start a collection.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
-from typing import Iterator
+import time
 
 # Never reached, and not a number that a job would choose.
-_PAUSED = 2_000_000_011
-_threshold = 0
+_NEVER = 2_000_000_011
+_YOUNG, _FULL = 0, 2
+_saved = [0, 0, 0]
 
 
-def _resume() -> None:
+def _hold(generation: int) -> None:
+    young, middle, full = gc.get_threshold()
+    value = full if generation else young
+    if value != _NEVER:
+        _saved[generation] = value
+        gc.set_threshold(young if generation else _NEVER, middle, _NEVER if generation else full)
+
+
+def _release(generation: int) -> None:
+    young, middle, full = gc.get_threshold()
     # A job that has set a threshold of its own in the meantime keeps it.
-    if gc.get_threshold()[0] == _PAUSED:
-        gc.set_threshold(_threshold)
+    if (full if generation else young) == _NEVER:
+        gc.set_threshold(young if generation else _saved[_YOUNG], middle, _saved[_FULL] if generation else full)
 
 
-os.register_at_fork(after_in_child=_resume)
+def pause() -> None:
+    _hold(_YOUNG)
 
 
-@contextlib.contextmanager
-def paused() -> Iterator[None]:
-    """Allocate many containers without starting a collection.
+def resume() -> None:
+    _release(_YOUNG)
 
-    A collection would run the job's finalisers on our thread, and some (Tk's) abort on any thread
-    but their own. `gc.disable()` would not do: jobs save and restore that switch themselves.
-    """
-    global _threshold
-    _threshold = gc.get_threshold()[0]
-    gc.set_threshold(_PAUSED)
-    try:
-        yield
-    finally:
-        _resume()
+
+def sleep(seconds: float) -> None:
+    resume()
+    time.sleep(seconds)
+    pause()
+
+
+def defer_full() -> None:
+    """Keep our allocations from bringing on a full collection, which stalls a large job."""
+    _hold(_FULL)
+
+
+def allow_full() -> None:
+    _release(_FULL)
+
+
+os.register_at_fork(after_in_child=resume)
+os.register_at_fork(after_in_child=allow_full)

@@ -7,7 +7,7 @@ import sys
 import time
 from typing import Any
 
-from . import _driver, _gc, _torch_segments
+from . import _driver, _gc, _release, _torch_segments
 from ._adapter import Pool, RefusedError
 from ._torch_graphs import Graphs
 
@@ -34,7 +34,7 @@ class Adapter:
         if not self._native or all(pool.releasable_exact for pool in pools):
             return pools
         if watched and self._exact[0] != self._key(pools) and time.monotonic() >= self._next_snapshot:
-            time.sleep(_QUIET_SECONDS)
+            _gc.sleep(_QUIET_SECONDS)
             before, pools = pools, self._counters()
             if pools == before:
                 self._snapshot()
@@ -48,17 +48,28 @@ class Adapter:
         return self._releasable(), self._native
 
     def empty_cache(self, deadline: float) -> tuple[int, int]:
-        device = self._working_device()
-        if device is None:
-            return 0, 0
-        # This thread starts on device 0, where `empty_cache` would create a context. It stays on
-        # the job's device afterwards, because switching back would create one too.
-        self._cuda.set_device(device)
+        self._select_device()
         with self._graphs.no_capture(deadline):
+            # Again, because the job may have spread to another GPU while we waited.
+            if not self._select_device():
+                return 0, 0
             predicted = self._releasable()
             before = self._released_so_far()
-            self._cuda.empty_cache()
+            _release.run(self._cuda.empty_cache)
             return predicted, max(self._released_so_far() - before, 0)
+
+    def _select_device(self) -> bool:
+        # This thread starts on device 0, where `empty_cache` would create a context. It stays on
+        # the job's device afterwards, because switching back would create one too.
+        device = self._working_device()
+        if device is not None:
+            self._cuda.set_device(device)
+        return device is not None
+
+    def live_blocks(self) -> _torch_segments.Blocks:
+        if self._native:
+            return _torch_segments.Blocks(self._cuda.memory_snapshot(**self._snapshot_options))
+        return _torch_segments.Blocks(None, sum(pool.live for pool in self._counters()))
 
     def _stats(self) -> list[tuple[int, bytes, Any]]:
         if not self._cuda.is_initialized():
@@ -100,8 +111,7 @@ class Adapter:
     def _snapshot(self) -> dict[int, int]:
         started = time.monotonic()
         key = self._key(self._counters())
-        with _gc.paused():
-            exact = self._releasable_by_device()
+        exact = self._releasable_by_device()
         if key == self._key(self._counters()):
             self._exact = (key, exact)
         self._next_snapshot = started + (time.monotonic() - started) / _SNAPSHOT_SHARE

@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from typing import Any, Callable, Iterator, Tuple
 
-from . import _driver
+from . import _driver, _gc
 from ._adapter import RefusedError
 
 PoolId = Tuple[int, int]
@@ -75,7 +75,7 @@ class Graphs:
                 if not self._capturing and not _driver.blocking_stream_is_capturing():
                     yield
                     return
-            time.sleep(0.001)
+            _gc.sleep(0.001)
         raise RefusedError("it is capturing a CUDA graph, which a free could break; try again later")
 
 

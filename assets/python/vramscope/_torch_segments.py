@@ -1,13 +1,44 @@
-"""Works out from `memory_snapshot()` exactly what `empty_cache()` would return."""
+"""Reads `memory_snapshot()`: what `empty_cache()` would return, and which blocks are live."""
 
 from __future__ import annotations
 
 import os
 import re
-from typing import Any, Collection, Mapping
+from typing import Any, Collection, Iterable, Mapping
 
 _MIB = 1 << 20
 _DEFAULT_POOL = (0, 0)
+# cuBLAS's on Hopper and before it, and cuBLASLt's.
+_WORKSPACE_SIZES = (32 * _MIB, 8 * _MIB + (128 << 10), _MIB)
+_BLOCK_UNIT = 512
+
+
+class Blocks:
+    """The live blocks at one moment. Backends that have no snapshot give only their total."""
+
+    def __init__(self, segments: Iterable[Mapping[str, Any]] | None, live: int = 0) -> None:
+        self._is_known = segments is not None
+        # By address: the size that counts as live, and the size that was asked for.
+        self._blocks: dict[int, tuple[int, int]] = {}
+        for segment in segments or ():
+            address = segment["address"]
+            for block in segment["blocks"]:
+                if block["state"] == "active_allocated":
+                    self._blocks[address] = (block["size"], block.get("requested_size", block["size"]))
+                address += block["size"]
+        self.live = live + sum(size for size, _ in self._blocks.values())
+
+    def size_of(self, address: int, asked: int) -> int:
+        """What a storage adds to live memory: nothing, if it is gone or is not the allocator's."""
+        if not self._is_known:
+            return -(-asked // _BLOCK_UNIT) * _BLOCK_UNIT
+        size, _ = self._blocks.get(address, (0, 0))
+        return size if asked <= size else 0
+
+    def workspaces(self, named: Collection[int]) -> int:
+        """The unnamed bytes that are probably libraries' workspaces, going by their sizes."""
+        unnamed = (block for address, block in self._blocks.items() if address not in named)
+        return sum(size for size, asked in unnamed if asked in _WORKSPACE_SIZES)
 
 
 def releasable(segment: Mapping[str, Any], abandoned_pools: Collection[tuple[int, int]]) -> int:

@@ -1,0 +1,38 @@
+"""Lets a long piece of work share the interpreter with the job, and end on time."""
+
+from __future__ import annotations
+
+import time
+from typing import Callable
+
+from . import _gc
+
+_SLICE_SECONDS = 0.003
+# A short piece of work is got over with. A long one leaves the job half of the time.
+_SPRINT_SECONDS = 1.0
+_SPRINT_REST_SECONDS = 0.001
+
+
+class OutOfTimeError(Exception):
+    pass
+
+
+class Pacer:
+    def __init__(self, deadline: float, is_cancelled: Callable[[], bool]) -> None:
+        self.deadline = deadline
+        self._is_cancelled = is_cancelled
+        self._started = time.monotonic()
+        self._slice_ends = self._started
+
+    def tick(self) -> None:
+        """Call often. Raises `OutOfTimeError` once the deadline has passed."""
+        if time.monotonic() >= self._slice_ends:
+            self.rest()
+            if time.monotonic() > self.deadline or self._is_cancelled():
+                raise OutOfTimeError
+
+    def rest(self) -> None:
+        # Merely being pre-empted would not do: a job gives up the lock at every kernel launch,
+        # and would then wait a whole switch interval to get it back.
+        _gc.sleep(_SPRINT_REST_SECONDS if time.monotonic() < self._started + _SPRINT_SECONDS else _SLICE_SECONDS)
+        self._slice_ends = time.monotonic() + _SLICE_SECONDS

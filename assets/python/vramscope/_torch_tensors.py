@@ -1,0 +1,153 @@
+"""Reads where PyTorch's tensors keep their memory. It reads no values and runs none of the job's code."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from itertools import chain, compress, starmap, tee
+from types import GetSetDescriptorType
+from typing import Any, Iterator, NamedTuple
+
+from . import _objects
+from ._objects import Edge, Kind
+from ._pacer import Pacer
+
+# The label of the step from a tensor into its autograd graph.
+GRAPH = " → autograd graph"
+
+_MODULE_TABLES = ("._modules", "._parameters", "._buffers")
+_BACKWARD_CALLS = ("_engine_run_backward", "backward", "grad")
+
+
+class Storage(NamedTuple):
+    address: int
+    size: int
+    # How much of it the tensor shows.
+    viewed: int
+
+
+class Tensors:
+    def __init__(self, pacer: Pacer) -> None:
+        self._torch: Any = sys.modules["torch"]
+        self._pacer = pacer
+        self._base = next(base for base in self._torch.Tensor.__mro__ if base.__name__.endswith("TensorBase"))
+        self._storage_base = self._torch._C.StorageBase
+        self.classes = (self._base, self._storage_base)
+        self._module, self._optimizer = id(self._torch.nn.Module), id(self._torch.optim.Optimizer)
+        self._tensor_ids = set(map(id, self.classes))
+        self._dispatching: dict[int, bool] = {}
+        self._saved_getters: dict[int, tuple[type, list[Any]]] = {}
+        # This PyTorch shows a saved tensor only by unpacking it, which may run the job's hooks.
+        self.graphs_are_opaque = False
+
+    def untouched(self) -> contextlib.AbstractContextManager[None]:
+        """On this thread alone, turns off subclasses' `__torch_function__`."""
+        return self._torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
+
+    def is_tensor(self, kind: Kind) -> bool:
+        return not self._tensor_ids.isdisjoint(kind.bases)
+
+    def is_unit(self, kind: Kind) -> bool:
+        """Whether people think of it as one thing, so that a path should end there."""
+        return self.is_tensor(kind) or self._module in kind.bases or self._optimizer in kind.bases
+
+    def as_written(self, kind: Kind, edges: Iterator[Edge]) -> Iterator[Edge]:
+        """Names a module's children as code does: `.fc`, not `._modules['fc']`."""
+        for label, child in edges:
+            if label in _MODULE_TABLES and self._module in kind.bases and issubclass(type(child), dict):
+                table: Any = child
+                yield from [(_objects.attribute(name), value) for name, value in list(dict.items(table))]
+            else:
+                yield label, child
+
+    def storage(self, item: Any, kind: Kind) -> Storage | None:
+        try:
+            if id(self._storage_base) in kind.bases:
+                storage, viewed = item, self._storage_base.nbytes(item)
+            elif self._runs_python(kind):
+                return None  # A wrapper such as DTensor. The tensors inside it are among its attributes.
+            else:
+                storage = self._base.untyped_storage(item)
+                viewed = self._base.numel(item) * self._base.element_size(item)
+            if self._storage_base.device.__get__(storage).type != "cuda":
+                return None
+            return Storage(self._storage_base.data_ptr(storage), self._storage_base.nbytes(storage), viewed)
+        except (RuntimeError, NotImplementedError):
+            return None  # Sparse and other tensors that have no single storage.
+
+    def _runs_python(self, kind: Kind) -> bool:
+        if id(kind) not in self._dispatching:
+            usual = _objects.class_attributes(self._torch.Tensor).get("__torch_dispatch__")
+            self._dispatching[id(kind)] = _objects.class_attributes(kind.cls).get("__torch_dispatch__") is not usual
+        return self._dispatching[id(kind)]
+
+    def hidden_edges(self, item: Any, kind: Kind) -> Iterator[Edge]:
+        """What a tensor holds from C++: its gradient, or its graph."""
+        if id(self._base) in kind.bases:
+            with contextlib.suppress(RuntimeError):
+                node = self._base.grad_fn.__get__(item)
+                # Asking any other tensor for its gradient prints a warning.
+                if node is None or self._base.retains_grad.__get__(item):
+                    yield ".grad", self._base.grad.__get__(item)
+                if node is not None:
+                    yield GRAPH, GraphNode(node)
+
+    def node_key(self, node: Any) -> tuple[int, int]:
+        """A node's Python object comes and goes, so its `id` would not tell one from the next."""
+        getters = self._getters(type(node))
+        return id(type(node)), int(getters[0](node))
+
+    def node_edges(self, node: Any) -> Iterator[Edge]:
+        _, following, *saved = self._getters(type(node))
+        self._wait_out_backward()
+        edges: list[Edge] = []
+        for getter in saved:
+            with contextlib.suppress(RuntimeError):  # Released by a backward pass.
+                found = getter(node)
+                for each in found if type(found) is tuple else (found,):
+                    self.graphs_are_opaque |= each is not None and not hasattr(type(each), "data")
+                    edges.append(("", getattr(each, "data", None)))
+        with contextlib.suppress(RuntimeError):
+            for child, _ in following(node):
+                is_leaf = type(child) is self._torch._C._functions.AccumulateGrad
+                edges.append(("", child.variable if is_leaf else None if child is None else GraphNode(child)))
+        while edges:
+            yield edges.pop()
+
+    def _getters(self, cls: type) -> list[Any]:
+        """For one class of node: its number, its next nodes, and each of its saved tensors."""
+        if id(cls) not in self._saved_getters:
+            attributes = _objects.class_attributes(cls)
+            raw = [value for name, value in attributes.items() if name.startswith("_raw_saved_")]
+            getters = [value.__get__ for value in raw if type(value) is GetSetDescriptorType]
+            self._saved_getters[id(cls)] = (cls, [attributes.get("_sequence_nr", id), attributes["next_functions"].__get__, *getters])
+        return self._saved_getters[id(cls)][1]
+
+    def _wait_out_backward(self) -> None:
+        # A backward pass releases saved tensors on another thread, without the interpreter's lock.
+        while any(
+            frame.f_code.co_name in _BACKWARD_CALLS and "/torch/autograd/" in frame.f_code.co_filename
+            for frame in sys._current_frames().values()
+        ):
+            self._pacer.rest()
+            self._pacer.tick()
+
+    def held_by_python_alone(self) -> list[Any]:
+        """Every tensor that C++ has no hold on. This stalls the job for a pass over all its objects."""
+        classes, seen = [self._base], set()
+        while classes:
+            seen.add(id(classes[-1]))
+            classes += type.__subclasses__(classes.pop())
+
+        def tensors() -> Iterator[Any]:
+            items, same = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+            return compress(items, map(seen.__contains__, map(id, map(type, same))))
+
+        # The list of all objects is made, filtered and dropped inside one call. Held across a
+        # switch of threads, its reference to a half-built tuple would make the job raise.
+        return [tensor for tensor in list(tensors()) if self._base._use_count(tensor) == 1]
+
+
+class GraphNode(NamedTuple):
+    node: Any
