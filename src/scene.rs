@@ -131,6 +131,11 @@ impl Actor<'_> {
         self
     }
 
+    /// Changes the pool that was added last.
+    pub fn with_pool(self, change: impl FnOnce(&mut Pool)) -> Self {
+        self.with(|process| change(process.channels[0].pools.last_mut().unwrap()))
+    }
+
     /// Is attached, and has these MiB on `gpu` beside a context.
     pub fn pool(self, gpu: u32, [live, cached, releasable]: [u64; 3]) -> Self {
         let pool = Pool {

@@ -2,26 +2,40 @@
 //!
 //! A false alarm is worse than a miss.
 
+mod fragmented;
+mod gpu_error;
+mod growing;
+mod idle_cache;
+mod idle_holder;
 pub mod lineage;
 mod orphan;
+mod rise;
+mod stopped;
 mod stray_context;
 #[cfg(test)]
 mod tests;
 pub mod verdict;
 
 use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::model::{Model, Row};
-use crate::sample::Pid;
+use crate::model::{Model, Row, role};
+use crate::sample::{Pid, Process};
 use crate::units::Bytes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
+    GpuError,
     Orphan,
     StrayContext,
+    Growing,
+    Stopped,
+    Fragmented,
+    IdleCache,
+    IdleHolder,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -46,6 +60,9 @@ pub struct Finding {
     /// For an orphan: whether it is certain, and so safe to end unasked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub certain: Option<bool>,
+    /// For `growing`: what grows, and how fast.
+    #[serde(flatten)]
+    pub growth: Option<growing::Growth>,
     /// The rows that it is about, by PID and GPU.
     #[serde(skip)]
     pub rows: Vec<(Pid, u32)>,
@@ -60,7 +77,14 @@ pub struct Look {
 
 impl Look {
     pub fn of(model: Model) -> Self {
-        let mut findings = [orphan::find(&model), stray_context::find(&model)].concat();
+        let mut findings =
+            [orphan::find(&model), stray_context::find(&model), stopped::find(&model)].concat();
+        // That an orphan, a stray context or a stopped job is idle is no news.
+        let explained: BTreeSet<_> = findings.iter().flat_map(|finding| finding.rows.clone()).collect();
+        let idle = idle_cache::find(&model).into_iter().chain(idle_holder::find(&model));
+        findings.extend(idle.filter(|finding| !finding.rows.iter().any(|row| explained.contains(row))));
+        findings
+            .extend([gpu_error::find, growing::find, fragmented::find].iter().flat_map(|find| find(&model)));
         findings.sort_by_key(|finding| (finding.severity, finding.kind, Reverse(finding.bytes)));
         Self { model, findings }
     }
@@ -90,6 +114,7 @@ impl Finding {
             evidence: String::new(),
             advice: String::new(),
             certain: None,
+            growth: None,
             rows: rows.iter().map(|row| (row.pid, row.gpu)).collect(),
         }
     }
@@ -101,6 +126,20 @@ impl Finding {
     }
 }
 
+/// The sound rows of living processes, other than infrastructure and those on their way out.
+fn jobs(model: &Model) -> impl Iterator<Item = (&Row, &Process)> {
+    let living = model.sound_rows().filter_map(|row| Some((row, model.process(row)?)));
+    living.filter(|(_, process)| !process.is_leaving() && !role::is_infrastructure(process))
+}
+
+fn by_process(model: &Model, is_wanted: impl Fn(&Process) -> bool) -> BTreeMap<Pid, Vec<&Row>> {
+    let mut rows: BTreeMap<Pid, Vec<&Row>> = BTreeMap::new();
+    for (row, _) in jobs(model).filter(|(_, process)| is_wanted(process)) {
+        rows.entry(row.pid).or_default().push(row);
+    }
+    rows
+}
+
 fn sorted(numbers: impl Iterator<Item = u32>) -> Vec<u32> {
-    numbers.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    numbers.collect::<BTreeSet<_>>().into_iter().collect()
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Finding, Kind, Severity, lineage};
+use super::{Finding, Kind, Severity, jobs, lineage};
 use crate::model::role::{self, Helper};
 use crate::model::{Family, LASTING_MS, Model, Presence, Row};
 use crate::sample::Pid;
@@ -58,11 +58,7 @@ fn unseen_holders(model: &Model) -> Vec<Finding> {
 /// Helpers with a context of their own, whose parent, launcher or Slurm job is gone.
 fn helpers(model: &Model) -> Vec<Finding> {
     let mut groups: BTreeMap<_, Vec<&Row>> = BTreeMap::new();
-    for row in model.sound_rows() {
-        let Some(process) = model.process(row).filter(|p| !p.is_leaving() && !role::is_infrastructure(p))
-        else {
-            continue;
-        };
+    for (row, process) in jobs(model) {
         let helper = role::helper(process);
         let lost = helper.and_then(|helper| lineage::loss(model, process, helper));
         let (clause, job) = match (lineage::ended_slurm_job(&model.sample, process), lost) {

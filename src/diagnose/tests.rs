@@ -1,5 +1,8 @@
 //! What must and must not be flagged, on machines that the black-box tests cannot build.
 
+mod growth;
+mod states;
+
 use super::*;
 use crate::model::Presence;
 use crate::sample::Libraries;

@@ -1,5 +1,6 @@
 //! What a sample means: whose each listing is, and what its bytes are made of. No I/O, no clock.
 
+mod activity;
 mod family;
 mod presence;
 pub mod role;
@@ -9,6 +10,7 @@ mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use self::activity::Activity;
 pub use self::family::Family;
 pub use self::presence::Presence;
 pub use self::split::{Split, Unknown};
@@ -42,6 +44,7 @@ pub struct Row {
     pub held_by: Vec<Pid>,
     /// How long the row has been in an odd state, if it is: dead, or at odds with the driver.
     pub odd_ms: Option<u64>,
+    pub activity: Activity,
 }
 
 /// What earlier samples say of a process.
@@ -162,6 +165,7 @@ impl Row {
             graphics: listing.graphics && !listing.compute,
             held_by: Vec::new(),
             odd_ms: None,
+            activity: Activity::default(),
         }
     }
 

@@ -43,6 +43,25 @@ impl Split {
     pub fn held(&self) -> Bytes {
         self.live + self.cached
     }
+
+    /// A lower bound where `releasable` is an upper one.
+    pub fn stuck(&self) -> Bytes {
+        self.cached - self.releasable
+    }
+
+    /// Whether `cache` is enough to matter, both in itself and as a share of what is held.
+    pub fn is_much(&self, cache: Bytes) -> bool {
+        cache >= Bytes::mib(1_024).max(Bytes(self.held().0 / 5))
+    }
+
+    /// Time since the last allocation, if every pool knows it and the figures are fresh.
+    pub fn idle_ms(&self) -> Option<u64> {
+        self.pools.iter().map(|pool| pool.idle_ms).min().flatten().filter(|_| self.stale_ms.is_none())
+    }
+
+    pub(super) fn allocations(&self) -> u64 {
+        self.pools.iter().map(|pool| pool.allocations).fold(0, u64::wrapping_add)
+    }
 }
 
 pub fn of(process: &Process, device: Option<&Text>) -> Result<Split, Unknown> {

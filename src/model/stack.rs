@@ -27,7 +27,7 @@ impl Stack {
                 Ok(split) if !row.disagrees() => {
                     stack.live = stack.live + split.live;
                     stack.releasable = stack.releasable + split.releasable;
-                    stack.stuck = stack.stuck + (split.cached - split.releasable);
+                    stack.stuck = stack.stuck + split.stuck();
                     stack.other = stack.other + row.other().unwrap_or_default();
                     stack.bounded |= !split.releasable_exact;
                 }

@@ -2,8 +2,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::activity::Follower;
 use super::{Model, Past, Presence};
-use crate::sample::{Identity, Pid, Sample};
+use crate::sample::{Identity, Pid, Process, Sample};
+use crate::text::Text;
+
+/// The thread that serves a channel wakes even in an idle job. It takes far less than one part in
+/// this many of a core.
+const CHANNEL_SHARE: u64 = 100;
+/// CPU time is counted in ticks, and its user and system halves may each round up at once.
+const TWO_TICKS_MS: u64 = 20;
 
 #[derive(Clone, Debug, Default)]
 pub struct Watch {
@@ -12,6 +20,8 @@ pub struct Watch {
     images: HashMap<Pid, u32>,
     /// When each row, by PID and GPU, entered an odd state.
     odd_since: HashMap<(Pid, u32), u64>,
+    /// By process, GPU and MIG instance.
+    followers: BTreeMap<(Identity, u32, Option<Text>), Follower>,
     last_uptime_ms: Option<u64>,
 }
 
@@ -19,15 +29,58 @@ pub struct Watch {
 struct Seen {
     first_parent: Pid,
     cpu_ms: u64,
+    /// CPU time of late that serving a channel does not account for.
+    excess_ms: u64,
+    allocations: u64,
     still_since: u64,
+}
+
+impl Seen {
+    fn first(process: &Process, now: u64) -> Self {
+        let pools = process.channels.iter().flat_map(|channel| &channel.pools);
+        let allocations = pools.map(|pool| pool.allocations).fold(0, u64::wrapping_add);
+        Self {
+            first_parent: process.parent,
+            cpu_ms: process.cpu_ms,
+            excess_ms: 0,
+            allocations,
+            still_since: now,
+        }
+    }
+
+    fn next(self, process: &Process, computes: bool, now: u64, elapsed_ms: u64) -> Self {
+        let fresh = Self { first_parent: self.first_parent, ..Self::first(process, now) };
+        let spent = process.cpu_ms.abs_diff(self.cpu_ms);
+        // Idle time earns no credit, or an hour's rest would excuse a burst of work.
+        let excess_ms =
+            self.excess_ms.saturating_add(spent).saturating_sub(elapsed_ms.div_ceil(CHANNEL_SHARE));
+        let uses_cpu = if process.channels.is_empty() {
+            spent > 0
+        } else {
+            // The state is the main thread's, which never serves the channel.
+            excess_ms > TWO_TICKS_MS || process.state == 'R'
+        };
+        // State D is usually a write to disk: perhaps a checkpoint.
+        if computes || uses_cpu || process.state == 'D' || fresh.allocations != self.allocations {
+            Self { excess_ms: excess_ms.min(TWO_TICKS_MS), ..fresh }
+        } else {
+            Self { excess_ms, still_since: self.still_since, ..fresh }
+        }
+    }
 }
 
 impl Watch {
     /// Interprets the next sample.
     pub fn observe(&mut self, sample: Sample) -> Model {
-        self.last_uptime_ms = Some(sample.uptime_ms);
+        let last = self.last_uptime_ms.replace(sample.uptime_ms).unwrap_or(sample.uptime_ms);
+        if sample.uptime_ms < last {
+            // A recording has started again.
+            self.followers.clear();
+        }
+        let elapsed_ms = sample.uptime_ms.saturating_sub(last);
         let mut model = Model::new(sample, self);
-        model.past = self.follow_processes(&model);
+        model.past = self.follow_processes(&model, elapsed_ms);
+        self.follow_activity(&mut model);
         self.follow_rows(&mut model);
         model
     }
@@ -40,23 +93,34 @@ impl Watch {
         self.images.get(&pid).copied()
     }
 
-    fn follow_processes(&mut self, model: &Model) -> BTreeMap<Pid, Past> {
+    fn follow_processes(&mut self, model: &Model, elapsed_ms: u64) -> BTreeMap<Pid, Past> {
         let now = model.sample.uptime_ms;
         let before = std::mem::take(&mut self.processes);
         let mut past = BTreeMap::new();
         for process in model.sample.processes.values() {
-            let fresh = Seen { first_parent: process.parent, cpu_ms: process.cpu_ms, still_since: now };
-            let mut seen = before.get(&process.identity()).copied().unwrap_or(fresh);
             let computes = model.rows_of(process.pid).any(|row| row.sm.is_some_and(|percent| percent > 0));
-            // State D is usually a write to disk: perhaps a checkpoint.
-            if computes || process.cpu_ms != seen.cpu_ms || process.state == 'D' {
-                seen = Seen { first_parent: seen.first_parent, ..fresh };
-            }
+            let seen = match before.get(&process.identity()) {
+                Some(seen) => seen.next(process, computes, now, elapsed_ms),
+                None => Seen::first(process, now),
+            };
             let lost_parent = Some(seen.first_parent).filter(|&first| first != process.parent);
             past.insert(process.pid, Past { lost_parent, still_ms: now.saturating_sub(seen.still_since) });
             self.processes.insert(process.identity(), seen);
         }
         past
+    }
+
+    fn follow_activity(&mut self, model: &mut Model) {
+        let mut before = std::mem::take(&mut self.followers);
+        let Model { sample, rows, .. } = model;
+        for row in rows.iter_mut().filter(|row| row.presence == Presence::Living) {
+            let gpu = sample.gpus.iter().find(|gpu| gpu.index == row.gpu);
+            let Some((gpu, process)) = gpu.zip(sample.processes.get(&row.pid)) else { continue };
+            let key = (process.identity(), row.gpu, row.mig_uuid.clone());
+            let mut follower = before.remove(&key).unwrap_or_default();
+            row.activity = follower.follow(sample.uptime_ms, gpu, row);
+            self.followers.insert(key, follower);
+        }
     }
 
     fn follow_rows(&mut self, model: &mut Model) {

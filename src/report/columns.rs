@@ -148,8 +148,16 @@ fn flags(look: &Look, row: &Row) -> Vec<String> {
             Kind::Orphan if row.held_by.len() > 1 => format!("orphan ×{}", row.held_by.len()),
             Kind::Orphan => "orphan".into(),
             Kind::StrayContext => "stray ctx".into(),
+            Kind::Growing => "growing".into(),
+            Kind::Fragmented => "fragmented".into(),
+            Kind::IdleCache => "idle cache".into(),
+            Kind::IdleHolder => "idle".into(),
+            Kind::Stopped => "stopped".into(),
+            Kind::GpuError => "gpu error".into(),
         })
         .collect();
+    // Live and other may both be growing.
+    flags.dedup();
     let state = match &row.split {
         _ if row.disagreement().is_some() => Some("disagrees".into()),
         Ok(split) => split

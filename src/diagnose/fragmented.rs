@@ -1,0 +1,49 @@
+//! `fragmented`: much of the cache can be neither returned nor used for a large tensor.
+
+use super::{Finding, Kind, Severity, jobs};
+use crate::model::{Model, Row, Split};
+use crate::sample::Pool;
+
+/// With no allocation for this long, a job is between steps.
+const AT_REST_MS: u64 = 2_000;
+const LASTING_MS: u64 = 30_000;
+
+pub fn find(model: &Model) -> Vec<Finding> {
+    jobs(model)
+        .filter_map(|(row, _)| {
+            Some(describe(model, row, row.split().filter(|split| is_fragmented(row, split))?))
+        })
+        .collect()
+}
+
+fn is_fragmented(row: &Row, split: &Split) -> bool {
+    // In the middle of a step, much cache lies beside activations that are about to be freed.
+    let is_more_than_a_moment = split.idle_ms().is_some_and(|ms| ms >= AT_REST_MS)
+        || row.activity.stuck_ms >= LASTING_MS
+        || split.is_much(split.held() - split.peak_live);
+    split.is_much(split.stuck()) && is_more_than_a_moment && !row.disagrees()
+}
+
+fn describe(model: &Model, row: &Row, split: &Split) -> Finding {
+    let total = |field: fn(&Pool) -> u64| split.pools.iter().map(field).fold(0, u64::saturating_add);
+    let (retries, ooms) = (total(|pool| pool.retries), total(|pool| pool.ooms));
+    let (severity, harm) = match (retries, ooms) {
+        (0, 0) => (Severity::Note, "No allocation has been retried or has failed.".into()),
+        _ => (Severity::Problem, format!("Allocation retries: {retries}; out-of-memory errors: {ooms}.")),
+    };
+    let evidence = format!(
+        "{}{} of {}'s cache on GPU {} is stuck beside live blocks or in graph pools, with {} live. {harm}",
+        if split.releasable_exact { "" } else { "At least " },
+        split.stuck(),
+        row.pid,
+        row.gpu,
+        split.live,
+    );
+    let remedy = if split.pools.iter().any(|pool| &*pool.backend == "pytorch" && !pool.expandable) {
+        "Start the job with `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
+    } else {
+        "Allocate what lives long first, and use fewer distinct sizes."
+    };
+    let advice = format!("{remedy} A CUDA graph's pool returns only once the graph is deleted.");
+    Finding { evidence, advice, ..Finding::about(Kind::Fragmented, severity, model, &[row]) }
+}

@@ -1,0 +1,30 @@
+//! `idle_cache`: a job that is doing nothing keeps cache that it could give back.
+
+use super::{Finding, Kind, Severity, jobs};
+use crate::model::Model;
+use crate::units::{Bytes, span};
+
+const IDLE_MS: u64 = 60_000;
+const LEAST: Bytes = Bytes::mib(1_024);
+
+pub fn find(model: &Model) -> Vec<Finding> {
+    let idle = jobs(model).map(|(row, _)| row).filter(|row| row.activity.idle_ms >= IDLE_MS);
+    idle.filter_map(|row| {
+        let (split, releasable) = (row.split()?, row.releasable().filter(|&size| size >= LEAST)?);
+        let evidence = format!(
+            "{} has been idle on GPU {} for {} and keeps {}{releasable} of cache that it could return.",
+            row.pid,
+            row.gpu,
+            span(row.activity.idle_ms),
+            if split.releasable_exact { "" } else { "up to " },
+        );
+        let advice = if split.pools.iter().any(|pool| pool.can_release) {
+            format!("`vramscope empty-cache {}` returns it, and the job keeps its tensors.", row.pid)
+        } else {
+            "Empty the cache from inside the job: in PyTorch, `torch.cuda.empty_cache()`.".into()
+        };
+        let finding = Finding::about(Kind::IdleCache, Severity::Note, model, &[row]);
+        Some(Finding { evidence, advice, bytes: Some(releasable), ..finding })
+    })
+    .collect()
+}
