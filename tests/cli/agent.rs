@@ -236,3 +236,25 @@ fn another_librarys_capture_survives_a_release() {
         job.run("_call('cuStreamEndCapture', stream, ctypes.byref(ctypes.c_void_p()))");
     });
 }
+
+#[test]
+fn a_script_that_exits_while_the_agent_samples_never_changes_its_status_or_output() {
+    within("two-gpus", |_| {
+        // Forks spare 500 starts of Python. Each attaches by itself, samples without a pause, and
+        // leaves through the interpreter's whole shutdown at a moment of its own.
+        let script = "\
+import os, sys, time, torch, vramscope._agent as agent, vramscope._torch
+agent._TICK_SECONDS = 0
+for turn in range(500):
+    if os.fork() == 0:
+        kept = torch.Tensor(8)
+        assert agent._agent.pid == os.getpid()
+        time.sleep(turn % 25 / 5000)
+        print('out')
+        sys.exit(7)
+    assert os.wait()[1] == 7 << 8
+";
+        let ran = Ran::of(vramscope("run --").args([&python(), "-c", script]));
+        assert_eq!((ran.code, &*ran.err, ran.out), (0, "", "out\n".repeat(500)));
+    });
+}

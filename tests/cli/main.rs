@@ -10,6 +10,7 @@ mod agent;
 mod channel;
 mod driver;
 mod empty_cache;
+mod findings;
 mod kill;
 mod orphans;
 mod recordings;

@@ -1,10 +1,12 @@
 //! Orphans and their look-alikes, as real processes.
 
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use serde_json::json;
 
 use crate::job::{Job, dead_family};
+use crate::terminal::Terminal;
 use crate::world::*;
 
 #[track_caller]
@@ -125,5 +127,108 @@ fn ranks_are_orphans_only_once_their_launcher_is_gone() {
             json!([document.finding("orphan")["pids"], document.finding("orphan")["gpus"]]),
             json!([ranks, [0, 1]])
         );
+    });
+}
+
+#[test]
+fn the_kill_dialog_of_a_rank_offers_its_launcher() {
+    within("two-gpus", |_| {
+        let (launcher, ranks) = torchrun();
+        let mut terminal = Terminal::open("");
+        terminal.shows("526M");
+        terminal.press("K");
+        terminal.wait(|text| text.contains("is a rank") && text.contains("the launcher instead"));
+        terminal.press("L");
+        terminal.shows(&format!("{} is a launcher", launcher.pid));
+        assert!(ranks.into_iter().all(is_running));
+        terminal.press("y");
+        wait_until(|| !is_running(launcher.pid));
+    });
+}
+
+fn two_dead_families_beside_a_living_one(start: fn(&str) -> Job) {
+    let mut families = [4096, 2048, 1024].map(|mib| {
+        let mut job = start(&format!("weights = Tensor({mib} * MIB)"));
+        (json!([job.pids("forks(2)"), CONTEXT + mib * MIB]), job)
+    });
+    families[0].1.kill();
+    families[2].1.kill();
+    let document = look();
+    let found = document.findings("orphan").into_iter().map(|each| json!([each["pids"], each["bytes"]]));
+    assert_eq!(found.collect::<Vec<_>>(), [families[0].0.clone(), families[2].0.clone()]);
+    assert_eq!(document.entry(families[1].1.pid)["alive"], true);
+}
+
+#[test]
+fn two_dead_plain_families_each_get_their_own_bytes() {
+    within("two-gpus", |_| two_dead_families_beside_a_living_one(Job::plain));
+}
+
+#[test]
+fn two_dead_attached_families_each_get_their_own_bytes() {
+    within("two-gpus", |_| two_dead_families_beside_a_living_one(Job::attached));
+}
+
+#[test]
+fn an_attached_orphan_is_certain_although_its_agent_runs() {
+    within("two-gpus", |_| {
+        let mut parent = Job::attached("");
+        let child = parent.pids("[spawn(8 * MIB)]")[0];
+        entry_when(child, |entry| entry["attached"] == true);
+        parent.kill();
+        wait_until(|| look().finding("orphan")["certain"] == true);
+    });
+}
+
+#[test]
+fn a_job_is_an_orphan_once_its_slurm_step_has_gone() {
+    within("two-gpus", |world| {
+        // A process is named after the file that it runs.
+        let program = world.directory.join("slurmstepd");
+        std::os::unix::fs::symlink("/bin/sh", &program).unwrap();
+        let _daemon = Job::plain("rename(b'slurmd')");
+        let [mut own, _another] = [42, 43].map(|job| {
+            let mut command = Command::new(&program);
+            command.args(["-c", "echo 0; read line"]);
+            let mut step = Job::start(command.arg0(format!("slurmstepd: [{job}.batch]")));
+            step.read();
+            step
+        });
+        let job = Job::puppet(Command::new(python()).env("SLURM_JOB_ID", "42"), "kept = Tensor(8 * MIB)");
+        assert_no_orphans();
+        own.kill();
+        let document = look();
+        assert_eq!(document.finding("orphan")["pids"], json!([job.pid]));
+        says(&document.finding("orphan")["evidence"], "Slurm job 42 has ended");
+    });
+}
+
+#[test]
+fn an_idle_ray_worker_or_kernel_with_a_living_parent_is_no_problem() {
+    within("two-gpus", |_| {
+        let (mut raylet, mut server) = (Job::plain("rename(b'raylet')"), Job::plain(""));
+        let worker = raylet.pids("[holder(b'ray::IDLE')]")[0];
+        let kernel = server.pids("[holder(b'python', '-m', 'ipykernel_launcher')]")[0];
+        assert_eq!(look().0["findings"], json!([]));
+        raylet.kill();
+        server.kill();
+        let document = look();
+        let found =
+            document.findings("orphan").into_iter().map(|each| json!([each["pids"], each["severity"]]));
+        assert_eq!(Vec::from_iter(found), [json!([[worker], "problem"]), json!([[kernel], "note"])]);
+    });
+}
+
+#[test]
+fn a_zombie_with_live_threads_still_holds_its_memory_and_is_not_dead() {
+    within("two-gpus", |_| {
+        let mut job = Job::plain("kept = Tensor(8 * MIB)");
+        job.tell("end_main_thread()");
+        wait_until(|| state(job.pid) == Some('Z'));
+        let document = look();
+        let entry = document.entry(job.pid);
+        assert_eq!(json!([entry["alive"], entry["memory"]["used"]]), json!([true, CONTEXT + 8 * MIB]));
+        assert_no_orphans();
+        assert!(run(&format!("kill {} --yes", job.pid)).ok().contains("returned 526 MiB"));
     });
 }

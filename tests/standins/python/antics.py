@@ -5,9 +5,9 @@ import mmap
 import multiprocessing
 import os
 import signal  # noqa: F401
-import subprocess  # noqa: F401
-import sys  # noqa: F401
-import threading  # noqa: F401
+import subprocess
+import sys
+import threading
 import time
 
 import torch  # noqa: F401
@@ -73,6 +73,19 @@ def spawn(size, name=None):
     child.start()
     ready.wait()
     return child.pid
+
+
+def holder(name, *arguments):
+    """Starts a Python with a context of its own, and with these words in its command line."""
+    code = f"from antics import *; hold(8 * MIB, name={name!r})"
+    child = subprocess.Popen([sys.executable, "-c", code, *arguments], stdout=subprocess.PIPE)
+    return int(child.stdout.readline())
+
+
+def end_main_thread():
+    """Leaves a zombie whose other thread lives on."""
+    threading.Thread(target=_idle).start()
+    ctypes.CDLL(None).pthread_exit(None)
 
 
 def channel():

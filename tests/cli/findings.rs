@@ -1,0 +1,64 @@
+//! Findings about living jobs and about GPUs.
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::job::Job;
+use crate::world::*;
+
+fn finding_of(kind: &str) -> Value {
+    wait_for(|| look().findings(kind).first().copied().cloned())
+}
+
+#[test]
+fn one_look_sees_a_leak_in_the_jobs_own_history() {
+    within("two-gpus", |_| {
+        let mut job = Job::attached("losses = [Tensor(2 * MIB)]");
+        // Each reading of the agent's clock takes it on by a second, and adds a loss.
+        job.run(
+            "ticks = iter(range(int(time.monotonic()) + 2, 1 << 60))\n\
+             time.monotonic = lambda: losses.append(Tensor(20 * MIB)) or next(ticks)",
+        );
+        let finding = finding_of("growing");
+        let facts = ["pids", "severity", "part", "bytes_per_minute"].map(|name| &finding[name]);
+        assert_eq!(json!(facts), json!([[job.pid], "problem", "live", 1200 * MIB]));
+        says(&finding["evidence"], "full in about");
+    });
+}
+
+#[test]
+fn a_graphs_pool_is_noted_as_stuck() {
+    within("two-gpus", |_| {
+        let _job = Job::attached(
+            "graph = torch.cuda.CUDAGraph(); graph.capture_begin(); Tensor(2048 * MIB); graph.capture_end()",
+        );
+        let finding = finding_of("fragmented");
+        assert_eq!(finding["severity"], "note");
+        says(&finding["evidence"], "2.0 GiB");
+    });
+}
+
+#[test]
+fn a_suspended_job_is_stopped_until_it_is_continued() {
+    within("two-gpus", |_| {
+        let job = Job::attached("kept = Tensor(8 * MIB)");
+        signal(job.pid, Signal::STOP);
+        let finding = finding_of("stopped");
+        assert_eq!(json!([finding["pids"], finding["bytes"]]), json!([[job.pid], CONTEXT + 8 * MIB]));
+        run(&format!("empty-cache {}", job.pid)).fails(1, &["stopped"]);
+        signal(job.pid, Signal::CONT);
+        wait_until(|| look().findings("stopped").is_empty());
+    });
+}
+
+#[test]
+fn a_lost_gpu_is_a_problem_and_the_other_is_still_read() {
+    within("two-gpus", |world| {
+        let job = Job::plain("kept = Tensor(8 * MIB)");
+        world.add("fault call=nvmlDeviceGetMemoryInfo_v2 gpu=1 result=15");
+        let document = look();
+        let finding = document.finding("gpu_error");
+        assert_eq!(json!([finding["gpus"], finding["severity"]]), json!([[1], "problem"]));
+        assert_eq!(document.entry(job.pid)["memory"]["used"], CONTEXT + 8 * MIB);
+    });
+}
