@@ -153,7 +153,7 @@ pub struct Files {
     pub device_family: Option<Pid>,
     /// Beyond standard input and output, it holds one end of some pipe.
     pub outside_pipe: bool,
-    /// Beyond standard input and output, it holds a pipe that its parent holds too.
+    /// Beyond standard input and output, a pipe runs between it and its parent.
     pub parent_pipe: Option<bool>,
     /// The writers of channels that it inherited, by their own idea of their PID.
     pub inherited_from: Vec<Pid>,

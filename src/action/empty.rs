@@ -4,14 +4,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{gpu_process, mailbox, not_yours};
+use super::{askable, mailbox};
 use crate::channel::mailbox::Ask;
 use crate::collect::Care;
 use crate::diagnose::Look;
-use crate::model::{Row, Unknown};
+use crate::model::Row;
 use crate::monitor::Monitor;
-use crate::sample::{Pid, Process};
+use crate::sample::Pid;
 use crate::units::Bytes;
+
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Its serialised form is part of the JSON contract.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -34,29 +36,6 @@ struct Answer {
     returned: Option<Bytes>,
 }
 
-/// The process with this PID, if it can be asked anything.
-pub fn target(look: &Look, pid: Pid) -> Result<&Process, String> {
-    let process = gpu_process(look, pid)?;
-    let rows: Vec<&Row> = look.model.rows_of(pid).collect();
-    match rows.iter().find_map(|row| row.split.as_ref().err().filter(|&why| *why != Unknown::NoPool)) {
-        Some(Unknown::Forbidden) if process.uid != look.model.sample.host.uid => {
-            return Err(not_yours(process));
-        }
-        Some(unknown) => return Err(unknown.to_string()),
-        None if rows.is_empty() => {
-            return Err(format!("it is a leftover with no allocator; run `vramscope kill {pid}`"));
-        }
-        None => {}
-    }
-    if process.is_stopped() {
-        return Err(format!("it is stopped and cannot answer; resume it with `fg` or `kill -CONT {pid}`"));
-    }
-    match rows.iter().find_map(|row| row.disagreement()) {
-        Some(disagreement) => Err(format!("{disagreement}; try again when it is awake")),
-        None => Ok(process),
-    }
-}
-
 /// Every attached job that this user may ask.
 pub fn attached(look: &Look) -> Vec<Pid> {
     let processes = look.model.sample.processes.values();
@@ -66,12 +45,12 @@ pub fn attached(look: &Look) -> Vec<Pid> {
 }
 
 /// What each job would return. Nothing is freed.
-pub fn predict(look: &Look, pids: &[Pid], timeout: Duration) -> Vec<Outcome> {
+pub fn predict(look: &Look, pids: &[Pid], timeout: Option<Duration>) -> Vec<Outcome> {
     ask_all(look, pids, Ask::Predict, timeout)
 }
 
 /// Empties the caches of the processes that had these PIDs in `seen`.
-pub fn empty(monitor: &Monitor, seen: &Look, pids: &[Pid], timeout: Duration) -> Vec<Outcome> {
+pub fn empty(monitor: &Monitor, seen: &Look, pids: &[Pid], timeout: Option<Duration>) -> Vec<Outcome> {
     let before = monitor.look(Care::Routine);
     let mut outcomes = ask_all(seen, pids, Ask::EmptyCache, timeout);
     let after = monitor.look(Care::Routine);
@@ -88,7 +67,7 @@ pub fn empty(monitor: &Monitor, seen: &Look, pids: &[Pid], timeout: Duration) ->
 }
 
 /// All at once, so that one job that does not answer costs the others nothing.
-fn ask_all(look: &Look, pids: &[Pid], ask: Ask, timeout: Duration) -> Vec<Outcome> {
+fn ask_all(look: &Look, pids: &[Pid], ask: Ask, timeout: Option<Duration>) -> Vec<Outcome> {
     const AT_ONCE: usize = 64;
     let ask_batch = |batch: &[Pid]| {
         std::thread::scope(|scope| {
@@ -100,9 +79,14 @@ fn ask_all(look: &Look, pids: &[Pid], ask: Ask, timeout: Duration) -> Vec<Outcom
     pids.chunks(AT_ONCE).flat_map(ask_batch).collect()
 }
 
-fn ask_one(look: &Look, pid: Pid, ask: Ask, timeout: Duration) -> Outcome {
+fn ask_one(look: &Look, pid: Pid, ask: Ask, timeout: Option<Duration>) -> Outcome {
     let mut outcome = Outcome { pid, ..Outcome::default() };
-    let process = match target(look, pid) {
+    let disagreement = look
+        .model
+        .rows_of(pid)
+        .find_map(Row::disagreement)
+        .map(|how| format!("{how}; try again when it is awake"));
+    let process = match askable(look, pid).and_then(|process| disagreement.map_or(Ok(process), Err)) {
         Ok(process) => process,
         Err(error) => return Outcome { error: Some(error), ..outcome },
     };
@@ -110,7 +94,7 @@ fn ask_one(look: &Look, pid: Pid, ask: Ask, timeout: Duration) -> Outcome {
     for channel in
         process.channels.iter().filter(|channel| process.channels.len() == 1 || !channel.pools.is_empty())
     {
-        match mailbox::ask::<Answer>(process, channel.descriptor, (ask, 0), timeout) {
+        match mailbox::ask::<Answer>(process, channel.descriptor, (ask, 0), timeout.unwrap_or(PATIENCE)) {
             Ok(answer) => {
                 outcome.predicted = Some(outcome.predicted.unwrap_or_default() + answer.predicted);
                 outcome.predicted_exact =

@@ -1,12 +1,14 @@
-//! The two things that vramscope can do to a job. Each is planned, shown, done, and then measured.
+//! What vramscope can ask of a job or do to it. A change is planned, shown, made, and then measured.
 
 pub mod empty;
+pub mod holders;
 pub mod kill;
 mod mailbox;
+pub mod plan;
 mod signal;
 
 use crate::diagnose::Look;
-use crate::model::Presence;
+use crate::model::{Presence, Row, Unknown};
 use crate::sample::{Pid, Process};
 use crate::text::list;
 
@@ -34,6 +36,26 @@ fn gpu_process(look: &Look, pid: Pid) -> Result<&Process, String> {
         }
         None => "there is no such process; `vramscope --once` lists those on the GPUs".into(),
     })
+}
+
+/// The process with this PID, if it can be asked anything.
+fn askable(look: &Look, pid: Pid) -> Result<&Process, String> {
+    let process = gpu_process(look, pid)?;
+    let rows: Vec<&Row> = look.model.rows_of(pid).collect();
+    match rows.iter().find_map(|row| row.split.as_ref().err().filter(|&why| *why != Unknown::NoPool)) {
+        Some(Unknown::Forbidden) if process.uid != look.model.sample.host.uid => {
+            return Err(not_yours(process));
+        }
+        Some(unknown) => return Err(unknown.to_string()),
+        None if rows.is_empty() => {
+            return Err(format!("it is a leftover with no allocator; run `vramscope kill {pid}`"));
+        }
+        None => {}
+    }
+    if process.is_stopped() {
+        return Err(format!("it is stopped and cannot answer; resume it with `fg` or `kill -CONT {pid}`"));
+    }
+    Ok(process)
 }
 
 fn not_yours(process: &Process) -> String {

@@ -2,11 +2,15 @@
 
 use std::io::{IsTerminal, Write};
 
-use super::args::{Consent, EmptyCache, Kill, Options};
-use super::{Done, Failure, complain, print, print_json};
+use super::args::{Clean, Consent, EmptyCache, Kill, Options};
+use super::{Done, Failure, complain, conclude, print, print_json};
+use crate::action::plan::{Plan, certain_orphans};
 use crate::action::{empty, kill};
 use crate::collect::Care;
+use crate::diagnose::{Kind, Look};
 use crate::monitor::Monitor;
+use crate::report::table;
+use crate::sample::{Identity, Pid};
 
 fn allow_action(options: &Options) -> Done {
     if options.readonly {
@@ -30,20 +34,20 @@ pub fn empty_cache(options: &Options, request: &EmptyCache) -> Done {
     pids.retain(|&pid| seen.insert(pid));
 
     let outcomes = if request.dry_run {
-        empty::predict(&look, &pids, options.job_patience())
+        empty::predict(&look, &pids, options.timeout)
     } else {
-        empty::empty(&monitor, &look, &pids, options.job_patience())
+        empty::empty(&monitor, &look, &pids, options.timeout)
     };
-    if options.json {
-        print_json(&serde_json::json!({"results": outcomes}))?;
+    let printed = if options.json {
+        print_json(&serde_json::json!({"results": outcomes}))
     } else if outcomes.is_empty() {
-        print("No job is attached. Start one with `vramscope run -- COMMAND`.\n")?;
+        print("No job is attached. Start one with `vramscope run -- COMMAND`.\n")
     } else {
-        print(&outcomes.iter().filter_map(|outcome| Some(outcome.sentence()? + "\n")).collect::<String>())?;
-    }
+        print(&outcomes.iter().filter_map(|outcome| Some(outcome.sentence()? + "\n")).collect::<String>())
+    };
     let refusals: Vec<String> = outcomes.iter().filter_map(empty::Outcome::refusal).collect();
     refusals.iter().for_each(|refusal| complain(refusal));
-    if refusals.is_empty() { Ok(()) } else { Err(Failure::Reported) }
+    conclude(printed, refusals.is_empty())
 }
 
 pub fn kill(options: &Options, request: &Kill) -> Done {
@@ -53,42 +57,94 @@ pub fn kill(options: &Options, request: &Kill) -> Done {
     if look.is_unsettled() {
         look = monitor.settled_look();
     }
-    let plan = kill::plan(&look, &request.pids).map_err(Failure::Failed)?;
+    let plan = Plan::new(&look, &request.pids).map_err(Failure::Failed)?;
+    tell(options, !request.consent.yes, plan.victim_lines().chain(plan.warnings.clone()))?;
+    confirm(&plan, &request.consent)?;
     carry_out(&monitor, &plan, options, &request.consent)
 }
 
-/// Lists the victims, asks, ends them, and reports what came back.
-fn carry_out(monitor: &Monitor, plan: &kill::Plan, options: &Options, consent: &Consent) -> Done {
-    let grace = consent.grace.unwrap_or(kill::GRACE);
-    let listing: String =
-        plan.victim_lines().chain(plan.warnings.iter().cloned()).map(|line| line + "\n").collect();
-    // Whoever is asked must see the list, wherever standard output goes.
-    if consent.yes && !options.json {
-        print(&listing).map_err(|_| {
-            Failure::Failed("the victims could not be listed, so nothing was signalled".into())
-        })?;
-    } else {
-        write!(std::io::stderr(), "{listing}")?;
+pub fn clean(options: &Options, request: &Clean) -> Done {
+    if !request.dry_run {
+        allow_action(options)?;
     }
-    if !consent.yes {
-        confirm(&plan.question(grace))?;
+    let monitor = options.monitor()?;
+    let look = monitor.settled_look();
+    let pids: Vec<Pid> = certain(&look).iter().map(|victim| victim.pid).collect();
+    let plan = Plan::new(&look, &pids).map_err(Failure::Failed)?;
+
+    let orphans = look.findings.iter().filter(|finding| finding.kind == Kind::Orphan);
+    let (doomed, spared): (Vec<_>, Vec<_>) =
+        orphans.partition(|finding| finding.pids.iter().any(|pid| pids.contains(pid)));
+    let left_alone = spared.iter().map(|finding| {
+        let why = if finding.certain == Some(true) { "it is another user's" } else { "it is not certain" };
+        format!("{}\n  Left alone, as {why}.", table::finding(finding))
+    });
+    let listing = left_alone
+        .chain(doomed.iter().map(|finding| format!("! {}", finding.evidence)))
+        .chain(plan.victim_lines());
+    let acts = !pids.is_empty() && !request.dry_run;
+    tell(options, acts && !request.consent.yes, listing)?;
+    if !acts {
+        return match (options.json, pids.is_empty()) {
+            (true, _) if request.dry_run => {
+                print_json(&serde_json::json!({"would_end": pids, "expected": plan.expected()}))
+            }
+            (true, _) => print_json(&kill::Outcome { returned: plan.expected(), ..Default::default() }),
+            (false, true) => print("There are no certain orphans to end.\n"),
+            (false, false) => print(&format!("Nothing was signalled. {}\n", plan.promise())),
+        };
     }
-    let outcome = kill::execute(monitor, plan, grace);
-    outcome.failures.iter().for_each(|failure| complain(failure));
-    let printed = if options.json { print_json(&outcome) } else { print(&(outcome.sentence() + "\n")) };
-    if outcome.failures.is_empty() { printed } else { Err(Failure::Reported) }
+    confirm(&plan, &request.consent)?;
+    // The question may have stood for a long time.
+    let still_certain = if request.consent.yes { certain(&look) } else { certain(&monitor.settled_look()) };
+    if plan.victims.iter().any(|victim| !still_certain.contains(&victim.identity())) {
+        return Err(Failure::Failed(
+            "nothing was signalled, as the orphans have changed; run it again".into(),
+        ));
+    }
+    carry_out(&monitor, &plan, options, &request.consent)
 }
 
-fn confirm(question: &str) -> Done {
+fn certain(look: &Look) -> Vec<Identity> {
+    let pids = certain_orphans(look).flat_map(|finding| &finding.pids);
+    pids.filter_map(|pid| Some(look.model.sample.processes.get(pid)?.identity())).collect()
+}
+
+/// Lists what is about to happen. Whoever will be asked must see it, wherever standard output goes.
+fn tell(options: &Options, will_ask: bool, lines: impl Iterator<Item = String>) -> Done {
+    let text: String = lines.map(|line| line + "\n").collect();
+    let is_told = if will_ask || options.json {
+        write!(std::io::stderr(), "{text}").is_ok()
+    } else {
+        print(&text).is_ok()
+    };
+    if is_told {
+        Ok(())
+    } else {
+        Err(Failure::Failed("the victims could not be listed, so nothing was signalled".into()))
+    }
+}
+
+fn confirm(plan: &Plan, consent: &Consent) -> Done {
+    if consent.yes {
+        return Ok(());
+    }
     if !std::io::stdin().is_terminal() {
         return Err(Failure::Failed(
             "nothing was signalled, as there is no terminal to ask on; add --yes to go ahead".into(),
         ));
     }
-    write!(std::io::stderr(), "{question} [y/N] ")?;
     let mut answer = String::new();
-    match std::io::stdin().read_line(&mut answer) {
+    let asked = write!(std::io::stderr(), "{} [y/N] ", plan.question(consent.grace.unwrap_or(kill::GRACE)));
+    match asked.and_then(|()| std::io::stdin().read_line(&mut answer)) {
         Ok(_) if ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) => Ok(()),
         _ => Err(Failure::Failed("nothing was signalled".into())),
     }
+}
+
+fn carry_out(monitor: &Monitor, plan: &Plan, options: &Options, consent: &Consent) -> Done {
+    let outcome = kill::execute(monitor, plan, consent.grace.unwrap_or(kill::GRACE));
+    outcome.failures.iter().for_each(|failure| complain(failure));
+    let printed = if options.json { print_json(&outcome) } else { print(&(outcome.sentence() + "\n")) };
+    conclude(printed, outcome.failures.is_empty())
 }

@@ -40,6 +40,16 @@ pub enum Command {
     EmptyCache(EmptyCache),
     /// End GPU processes, and report the memory that came back
     Kill(Kill),
+    /// Print the findings; exit 1 if any is a problem
+    Doctor {
+        /// Watch this long first, to see growth in memory that a job keeps no history of
+        #[arg(long, value_name = "SECONDS", value_parser = wait)]
+        watch: Option<Duration>,
+    },
+    /// End certain orphans, and nothing else
+    Clean(Clean),
+    /// Name what keeps an attached Python job's live memory alive
+    Holders(Holders),
     /// Save samples to a file, until Ctrl-C
     Record(Record),
     /// Play a recording on the screen, or print its last sample
@@ -62,7 +72,7 @@ pub struct Options {
     /// Allow no actions
     #[arg(long, global = true)]
     pub readonly: bool,
-    /// How long to wait for the driver to start [default: 4], or a job to answer [default: 5]
+    /// How long to wait for the driver to start [default: 4], or a job to answer [default: 5; 30 for holders]
     #[arg(long, global = true, value_name = "SECONDS", value_parser = timeout)]
     pub timeout: Option<Duration>,
 }
@@ -97,12 +107,33 @@ pub struct Kill {
 }
 
 #[derive(Debug, Args)]
+pub struct Clean {
+    /// Only list what would be ended
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub consent: Consent,
+}
+
+#[derive(Debug, Args)]
+pub struct Holders {
+    /// The job to ask
+    pub pid: Pid,
+    /// Show what each row is made of
+    #[arg(long)]
+    pub expand: bool,
+    /// Also find what only gc.collect() would free; this pauses the job for a pass over all its objects
+    #[arg(long)]
+    pub garbage: bool,
+}
+
+#[derive(Debug, Args)]
 pub struct Consent {
     /// Do not ask first
     #[arg(long, short)]
     pub yes: bool,
     /// Time between TERM and KILL [default: 5]
-    #[arg(long, value_name = "SECONDS", value_parser = grace)]
+    #[arg(long, value_name = "SECONDS", value_parser = wait)]
     pub grace: Option<Duration>,
 }
 
@@ -131,10 +162,6 @@ impl Options {
         self.timeout.unwrap_or_default().max(Duration::from_secs(4))
     }
 
-    pub fn job_patience(&self) -> Duration {
-        self.timeout.unwrap_or(Duration::from_secs(5))
-    }
-
     pub fn monitor(&self) -> Result<Monitor, NoDriver> {
         Monitor::start(self.driver_patience())
     }
@@ -160,6 +187,6 @@ fn timeout(text: &str) -> Result<Duration, String> {
     seconds(text, 0.2)
 }
 
-fn grace(text: &str) -> Result<Duration, String> {
+fn wait(text: &str) -> Result<Duration, String> {
     seconds(text, 0.0)
 }

@@ -2,6 +2,7 @@
 
 mod act;
 mod args;
+mod explain;
 mod failure;
 mod record;
 mod run;
@@ -42,6 +43,9 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         Command::Run { command } => run::run(&command),
         Command::EmptyCache(request) => act::empty_cache(&options, &request),
         Command::Kill(request) => act::kill(&options, &request),
+        Command::Doctor { watch } => explain::doctor(&options, watch),
+        Command::Clean(request) => act::clean(&options, &request),
+        Command::Holders(request) => explain::holders(&options, &request),
         Command::Record(request) => record::record(&options, &request),
         Command::Replay { file, view: own } => show::replay(&Origin::File(file), &options, &own.or(view)),
     }
@@ -58,6 +62,14 @@ fn print_json(value: &impl serde::Serialize) -> Done {
     let is_terminal = std::io::IsTerminal::is_terminal(&std::io::stdout());
     let json = if is_terminal { serde_json::to_string_pretty(value) } else { serde_json::to_string(value) };
     print(&(json.map_err(std::io::Error::from)? + "\n"))
+}
+
+/// A closed pipe must not hide that the command itself failed.
+fn conclude(printed: Done, succeeded: bool) -> Done {
+    match printed {
+        Ok(()) | Err(Failure::PipeClosed) if !succeeded => Err(Failure::Reported),
+        printed => printed,
+    }
 }
 
 fn complain(message: &dyn std::fmt::Display) {

@@ -121,7 +121,7 @@ fn screen(feed: Feed, options: &Options, origin: Option<&Origin>) -> Done {
     let settings = tui::Settings {
         interval: options.interval,
         readonly: options.readonly,
-        job_patience: options.job_patience(),
+        job_patience: options.timeout,
     };
     match (tui::run(feed, settings), origin) {
         (Err(error), _) => Err(Failure::Failed(format!("the terminal cannot be used ({error}); try --once"))),

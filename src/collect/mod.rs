@@ -116,12 +116,19 @@ impl Collector {
             }
         }
         let mut absent = BTreeSet::new();
-        for (id, gpus) in listed {
+        for (&id, &gpus) in &listed {
             let pid = self.processes.read(id, Interest::Listed(gpus));
-            match pid.and_then(|pid| self.processes.get(pid)) {
-                None if procfs::exists(id) => drop(sample.hidden.insert(id)),
-                Some(process) if !process.has_ended() && process.holds(None) != Some(false) => {}
-                _ => drop(absent.insert(id)),
+            let process = pid.and_then(|pid| self.processes.get(pid));
+            // A thread of a process that is listed itself may only be reusing a dead PID.
+            let is_there = process.is_some_and(|process| {
+                !process.has_ended()
+                    && process.holds(None) != Some(false)
+                    && (process.pid == id || !listed.contains_key(&process.pid))
+            });
+            if process.is_none() && procfs::exists(id) {
+                sample.hidden.insert(id);
+            } else if !is_there {
+                absent.insert(id);
             }
             sample.threads.extend(pid.filter(|&pid| pid != id).map(|pid| (id, pid)));
         }

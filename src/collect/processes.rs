@@ -200,7 +200,7 @@ impl Processes {
         let files = entry.descriptors.as_ref().map(|found| {
             let mut devices = BTreeMap::new();
             found.devices.iter().for_each(|&(_, minor)| *devices.entry(minor).or_default() += 1);
-            let outside_pipe = found.pipes.values().any(|&ends| ends == 1);
+            let outside_pipe = found.pipes.values().any(|ends| ends.read != ends.write);
             Files { devices, dxg: found.dxg, outside_pipe, ..Files::default() }
         });
         Process {
@@ -282,8 +282,7 @@ impl Processes {
                 continue;
             };
             let parents = descriptors.get(&process.parent);
-            files.parent_pipe =
-                parents.map(|parents| own.pipes.keys().any(|pipe| parents.pipes.contains_key(pipe)));
+            files.parent_pipe = parents.map(|parents| own.is_piped_to(parents));
 
             // The last descriptor is the likeliest to have been opened by the job and not its launcher.
             let Some(&(number, _)) = own.devices.last().filter(|_| any_holder) else { continue };

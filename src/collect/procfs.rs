@@ -9,7 +9,7 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 
-use rustix::fs::{Dir, Mode, OFlags};
+use rustix::fs::{AtFlags, Dir, Mode, OFlags};
 
 use crate::channel::layout;
 use crate::sample::{Libraries, Pid};
@@ -57,8 +57,14 @@ pub struct Descriptors {
     pub dxg: bool,
     /// Descriptors whose link reads like a channel's. That proves nothing yet.
     pub channels: Vec<i32>,
-    /// For each pipe beyond standard input and output, by inode, the descriptors on it.
-    pub pipes: BTreeMap<u64, u32>,
+    /// For each pipe beyond standard input and output, by inode, the ends that are held.
+    pub pipes: BTreeMap<u64, Ends>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ends {
+    pub read: bool,
+    pub write: bool,
 }
 
 fn read(pid: Pid, file: &str, limit: usize) -> io::Result<Vec<u8>> {
@@ -149,7 +155,11 @@ pub fn descriptors(pid: Pid) -> Option<Descriptors> {
             continue;
         };
         match rustix::fs::readlinkat_raw(&directory, entry.file_name(), &mut link) {
-            Ok(length) => found.add(number, &String::from_utf8_lossy(&link[..length])),
+            Ok(length) => found.add(number, &String::from_utf8_lossy(&link[..length]), || {
+                // A link's own mode is that in which the file was opened.
+                let link = rustix::fs::statat(&directory, entry.file_name(), AtFlags::SYMLINK_NOFOLLOW);
+                link.is_ok_and(|link| Mode::from_raw_mode(link.st_mode).contains(Mode::WUSR))
+            }),
             // Root without CAP_SYS_PTRACE can list the directory and not follow it.
             Err(rustix::io::Errno::ACCESS | rustix::io::Errno::PERM) => return None,
             Err(_) => {}
@@ -159,7 +169,18 @@ pub fn descriptors(pid: Pid) -> Option<Descriptors> {
 }
 
 impl Descriptors {
-    fn add(&mut self, number: i32, link: &str) {
+    /// Whether a pipe runs between the two. Both holding the same end is mere inheritance.
+    pub fn is_piped_to(&self, other: &Self) -> bool {
+        let meets = |(pipe, ours): (&u64, &Ends)| {
+            other
+                .pipes
+                .get(pipe)
+                .is_some_and(|theirs| (ours.read && theirs.write) || (ours.write && theirs.read))
+        };
+        self.pipes.iter().any(meets)
+    }
+
+    fn add(&mut self, number: i32, link: &str, is_for_writing: impl Fn() -> bool) {
         let link = link.strip_suffix(" (deleted)").unwrap_or(link);
         let pipe = link.strip_prefix("pipe:[").and_then(|rest| rest.strip_suffix(']')?.parse().ok());
         if let Some(minor) = link.strip_prefix("/dev/nvidia").and_then(|minor| minor.parse().ok()) {
@@ -169,7 +190,8 @@ impl Descriptors {
         } else if link.strip_prefix("/memfd:") == Some(layout::NAME) {
             self.channels.push(number);
         } else if let Some(inode) = pipe.filter(|_| number > 2) {
-            *self.pipes.entry(inode).or_default() += 1;
+            let ends = self.pipes.entry(inode).or_default();
+            *if is_for_writing() { &mut ends.write } else { &mut ends.read } = true;
         }
     }
 }
@@ -237,7 +259,10 @@ mod tests {
         let mut found = Descriptors::default();
         let links =
             ["pipe:[5]", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia3", "pipe:[6]", "/tmp/dev/nvidia1"];
-        (0..).zip(links).for_each(|(number, link)| found.add(number, link));
-        assert_eq!((found.devices, found.pipes), (vec![(3, 3)], [(6, 1)].into()));
+        (0..).zip(links).for_each(|(number, link)| found.add(number, link, || true));
+        assert_eq!(
+            (found.devices, found.pipes),
+            (vec![(3, 3)], [(6, Ends { read: false, write: true })].into())
+        );
     }
 }

@@ -8,21 +8,44 @@ use crate::model::Model;
 use crate::model::role::{self, Helper};
 use crate::sample::{Process, Sample};
 
-/// What a helper has lost, as a clause: "whose ... has exited".
-pub fn loss(model: &Model, process: &Process, helper: Helper) -> Option<&'static str> {
-    let parent = model.sample.parent_of(process)?;
+/// What a helper has lost.
+#[derive(Clone, Copy, Debug)]
+pub struct Loss {
+    /// Completes "whose ... has exited".
+    pub noun: &'static str,
+    pub is_proven: bool,
+}
+
+pub fn loss(model: &Model, process: &Process, helper: Helper) -> Option<Loss> {
+    let sample = &model.sample;
+    let parent = sample.parent_of(process)?;
     let was_seen_to_change = model.past(process.pid).lost_parent.is_some();
-    match helper {
-        Helper::Worker => (was_seen_to_change || worker_is_adopted(process, parent)).then_some("parent"),
+    let has_plain_adopter = role::is_adopter(parent) && !role::is_python(parent);
+    let (noun, is_lost, is_proven) = match helper {
+        Helper::Worker if was_seen_to_change || worker_is_adopted(process, parent) => ("parent", true, true),
+        // A fork server, or a worker with workers of its own, outlives the job along with them.
+        Helper::Worker => {
+            let helpers =
+                sample.ancestors_of(process).take_while(|above| role::helper(above) == Some(Helper::Worker));
+            let mut adopted = helpers.filter(|&above| {
+                sample.parent_of(above).is_some_and(|parent| worker_is_adopted(above, parent))
+            });
+            ("job", adopted.next().is_some(), true)
+        }
+        Helper::Fork => ("parent", worker_is_adopted(process, parent), false),
         Helper::RayWorker => {
-            let has_raylet = model.sample.ancestors_of(process).any(|ancestor| &*ancestor.name == "raylet");
-            (!has_raylet && !role::is_python(parent) && role::is_adopter(parent)).then_some("raylet")
+            let has_raylet = sample.ancestors_of(process).any(|ancestor| &*ancestor.name == "raylet");
+            ("raylet", has_plain_adopter && !has_raylet, true)
         }
-        Helper::Rank => rank_is_adopted(&model.sample, process).then_some("launcher"),
-        Helper::Kernel => {
-            (was_seen_to_change || (role::is_adopter(parent) && !role::is_python(parent))).then_some("server")
+        // Any other parent may be a subreaper, or a supervisor that sets torchrun's variables itself.
+        Helper::Rank => {
+            let (outermost, parent) = rank_and_parent(sample, process)?;
+            let is_proven = role::is_adopter(parent) || model.past(outermost.pid).lost_parent.is_some();
+            ("launcher", rank_is_adopted(sample, process), is_proven)
         }
-    }
+        Helper::Kernel => ("server", was_seen_to_change || has_plain_adopter, false),
+    };
+    is_lost.then_some(Loss { noun, is_proven })
 }
 
 fn worker_is_adopted(worker: &Process, parent: &Process) -> bool {

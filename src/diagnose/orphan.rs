@@ -55,26 +55,41 @@ fn unseen_holders(model: &Model) -> Vec<Finding> {
     dead.into_iter().map(describe).collect()
 }
 
+/// What the helpers in one finding have in common.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Kin {
+    uid: u32,
+    helper: Option<Helper>,
+    clause: String,
+    job: String,
+    is_proven: bool,
+}
+
 /// Helpers with a context of their own, whose parent, launcher or Slurm job is gone.
 fn helpers(model: &Model) -> Vec<Finding> {
     let mut groups: BTreeMap<_, Vec<&Row>> = BTreeMap::new();
     for (row, process) in jobs(model) {
         let helper = role::helper(process);
         let lost = helper.and_then(|helper| lineage::loss(model, process, helper));
-        let (clause, job) = match (lineage::ended_slurm_job(&model.sample, process), lost) {
-            (Some(job), _) => (format!("whose Slurm job {job} has ended"), String::new()),
+        let (clause, job, is_proven) = match (lineage::ended_slurm_job(&model.sample, process), lost) {
+            (Some(job), _) => (
+                format!("whose Slurm job {job} has ended"),
+                String::new(),
+                !matches!(helper, None | Some(Helper::Kernel | Helper::Fork)),
+            ),
             (None, Some(lost)) => {
                 // Ranks each have a process group, and share a run.
                 let run = process.variable("TORCHELASTIC_RUN_ID").filter(|_| helper == Some(Helper::Rank));
                 let job = run.map_or(process.group.to_string(), |run| format!("{run} {}", process.title()));
-                (format!("whose {lost} has exited"), job)
+                let has = if lost.is_proven { "has" } else { "seems to have" };
+                (format!("whose {} {has} exited", lost.noun), job, lost.is_proven)
             }
             (None, None) => continue,
         };
-        groups.entry((process.uid, helper, clause, job)).or_default().push(row);
+        groups.entry(Kin { uid: process.uid, helper, clause, job, is_proven }).or_default().push(row);
     }
 
-    let describe = |((_, helper, clause, _), rows): ((u32, Option<Helper>, String, String), Vec<&Row>)| {
+    let describe = |(Kin { helper, clause, is_proven, .. }, rows): (Kin, Vec<&Row>)| {
         let severity = if helper == Some(Helper::Kernel) { Severity::Note } else { Severity::Problem };
         let mut finding = Finding::about(Kind::Orphan, severity, model, &rows);
         let who = count(finding.pids.len(), helper.map_or("process", Helper::noun));
@@ -83,11 +98,7 @@ fn helpers(model: &Model) -> Vec<Finding> {
         // Where the driver cannot say who is computing, a busy GPU may be their doing.
         let is_quiet =
             |row: &&Row| row.sm.is_some() || model.gpu(row.gpu).is_some_and(|gpu| gpu.utilization == Some(0));
-        conclude(
-            model,
-            finding,
-            helper.is_some_and(|helper| helper != Helper::Kernel) && rows.iter().all(is_quiet),
-        )
+        conclude(model, finding, is_proven && rows.iter().all(is_quiet))
     };
     groups.into_iter().map(describe).collect()
 }

@@ -49,11 +49,14 @@ pub fn find(model: &Model) -> Vec<Finding> {
 /// If the row looks like a stray: why, and the GPUs that its process does work on.
 fn judge(model: &Model, row: &Row) -> Option<(Cause, Vec<u32>)> {
     let used = row.used.filter(|_| row.sm.unwrap_or(0) == 0)?;
+    // Where the driver cannot say who computes, another library's work could hide in a large other.
+    let is_quiet = row.sm.is_some() || model.gpu(row.gpu)?.utilization == Some(0);
+    let largest_other = if is_quiet { LARGEST_OTHER } else { LARGEST_CONTEXT };
     let elsewhere = || model.rows_of(row.pid).filter(|other| other.gpu != row.gpu);
     let dwarfs_it =
         |other: &Row| other.used.is_some_and(|size| size > LARGEST_CONTEXT && size >= used + used);
     let (cause, works_on): (_, Vec<u32>) = match row.split() {
-        Some(split) if split.live == Bytes::ZERO && row.other()? <= LARGEST_OTHER => {
+        Some(split) if split.live == Bytes::ZERO && row.other()? <= largest_other => {
             let has_tensors = |other: &&Row| other.split().is_some_and(|split| split.live > Bytes::ZERO);
             let cause = if split.peak_held + split.peak_live + split.cached == Bytes::ZERO {
                 Cause::Untouched
@@ -98,7 +101,7 @@ fn describe(model: &Model, cause: Cause, mut strays: Vec<Stray>) -> Option<Findi
         [pid] => format!("{pid} works on {works_on} but holds"),
         pids => format!("{} ({}) work on {works_on} but hold", count(number, "process"), list(pids)),
     };
-    let contexts = agree(number, "an idle context", "idle contexts");
+    let contexts = agree(number, "a bare context", "bare contexts");
     let proof = match cause {
         Cause::Untouched => "where no tensor was ever allocated",
         Cause::Loaded => "where tensors were allocated and none is live",

@@ -196,3 +196,34 @@ fn sharding_starting_and_small_jobs_are_not_strays() {
         .with(|loading| loading.age_ms = 30_000);
     assert_eq!(strays(&scene), []);
 }
+
+#[test]
+fn a_rank_under_an_unknown_living_parent_is_never_certain() {
+    let mut scene = Scene::new(1);
+    scene.process(90, 50, "python supervise.py").with(|parent| parent.libraries = Some(Libraries::default()));
+    scene
+        .process(100, 90, "python train.py")
+        .leads_session()
+        .variable("TORCHELASTIC_RUN_ID", "x")
+        .uses(0, 9_000);
+    assert_eq!(orphans(&scene), [(vec![100], 9_000, false)]);
+}
+
+#[test]
+fn a_thread_that_reuses_a_dead_pid_is_not_charged_with_its_memory() {
+    let mut scene = with_dead_family();
+    scene.process(60, 50, "python small.py").uses(0, 526);
+    scene.0.threads.insert(100, 60);
+    assert_eq!(orphans(&scene), [(vec![101, 102], 4_706, true)]);
+}
+
+#[test]
+fn stale_counters_prove_no_stray() {
+    let mut scene = Scene::new(2);
+    scene
+        .process(100, 50, "python train.py")
+        .pool(0, [0, 0, 0])
+        .pool(1, [9_000, 0, 0])
+        .with(|job| job.channels[0].age_ms = 9_000);
+    assert_eq!((strays(&scene), scene.look().model.rows[0].other()), (vec![], None));
+}

@@ -31,6 +31,8 @@ fn of_split(split: &Split, other: Bytes) -> String {
         (size, true) => size.to_string(),
         (size, false) => format!("up to {size}"),
     };
+    let has_agent = split.pools.iter().any(|pool| pool.backend.starts_with("pytorch"));
+    let holders = if has_agent { "; press w to see what holds it" } else { "" };
     if other > live + cached && cached < TRIFLE.max(Bytes(other.0 / 4)) {
         format!("{other} is other: the CUDA context and libraries, which only exit frees. {live} is live.")
     } else if cached > live && releasable >= TRIFLE {
@@ -40,6 +42,6 @@ fn of_split(split: &Split, other: Bytes) -> String {
             "{cached} is cache, stuck beside live blocks or in graph pools: emptying it would return {gain}."
         )
     } else {
-        format!("{live} is live: emptying the cache would return {gain}.")
+        format!("{live} is live: emptying the cache would return {gain}{holders}.")
     }
 }

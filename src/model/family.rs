@@ -45,6 +45,19 @@ struct Brood<'a> {
     links: BTreeMap<Pid, Link>,
 }
 
+impl Brood<'_> {
+    /// A living parent with their memory layout most likely forked them, although it holds no GPU.
+    /// It may yet be a subreaper that forked their creator, so direct evidence still counts.
+    fn doubt_if_parented(mut self, sample: &Sample) -> Self {
+        let eldest = self.members[0];
+        let parent = sample.parent_of(eldest).filter(|parent| !parent.has_ended());
+        if parent.is_some_and(|parent| parent.image.is_some() && parent.image == eldest.image) {
+            self.links.retain(|_, link| *link >= Link::Group);
+        }
+        self
+    }
+}
+
 pub fn find(sample: &Sample, rows: &[Row], watch: &Watch) -> Vec<Family> {
     let minor = |row: &Row| {
         sample.gpus.iter().find(|gpu| gpu.index == row.gpu && gpu.error.is_none()).map(|gpu| gpu.minor)
@@ -59,7 +72,9 @@ pub fn find(sample: &Sample, rows: &[Row], watch: &Watch) -> Vec<Family> {
         return Vec::new();
     }
     let mut broods: Vec<Brood> = (parentless_forks(sample, rows).into_iter())
-        .map(|members| Brood { links: links(sample, &members, &dead, watch), members })
+        .map(|members| {
+            Brood { links: links(sample, &members, &dead, watch), members }.doubt_if_parented(sample)
+        })
         .collect();
     let possible: Vec<_> = broods.iter().map(|brood| brood.links.clone()).collect();
     keep_best_links(&mut broods);
@@ -76,7 +91,16 @@ pub fn find(sample: &Sample, rows: &[Row], watch: &Watch) -> Vec<Family> {
             }
         }
     }
-    merge(broods)
+    let mut families = merge(broods);
+    for family in families.iter_mut().filter(|family| family.link == Link::Plausible) {
+        // More origins than dead PIDs means that one of them is a bystander.
+        let images: BTreeSet<_> =
+            family.members.iter().map(|pid| sample.processes.get(pid).map(|fork| fork.image)).collect();
+        if images.len() > family.dead.len() {
+            family.link = Link::Possible;
+        }
+    }
+    families
 }
 
 /// Unlisted forks that hold a GPU which no living process gave them, grouped by common origin.
@@ -138,7 +162,7 @@ fn links(
     // CUDA opens every visible GPU, and one with a context about three times as often.
     let most = files.devices.values().copied().max().unwrap_or(0);
     let had_context = |minor: &Option<u32>| {
-        minor.is_none_or(|minor| files.devices.get(&minor).is_some_and(|&n| 2 * n > most))
+        minor.is_none_or(|minor| files.devices.get(&minor).is_some_and(|&n| n > most / 2))
     };
     let is_worker = role::helper(eldest) == Some(Helper::Worker);
 

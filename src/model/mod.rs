@@ -179,7 +179,9 @@ impl Row {
     }
 
     pub fn other(&self) -> Option<Bytes> {
-        Some(self.used? - self.split()?.held()).filter(|_| !self.disagrees())
+        // The driver's figure is fresh, and whatever the job did since its own would land here.
+        let split = self.split().filter(|split| split.stale_ms.is_none() && !self.disagrees())?;
+        Some(self.used? - split.held())
     }
 
     /// Nothing is promised while the job and the driver disagree.
@@ -195,6 +197,10 @@ impl Row {
     pub fn why_unknown(&self) -> Option<String> {
         match &self.split {
             Err(unknown) => Some(unknown.to_string()),
+            Ok(Split { stale_ms: Some(ms), .. }) => Some(format!(
+                "it has not reported for {}, being stopped or in one long C call; look again when it runs",
+                crate::units::span(*ms)
+            )),
             Ok(_) if self.disagrees() => {
                 self.disagreement().or(Some("its memory changed between two readings; look again".into()))
             }
@@ -222,7 +228,7 @@ impl Row {
 fn merge_threads(sample: &Sample, gpu: &Gpu) -> Vec<Listing> {
     let mut merged: BTreeMap<(Pid, Option<Text>), Listing> = BTreeMap::new();
     for listing in gpu.listings() {
-        let pid = sample.threads.get(&listing.pid).copied().unwrap_or(listing.pid);
+        let pid = presence::process_of_thread(sample, gpu, listing.pid).unwrap_or(listing.pid);
         (merged.entry((pid, listing.mig_uuid.clone())))
             .and_modify(|first| first.used = first.used.zip(listing.used).map(|(a, b)| a + b))
             .or_insert(Listing { pid, ..listing.clone() });

@@ -3,8 +3,8 @@
 use super::split;
 use crate::sample::{Gpu, Pid, Sample};
 
-/// From this release on, the driver lists processes by their PIDs in the caller's namespace.
-const TRANSLATING_DRIVER: u32 = 580;
+/// From this release on, the driver lists processes, never threads, by their PIDs in the caller's namespace.
+const MODERN_DRIVER: u32 = 580;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Presence {
@@ -27,15 +27,27 @@ impl Presence {
     }
 }
 
-/// Whether the driver's PIDs can be taken to be PIDs of the monitor's namespace.
-pub fn driver_translates(sample: &Sample) -> bool {
+fn is_modern(sample: &Sample) -> bool {
     let release =
         sample.host.driver.as_ref().and_then(|version| version.split('.').next()?.parse::<u32>().ok());
+    release >= Some(MODERN_DRIVER)
+}
+
+/// The process that a listed thread stands for, unless the thread only reuses a dead process's PID.
+pub fn process_of_thread(sample: &Sample, gpu: &Gpu, id: Pid) -> Option<Pid> {
+    let process = sample.processes.get(sample.threads.get(&id)?)?;
+    let is_listed_itself =
+        is_modern(sample) && gpu.listings().iter().any(|listing| listing.pid == process.pid);
+    (process.holds(gpu.minor) != Some(false) && !is_listed_itself).then_some(process.pid)
+}
+
+/// Whether the driver's PIDs can be taken to be PIDs of the monitor's namespace.
+pub fn driver_translates(sample: &Sample) -> bool {
     let is_borne_out = |gpu: &Gpu| {
         let mut listed = gpu.listings().iter().filter_map(|listing| sample.processes.get(&listing.pid));
         listed.any(|process| process.holds(gpu.minor) == Some(true))
     };
-    !sample.host.in_namespace || release >= Some(TRANSLATING_DRIVER) || sample.gpus.iter().any(is_borne_out)
+    !sample.host.in_namespace || is_modern(sample) || sample.gpus.iter().any(is_borne_out)
 }
 
 pub fn of(sample: &Sample, gpu: &Gpu, pid: Pid, translates: bool) -> Presence {

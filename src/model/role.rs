@@ -55,6 +55,8 @@ const ADOPTERS: [&str; 9] = [
 pub enum Helper {
     /// Started by a Python parent, usually through `multiprocessing`.
     Worker,
+    /// A fork with a pipe to someone, as `multiprocessing` makes. A daemon may look the same.
+    Fork,
     RayWorker,
     /// Started by `torchrun`.
     Rank,
@@ -65,7 +67,7 @@ pub enum Helper {
 impl Helper {
     pub fn noun(self) -> &'static str {
         match self {
-            Self::Worker | Self::RayWorker => "worker",
+            Self::Worker | Self::Fork | Self::RayWorker => "worker",
             Self::Rank => "rank",
             Self::Kernel => "notebook kernel",
         }
@@ -86,6 +88,8 @@ pub fn helper(process: &Process) -> Option<Helper> {
         Some(Helper::Rank)
     } else if process.title().contains("-m ipykernel") {
         Some(Helper::Kernel)
+    } else if process.forked && process.files.as_ref().is_some_and(|files| files.outside_pipe) {
+        Some(Helper::Fork)
     } else {
         None
     }

@@ -96,7 +96,7 @@ impl Split {
             self.live = self.live + pool.live;
             self.cached = self.cached + pool.cached;
             self.releasable = self.releasable + pool.releasable.min(pool.cached);
-            self.releasable_exact &= pool.releasable_exact;
+            self.releasable_exact &= pool.releasable_exact && channel.age_ms < STALE_MS;
             self.peak_live = self.peak_live + pool.peak_live;
             self.peak_held = self.peak_held + pool.peak_held;
             self.stale_ms = self.stale_ms.max(Some(channel.age_ms).filter(|&age| age >= STALE_MS));

@@ -3,5 +3,6 @@
 pub mod bar;
 pub mod columns;
 pub mod gpu;
+pub mod holders;
 pub mod json;
 pub mod table;

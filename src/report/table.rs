@@ -9,7 +9,7 @@ use super::{bar, gpu};
 use crate::diagnose::{Finding, Look, Severity};
 use crate::model::Model;
 use crate::sample::{Gpu, Pid};
-use crate::text::list;
+use crate::text::{count, list};
 
 const BAR_WIDTH: usize = 24;
 
@@ -42,6 +42,23 @@ pub fn render(look: &Look, width: usize) -> String {
         }
     }
     lines.iter().flat_map(|line| [line.trim_end(), "\n"]).collect()
+}
+
+/// The findings alone, what could not be examined, and a tally.
+pub fn diagnosis(look: &Look) -> String {
+    let problems = look.findings.iter().filter(|finding| finding.severity == Severity::Problem).count();
+    let tally = match (problems, look.findings.len() - problems) {
+        (0, 0) => "No problems found".into(),
+        (problems, notes) => format!("{} and {}", count(problems, "problem"), count(notes, "note")),
+    };
+    let tally = format!("{tally} on {}.", count(look.model.sample.gpus.len(), "GPU"));
+    look.findings
+        .iter()
+        .map(finding)
+        .chain(unknowns(&look.model))
+        .chain([tally])
+        .map(|line| line + "\n")
+        .collect()
 }
 
 pub fn finding(finding: &Finding) -> String {

@@ -2,13 +2,16 @@
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
-use KeyCode::{Char, Down, End, F, Home, PageDown, PageUp, Up};
+use KeyCode::{Char, Down, End, Enter, Esc, F, Home, PageDown, PageUp, Up};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
     Move(isize),
     Empty,
     Kill,
+    Holders,
+    Details,
+    Back,
     Pause,
     Seek(isize),
     Help,
@@ -35,7 +38,7 @@ const fn hinted(hint: &'static str, binding: Binding) -> Binding {
 }
 
 pub const BINDINGS: &[Binding] = {
-    use Command::{Empty, Help, Kill, Move, Pause, Quit, Seek};
+    use Command::{Back, Details, Empty, Help, Holders, Kill, Move, Pause, Quit, Seek};
     &[
         bind(
             "↑ ↓ j k",
@@ -49,6 +52,12 @@ pub const BINDINGS: &[Binding] = {
             bind("E", "empty its cache, after showing what would come back", &[(Char('E'), Empty)]),
         ),
         hinted("kill", bind("K", "end it, or an orphan's whole family, after asking", &[(Char('K'), Kill)])),
+        hinted("holders", bind("w", "name what keeps its live memory alive", &[(Char('w'), Holders)])),
+        hinted(
+            "details",
+            bind("Enter", "its verdict, its split over time and its peaks", &[(Enter, Details)]),
+        ),
+        hinted("back", bind("Esc", "go back", &[(Esc, Back)])),
         hinted("pause", bind("p", "pause, resume", &[(Char('p'), Pause)])),
         hinted(
             "seek",

@@ -30,7 +30,7 @@ pub struct Settings {
     /// `None` is a second when live, and the recorded pace in a replay.
     pub interval: Option<Duration>,
     pub readonly: bool,
-    pub job_patience: Duration,
+    pub job_patience: Option<Duration>,
 }
 
 /// What there is to say once the terminal has been restored.

@@ -1,11 +1,13 @@
 //! Everything that the screen shows. Only `update` changes it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Ending;
 use super::theme::Theme;
 use super::trends::Trends;
 use super::work::Task;
+use crate::action::holders::Report;
 use crate::diagnose::Look;
 use crate::model::Row;
 use crate::sample::Pid;
@@ -23,6 +25,7 @@ pub struct State {
     pub cursor: usize,
     /// Until the cursor has been moved it stays at the top, whichever row comes first.
     pub has_chosen: bool,
+    pub page: Page,
     pub mode: Mode,
     pub playback: Playback,
     /// The number of the last task that was started.
@@ -44,6 +47,14 @@ pub enum Playback {
     Ended,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Page {
+    Overview,
+    /// Of the selected row.
+    Details,
+}
+
+/// What has the keyboard.
 #[derive(Clone, Debug)]
 pub enum Mode {
     Table,
@@ -56,6 +67,16 @@ pub enum Mode {
         can_leave: bool,
     },
     Dialog(Box<Dialog>),
+    Holders(Box<Holders>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Holders {
+    pub look: Arc<Look>,
+    pub pid: Pid,
+    pub report: Report,
+    pub cursor: usize,
+    pub expanded: BTreeSet<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -93,6 +114,7 @@ impl State {
             order: Vec::new(),
             cursor: 0,
             has_chosen: false,
+            page: Page::Overview,
             mode: Mode::Table,
             playback: Playback::Running,
             ticket: 0,
@@ -114,6 +136,9 @@ impl State {
         self.order = (0..look.model.rows.len()).collect();
         self.look = Some(look);
         let followed = self.rows().position(|row| Some(key(row)) == selected);
+        if followed.is_none() {
+            self.page = Page::Overview;
+        }
         self.cursor = followed.unwrap_or(self.cursor.min(self.order.len().saturating_sub(1)));
     }
 }

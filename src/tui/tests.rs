@@ -6,7 +6,7 @@ use crossterm::event::{Event as Input, KeyCode, KeyEvent};
 use ratatui::prelude::*;
 use unicode_width::UnicodeWidthStr;
 
-use super::state::{Access, Dialog, State, Tone};
+use super::state::{Access, Dialog, Mode, State, Tone};
 use super::theme::Theme;
 use super::update::{Effect, Event, update};
 use super::work::Task;
@@ -48,7 +48,10 @@ fn press(state: &mut State, code: KeyCode) -> Option<Effect> {
 }
 
 fn typed(state: &mut State, keys: &str) -> Option<Effect> {
-    keys.chars().map(|key| press(state, KeyCode::Char(key))).last().flatten()
+    keys.chars()
+        .map(|key| press(state, if key == '\n' { KeyCode::Enter } else { KeyCode::Char(key) }))
+        .last()
+        .flatten()
 }
 
 fn frame(state: &State, width: u16, height: u16) -> String {
@@ -70,7 +73,10 @@ fn ask(state: &mut State) {
     let question =
         Dialog::notice("Kill", Tone::Bad, vec!["End 2 processes? 4.6 GiB should come back.".into()]);
     let listing = vec!["   3307  user1  python train.py".into(), "   3308  user1  python train.py".into()];
-    update(state, Event::Finished(ticket, Dialog { listing, on_yes: Some(task), ..question }));
+    update(
+        state,
+        Event::Finished(ticket, Mode::Dialog(Box::new(Dialog { listing, on_yes: Some(task), ..question }))),
+    );
 }
 
 #[test]
@@ -91,6 +97,14 @@ fn a_question() {
 }
 
 #[test]
+fn details() {
+    let mut state = showing(&busy_machine());
+    typed(&mut state, "j");
+    press(&mut state, KeyCode::Enter);
+    insta::assert_snapshot!(frame(&state, 100, 24));
+}
+
+#[test]
 fn help() {
     let mut state = showing(&busy_machine());
     typed(&mut state, "?");
@@ -100,7 +114,7 @@ fn help() {
 #[test]
 fn no_size_panics() {
     for scene in [busy_machine(), one_job_each(0), one_job_each(1), one_job_each(8), one_job_each(16)] {
-        for keys in ["", "?", "E"] {
+        for keys in ["", "?", "E", "\n"] {
             let mut state = showing(&scene);
             typed(&mut state, keys);
             for width in [0, 1, 2, 7, 13, 40, 200] {

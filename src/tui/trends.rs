@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use crate::model::{Model, Stack};
+use crate::sample::Pid;
 
 /// How many samples are kept.
 pub const LENGTH: usize = 300;
@@ -21,11 +22,14 @@ pub type Series = VecDeque<Point>;
 #[derive(Debug, Default)]
 pub struct Trends {
     pub gpus: BTreeMap<u32, Series>,
+    /// By PID and GPU.
+    pub rows: BTreeMap<(Pid, u32), Series>,
 }
 
 impl Trends {
     pub fn note(&mut self, model: &Model) {
         self.gpus.retain(|&index, _| model.gpu(index).is_some());
+        let mut before = std::mem::take(&mut self.rows);
         for gpu in &model.sample.gpus {
             let is_fresh = gpu.error.is_none();
             let point = Point {
@@ -34,6 +38,12 @@ impl Trends {
                 utilization: gpu.utilization.filter(|_| is_fresh),
             };
             push(self.gpus.entry(gpu.index).or_default(), point);
+            for row in model.rows_on(gpu.index) {
+                let mut series = before.remove(&(row.pid, row.gpu)).unwrap_or_default();
+                let stack = is_fresh.then(|| Stack::of([row]).filled_to(row.used.unwrap_or_default()));
+                push(&mut series, Point { stack, utilization: row.sm, ..point });
+                self.rows.insert((row.pid, row.gpu), series);
+            }
         }
     }
 }

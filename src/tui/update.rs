@@ -7,7 +7,7 @@ use crossterm::event::{Event as Input, KeyCode, KeyEvent, KeyEventKind};
 use super::Ending;
 use super::feed::Control;
 use super::keys::{self, Command};
-use super::state::{Access, Dialog, Mode, Playback, State, Tone};
+use super::state::{Access, Dialog, Mode, Page, Playback, State, Tone};
 use super::trends::Trends;
 use super::work::Task;
 use crate::collect::NoDriver;
@@ -20,7 +20,7 @@ pub enum Event {
     Input(Input),
     Look(Arc<Look>),
     /// The task with this ticket has something to show.
-    Finished(u64, Dialog),
+    Finished(u64, Mode),
     /// The looks that follow start earlier in the recording.
     Rewound,
     RecordingEnded(Option<Fault>),
@@ -49,9 +49,9 @@ pub fn update(state: &mut State, event: Event) -> Option<Effect> {
                 state.show(look);
             }
         }
-        Event::Finished(ticket, dialog) => {
+        Event::Finished(ticket, mode) => {
             if ticket == state.ticket && matches!(state.mode, Mode::Busy { .. }) {
-                state.mode = Mode::Dialog(Box::new(dialog));
+                state.mode = mode;
                 return Some(Effect::Steer(Control::Refresh));
             }
         }
@@ -97,6 +97,19 @@ fn press(state: &mut State, key: KeyEvent) -> Option<Effect> {
         }
         (Mode::Busy { can_leave, .. }, _)
             if !*can_leave || !matches!(code, KeyCode::Esc | KeyCode::Char('q' | 'n')) => {}
+        (Mode::Holders(page), Some(Command::Move(by))) => {
+            page.cursor =
+                page.cursor.saturating_add_signed(by).min(page.report.holders.len().saturating_sub(1));
+        }
+        (Mode::Holders(page), _) if matches!(code, KeyCode::Enter | KeyCode::Char(' ')) => {
+            if !page.expanded.remove(&page.cursor) {
+                page.expanded.insert(page.cursor);
+            }
+        }
+        (Mode::Holders(page), _) if code == KeyCode::Char('g') => {
+            let task = Task::Holders { look: Arc::clone(&page.look), pid: page.pid, garbage: true };
+            return Some(start(state, task));
+        }
         (Mode::Dialog(dialog), Some(Command::Move(by))) if dialog.listing.len() > 1 => {
             dialog.scroll = dialog.scroll.saturating_add_signed(by).min(dialog.listing.len() - 1);
         }
@@ -121,7 +134,11 @@ fn obey(state: &mut State, command: Command) -> Option<Effect> {
             state.cursor = state.cursor.saturating_add_signed(by).min(state.order.len().saturating_sub(1));
             state.has_chosen = true;
         }
-        Command::Empty | Command::Kill => return propose(state, command),
+        Command::Empty | Command::Kill | Command::Holders => return propose(state, command),
+        Command::Details if state.page == Page::Overview && state.selected().is_some() => {
+            (state.page, state.has_chosen) = (Page::Details, true);
+        }
+        Command::Details | Command::Back => state.page = Page::Overview,
         Command::Pause if state.playback != Playback::Ended => {
             let pauses = state.playback == Playback::Running;
             state.playback = if pauses { Playback::Paused } else { Playback::Running };
@@ -141,6 +158,7 @@ fn obey(state: &mut State, command: Command) -> Option<Effect> {
 fn propose(state: &mut State, command: Command) -> Option<Effect> {
     let refusal = match state.access {
         Access::Full => None,
+        Access::ReadOnly if command == Command::Holders => None,
         Access::ReadOnly => Some("Actions are off, because vramscope was started with --readonly."),
         Access::Recording { .. } => {
             Some("This is a recording, so it has no actions. Its processes are not on this machine.")
@@ -153,6 +171,7 @@ fn propose(state: &mut State, command: Command) -> Option<Effect> {
     let (look, row) = (Arc::clone(state.look.as_ref()?), state.selected()?);
     let task = match command {
         Command::Kill => Task::PlanKill(Arc::clone(&look), victims(&look, row)),
+        Command::Holders => Task::Holders { look, pid: row.pid, garbage: false },
         _ => Task::Predict(look, vec![row.pid]),
     };
     Some(start(state, task))
@@ -169,6 +188,7 @@ fn start(state: &mut State, task: Task) -> Effect {
     let (doing, can_leave) = match task {
         Task::Predict(..) => ("Asking the job what it would return", true),
         Task::PlanKill(..) => ("Checking who holds the memory", true),
+        Task::Holders { .. } => ("Asking the job what holds its memory", true),
         Task::Empty(..) => ("Emptying the cache", false),
         Task::Kill(_) => ("Waiting for the memory to come back", false),
     };

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use super::Settings;
 use super::feed::{Control, Feed, Line};
-use super::state::{Dialog, Tone};
+use super::state::{Dialog, Holders, Mode, Tone};
 use super::update::Event;
-use crate::action::{empty, kill};
+use crate::action::plan::Plan;
+use crate::action::{empty, holders, kill};
 use crate::collect::Care;
 use crate::diagnose::Look;
 use crate::monitor::Monitor;
@@ -22,7 +23,8 @@ pub enum Task {
     Predict(Arc<Look>, Vec<Pid>),
     Empty(Arc<Look>, Vec<Pid>),
     PlanKill(Arc<Look>, Vec<Pid>),
-    Kill(Box<kill::Plan>),
+    Kill(Box<Plan>),
+    Holders { look: Arc<Look>, pid: Pid, garbage: bool },
 }
 
 pub struct Workers {
@@ -30,7 +32,7 @@ pub struct Workers {
     monitor: Arc<OnceLock<Monitor>>,
     events: SyncSender<Event>,
     controls: Sender<Control>,
-    job_patience: Duration,
+    job_patience: Option<Duration>,
 }
 
 impl Workers {
@@ -56,8 +58,20 @@ impl Workers {
     }
 }
 
-fn perform(monitor: &Monitor, task: Task, patience: Duration) -> Dialog {
-    match task {
+fn perform(monitor: &Monitor, task: Task, patience: Option<Duration>) -> Mode {
+    let dialog = match task {
+        Task::Holders { look, pid, garbage } => match holders::ask(&look, pid, garbage, patience) {
+            Ok(report) => {
+                return Mode::Holders(Box::new(Holders {
+                    look,
+                    pid,
+                    report,
+                    cursor: 0,
+                    expanded: Default::default(),
+                }));
+            }
+            Err(refusal) => Dialog::notice("Holders", Tone::Bad, vec![capitalised(refusal)]),
+        },
         Task::Predict(look, pids) => offer_to_empty(&empty::predict(&look, &pids, patience), look),
         Task::Empty(look, pids) => {
             let outcomes = empty::empty(monitor, &look, &pids, patience);
@@ -71,7 +85,8 @@ fn perform(monitor: &Monitor, task: Task, patience: Duration) -> Dialog {
             let tone = if outcome.failures.is_empty() { Tone::Good } else { Tone::Bad };
             Dialog::notice("Kill", tone, [vec![outcome.sentence()], outcome.failures].concat())
         }
-    }
+    };
+    Mode::Dialog(Box::new(dialog))
 }
 
 fn sentences(outcomes: &[empty::Outcome]) -> Vec<String> {
@@ -107,7 +122,7 @@ fn offer_to_kill(seen: &Look, now: Look, pids: &[Pid]) -> Dialog {
     let start = |look: &Look, pid: &Pid| look.model.sample.processes.get(pid).map(|process| process.start);
     let plan = match pids.iter().find(|pid| start(seen, pid) != start(&now, pid)) {
         Some(pid) => Err(format!("cannot end {pid}: it has exited already")),
-        None => kill::plan(&now, pids),
+        None => Plan::new(&now, pids),
     };
     match plan {
         Err(refusal) => Dialog::notice("Kill", Tone::Bad, vec![capitalised(refusal)]),

@@ -258,3 +258,16 @@ for turn in range(500):
         assert_eq!((ran.code, &*ran.err, ran.out), (0, "", "out\n".repeat(500)));
     });
 }
+
+#[test]
+fn the_jobs_finalisers_never_run_on_the_agents_thread() {
+    within("two-gpus", |_| {
+        let mut job = Job::attached("import gc; kept = Tensor(8 * MIB); Tensor(8 * MIB + 1); ran_on = set()");
+        job.run("class Cycle:\n  def __init__(self): self.me = self\n  def __del__(self): ran_on.add(threading.current_thread().name)");
+        for _ in 0..10 {
+            job.run("gc.collect()\nwhile gc.get_count()[0] < gc.get_threshold()[0] - 30 < 5000: Cycle()");
+            run(&format!("empty-cache {} --dry-run", job.pid)).ok();
+        }
+        assert_eq!(job.run("gc.collect(); list(ran_on)"), json!(["MainThread"]));
+    });
+}

@@ -111,3 +111,24 @@ fn on_a_terminal_it_lists_the_victims_and_asks() {
         }
     });
 }
+
+#[test]
+fn forks_that_follow_their_parent_out_are_waited_for() {
+    within("two-gpus", |_| {
+        let mut job = Job::plain(HOLDING);
+        job.run("def follow(parent=os.getpid()):\n  while os.getppid() == parent: time.sleep(1)\n  os._exit(0)\nforks(2, work=follow)");
+        assert!(run(&format!("kill {} --yes", job.pid)).ok().contains("returned 1.0 GiB"));
+    });
+}
+
+#[test]
+fn a_closed_pipe_hides_no_failure() {
+    within("two-gpus", |_| {
+        let job = Job::plain(HOLDING);
+        for command in ["empty-cache 99999 --json".into(), format!("kill {} --yes", job.pid)] {
+            let (_, closed) = std::io::pipe().unwrap();
+            assert_eq!(Ran::of(vramscope(&command).stdout(closed)).code, 1);
+        }
+        assert!(is_running(job.pid));
+    });
+}

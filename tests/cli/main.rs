@@ -8,9 +8,11 @@ mod world;
 
 mod agent;
 mod channel;
+mod clean;
 mod driver;
 mod empty_cache;
 mod findings;
+mod holders;
 mod kill;
 mod orphans;
 mod recordings;

@@ -232,3 +232,35 @@ fn a_zombie_with_live_threads_still_holds_its_memory_and_is_not_dead() {
         assert!(run(&format!("kill {} --yes", job.pid)).ok().contains("returned 526 MiB"));
     });
 }
+
+#[test]
+fn children_of_the_fork_and_forkserver_methods_are_found_too() {
+    within("two-gpus", |_| {
+        let mut parent = Job::plain("import multiprocessing");
+        let children = parent.pids(
+            "def start(method):\n  context = multiprocessing.get_context(method); ready = context.Event()\n  \
+             child = context.Process(target=hold, args=(8 * MIB, ready)); child.start(); ready.wait(); return child.pid\n\
+             start('fork'), start('forkserver')",
+        );
+        assert_no_orphans();
+        parent.kill();
+        let document = look();
+        let mut found: Vec<_> = document
+            .findings("orphan")
+            .iter()
+            .map(|finding| json!([finding["pids"], finding["certain"]]))
+            .collect();
+        found.sort_by_key(|finding| finding[0][0].as_u64());
+        assert_eq!(json!(found), json!([[[children[0]], false], [[children[1]], true]]));
+    });
+}
+
+#[test]
+fn a_living_servers_fork_that_opened_the_gpu_itself_joins_no_family() {
+    within("two-gpus", |_| {
+        let (_, workers) = dead_family(Job::plain);
+        let mut server = Job::plain("");
+        server.run("forks(1, b'python', lambda: globals().update(device=open('/dev/nvidia0')))");
+        assert_eq!(look().finding("orphan")["pids"], json!(workers));
+    });
+}

@@ -25,7 +25,7 @@ fn seven_of_eight_ranks_on_gpu_0_are_one_finding_even_without_figures() {
 }
 
 #[test]
-fn a_context_where_nothing_was_ever_allocated_points_to_set_device() {
+fn q5_a_context_where_nothing_was_ever_allocated_points_to_set_device() {
     within("two-gpus", |_| {
         let job = Job::attached("torch.cuda.set_device(0); kept = Tensor(64 * MIB, 1)");
         let finding = stray_finding();

@@ -80,3 +80,13 @@ fn another_users_dead_pid_gives_a_finding_that_advises_sudo() {
         says(&document.finding("orphan")["advice"], "sudo");
     });
 }
+
+#[test]
+#[ignore = "needs root, for a second user"]
+fn clean_leaves_another_users_orphans_alone() {
+    within("two-gpus", |world| {
+        let (_, workers) = dead_family(Job::plain);
+        let said = as_nobody(world, "clean --yes").ok();
+        assert!(said.contains("sudo") && workers.into_iter().all(is_running), "{said}");
+    });
+}

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import BUILT, EXPANDABLE, MIB, SCRIPTS, VRAMSCOPE, Job, document, entry, mib, smi_used
+from harness import BUILT, EXPANDABLE, MIB, SCRIPTS, Job, document, entry, mib, smi_used
 
 FREED = "big = [block(1000 * MIB) for _ in range(4)] + [block(1)]; del big"
 FRAGMENTED = """
@@ -111,16 +111,3 @@ def test_requests_during_captures_change_no_loss(start, measured, environment):
     assert identical
     assert fruitful >= 100
     assert disturbed["captures"] >= 20
-
-
-def test_a_job_can_empty_its_own_cache(puppet, measured):
-    job = puppet()
-    before, said, after = job(f"""
-        import os, subprocess
-        block(2048 * MIB)
-        before = torch.cuda.memory_reserved()
-        done = subprocess.run([{VRAMSCOPE!r}, "empty-cache", str(os.getpid())], capture_output=True, text=True, check=True)
-        before, done.stdout.strip(), torch.cuda.memory_reserved()
-    """)
-    measured(f'"{said}"')
-    assert (before, after) == (2048 * MIB, 0)

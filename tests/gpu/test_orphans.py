@@ -5,7 +5,7 @@ from harness import SCRIPTS, entry, findings, smi_used, wait_for
 
 
 @pytest.mark.parametrize("attached", [True, False], ids=["attached", "plain"])
-def test_leftover_workers_are_one_family_and_k_ends_them(start, request, measured, attached):
+def test_q4_leftover_workers_are_one_family_and_k_ends_them(start, request, measured, attached):
     job = start(SCRIPTS / "q4_leftover_workers.py", attached=attached)
     workers = job.read()
     job.adopt(workers)

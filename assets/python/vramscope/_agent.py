@@ -86,7 +86,10 @@ class _Agent:
         self._served = request.id
         if time.time() > request.deadline:
             return
-        self._channel.reply(request, {"working": "walking its objects" if request.ask == _channel.HOLDERS else "waiting for the GPU"})
+        self._channel.reply(
+            request,
+            {"working": "walking its objects" if request.ask == _channel.HOLDERS else "waiting for the GPU"},
+        )
         try:
             answer = self._answer(request)
             self._publish(watched=False)
@@ -113,7 +116,9 @@ class _Agent:
                 garbage = bool(request.flags & _channel.WITH_GARBAGE)
                 _gc.defer_full()
                 try:
-                    return _holders.explain(adapter.live_blocks, request.deadline, garbage, lambda: self._stopping)
+                    return _holders.explain(
+                        adapter.live_blocks, request.deadline, garbage, lambda: self._stopping
+                    )
                 finally:
                     _gc.allow_full()
         raise RefusedError("only PyTorch's tensors can be named, and the job has none")

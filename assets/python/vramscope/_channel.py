@@ -117,7 +117,10 @@ class Channel:
         return Request(number, deadline_ms / 1000, ask, flags)
 
     def reply(self, request: Request, body: Mapping[str, object]) -> None:
-        self._write(_REPLY, struct.pack("<Q", request.id) + json.dumps(body, ensure_ascii=False).encode(errors="replace"))
+        self._write(
+            _REPLY,
+            struct.pack("<Q", request.id) + json.dumps(body, ensure_ascii=False).encode(errors="replace"),
+        )
 
     def _write(self, frame: tuple[int, int], payload: bytes) -> None:
         start, end = frame

@@ -31,7 +31,9 @@ def _release(generation: int) -> None:
     young, middle, full = gc.get_threshold()
     # A job that has set a threshold of its own in the meantime keeps it.
     if (full if generation else young) == _NEVER:
-        gc.set_threshold(young if generation else _saved[_YOUNG], middle, _saved[_FULL] if generation else full)
+        gc.set_threshold(
+            young if generation else _saved[_YOUNG], middle, _saved[_FULL] if generation else full
+        )
 
 
 def pause() -> None:

@@ -25,7 +25,9 @@ _MOST_ROWS, _MOST_PATHS, _MOST_PARTS = 60, 24, 12
 _SMALLEST_PINNED = 1 << 20
 
 
-def explain(live_blocks: Callable[[], Blocks], deadline: float, garbage: bool, is_cancelled: Callable[[], bool]) -> dict[str, object]:
+def explain(
+    live_blocks: Callable[[], Blocks], deadline: float, garbage: bool, is_cancelled: Callable[[], bool]
+) -> dict[str, object]:
     started, allowed = time.monotonic(), deadline - time.time()
     gaps, names, unreachable = [], [], set()
     pacer = Pacer(started + allowed * _WALK_SHARE, is_cancelled)
@@ -56,7 +58,9 @@ def explain(live_blocks: Callable[[], Blocks], deadline: float, garbage: bool, i
     pacer.deadline = float("inf")
     with contextlib.suppress(OutOfTimeError):
         # Read last, so that whatever a running job has freed meanwhile drops out.
-        report = _Report(walk.graph, live_blocks(), pacer).of(names, unreachable if garbage and not gaps else None)
+        report = _Report(walk.graph, live_blocks(), pacer).of(
+            names, unreachable if garbage and not gaps else None
+        )
         return {**report, "partial": "; ".join(gaps) or None, "opaque_graphs": tensors.graphs_are_opaque}
     return {"error": "the job is exiting"}
 
@@ -84,7 +88,10 @@ class _Report:
         return {
             "live": max(self._blocks.live, self._bytes(named | garbage)),
             "named": self._bytes(named),
-            "holders": [self._row(sorted(group, key=order.__getitem__), addresses) for group, addresses in rows[:_MOST_ROWS]],
+            "holders": [
+                self._row(sorted(group, key=order.__getitem__), addresses)
+                for group, addresses in rows[:_MOST_ROWS]
+            ],
             "garbage": None if unreachable is None else self._bytes(garbage),
             "workspaces": self._blocks.workspaces(named | garbage),
         }
@@ -131,7 +138,9 @@ class _Report:
             reaching = [name for name in names if address in name.parts]
             nearest = next((name for name in reaching if address in name.direct), reaching[0])
             parts[nearest.parts[address]] += self._sizes[address]
-        pinned = {each for each in direct if self._sizes[each] >= max(4 * self._viewed[each], _SMALLEST_PINNED)}
+        pinned = {
+            each for each in direct if self._sizes[each] >= max(4 * self._viewed[each], _SMALLEST_PINNED)
+        }
         paths = list(dict.fromkeys(name.text() for name in names))
         return {
             "paths": paths[:_MOST_PATHS],

@@ -58,7 +58,9 @@ def find(graph: Graph, children: Children, pacer: Pacer) -> Iterator[Name]:
             named |= seen
 
 
-def _of_root(graph: Graph, children: Children, root: tuple[Owner, str, int], seen: set[int], pacer: Pacer) -> list[Name]:
+def _of_root(
+    graph: Graph, children: Children, root: tuple[Owner, str, int], seen: set[int], pacer: Pacer
+) -> list[Name]:
     owner, text, first = root
     names: dict[str, Name] = {}
     waiting = deque([(text, text, first)])
@@ -96,12 +98,16 @@ def _fill(graph: Graph, children: Children, name: Name, pacer: Pacer) -> None:
     starts = name.members
     if len(starts) == 1 and starts[0][1] not in graph.storages:
         path, node = starts[0]
-        starts = [(path + _written(label), child) for label, child in children[node] if label != GRAPH] + starts
+        starts = [
+            (path + _written(label), child) for label, child in children[node] if label != GRAPH
+        ] + starts
     name.direct = set(reach(graph, children, starts, pacer, through_graphs=False))
     name.parts = reach(graph, children, starts, pacer, through_graphs=True)
 
 
-def reach(graph: Graph, children: Children, starts: Iterable[tuple[str, int]], pacer: Pacer, through_graphs: bool) -> dict[int, str]:
+def reach(
+    graph: Graph, children: Children, starts: Iterable[tuple[str, int]], pacer: Pacer, through_graphs: bool
+) -> dict[int, str]:
     """The address of each storage behind the starting nodes, with the text of the first that reaches it."""
     found: dict[int, str] = {}
     seen: set[int] = set()
@@ -114,5 +120,7 @@ def reach(graph: Graph, children: Children, starts: Iterable[tuple[str, int]], p
                 seen.add(node)
                 if node in graph.storages:
                     found.setdefault(graph.storages[node].address, text)
-                waiting += [child for label, child in children.get(node, ()) if through_graphs or label != GRAPH]
+                waiting += [
+                    child for label, child in children.get(node, ()) if through_graphs or label != GRAPH
+                ]
     return found

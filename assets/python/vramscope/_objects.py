@@ -59,13 +59,22 @@ class Kind:
         self.bases = ancestry(cls)
         self.is_barrier = any(id(barrier) in self.bases for barrier in _BARRIERS)
         self.container = next((base for base in _CONTAINERS if id(base) in self.bases), None)
+        self.read: Any = (
+            self.container and vars(self.container)["items" if self.container is dict else "__iter__"]
+        )
         attributes = {} if self.is_barrier else class_attributes(cls)
-        self.has_plain_len = self.container is not None and attributes["__len__"] is vars(self.container)["__len__"]
+        self.has_plain_len = (
+            self.container is not None and attributes["__len__"] is vars(self.container)["__len__"]
+        )
         descriptors = (types.GetSetDescriptorType, types.MemberDescriptorType)
         found = attributes.pop("__dict__", None)
         self.dict_descriptor = found if any(type(found) is kind for kind in descriptors) else None
         self.slots = [item for item in attributes.items() if type(item[1]) is types.MemberDescriptorType]
-        self.fields = attributes["_fields"] if self.container is tuple and type(attributes.get("_fields")) is tuple else ()
+        self.fields = (
+            attributes["_fields"]
+            if self.container is tuple and type(attributes.get("_fields")) is tuple
+            else ()
+        )
 
     def instance_dict(self, instance: object) -> dict[Any, Any]:
         try:
@@ -94,7 +103,9 @@ class Reader:
         return kind
 
     def matters(self, item: object) -> bool:
-        return gc.is_tracked(item) and not self._stops_at(self.kind(type(item))) and id(item) not in self.fenced
+        return (
+            gc.is_tracked(item) and not self._stops_at(self.kind(type(item))) and id(item) not in self.fenced
+        )
 
     def _stops_at(self, kind: Kind) -> bool:
         return kind.is_barrier or (kind.cls is types.FunctionType and not self.enters_functions)
@@ -114,11 +125,17 @@ class Reader:
                 objects = list(map(fresh.__getitem__, fresh.keys() - seen - self.fenced))
                 seen.update(fresh)
             classes = list(map(id, map(type, objects)))
-            kinds = {key: self._kinds.get(key) or self.kind(type(objects[classes.index(key)])) for key in set(classes)}
+            kinds = {
+                key: self._kinds.get(key) or self.kind(type(objects[classes.index(key)]))
+                for key in set(classes)
+            }
             entered = {key: kind for key, kind in kinds.items() if not self._stops_at(kind)}
             if not entered:
                 return True
-            if any(kind.bases & self._precious or (kind.container and not kind.has_plain_len) for kind in entered.values()):
+            if any(
+                kind.bases & self._precious or (kind.container and not kind.has_plain_len)
+                for kind in entered.values()
+            ):
                 return False
             sized = {key for key, kind in entered.items() if kind.container}
             contents = sum(map(len, compress(objects, map(sized.__contains__, classes)))) if sized else 0
@@ -135,7 +152,7 @@ class Reader:
         if cls is types.FunctionType:
             return _function_edges(item)
         if id(cls) in _FRAME_OF:
-            return iter([("", getattr(item, _FRAME_OF[id(cls)]))])
+            return _generator_edges(item, getattr(item, _FRAME_OF[id(cls)]))
         return self._instance_edges(item, self.kind(cls))
 
     def _instance_edges(self, item: object, kind: Kind) -> Iterator[Edge]:
@@ -158,8 +175,7 @@ class Reader:
             yield from (("", other) for other in gc.get_referents(item) if id(other) not in known)
 
     def _contents(self, item: object, kind: Kind) -> Iterator[Edge]:
-        container: Any = kind.container
-        iterator = iter(container.items(item)) if container is dict else container.__iter__(item)
+        iterator: Iterator[Any] = iter(kind.read(item))
         start = 0
         while True:
             try:
@@ -171,12 +187,16 @@ class Reader:
                 return
             if len(chunk) > 16 and self.is_barren(chunk):
                 yield "", None
-            elif container is dict:
+            elif kind.container is dict:
                 for key, value in chunk:
                     yield "", key
                     yield _key(key), value
             else:
-                yield from zip(map(attribute, kind.fields), chunk) if len(kind.fields) == len(chunk) else enumerate(chunk, start)
+                yield from (
+                    zip(map(attribute, kind.fields), chunk)
+                    if len(kind.fields) == len(chunk)
+                    else enumerate(chunk, start)
+                )
             start += len(chunk)
 
 
@@ -199,6 +219,12 @@ def _frame_edges(frame: types.FrameType) -> Iterator[Edge]:
     yield "", frame.f_back
 
 
+def _generator_edges(generator: object, frame: types.FrameType | None) -> Iterator[Edge]:
+    named = [] if frame is None else list(_frame_edges(frame))
+    known = {id(frame), *(id(value) for _, value in named)}
+    return iter([*named, *(("", other) for other in gc.get_referents(generator) if id(other) not in known)])
+
+
 def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         yield f' → {function.__code__.co_name}() closure "{name}"', cell
@@ -206,5 +232,9 @@ def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
     yield ".__kwdefaults__", function.__kwdefaults__
     # Asking for `__dict__` would give every function one.
     for namespace in gc.get_referents(function):
-        if type(namespace) is dict and namespace is not function.__kwdefaults__ and "__name__" not in namespace:
+        if (
+            type(namespace) is dict
+            and namespace is not function.__kwdefaults__
+            and "__name__" not in namespace
+        ):
             yield from [(attribute(name), value) for name, value in list(namespace.items())]

@@ -26,7 +26,9 @@ _INERT = tuple(
         *("torch._decomp", "torch._refs", "torch._prims", "torch.onnx", "torch.masked", "torch.ao"),
     )
 )
-_METHODS = frozenset(map(id, (types.FunctionType, types.BuiltinFunctionType, property, classmethod, staticmethod)))
+_METHODS = frozenset(
+    map(id, (types.FunctionType, types.BuiltinFunctionType, property, classmethod, staticmethod))
+)
 
 
 class Owner(enum.IntEnum):
@@ -117,4 +119,8 @@ def _class_variables(name: str, cls: type, module: str) -> list[Root]:
     if type(home) is not str or home != module:
         return []
     variables = [item for item in _objects.class_items(cls) if id(type(item[1])) not in _METHODS]
-    return [(f"{name}.{attribute}", value) for attribute, value in variables if gc.is_tracked(value) and attribute[:2] != "__"]
+    return [
+        (f"{name}.{attribute}", value)
+        for attribute, value in variables
+        if gc.is_tracked(value) and attribute[:2] != "__"
+    ]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-from itertools import chain, compress, starmap, tee
+from functools import partial
+from itertools import chain, compress, starmap
+from operator import methodcaller
 from types import GetSetDescriptorType
 from typing import Any, Iterator, NamedTuple
 
@@ -79,7 +81,9 @@ class Tensors:
     def _runs_python(self, kind: Kind) -> bool:
         if id(kind) not in self._dispatching:
             usual = _objects.class_attributes(self._torch.Tensor).get("__torch_dispatch__")
-            self._dispatching[id(kind)] = _objects.class_attributes(kind.cls).get("__torch_dispatch__") is not usual
+            self._dispatching[id(kind)] = (
+                _objects.class_attributes(kind.cls).get("__torch_dispatch__") is not usual
+            )
         return self._dispatching[id(kind)]
 
     def hidden_edges(self, item: Any, kind: Kind) -> Iterator[Edge]:
@@ -121,7 +125,10 @@ class Tensors:
             attributes = _objects.class_attributes(cls)
             raw = [value for name, value in attributes.items() if name.startswith("_raw_saved_")]
             getters = [value.__get__ for value in raw if type(value) is GetSetDescriptorType]
-            self._saved_getters[id(cls)] = (cls, [attributes.get("_sequence_nr", id), attributes["next_functions"].__get__, *getters])
+            self._saved_getters[id(cls)] = (
+                cls,
+                [attributes.get("_sequence_nr", id), attributes["next_functions"].__get__, *getters],
+            )
         return self._saved_getters[id(cls)][1]
 
     def _wait_out_backward(self) -> None:
@@ -140,13 +147,23 @@ class Tensors:
             seen.add(id(classes[-1]))
             classes += type.__subclasses__(classes.pop())
 
-        def tensors() -> Iterator[Any]:
-            items, same = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-            return compress(items, map(seen.__contains__, map(id, map(type, same))))
-
-        # The list of all objects is made, filtered and dropped inside one call. Held across a
-        # switch of threads, its reference to a half-built tuple would make the job raise.
-        return [tensor for tensor in list(tensors()) if self._base._use_count(tensor) == 1]
+        # The list of all objects is made, filtered and emptied inside one call, by steps that are
+        # all the interpreter's own. Held across a switch of threads, its reference to a half-built
+        # tuple would make the job raise SystemError.
+        everything: list[Any] = []
+        tensors: list[Any] = []
+        steps = (
+            partial(everything.extend, chain.from_iterable(starmap(gc.get_objects, [()]))),
+            partial(
+                tensors.extend, compress(everything, map(seen.__contains__, map(id, map(type, everything))))
+            ),
+            everything.clear,
+        )
+        try:
+            list(map(methodcaller("__call__"), steps))
+        finally:
+            everything.clear()
+        return [tensor for tensor in tensors if self._base._use_count(tensor) == 1]
 
 
 class GraphNode(NamedTuple):

@@ -67,7 +67,7 @@ pub fn memory(
 ) {
     let peak = series.iter().filter_map(|point| Some(point.stack?.total())).max().unwrap_or_default();
     // Halved while the series would still fit, so that a small job's shape shows too.
-    let full = total.unwrap_or_default().max(peak).max(Bytes(1));
+    let full = total.unwrap_or(peak + Bytes(peak.0 / 8)).max(peak).max(Bytes(1));
     let top = (1..=4).map(|halvings| Bytes(full.0 >> halvings)).rfind(|&top| top > peak).unwrap_or(full);
     let bands = |point: &Point| {
         let parts = point.stack?.parts().into_iter().zip(theme::PARTS).zip(&bar::PARTS);
@@ -98,7 +98,8 @@ fn plot(
         .back()
         .zip(oldest)
         .map_or(0, |(newest, oldest)| newest.uptime_ms.saturating_sub(oldest.uptime_ms));
-    let aside = Line::styled(format!(" last {} ", span(covered + 500)), theme.ink(theme::MUTED));
+    let aside =
+        Line::styled(format!(" last {} ", span(covered.saturating_add(500))), theme.ink(theme::MUTED));
     let area = section(area, buffer, theme, title, aside);
 
     for (label, y) in [("0", area.bottom() - 1), (top, area.top())] {

@@ -4,7 +4,7 @@ use ratatui::prelude::*;
 
 use crate::report::gpu;
 use crate::tui::keys::{BINDINGS, Command};
-use crate::tui::state::{Access, Playback, State};
+use crate::tui::state::{Access, Page, Playback, State};
 use crate::tui::theme;
 
 pub fn header(area: Rect, buffer: &mut Buffer, state: &State) {
@@ -42,6 +42,9 @@ pub fn footer(area: Rect, buffer: &mut Buffer, state: &State, wants_legend: bool
     let is_recording = matches!(state.access, Access::Recording { .. });
     let applies = |command: Command| match command {
         Command::Empty | Command::Kill => state.access == Access::Full,
+        Command::Holders => !is_recording,
+        Command::Details => state.page == Page::Overview,
+        Command::Back => state.page != Page::Overview,
         Command::Pause | Command::Seek(_) => is_recording,
         _ => true,
     };

@@ -1,18 +1,20 @@
 //! Draws the state, one file for each panel. Views only read.
 
 mod chart;
+mod details;
 mod dialog;
 mod edges;
 mod findings;
 mod gpus;
 mod help;
+mod holders;
 mod processes;
 
 use ratatui::prelude::*;
 use ratatui::widgets::{Block, Borders, Paragraph};
 use unicode_width::UnicodeWidthStr;
 
-use super::state::{Mode, State};
+use super::state::{Mode, Page, State};
 use super::theme::{self, Theme};
 use crate::diagnose::Look;
 
@@ -28,14 +30,20 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State) {
     let [top, body, bottom] =
         Layout::vertical([Constraint::Length(1), Constraint::Fill(1), Constraint::Length(1)]).areas(page);
     edges::header(top, buffer, state);
-    let is_roomy = state.look.as_ref().is_some_and(|look| panels(body, buffer, state, look));
-    if state.look.is_none() {
-        let waiting = Paragraph::new("\nWaiting for the NVIDIA driver…").style(state.theme.ink(theme::MUTED));
-        waiting.centered().render(body, buffer);
+    let mut wants_legend = true;
+    match (&state.look, state.page, state.selected()) {
+        (Some(look), Page::Details, Some(row)) => details::draw(body, buffer, state, look, row),
+        (Some(look), ..) => wants_legend = panels(body, buffer, state, look),
+        (None, ..) => {
+            let waiting =
+                Paragraph::new("\nWaiting for the NVIDIA driver…").style(state.theme.ink(theme::MUTED));
+            waiting.centered().render(body, buffer);
+        }
     }
-    edges::footer(bottom, buffer, state, is_roomy);
+    edges::footer(bottom, buffer, state, wants_legend);
     match &state.mode {
         Mode::Table => {}
+        Mode::Holders(page) => holders::draw(body, bottom, buffer, state.theme, page),
         Mode::Help { scroll } => help::draw(area, buffer, state.theme, *scroll),
         Mode::Busy { doing, can_leave } => dialog::busy(area, buffer, state.theme, doing, *can_leave),
         Mode::Dialog(shown) => dialog::draw(area, buffer, state.theme, shown),

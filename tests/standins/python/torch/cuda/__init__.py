@@ -92,7 +92,14 @@ def _sum(device, field):
 
 
 def memory_snapshot():
-    return [dict(segment) for segment in _segments]
+    def described(segment):
+        block = {
+            "size": segment["total_size"],
+            "state": "active_allocated" if segment["allocated_size"] else "inactive",
+        }
+        return {**segment, "address": segment["address"].value, "blocks": [block]}
+
+    return [described(segment) for segment in _segments]
 
 
 def memory_stats_as_nested_dict(device):

@@ -1,0 +1,53 @@
+"""How long `holders` takes and how long it stalls a job. Needs a GPU and PyTorch: python3 benches/holders.py"""
+
+from __future__ import annotations
+
+import pathlib
+import statistics
+import sys
+import time
+
+sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[1] / "tests" / "gpu"))
+from harness import ROOT, SCRIPTS, Job, document
+
+STALL_METER = """
+import gc, threading, time, torch
+kept = torch.ones(1 << 20, device="cuda")
+class Record:
+    def __init__(self, number): self.number = number
+records, table = [Record(n) for n in range(2_500_000)], {n: [n] for n in range(2_500_000)}
+gc.collect()
+longest = 0.0
+def work():
+    global longest
+    while True:
+        started = time.perf_counter()
+        [{"step": n} for n in range(100)], kept.add_(1)
+        longest = max(longest, time.perf_counter() - started)
+kept.add_(1)
+threading.Thread(target=work, daemon=True).start()
+"""
+
+
+def timed(job: Job) -> float:
+    started = time.perf_counter()
+    report = document("holders", job.pid)
+    assert report["partial"] is None, report
+    return time.perf_counter() - started
+
+
+def main() -> None:
+    job = Job.python(SCRIPTS / "healthy.py", "resnet")
+    job.read()
+    times = [timed(job) for _ in range(7)]
+    print(f"ResNet-50, training: median {statistics.median(times):.2f} s, longest {max(times):.2f} s")
+    job.end()
+
+    job = Job.python(ROOT / "tests" / "jobs" / "puppet.py")
+    job(STALL_METER)
+    print(f"5 million objects: {timed(job):.1f} s, longest stall {job('longest') * 1000:.0f} ms")
+    job.end()
+
+
+if __name__ == "__main__":
+    main()

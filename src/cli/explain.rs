@@ -1,0 +1,34 @@
+//! The commands that explain: `doctor` and `holders`.
+
+use std::time::{Duration, Instant};
+
+use super::args::{Holders, Options};
+use super::{Done, Failure, conclude, print, print_json};
+use crate::action::holders;
+use crate::collect::Care;
+use crate::diagnose::Severity;
+use crate::report::{self, json, table};
+
+pub fn doctor(options: &Options, watch: Option<Duration>) -> Done {
+    let monitor = options.monitor()?;
+    let until = Instant::now() + watch.unwrap_or_default();
+    while Instant::now() < until {
+        monitor.look(Care::Routine);
+        std::thread::sleep(options.pace().min(until.saturating_duration_since(Instant::now())));
+    }
+    let look = monitor.settled_look();
+    let printed =
+        if options.json { print_json(&json::document(&look)) } else { print(&table::diagnosis(&look)) };
+    conclude(printed, look.findings.iter().all(|finding| finding.severity != Severity::Problem))
+}
+
+pub fn holders(options: &Options, request: &Holders) -> Done {
+    let look = options.monitor()?.look(Care::Routine);
+    let found =
+        holders::ask(&look, request.pid, request.garbage, options.timeout).map_err(Failure::Failed)?;
+    if options.json {
+        print_json(&found)
+    } else {
+        print(&report::holders::render(request.pid, &found, request.expand))
+    }
+}

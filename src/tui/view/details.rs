@@ -1,0 +1,84 @@
+//! The page on one process and GPU: its verdict, its split over time, and its peaks.
+
+use ratatui::prelude::*;
+use ratatui::widgets::Paragraph;
+
+use super::{chart, findings, gpus, section, wrap};
+use crate::diagnose::Look;
+use crate::diagnose::verdict::verdict;
+use crate::model::{Row, Stack};
+use crate::report::columns::Column;
+use crate::text::list;
+use crate::tui::state::State;
+use crate::tui::theme::{self, Theme};
+use crate::tui::trends::Series;
+use crate::units::{Bytes, span};
+
+const MOST_COMMAND_LINES: usize = 4;
+const MOST_CHART: u16 = 22;
+
+pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, row: &Row) {
+    let theme = state.theme;
+    let series = state.trends.rows.get(&(row.pid, row.gpu));
+    let stack = Stack::of([row]).filled_to(row.used.unwrap_or_default());
+    let area = section(area, buffer, theme, &format!("{} on GPU {}", row.pid, row.gpu), Line::default());
+
+    let mut above: Vec<Line> = wrap(&Column::Command.cell(look, row), area.width)
+        .into_iter()
+        .take(MOST_COMMAND_LINES)
+        .map(Line::from)
+        .collect();
+    above.extend([facts(theme, look, row), Line::default()]);
+    above.extend(wrap(&verdict(row), area.width).into_iter().map(|line| Line::from(line).bold()));
+    above.push(Line::default());
+    above.push(gpus::stacked(theme, &stack, stack.total(), area.width.into()).into());
+    above.extend([gpus::figures(theme, &stack), peaks(theme, row, series), Line::default()]);
+    let below: Vec<Line> =
+        look.findings_on(row).flat_map(|finding| findings::paragraph(theme, finding, area.width)).collect();
+
+    let spare = area.height.saturating_sub((above.len() + below.len() + 1) as u16).min(MOST_CHART);
+    let heights = [above.len() as u16, spare, 1, below.len() as u16].map(Constraint::Length);
+    let [top, middle, _, bottom] = Layout::vertical(heights).flex(layout::Flex::Start).areas(area);
+    Paragraph::new(above).render(top, buffer);
+    if let Some(series) = series {
+        chart::memory(middle, buffer, theme, "Over time", series, None);
+    }
+    Paragraph::new(below).render(bottom, buffer);
+}
+
+fn labelled(theme: Theme, pairs: impl IntoIterator<Item = (&'static str, Option<String>)>) -> Line<'static> {
+    let pair = |(label, value): (&str, Option<String>)| {
+        Some([Span::styled(format!("{label} "), theme.ink(theme::MUTED)), Span::raw(value? + "   ")])
+    };
+    pairs.into_iter().filter_map(pair).flatten().collect()
+}
+
+fn facts(theme: Theme, look: &Look, row: &Row) -> Line<'static> {
+    let process = look.model.face(row);
+    labelled(
+        theme,
+        [
+            ("user", process.map(|process| process.user_name().to_string())),
+            ("running for", process.map(|process| span(process.age_ms))),
+            ("allocator", row.split().map(|split| list(split.pools.iter().map(|pool| &pool.backend)))),
+        ],
+    )
+}
+
+fn peaks(theme: Theme, row: &Row, series: Option<&Series>) -> Line<'static> {
+    let split = row.split();
+    let seen = series.into_iter().flatten().filter_map(|point| Some(point.stack?.total())).max();
+    let total = |count: fn(&crate::sample::Pool) -> u64| {
+        split.map(|split| split.pools.iter().map(count).fold(0, u64::saturating_add).to_string())
+    };
+    labelled(
+        theme,
+        [
+            ("peak live", split.map(|split| split.peak_live.short())),
+            ("with cache", split.map(|split| split.peak_held.short())),
+            ("used, as seen", seen.filter(|_| row.used.is_some()).map(Bytes::short)),
+            ("retries", total(|pool| pool.retries)),
+            ("OOMs", total(|pool| pool.ooms)),
+        ],
+    )
+}

@@ -1,0 +1,181 @@
+//! `vramscope holders`, and its promise to leave the job as it found it.
+
+use serde_json::{Value, json};
+
+use crate::job::Job;
+use crate::terminal::Terminal;
+use crate::world::*;
+
+const CLASSES: &str = "class Box:\n  def __init__(self, **fields): vars(self).update(fields)\n\
+                       class Net(Box, torch.nn.Module): pass\nclass Adam(Box, torch.optim.Optimizer): pass\n";
+
+fn job(code: &str) -> Job {
+    Job::attached(&format!("{CLASSES}{code}"))
+}
+
+fn report(job: &Job, flags: &str) -> Value {
+    run(&format!("holders {} --json {flags}", job.pid)).json()
+}
+
+/// Each row's MiB and paths.
+fn rows(job: &Job) -> Value {
+    let report = report(job, "");
+    assert!(report["partial"].is_null(), "{report}");
+    let row = |holder: &Value| json!([holder["bytes"].as_u64().unwrap() / MIB, holder["paths"]]);
+    report["holders"].as_array().unwrap().iter().map(row).collect()
+}
+
+const THREE_LISTS: &str = "nets = [Net(weight=Tensor(40 * MIB), bias=Tensor(10 * MIB)) for _ in range(2)]\n\
+    optimizers = [Adam(params=list(vars(net).values()), state=Tensor(100 * MIB)) for net in nets]\n\
+    schedulers = [Box(optimizer=optimizer) for optimizer in optimizers]";
+
+#[test]
+fn a_row_lists_every_name_that_must_go() {
+    within("two-gpus", |_| {
+        let mut job = job(THREE_LISTS);
+        assert_eq!(rows(&job), json!([[300, ["nets", "optimizers", "schedulers[*].optimizer"]]]));
+        job.run("del nets, optimizers, schedulers[1]");
+        assert_eq!(rows(&job), json!([[150, ["schedulers[0].optimizer"]]]));
+        job.run("del schedulers");
+        assert_eq!(run(&format!("holders {}", job.pid)).ok(), format!("{} has no live memory.\n", job.pid));
+    });
+}
+
+#[test]
+fn paths_are_those_that_the_author_wrote() {
+    within("two-gpus", |_| {
+        let mut job =
+            job("pipeline = Box(unet=Net(weight=Tensor(90 * MIB)), vae=Net(weight=Tensor(80 * MIB)))");
+        job.run(
+            "def train():\n  losses = [Tensor(35 * MIB), Tensor(35 * MIB)]; ready.set(); time.sleep(3600)\n\
+             ready = threading.Event(); threading.Thread(target=train, daemon=True).start(); ready.wait()\n\
+             Out = _oh = {number: Tensor(60 * MIB if number == 12 else 512) for number in range(20)}\n\
+             def step():\n  x = Tensor(50 * MIB); 1 / 0\n\
+             try: step()\nexcept ZeroDivisionError: sys.last_traceback = sys.exc_info()[2]\n\
+             hook = (lambda kept: lambda: kept)(Tensor(45 * MIB))\n\
+             class Registry: cache = {'a': Tensor(40 * MIB)}\n\
+             def batches(big): yield\n\
+             loader = batches(Tensor(30 * MIB))\n\
+             threading.leak = Tensor(20 * MIB); first = second = [Tensor(10 * MIB)]",
+        );
+        let expected = json!([
+            [90, ["pipeline.unet"]],
+            [80, ["pipeline.vae"]],
+            [70, ["train() local \"losses\""]],
+            [60, ["Out[12]"]],
+            [50, ["sys.last_traceback → step() local \"x\""]],
+            [45, ["hook → <lambda>() closure \"kept\""]],
+            [40, ["Registry.cache['a']"]],
+            [30, ["loader → batches() local \"big\""]],
+            [20, ["threading.leak"]],
+            [10, ["first", "second"]],
+        ]);
+        assert_eq!(json!(rows(&job).as_array().unwrap()[..10]), expected);
+        assert_eq!(job.run("len(Out), bool(sys.last_traceback)"), json!([20, true]));
+    });
+}
+
+#[test]
+fn views_garbage_and_the_unnamed_are_pointed_out() {
+    within("two-gpus", |_| {
+        let job = job("import gc; gc.disable(); row = Tensor(MIB, viewing=Tensor(100 * MIB))\n\
+             cycle = Box(tensor=Tensor(50 * MIB)); cycle.me = cycle; del cycle\n\
+             torch.cuda._allocate(32 * MIB, 0); torch.cuda._allocate(7 * MIB, 0)");
+        let said = run(&format!("holders {}", job.pid)).ok();
+        for words in [
+            "100 MiB  row",
+            "100 MiB is pinned by views",
+            "32 MiB  is unnamed: probably cuBLAS",
+            "57 MiB  is unnamed",
+            "--garbage",
+        ] {
+            assert!(said.contains(words), "{said}");
+        }
+        let found = report(&job, "--garbage");
+        assert_eq!(
+            json!([found["live"], found["named"], found["garbage"]]),
+            json!([189 * MIB, 100 * MIB, 50 * MIB])
+        );
+    });
+}
+
+#[test]
+fn none_of_the_jobs_code_is_run() {
+    within("two-gpus", |_| {
+        let mut job = job("ran = []\n\
+             def trap(name): return lambda *_: ran.append(name) or 1\n\
+             names = 'repr str len iter eq hash bool getattr getattribute getitem contains instancecheck subclasscheck'.split()\n\
+             traps = lambda: {f'__{name}__': trap(name) for name in names}\n\
+             Meta = type('Meta', (type,), traps())\n\
+             extras = dict(traps(), __class__=property(trap('class')), __dict__=property(trap('dict')), items=trap('items'), grad=property(trap('grad')))\n\
+             kinds = [Meta('Trap', (base,), dict(extras)) for base in (object, dict, list, type(sys))]\n\
+             plain, table, row = (kind() for kind in kinds[:3]); sys.modules['trap'] = kinds[3]('trap')\n\
+             object.__setattr__(plain, 'x', Tensor(3 * MIB)); dict.update(table, {plain: Tensor(2 * MIB)}); list.append(row, Tensor(MIB))\n\
+             many = [kinds[0]() for _ in range(50)]; ran.clear()");
+        assert_eq!(report(&job, "--garbage")["named"], 6 * MIB);
+        assert_eq!(job.run("ran"), json!([]));
+    });
+}
+
+#[test]
+fn a_local_that_is_deleted_after_a_walk_is_freed() {
+    within("two-gpus", |_| {
+        let mut job = job("ready, go, done = (threading.Event() for _ in range(3))\n\
+             def work():\n  x = Tensor(8 * MIB); ready.set(); go.wait(); del x; done.set(); time.sleep(3600)\n\
+             threading.Thread(target=work, daemon=True).start(); ready.wait()");
+        assert_eq!(rows(&job), json!([[8, ["work() local \"x\""]]]));
+        assert_eq!(job.run("go.set(); done.wait(); torch.cuda._sum(0, 'allocated_size')"), 0);
+    });
+}
+
+#[test]
+fn a_tuple_under_construction_survives_a_search_for_garbage() {
+    within("two-gpus", |_| {
+        let mut job = job("kept = Tensor(MIB); errors, built = [], [0]; sys.setswitchinterval(1e-5)\n\
+             def build():\n  while True:\n    try: tuple([number] for number in range(3000)); built[0] += 1\n    \
+             except SystemError as error: errors.append(str(error))\n\
+             threading.Thread(target=build, daemon=True).start()");
+        for _ in 0..5 {
+            assert_eq!(report(&job, "--garbage")["named"], MIB);
+        }
+        assert_eq!(job.run("errors, built[0] > 0"), json!([[], true]));
+    });
+}
+
+#[test]
+fn an_answer_that_ran_out_of_time_says_so() {
+    within("two-gpus", |_| {
+        let job = job("first = Tensor(MIB); chain = None\nfor _ in range(2_000_000): chain = [chain]");
+        let found = wait_for(|| {
+            Some(run(&format!("holders {} --json --timeout 1", job.pid))).filter(|ran| ran.code == 0)
+        })
+        .json();
+        assert!(found["partial"].is_string() && found["named"] == MIB, "{found}");
+    });
+}
+
+#[test]
+fn a_job_with_no_agent_is_told_why() {
+    within("two-gpus", |_| {
+        let plain = Job::plain("kept = Tensor(MIB)");
+        run(&format!("holders {}", plain.pid)).fails(1, &["not attached", "vramscope run"]);
+        let (rust, _) = Job::example(&[]);
+        run(&format!("holders {}", rust.pid)).fails(1, &["no Python agent"]);
+    });
+}
+
+#[test]
+fn the_details_lead_to_w_and_rows_expand() {
+    within("two-gpus", |_| {
+        let _job = job(&format!("{THREE_LISTS}\nglobals()['odd\\x1b[2J'] = Tensor(400 * MIB)"));
+        let mut terminal = Terminal::open("");
+        terminal.shows("700M");
+        terminal.press("\r");
+        terminal
+            .wait(|text| text.contains("peak live 700M") && text.contains("would return nothing; press w"));
+        terminal.press("w");
+        terminal.wait(|text| text.contains("schedulers[*].optimizer") && text.contains("odd\\u{1b}[2J"));
+        terminal.press("j\r");
+        terminal.shows("100 MiB  optimizers[1]");
+    });
+}

@@ -1,0 +1,56 @@
+"""Holders against real PyTorch, and silence on healthy jobs."""
+
+import time
+
+from harness import MIB, SCRIPTS, document, findings
+
+
+def test_no_hook_or_subclass_code_runs_and_views_and_garbage_are_found(puppet):
+    job = puppet()
+    job("""
+        import gc
+        ran = []
+        class Loud(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, function, *rest):
+                ran.append(function.__name__)
+                return super().__torch_function__(function, *rest)
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x):
+                context.save_for_backward(x)
+                return x.sum()
+        weight = torch.ones(1, device="cuda", requires_grad=True)
+        loud = block(60 * MIB).as_subclass(Loud)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: ran.append("unpack") or x):
+            hooked = (weight * 1).expand(10 * MIB).sin().sin().sum()
+        custom = Square.apply(weight.expand(5 * MIB) + 1)
+        row = block(100 * MIB)[:10]
+        sparse = torch.eye(4, device="cuda").to_sparse()
+        gc.collect(); gc.disable()
+        cycle = [block(50 * MIB)]; cycle.append(cycle); del cycle
+        ran.clear()
+    """)
+    report = document("holders", job.pid, "--garbage")
+    rows = {holder["paths"][0]: holder for holder in report["holders"] if len(holder["paths"]) == 1}
+    assert (rows["row"]["pinned_by_views"], rows["loud"]["bytes"], rows["custom"]["autograd"]) == (
+        100 * MIB,
+        60 * MIB,
+        20 * MIB,
+    )
+    assert report["garbage"] == 50 * MIB
+    assert job("ran") == []
+
+
+def test_healthy_jobs_raise_no_problem_and_survive_being_walked(start, measured):
+    jobs = {kind: start(SCRIPTS / "healthy.py", kind) for kind in ("resnet", "transformer", "generation")}
+    for job in jobs.values():
+        job.read()
+    looks, until = 0, time.monotonic() + 75
+    while time.monotonic() < until:
+        for job in jobs.values():
+            assert [found for found in findings(job.pid, "doctor") if found["severity"] == "problem"] == []
+            assert document("holders", job.pid)["named"] > 0
+        looks += 1
+    steps = {kind: len(job.step()) for kind, job in jobs.items()}
+    measured(f"{looks} rounds of doctor and holders in 75 s, no problem; steps {steps}")
