@@ -151,7 +151,8 @@ pub struct Files {
     pub dxg: bool,
     /// Processes with the same number share one open device file, so one inherited it.
     pub device_family: Option<Pid>,
-    /// Beyond standard input and output, it holds one end of some pipe.
+    /// Beyond standard input and output, it reads from one pipe and writes to another, as every
+    /// child of `multiprocessing` does.
     pub outside_pipe: bool,
     /// Beyond standard input and output, a pipe runs between it and its parent.
     pub parent_pipe: Option<bool>,

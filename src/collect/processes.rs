@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use super::procfs::{self, Descriptors, Stat, Status};
+use super::procfs::{self, Descriptors, Ends, Stat, Status};
 use super::slow::Lookups;
 use super::{jobs, kcmp};
 use crate::sample::{Files, Identity, Libraries, Pid, Process};
@@ -200,7 +200,8 @@ impl Processes {
         let files = entry.descriptors.as_ref().map(|found| {
             let mut devices = BTreeMap::new();
             found.devices.iter().for_each(|&(_, minor)| *devices.entry(minor).or_default() += 1);
-            let outside_pipe = found.pipes.values().any(|ends| ends.read != ends.write);
+            let holds_only = |read, write| found.pipes.values().any(|&ends| ends == Ends { read, write });
+            let outside_pipe = holds_only(true, false) && holds_only(false, true);
             Files { devices, dxg: found.dxg, outside_pipe, ..Files::default() }
         });
         Process {

@@ -90,7 +90,11 @@ fn helpers(model: &Model) -> Vec<Finding> {
     }
 
     let describe = |(Kin { helper, clause, is_proven, .. }, rows): (Kin, Vec<&Row>)| {
-        let severity = if helper == Some(Helper::Kernel) { Severity::Note } else { Severity::Problem };
+        let severity = if matches!(helper, Some(Helper::Kernel | Helper::Fork)) {
+            Severity::Note
+        } else {
+            Severity::Problem
+        };
         let mut finding = Finding::about(Kind::Orphan, severity, model, &rows);
         let who = count(finding.pids.len(), helper.map_or("process", Helper::noun));
         finding.evidence =
