@@ -3,7 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::collect::{Care, Collector, NoDriver};
+use crate::collect::{Care, Collector, NoDriver, Setup};
 use crate::diagnose::Look;
 use crate::model::{LASTING_MS, Watch};
 use crate::sample::Sample;
@@ -12,8 +12,8 @@ use crate::sample::Sample;
 pub struct Monitor(Mutex<(Collector, Watch)>);
 
 impl Monitor {
-    pub fn start(patience: Duration) -> Result<Self, NoDriver> {
-        Ok(Self(Mutex::new((Collector::start(patience)?, Watch::default()))))
+    pub fn start(setup: Setup) -> Result<Self, NoDriver> {
+        Ok(Self(Mutex::new((Collector::start(setup)?, Watch::default()))))
     }
 
     pub fn look(&self, care: Care) -> Look {

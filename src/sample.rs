@@ -139,6 +139,36 @@ pub struct Process {
     /// Read only for processes whose role is in question.
     pub libraries: Option<Libraries>,
     pub channels: Vec<Channel>,
+    /// `None` if it has a channel or no GPU, or peeking is off.
+    pub peek: Option<Peek>,
+}
+
+/// What came of reading PyTorch's counters from outside.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Peek {
+    Counters {
+        /// One for each CUDA ordinal. Their `device` is empty.
+        pools: Vec<Pool>,
+        /// The variables that order its GPUs, as they are now. Read only if it is on several.
+        variables: Option<BTreeMap<Text, Text>>,
+    },
+    Failed(PeekFailure),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PeekFailure {
+    Refused,
+    /// The read has not returned.
+    Blocked,
+    NoPytorch,
+    AsyncBackend,
+    OtherBackend,
+    NothingYet,
+    Ambiguous,
+    #[serde(other)]
+    Unrecognised,
 }
 
 /// What a process's descriptors show.
@@ -174,6 +204,7 @@ pub struct Libraries {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
+    Peek,
     #[default]
     Agent,
     Allocator,
@@ -211,8 +242,8 @@ pub struct Pool {
     pub expandable: bool,
     pub peak_live: Bytes,
     pub peak_held: Bytes,
-    pub retries: u64,
-    pub ooms: u64,
+    pub retries: Option<u64>,
+    pub ooms: Option<u64>,
     pub allocations: u64,
     pub idle_ms: Option<u64>,
 }

@@ -146,6 +146,8 @@ impl Actor<'_> {
             releasable: Bytes::mib(releasable),
             releasable_exact: true,
             can_release: true,
+retries: Some(0),
+ooms: Some(0),
             peak_live: Bytes::mib(live),
             peak_held: Bytes::mib(live + cached),
             ..Pool::default()

@@ -46,11 +46,15 @@ fn askable(look: &Look, pid: Pid) -> Result<&Process, String> {
         Some(Unknown::Forbidden) if process.uid != look.model.sample.host.uid => {
             return Err(not_yours(process));
         }
-        Some(unknown) => return Err(unknown.to_string()),
-        None if rows.is_empty() => {
+        Some(unknown @ (Unknown::Forbidden | Unknown::Damaged(_) | Unknown::Fault(_))) => return Err(unknown.to_string()),
+        _ if rows.is_empty() => {
             return Err(format!("it is a leftover with no allocator; run `vramscope kill {pid}`"));
         }
-        None => {}
+        _ if process.channels.is_empty() => {
+            return Err("it is not attached, so it cannot be asked; next time start it with `vramscope run -- COMMAND`, \
+                        or run `vramscope hook install` once".into());
+        }
+        _ => {}
     }
     if process.is_stopped() {
         return Err(format!("it is stopped and cannot answer; resume it with `fg` or `kill -CONT {pid}`"));

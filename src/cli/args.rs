@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::collect::NoDriver;
+use crate::collect::{NoDriver, Setup};
 use crate::monitor::Monitor;
 use crate::sample::Pid;
 
@@ -72,6 +72,9 @@ pub struct Options {
     /// Allow no actions
     #[arg(long, global = true)]
     pub readonly: bool,
+    /// Do not read PyTorch's counters from the memory of jobs that are not attached
+    #[arg(long, global = true)]
+    pub no_peek: bool,
     /// How long to wait for the driver to start [default: 4], or a job to answer [default: 5; 30 for holders]
     #[arg(long, global = true, value_name = "SECONDS", value_parser = timeout)]
     pub timeout: Option<Duration>,
@@ -157,13 +160,13 @@ impl Options {
         self.interval.unwrap_or(Duration::from_secs(1))
     }
 
-    pub fn driver_patience(&self) -> Duration {
+    pub fn setup(&self) -> Setup {
         // A short wait for a job's answer is no reason to give up on the driver sooner.
-        self.timeout.unwrap_or_default().max(Duration::from_secs(4))
+        Setup { patience: self.timeout.unwrap_or_default().max(Duration::from_secs(4)), peeks: !self.no_peek }
     }
 
     pub fn monitor(&self) -> Result<Monitor, NoDriver> {
-        Monitor::start(self.driver_patience())
+        Monitor::start(self.setup())
     }
 }
 

@@ -26,7 +26,7 @@ pub fn record(options: &Options, request: &Record) -> Done {
     let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
     std::thread::spawn(move || signals.forever().try_for_each(|_| stop.send(())));
 
-    let mut collector = Collector::start(options.driver_patience())?;
+    let mut collector = Collector::start(options.setup())?;
     let mut writer =
         Writer::create(&request.file, request.force, request.note.clone().map(Into::into)).map_err(failed)?;
     let mut written = 0;

@@ -7,7 +7,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::args::{Options, View};
 use super::{Done, Failure, print, print_json};
-use crate::collect::Care;
+use crate::collect::{Care, Setup};
 use crate::collect::recording::{Fault, Origin};
 use crate::diagnose::Look;
 use crate::model::Watch;
@@ -56,7 +56,9 @@ impl Output {
 pub fn live(options: &Options, view: &View) -> Done {
     match Output::chosen(options, view) {
         Output::Screen => {
-            screen(Feed::Live { patience: options.timeout.map(|_| options.driver_patience()) }, options, None)
+            // Someone who is looking can quit, so the screen waits for the driver until they do.
+            let setup = options.setup();
+            screen(Feed::Live(Setup { patience: options.timeout.map_or(Duration::MAX, |_| setup.patience), ..setup }), options, None)
         }
         output @ Output::JsonStream => {
             let monitor = options.monitor()?;

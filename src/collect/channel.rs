@@ -123,8 +123,8 @@ fn pool(pool: state::Pool) -> sample::Pool {
         expandable: pool.expandable,
         peak_live: Bytes(pool.peak_live),
         peak_held: Bytes(pool.peak_held),
-        retries: pool.retries,
-        ooms: pool.ooms,
+        retries: Some(pool.retries),
+        ooms: Some(pool.ooms),
         allocations: pool.allocations,
         idle_ms: Some(pool.idle_ms),
     }

@@ -5,6 +5,8 @@ mod driver;
 mod jobs;
 mod kcmp;
 mod nvml;
+mod peek;
+mod peeker;
 mod processes;
 pub mod procfs;
 pub mod recording;
@@ -16,6 +18,7 @@ use std::time::{Duration, Instant};
 
 use self::driver::Driver;
 pub use self::driver::NoDriver;
+use self::peeker::Peeker;
 use self::processes::{Interest, Processes};
 use self::search::{Depth, Found};
 use crate::channel::unix_ms;
@@ -26,6 +29,14 @@ use crate::units::Bytes;
 const SEARCH_AGAIN: Duration = Duration::from_secs(30);
 /// The driver's own overhead stays far below this; the smallest context is above it.
 const UNEXPLAINED: Bytes = Bytes::mib(256);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    /// How long the driver may show no progress in starting.
+    pub patience: Duration,
+    /// Whether other processes' memory may be read.
+    pub peeks: bool,
+}
 
 /// How much a sample may rely on earlier ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +60,7 @@ struct Unexplained {
 pub struct Collector {
     driver: Driver,
     processes: Processes,
+    peeker: Option<Peeker>,
     host: Host,
     found: Found,
     last_search: Option<(Unexplained, Instant)>,
@@ -56,8 +68,8 @@ pub struct Collector {
 }
 
 impl Collector {
-    pub fn start(patience: Duration) -> Result<Self, NoDriver> {
-        let driver = Driver::start(patience)?;
+    pub fn start(setup: Setup) -> Result<Self, NoDriver> {
+        let driver = Driver::start(setup.patience)?;
         let host = Host {
             name: sysinfo::System::host_name().unwrap_or_default().into(),
             driver: driver.version.clone(),
@@ -67,7 +79,7 @@ impl Collector {
             ..Host::default()
         };
         let (processes, found) = (Processes::new(), Found::default());
-        Ok(Self { driver, processes, host, found, last_search: None, adrift: BTreeSet::new() })
+        Ok(Self { driver, processes, peeker: setup.peeks.then(Peeker::new), host, found, last_search: None, adrift: BTreeSet::new() })
     }
 
     pub fn sample(&mut self, care: Care) -> Sample {
@@ -95,6 +107,9 @@ impl Collector {
         self.found.steps.retain(|&pid| self.processes.read(pid, Interest::Ancestor).is_some());
         self.processes.read_ancestors();
         sample.processes = self.processes.finish();
+        if let Some(peeker) = &mut self.peeker {
+ peeker.fill(&mut sample);
+}
 
         let titles = self.found.steps.iter().map(|pid| sample.processes.get(pid)?.command.as_ref());
         // Seeing no step proves something only to a monitor that could see one.

@@ -13,8 +13,7 @@ use crate::text::Text;
 const REFRESH: Duration = Duration::from_secs(15);
 
 /// The only variables that are kept. Others may be secrets, and samples go into recordings.
-const VARIABLES: [&str; 5] =
-    ["RANK", "SLURM_JOB_ID", "SLURM_PROCID", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_MAX_RESTARTS"];
+const VARIABLES: [&str; 7] = ["CUDA_DEVICE_ORDER", "CUDA_VISIBLE_DEVICES", "RANK", "SLURM_JOB_ID", "SLURM_PROCID", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_MAX_RESTARTS"];
 
 /// Why a process is read, which decides how closely.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

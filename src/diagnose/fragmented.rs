@@ -2,7 +2,6 @@
 
 use super::{Finding, Kind, Severity, jobs};
 use crate::model::{Model, Row, Split};
-use crate::sample::Pool;
 
 /// With no allocation for this long, a job is between steps.
 const AT_REST_MS: u64 = 2_000;
@@ -25,11 +24,10 @@ fn is_fragmented(row: &Row, split: &Split) -> bool {
 }
 
 fn describe(model: &Model, row: &Row, split: &Split) -> Finding {
-    let total = |field: fn(&Pool) -> u64| split.pools.iter().map(field).fold(0, u64::saturating_add);
-    let (retries, ooms) = (total(|pool| pool.retries), total(|pool| pool.ooms));
-    let (severity, harm) = match (retries, ooms) {
-        (0, 0) => (Severity::Note, "No allocation has been retried or has failed.".into()),
-        _ => (Severity::Problem, format!("Allocation retries: {retries}; out-of-memory errors: {ooms}.")),
+    let (severity, harm) = match split.failures() {
+        None => (Severity::Note, "Its counts of retries and failures cannot be read.".into()),
+        Some((0, 0)) => (Severity::Note, "No allocation has been retried or has failed.".into()),
+        Some((retries, ooms)) => (Severity::Problem, format!("Allocation retries: {retries}; out-of-memory errors: {ooms}.")),
     };
     let evidence = format!(
         "{}{} of {}'s cache on GPU {} is stuck beside live blocks or in graph pools, with {} live. {harm}",

@@ -2,6 +2,7 @@
 
 mod activity;
 mod family;
+mod ordinals;
 mod presence;
 pub mod role;
 mod split;
@@ -16,7 +17,7 @@ pub use self::presence::Presence;
 pub use self::split::{Split, Unknown};
 pub use self::stack::Stack;
 pub use self::watch::Watch;
-use crate::sample::{Gpu, Listing, Memory, Pid, Process, Sample};
+use crate::sample::{Gpu, Listing, Memory, Peek, Pid, Process, Sample};
 use crate::text::Text;
 use crate::units::Bytes;
 
@@ -75,6 +76,8 @@ impl Model {
             );
         }
         rows.sort_by_key(|row| (row.gpu, row.pid));
+
+        apply_peeks(&sample, &mut rows);
 
         let families = family::find(&sample, &rows, watch);
         for row in rows.iter_mut().filter(|row| row.presence.may_be_dead()) {
@@ -221,6 +224,21 @@ impl Row {
                 split.held()
             )
         })
+    }
+}
+
+/// Peeked counters are matched to GPUs with all of a process's rows in view.
+fn apply_peeks(sample: &Sample, rows: &mut [Row]) {
+    let mut places: BTreeMap<Pid, Vec<usize>> = BTreeMap::new();
+    for (place, row) in rows.iter().enumerate().filter(|(_, row)| row.presence == Presence::Living && !row.graphics) {
+        places.entry(row.pid).or_default().push(place);
+    }
+    for (process, places) in places.into_iter().filter_map(|(pid, places)| Some((sample.processes.get(&pid)?, places))) {
+        let Some(Peek::Counters { pools, variables }) = &process.peek else { continue };
+        let own: Vec<&Row> = places.iter().map(|&place| &rows[place]).collect();
+        for (pool, place) in ordinals::pools_of(sample, process, pools, variables.as_ref(), &own).into_iter().zip(places) {
+            rows[place].split = Split::peeked(pool, rows[place].used);
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::sample::{Channel, Floors, Pool, Process, Source};
+use crate::sample::{Channel, Floors, Peek, PeekFailure, Pool, Process, Source};
 use crate::text::Text;
 use crate::units::Bytes;
 
@@ -36,6 +36,29 @@ pub enum Unknown {
     Damaged(Text),
     Fault(Text),
     NoPool,
+    NotPeeked(PeekFailure),
+    /// Its counters were peeked at, and cannot be matched to its GPUs.
+    WhichGpu,
+    /// Its counters were peeked at, and claim more than the driver charges.
+    Contradicted { held: Bytes, used: Bytes },
+}
+
+const ATTACH: &str = "start it with `vramscope run -- COMMAND`";
+
+fn explain(failure: PeekFailure) -> (&'static str, &'static str) {
+    match failure {
+        PeekFailure::Refused => (
+            "the kernel refuses to let its memory be read (Yama's ptrace_scope)",
+            "use sudo, or attach future jobs with `vramscope hook install`",
+        ),
+        PeekFailure::Blocked => ("its memory map is locked", "look again in a moment"),
+        PeekFailure::NoPytorch => ("it has not loaded PyTorch", "if it uses CuPy or JAX, start it with `vramscope run -- COMMAND`"),
+        PeekFailure::AsyncBackend => ("it uses PyTorch's cudaMallocAsync backend", ATTACH),
+        PeekFailure::OtherBackend => ("it has plugged another allocator into PyTorch", "only that allocator can report its figures"),
+        PeekFailure::NothingYet => ("PyTorch has allocated nothing in it", "look again when it has"),
+        PeekFailure::Ambiguous => ("its PyTorch's counters could be read in two ways", ATTACH),
+        PeekFailure::Unrecognised => ("its PyTorch's counters are not recognised", ATTACH),
+    }
 }
 
 impl Split {
@@ -59,6 +82,21 @@ impl Split {
         self.pools.iter().map(|pool| pool.idle_ms).min().flatten().filter(|_| self.stale_ms.is_none())
     }
 
+    /// Allocation retries and out-of-memory errors.
+    pub fn failures(&self) -> Option<(u64, u64)> {
+        self.pools.iter().try_fold((0u64, 0u64), |(retries, ooms), pool| Some((retries.saturating_add(pool.retries?), ooms.saturating_add(pool.ooms?))))
+    }
+
+    /// A pool that was peeked at, checked against what the driver charges.
+    pub(super) fn peeked(pool: Option<Pool>, used: Option<Bytes>) -> Result<Self, Unknown> {
+        let mut split = Self { source: Source::Peek, releasable_exact: true, ..Self::default() };
+        split.add_pool(&pool.ok_or(Unknown::WhichGpu)?);
+        match used {
+            Some(used) if split.held() > used => Err(Unknown::Contradicted { held: split.held(), used }),
+            _ => Ok(split),
+        }
+    }
+
     pub(super) fn allocations(&self) -> u64 {
         self.pools.iter().map(|pool| pool.allocations).fold(0, u64::wrapping_add)
     }
@@ -71,6 +109,9 @@ pub fn of(process: &Process, device: Option<&Text>) -> Result<Split, Unknown> {
     }
     if let Some(fault) = process.channels.iter().find_map(|channel| channel.fault.clone()) {
         return Err(Unknown::Fault(fault));
+    }
+    if let Some(Peek::Failed(failure)) = process.peek {
+        return Err(Unknown::NotPeeked(failure));
     }
     if process.channels.is_empty() {
         return Err(if process.files.is_some() || process.is_leaving() {
@@ -90,17 +131,22 @@ pub fn of(process: &Process, device: Option<&Text>) -> Result<Split, Unknown> {
 }
 
 impl Split {
+    fn add_pool(&mut self, pool: &Pool) {
+        self.live = self.live + pool.live;
+        self.cached = self.cached + pool.cached;
+        self.releasable = self.releasable + pool.releasable.min(pool.cached);
+        self.releasable_exact &= pool.releasable_exact;
+        self.peak_live = self.peak_live + pool.peak_live;
+        self.peak_held = self.peak_held + pool.peak_held;
+        self.pools.push(pool.clone());
+    }
+
     fn add(&mut self, channel: &Channel, uuid: &str) {
         for pool in channel.pools.iter().filter(|pool| pool.device.eq_ignore_ascii_case(uuid)) {
+            self.add_pool(pool);
             self.source = self.source.max(channel.source);
-            self.live = self.live + pool.live;
-            self.cached = self.cached + pool.cached;
-            self.releasable = self.releasable + pool.releasable.min(pool.cached);
-            self.releasable_exact &= pool.releasable_exact && channel.age_ms < STALE_MS;
-            self.peak_live = self.peak_live + pool.peak_live;
-            self.peak_held = self.peak_held + pool.peak_held;
             self.stale_ms = self.stale_ms.max(Some(channel.age_ms).filter(|&age| age >= STALE_MS));
-            self.pools.push(pool.clone());
+            self.releasable_exact &= self.stale_ms.is_none();
         }
         self.history.extend(
             channel.history.iter().filter(|floors| floors.device.eq_ignore_ascii_case(uuid)).cloned(),
@@ -111,7 +157,15 @@ impl Split {
 impl fmt::Display for Unknown {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::NotAttached => write!(f, "it is not attached; start it with `vramscope run -- COMMAND`"),
+            Self::NotAttached => write!(f, "it is not attached; {ATTACH}"),
+            Self::NotPeeked(failure) => {
+                let (reason, remedy) = explain(*failure);
+                write!(f, "it is not attached, and {reason}; {remedy}")
+            }
+            Self::WhichGpu => write!(f, "it is not attached, and which of its CUDA devices is this GPU is ambiguous; {ATTACH}"),
+            Self::Contradicted { held, used } => {
+                write!(f, "the job's counters say {held} and the driver says {used}, so they are not shown; look again when it is awake")
+            }
             Self::Forbidden => {
                 write!(f, "permission to inspect it is denied; run vramscope as its user or with sudo")
             }

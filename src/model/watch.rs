@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::activity::Follower;
-use super::{Model, Past, Presence};
+use super::{Model, Past, Presence, Unknown};
 use crate::sample::{Identity, Pid, Process, Sample};
 use crate::text::Text;
 
@@ -130,7 +130,7 @@ impl Watch {
             let living = model.sample.processes.get(&row.pid).filter(|_| row.presence == Presence::Living);
             let image = living.and_then(|process| process.image).or(images.get(&row.pid).copied());
             self.images.extend(image.map(|image| (row.pid, image)));
-            if row.presence == Presence::Dead || row.disagrees() {
+            if row.presence == Presence::Dead || row.disagrees() || matches!(row.split, Err(Unknown::Contradicted { .. })) {
                 let since = odd_since.get(&(row.pid, row.gpu)).copied().unwrap_or(now);
                 self.odd_since.insert((row.pid, row.gpu), since);
                 row.odd_ms = Some(now.saturating_sub(since));

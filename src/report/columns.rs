@@ -4,6 +4,7 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::diagnose::{Kind, Look};
 use crate::model::{Presence, Row, Unknown};
+use crate::sample::Source;
 use crate::text::clip;
 use crate::units::{Bytes, span};
 
@@ -163,8 +164,9 @@ fn flags(look: &Look, row: &Row) -> Vec<String> {
         Ok(split) => split
             .stale_ms
             .map(|ms| format!("{} old", span(ms)))
-            .or(flags.is_empty().then(|| "attached".into())),
+            .or(flags.is_empty().then(|| if split.source == Source::Peek { "peeked" } else { "attached" }.into())),
         Err(Unknown::Dead) => flags.is_empty().then(|| "exited".into()),
+        Err(Unknown::Contradicted { .. }) => Some("disagrees".into()),
         Err(Unknown::Hidden) => Some("hidden".into()),
         Err(Unknown::Unresolved) => Some("unresolved".into()),
         Err(Unknown::Damaged(_)) => Some("bad channel".into()),

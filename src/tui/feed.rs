@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::trends;
 use super::update::Event;
-use crate::collect::Care;
+use crate::collect::{Care, Setup};
 use crate::collect::recording::{Fault, Origin, Reader};
 use crate::model::Watch;
 use crate::monitor::{Monitor, interpret};
@@ -18,10 +18,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const DEMO_OPENING: usize = 60;
 
 pub enum Feed {
-    /// With no `patience`, the screen waits for the driver until it is told to quit.
-    Live {
-        patience: Option<Duration>,
-    },
+    Live(Setup),
     Recording {
         origin: Origin,
         note: Option<Text>,
@@ -48,7 +45,7 @@ pub struct Line {
 impl Line {
     pub fn run(&self, feed: Feed, monitor: &OnceLock<Monitor>) -> Option<()> {
         match feed {
-            Feed::Live { patience } => match Monitor::start(patience.unwrap_or(Duration::MAX)) {
+            Feed::Live(setup) => match Monitor::start(setup) {
                 Ok(started) => self.watch(monitor.get_or_init(|| started)),
                 Err(no_driver) => self.send(Event::NoDriver(no_driver)),
             },

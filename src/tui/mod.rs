@@ -44,8 +44,8 @@ pub enum Ending {
 pub fn run(feed: Feed, settings: Settings) -> std::io::Result<Ending> {
     let access = match &feed {
         Feed::Recording { origin, note, .. } => Access::Recording { name: origin.name(), note: note.clone() },
-        Feed::Live { .. } if settings.readonly => Access::ReadOnly,
-        Feed::Live { .. } => Access::Full,
+        Feed::Live(_) if settings.readonly => Access::ReadOnly,
+        Feed::Live(_) => Access::Full,
     };
     // Bounded, so that a feed waits for a screen that cannot keep up.
     let (sender, events) = mpsc::sync_channel(64);

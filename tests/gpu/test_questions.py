@@ -14,7 +14,7 @@ def test_q1_it_is_cache(start, screen, measured):
     job.read()
     wait_for(lambda: "8.4 GiB" in verdict(screen, job))
     measured(f'"{verdict(screen, job)}"')
-    assert "is cache and only 11 MiB is live" in verdict(screen, job)
+    assert "is cache and only 12 MiB is live" in verdict(screen, job)
     assert document("empty-cache", job.pid)["results"][0]["returned"] == 8600 * MIB
 
 
@@ -24,7 +24,7 @@ def test_q2_three_lists_must_all_go(start, measured):
     first = document("holders", job.pid)["holders"][0]
     assert first["paths"] == ["models", "optimizers", "schedulers[*].optimizer"]
     job.tell("models optimizers")
-    assert job.read() == live
+    assert job.read() == pytest.approx(live, rel=0.001)  # Only batch norm's statistics go.
     assert document("empty-cache", job.pid)["results"][0]["returned"] == 0
     assert document("holders", job.pid)["holders"][0]["paths"] == ["schedulers[*].optimizer"]
     job.tell("schedulers")

@@ -4,11 +4,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// A directory with both stand-ins in it, built once for each version of their source.
+/// A directory with the stand-ins in it, built once for each version of their source.
 /// The functions named in `missing` are left out.
 pub fn libraries(missing: &[&str]) -> PathBuf {
     let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/standins");
-    let builds = [("cuda.c", "libcuda.so.1"), ("nvml.c", "libnvidia-ml.so.1")];
+    let builds = [("cuda.c", "libcuda.so.1"), ("nvml.c", "libnvidia-ml.so.1"), ("c10_cuda.c", "libc10_cuda.so")];
     let mut digest = DefaultHasher::new();
     (missing, builds.map(|(source, _)| std::fs::read(sources.join(source)).unwrap())).hash(&mut digest);
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("standins-{:x}", digest.finish()));

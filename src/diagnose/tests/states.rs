@@ -35,7 +35,7 @@ fn stuck_cache_is_a_problem_only_once_it_has_done_harm() {
     let harmless = job([4_000, 3_649, 6], |_| ()).look();
     assert_eq!(kinds(&harmless), [(Fragmented, Note)]);
     assert!(harmless.findings[0].advice.contains("expandable_segments:True") && !harmless.is_unsettled());
-    let harmed = job([4_000, 3_649, 6], |pool| (pool.retries, pool.expandable) = (3, true)).look();
+    let harmed = job([4_000, 3_649, 6], |pool| (pool.retries, pool.expandable) = (Some(3), true)).look();
     assert_eq!(kinds(&harmed), [(Fragmented, Problem)]);
     assert!(!harmed.findings[0].advice.contains("expandable"));
 }

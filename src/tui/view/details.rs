@@ -68,17 +68,15 @@ fn facts(theme: Theme, look: &Look, row: &Row) -> Line<'static> {
 fn peaks(theme: Theme, row: &Row, series: Option<&Series>) -> Line<'static> {
     let split = row.split();
     let seen = series.into_iter().flatten().filter_map(|point| Some(point.stack?.total())).max();
-    let total = |count: fn(&crate::sample::Pool) -> u64| {
-        split.map(|split| split.pools.iter().map(count).fold(0, u64::saturating_add).to_string())
-    };
+    let failures = split.and_then(|split| split.failures());
     labelled(
         theme,
         [
             ("peak live", split.map(|split| split.peak_live.short())),
             ("with cache", split.map(|split| split.peak_held.short())),
             ("used, as seen", seen.filter(|_| row.used.is_some()).map(Bytes::short)),
-            ("retries", total(|pool| pool.retries)),
-            ("OOMs", total(|pool| pool.ooms)),
+            ("retries", failures.map(|(retries, _)| retries.to_string())),
+            ("OOMs", failures.map(|(_, ooms)| ooms.to_string())),
         ],
     )
 }

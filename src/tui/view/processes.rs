@@ -64,7 +64,7 @@ fn styled_cell(theme: Theme, look: &Look, row: &Row, column: Column) -> (String,
         Column::Used => Style::new().bold(),
         Column::Flags => match look.findings_on(row).next().map(|finding| finding.severity) {
             Some(Severity::Problem) => theme.bold(theme::BAD),
-            None if text == "attached" => theme.ink(theme::MUTED),
+            None if text == "attached" || text == "peeked" => theme.ink(theme::MUTED),
             _ => theme.ink(theme::WARNING),
         },
         _ => color_of(column).map(|color| theme.ink(color)).unwrap_or_default(),

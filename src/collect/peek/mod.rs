@@ -1,0 +1,104 @@
+//! Reads PyTorch's allocator counters from outside a job: no stopping, no injection, no writes.
+//!
+//! A wrong figure is the one unacceptable outcome, so every doubt ends in a `Failure`. Any call may
+//! block on the job's memory lock. This module uses nothing else of the crate, so that the
+//! benchmark can include it.
+
+mod counters;
+mod environment;
+mod memory;
+mod search;
+mod symbols;
+#[cfg(test)]
+mod tests;
+
+use std::io::{self, Read};
+use std::time::Duration;
+
+pub use self::counters::Counters;
+use self::memory::{Map, Memory, Process};
+use self::search::Layout;
+
+const SYMBOL: &str = "_ZN3c104cuda20CUDACachingAllocator9allocatorE";
+const MAPS_LIMIT: u64 = 32 << 20;
+/// About one read in a hundred of a training job is torn. The longer pauses are for a job that
+/// lost the CPU in the middle of an update.
+const RETRY_PAUSES_US: [u64; 8] = [0, 0, 0, 0, 20, 100, 500, 2_000];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// The kernel will not let this user read the process.
+    Refused,
+    NoPytorch,
+    AsyncBackend,
+    OtherBackend,
+    /// PyTorch has not allocated, and counters that are all zero cannot be recognised.
+    NothingYet,
+    Unrecognised,
+    Ambiguous,
+    /// The counters that were found no longer hold together.
+    Torn,
+}
+
+/// Where one process keeps its counters.
+#[derive(Debug)]
+pub struct Located {
+    pid: u32,
+    map: Map,
+    layout: Layout,
+}
+
+fn refusal(error: io::Error) -> Failure {
+    if error.kind() == io::ErrorKind::PermissionDenied { Failure::Refused } else { Failure::NoPytorch }
+}
+
+fn read_map(pid: u32) -> Result<Map, Failure> {
+    let mut maps = Vec::with_capacity(512 << 10);
+    let file = std::fs::File::open(format!("/proc/{pid}/maps")).map_err(refusal)?;
+    file.take(MAPS_LIMIT).read_to_end(&mut maps).map_err(refusal)?;
+    Ok(Map::parse(&maps))
+}
+
+/// Tries again for as long as the counters may only be in the middle of an update.
+fn patiently<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {
+    let mut outcome = Err(Failure::Torn);
+    for pause in RETRY_PAUSES_US {
+        std::thread::sleep(Duration::from_micros(pause));
+        outcome = attempt();
+        if !matches!(outcome, Err(Failure::Torn | Failure::Unrecognised)) {
+            break;
+        }
+    }
+    outcome
+}
+
+fn read_counters(memory: &impl Memory, layout: &Layout) -> Result<Vec<Counters>, Failure> {
+    let read = |&address: &u64| patiently(|| Counters::parse(&memory.words(address, counters::LENGTH), layout.gap).ok_or(Failure::Torn));
+    layout.devices.iter().map(read).collect()
+}
+
+impl Located {
+    /// `used` is all that the driver charges the process, if it says.
+    pub fn find(pid: u32, used: Option<u64>) -> Result<Self, Failure> {
+        let map = read_map(pid)?;
+        let library = match map.allocators[..] {
+            [] => return Err(Failure::NoPytorch),
+            [library] => library,
+            _ => return Err(Failure::Ambiguous),
+        };
+        let memory = Process::open(pid, &map).map_err(refusal)?;
+        let symbol = symbols::find(&memory, library, SYMBOL).ok_or(Failure::Unrecognised)?;
+        let layout = patiently(|| search::locate(&memory, symbol, used))?;
+        Ok(Self { pid, map, layout })
+    }
+
+    /// The counters of each CUDA ordinal.
+    pub fn read(&self) -> Result<Vec<Counters>, Failure> {
+        read_counters(&Process::open(self.pid, &self.map).map_err(refusal)?, &self.layout)
+    }
+
+    /// Those of the variables that order its GPUs which are set now.
+    pub fn device_variables(&self) -> Option<Vec<(String, String)>> {
+        environment::read(&Process::open(self.pid, &self.map).ok()?, &self.map)
+    }
+}
