@@ -15,6 +15,7 @@ mod findings;
 mod holders;
 mod kill;
 mod orphans;
+mod peek_wheels;
 mod recordings;
 mod screen;
 mod strays;
