@@ -21,14 +21,21 @@ fn median_and_worst(count: usize, mut work: impl FnMut()) -> String {
 
 fn main() -> std::io::Result<()> {
     let mut python = Command::new("python3");
-    let mut job = python.args(["tests/gpu/scripts/healthy.py", "resnet"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let mut job = python
+        .args(["tests/gpu/scripts/healthy.py", "resnet"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
     let mut output = BufReader::new(job.stdout.take().expect("it is piped"));
     output.read_line(&mut String::new())?;
 
     let find = || peek::Located::find(job.id(), None).expect("the counters are found");
     println!("locate: {}", median_and_worst(200, || drop(find())));
     let located = find();
-    println!("sample: {}", median_and_worst(100_000, || drop(located.read().expect("the counters are read"))));
+    println!(
+        "sample: {}",
+        median_and_worst(100_000, || drop(located.read().expect("the counters are read")))
+    );
     job.kill()?;
     job.wait().map(drop)
 }

@@ -46,7 +46,9 @@ fn askable(look: &Look, pid: Pid) -> Result<&Process, String> {
         Some(Unknown::Forbidden) if process.uid != look.model.sample.host.uid => {
             return Err(not_yours(process));
         }
-        Some(unknown @ (Unknown::Forbidden | Unknown::Damaged(_) | Unknown::Fault(_))) => return Err(unknown.to_string()),
+        Some(unknown @ (Unknown::Forbidden | Unknown::Damaged(_) | Unknown::Fault(_))) => {
+            return Err(unknown.to_string());
+        }
         _ if rows.is_empty() => {
             return Err(format!("it is a leftover with no allocator; run `vramscope kill {pid}`"));
         }

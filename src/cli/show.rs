@@ -7,8 +7,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::args::{Options, View};
 use super::{Done, Failure, print, print_json};
-use crate::collect::{Care, Setup};
 use crate::collect::recording::{Fault, Origin};
+use crate::collect::{Care, Setup};
 use crate::diagnose::Look;
 use crate::model::Watch;
 use crate::monitor::interpret;
@@ -58,7 +58,14 @@ pub fn live(options: &Options, view: &View) -> Done {
         Output::Screen => {
             // Someone who is looking can quit, so the screen waits for the driver until they do.
             let setup = options.setup();
-            screen(Feed::Live(Setup { patience: options.timeout.map_or(Duration::MAX, |_| setup.patience), ..setup }), options, None)
+            screen(
+                Feed::Live(Setup {
+                    patience: options.timeout.map_or(Duration::MAX, |_| setup.patience),
+                    ..setup
+                }),
+                options,
+                None,
+            )
         }
         output @ Output::JsonStream => {
             let monitor = options.monitor()?;

@@ -79,7 +79,15 @@ impl Collector {
             ..Host::default()
         };
         let (processes, found) = (Processes::new(), Found::default());
-        Ok(Self { driver, processes, peeker: setup.peeks.then(Peeker::new), host, found, last_search: None, adrift: BTreeSet::new() })
+        Ok(Self {
+            driver,
+            processes,
+            peeker: setup.peeks.then(Peeker::new),
+            host,
+            found,
+            last_search: None,
+            adrift: BTreeSet::new(),
+        })
     }
 
     pub fn sample(&mut self, care: Care) -> Sample {
@@ -108,8 +116,8 @@ impl Collector {
         self.processes.read_ancestors();
         sample.processes = self.processes.finish();
         if let Some(peeker) = &mut self.peeker {
- peeker.fill(&mut sample);
-}
+            peeker.fill(&mut sample);
+        }
 
         let titles = self.found.steps.iter().map(|pid| sample.processes.get(pid)?.command.as_ref());
         // Seeing no step proves something only to a monitor that could see one.

@@ -39,12 +39,18 @@ impl Peeker {
     pub fn fill(&mut self, sample: &mut Sample) {
         let mut listed: BTreeMap<Pid, Vec<Option<Bytes>>> = BTreeMap::new();
         for listing in sample.gpus.iter().flat_map(|gpu| gpu.listings()).filter(|listing| listing.compute) {
-            listed.entry(*sample.threads.get(&listing.pid).unwrap_or(&listing.pid)).or_default().push(listing.used);
+            listed
+                .entry(*sample.threads.get(&listing.pid).unwrap_or(&listing.pid))
+                .or_default()
+                .push(listing.used);
         }
         let (started, mut before) = (Instant::now(), std::mem::take(&mut self.subjects));
         for (pid, sizes) in listed {
             // Only a process that is known to hold a GPU has its memory read.
-            let process = sample.processes.get_mut(&pid).filter(|process| process.channels.is_empty() && process.holds(None) == Some(true));
+            let process = sample
+                .processes
+                .get_mut(&pid)
+                .filter(|process| process.channels.is_empty() && process.holds(None) == Some(true));
             let Some(process) = process else { continue };
             let key = (process.identity(), process.image);
             process.peek = Some(Peek::Failed(PeekFailure::Blocked));
@@ -73,9 +79,14 @@ impl Subject {
                 // On one GPU there is nothing to work out, so the variables are not needed.
                 if sizes.len() > 1 && !std::mem::replace(&mut self.has_read_variables, true) {
                     let found = self.located.as_ref().and_then(Located::device_variables);
-                    self.variables = found.map(|found| found.into_iter().map(|(name, value)| (name.into(), value.into())).collect());
+                    self.variables = found.map(|found| {
+                        found.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
+                    });
                 }
-                Peek::Counters { pools: counters.into_iter().map(pool).collect(), variables: self.variables.clone() }
+                Peek::Counters {
+                    pools: counters.into_iter().map(pool).collect(),
+                    variables: self.variables.clone(),
+                }
             }
         }
     }
@@ -88,7 +99,8 @@ impl Subject {
         if let Some((failure, _)) = self.failed.filter(|&(_, until)| Instant::now() < until) {
             return Err(failure);
         }
-        let outcome = Located::find(pid, used.map(|used| used.0)).and_then(|located| self.located.insert(located).read());
+        let outcome = Located::find(pid, used.map(|used| used.0))
+            .and_then(|located| self.located.insert(located).read());
         self.failed = outcome.as_ref().err().map(|&failure| {
             let may_pass = matches!(failure, Failure::NothingYet | Failure::Ambiguous | Failure::Torn);
             (failure, Instant::now() + if may_pass { SOON } else { LATER })

@@ -27,7 +27,9 @@ fn describe(model: &Model, row: &Row, split: &Split) -> Finding {
     let (severity, harm) = match split.failures() {
         None => (Severity::Note, "Its counts of retries and failures cannot be read.".into()),
         Some((0, 0)) => (Severity::Note, "No allocation has been retried or has failed.".into()),
-        Some((retries, ooms)) => (Severity::Problem, format!("Allocation retries: {retries}; out-of-memory errors: {ooms}.")),
+        Some((retries, ooms)) => {
+            (Severity::Problem, format!("Allocation retries: {retries}; out-of-memory errors: {ooms}."))
+        }
     };
     let evidence = format!(
         "{}{} of {}'s cache on GPU {} is stuck beside live blocks or in graph pools, with {} live. {harm}",

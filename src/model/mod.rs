@@ -230,13 +230,19 @@ impl Row {
 /// Peeked counters are matched to GPUs with all of a process's rows in view.
 fn apply_peeks(sample: &Sample, rows: &mut [Row]) {
     let mut places: BTreeMap<Pid, Vec<usize>> = BTreeMap::new();
-    for (place, row) in rows.iter().enumerate().filter(|(_, row)| row.presence == Presence::Living && !row.graphics) {
+    for (place, row) in
+        rows.iter().enumerate().filter(|(_, row)| row.presence == Presence::Living && !row.graphics)
+    {
         places.entry(row.pid).or_default().push(place);
     }
-    for (process, places) in places.into_iter().filter_map(|(pid, places)| Some((sample.processes.get(&pid)?, places))) {
+    for (process, places) in
+        places.into_iter().filter_map(|(pid, places)| Some((sample.processes.get(&pid)?, places)))
+    {
         let Some(Peek::Counters { pools, variables }) = &process.peek else { continue };
         let own: Vec<&Row> = places.iter().map(|&place| &rows[place]).collect();
-        for (pool, place) in ordinals::pools_of(sample, process, pools, variables.as_ref(), &own).into_iter().zip(places) {
+        for (pool, place) in
+            ordinals::pools_of(sample, process, pools, variables.as_ref(), &own).into_iter().zip(places)
+        {
             rows[place].split = Split::peeked(pool, rows[place].used);
         }
     }

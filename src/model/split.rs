@@ -40,7 +40,10 @@ pub enum Unknown {
     /// Its counters were peeked at, and cannot be matched to its GPUs.
     WhichGpu,
     /// Its counters were peeked at, and claim more than the driver charges.
-    Contradicted { held: Bytes, used: Bytes },
+    Contradicted {
+        held: Bytes,
+        used: Bytes,
+    },
 }
 
 const ATTACH: &str = "start it with `vramscope run -- COMMAND`";
@@ -52,9 +55,13 @@ fn explain(failure: PeekFailure) -> (&'static str, &'static str) {
             "use sudo, or attach future jobs with `vramscope hook install`",
         ),
         PeekFailure::Blocked => ("its memory map is locked", "look again in a moment"),
-        PeekFailure::NoPytorch => ("it has not loaded PyTorch", "if it uses CuPy or JAX, start it with `vramscope run -- COMMAND`"),
+        PeekFailure::NoPytorch => {
+            ("it has not loaded PyTorch", "if it uses CuPy or JAX, start it with `vramscope run -- COMMAND`")
+        }
         PeekFailure::AsyncBackend => ("it uses PyTorch's cudaMallocAsync backend", ATTACH),
-        PeekFailure::OtherBackend => ("it has plugged another allocator into PyTorch", "only that allocator can report its figures"),
+        PeekFailure::OtherBackend => {
+            ("it has plugged another allocator into PyTorch", "only that allocator can report its figures")
+        }
         PeekFailure::NothingYet => ("PyTorch has allocated nothing in it", "look again when it has"),
         PeekFailure::Ambiguous => ("its PyTorch's counters could be read in two ways", ATTACH),
         PeekFailure::Unrecognised => ("its PyTorch's counters are not recognised", ATTACH),
@@ -84,7 +91,9 @@ impl Split {
 
     /// Allocation retries and out-of-memory errors.
     pub fn failures(&self) -> Option<(u64, u64)> {
-        self.pools.iter().try_fold((0u64, 0u64), |(retries, ooms), pool| Some((retries.saturating_add(pool.retries?), ooms.saturating_add(pool.ooms?))))
+        self.pools.iter().try_fold((0u64, 0u64), |(retries, ooms), pool| {
+            Some((retries.saturating_add(pool.retries?), ooms.saturating_add(pool.ooms?)))
+        })
     }
 
     /// A pool that was peeked at, checked against what the driver charges.
@@ -162,9 +171,15 @@ impl fmt::Display for Unknown {
                 let (reason, remedy) = explain(*failure);
                 write!(f, "it is not attached, and {reason}; {remedy}")
             }
-            Self::WhichGpu => write!(f, "it is not attached, and which of its CUDA devices is this GPU is ambiguous; {ATTACH}"),
+            Self::WhichGpu => write!(
+                f,
+                "it is not attached, and which of its CUDA devices is this GPU is ambiguous; {ATTACH}"
+            ),
             Self::Contradicted { held, used } => {
-                write!(f, "the job's counters say {held} and the driver says {used}, so they are not shown; look again when it is awake")
+                write!(
+                    f,
+                    "the job's counters say {held} and the driver says {used}, so they are not shown; look again when it is awake"
+                )
             }
             Self::Forbidden => {
                 write!(f, "permission to inspect it is denied; run vramscope as its user or with sudo")

@@ -130,7 +130,10 @@ impl Watch {
             let living = model.sample.processes.get(&row.pid).filter(|_| row.presence == Presence::Living);
             let image = living.and_then(|process| process.image).or(images.get(&row.pid).copied());
             self.images.extend(image.map(|image| (row.pid, image)));
-            if row.presence == Presence::Dead || row.disagrees() || matches!(row.split, Err(Unknown::Contradicted { .. })) {
+            if row.presence == Presence::Dead
+                || row.disagrees()
+                || matches!(row.split, Err(Unknown::Contradicted { .. }))
+            {
                 let since = odd_since.get(&(row.pid, row.gpu)).copied().unwrap_or(now);
                 self.odd_since.insert((row.pid, row.gpu), since);
                 row.odd_ms = Some(now.saturating_sub(since));

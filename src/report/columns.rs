@@ -161,10 +161,9 @@ fn flags(look: &Look, row: &Row) -> Vec<String> {
     flags.dedup();
     let state = match &row.split {
         _ if row.disagreement().is_some() => Some("disagrees".into()),
-        Ok(split) => split
-            .stale_ms
-            .map(|ms| format!("{} old", span(ms)))
-            .or(flags.is_empty().then(|| if split.source == Source::Peek { "peeked" } else { "attached" }.into())),
+        Ok(split) => split.stale_ms.map(|ms| format!("{} old", span(ms))).or(flags
+            .is_empty()
+            .then(|| if split.source == Source::Peek { "peeked" } else { "attached" }.into())),
         Err(Unknown::Dead) => flags.is_empty().then(|| "exited".into()),
         Err(Unknown::Contradicted { .. }) => Some("disagrees".into()),
         Err(Unknown::Hidden) => Some("hidden".into()),

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::trends;
 use super::update::Event;
-use crate::collect::{Care, Setup};
 use crate::collect::recording::{Fault, Origin, Reader};
+use crate::collect::{Care, Setup};
 use crate::model::Watch;
 use crate::monitor::{Monitor, interpret};
 use crate::text::Text;
@@ -19,11 +19,7 @@ const DEMO_OPENING: usize = 60;
 
 pub enum Feed {
     Live(Setup),
-    Recording {
-        origin: Origin,
-        note: Option<Text>,
-        reader: Reader,
-    },
+    Recording { origin: Origin, note: Option<Text>, reader: Reader },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

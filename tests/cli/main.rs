@@ -16,6 +16,7 @@ mod holders;
 mod kill;
 mod orphans;
 mod peek;
+mod peek_wheels;
 mod recordings;
 mod screen;
 mod strays;

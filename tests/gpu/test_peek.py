@@ -22,10 +22,18 @@ def test_a_quiet_plain_job_is_exact(puppet, measured, environment):
     job = puppet(attached=False, environment=environment)
     for stage, code in STAGES.items():
         job(code)
-        live, held = job("torch.cuda.synchronize(); torch.cuda.memory_allocated(), torch.cuda.memory_reserved()")
+        live, held = job(
+            "torch.cuda.synchronize(); torch.cuda.memory_allocated(), torch.cuda.memory_reserved()"
+        )
         shown = entry(job.pid)
-        assert (shown["source"], shown["memory"]["live"], shown["memory"]["cached"]) == ("peek", live, held - live), (stage, shown)
-    assert shown["memory"]["releasable"] >= held - job("torch.cuda.empty_cache(); torch.cuda.memory_reserved()")
+        assert (shown["source"], shown["memory"]["live"], shown["memory"]["cached"]) == (
+            "peek",
+            live,
+            held - live,
+        ), (stage, shown)
+    assert shown["memory"]["releasable"] >= held - job(
+        "torch.cuda.empty_cache(); torch.cuda.memory_reserved()"
+    )
     measured(f"live and cached equal PyTorch's to the byte {', '.join(STAGES)}")
 
 
@@ -41,7 +49,11 @@ def test_no_sample_of_a_training_job_is_impossible(start, measured):
     shown = []
     with subprocess.Popen([VRAMSCOPE, "--json", "--interval", "0.001"], stdout=subprocess.PIPE) as monitor:
         while len(shown) < 10_000:
-            shown += [each["memory"] for each in json.loads(monitor.stdout.readline())["processes"] if each["pid"] == job.pid]
+            shown += [
+                each["memory"]
+                for each in json.loads(monitor.stdout.readline())["processes"]
+                if each["pid"] == job.pid
+            ]
     known = [memory for memory in shown if memory["live"] is not None]
     for memory in known:
         assert 0 < memory["live"] <= memory["peak_live"]
@@ -49,7 +61,9 @@ def test_no_sample_of_a_training_job_is_impossible(start, measured):
         assert memory["releasable"] <= memory["cached"]
         assert (memory["live"] + memory["cached"]) % (2 << 20) == memory["live"] % 512 == 0
     distinct = len({memory["live"] for memory in known})
-    measured(f"10,000 samples: none impossible, {len(shown) - len(known)} unknown, {distinct} distinct values of live")
+    measured(
+        f"10,000 samples: none impossible, {len(shown) - len(known)} unknown, {distinct} distinct values of live"
+    )
     assert len(known) >= 9_900 and distinct > 50
 
 
@@ -67,7 +81,9 @@ def test_peeking_leaves_step_time_unchanged(puppet, measured):
     """)
     times = {"--no-peek": [], "--readonly": []}
     for flag in list(times) * 8:
-        with subprocess.Popen([VRAMSCOPE, "--json", "--interval", "0.05", flag], stdout=subprocess.DEVNULL) as monitor:
+        with subprocess.Popen(
+            [VRAMSCOPE, "--json", "--interval", "0.05", flag], stdout=subprocess.DEVNULL
+        ) as monitor:
             times[flag].append(job("statistics.median(step() for _ in range(25))") * 1000)
             monitor.terminate()
     without, peeked = (statistics.median(each) for each in times.values())

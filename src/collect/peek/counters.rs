@@ -45,19 +45,26 @@ fn group(words: &[u64], unit: u64) -> Option<Counter> {
     let [all, small, large] = words.get(..GROUP)?.as_chunks::<4>().0 else { return None };
     let is_sound = |&&[current, peak, total_in, total_out]: &&[u64; 4]| {
         // What is left when the totals are taken off is the value at their last reset.
-        let flows = total_in < 1 << 63 && total_out < 1 << 63 && current.saturating_add(total_out) >= total_in;
-        current <= peak && peak < LARGEST_SIZE && flows && (current | peak | total_in | total_out).is_multiple_of(unit)
+        let flows =
+            total_in < 1 << 63 && total_out < 1 << 63 && current.saturating_add(total_out) >= total_in;
+        current <= peak
+            && peak < LARGEST_SIZE
+            && flows
+            && (current | peak | total_in | total_out).is_multiple_of(unit)
     };
     let adds_up = |place: usize| small[place].checked_add(large[place]) == Some(all[place]);
     let peaks_fit = || all[1] >= small[1].max(large[1]) && all[1] <= small[1] + large[1];
-    let is_group = [all, small, large].iter().all(is_sound) && [0, 2, 3].into_iter().all(adds_up) && peaks_fit();
+    let is_group =
+        [all, small, large].iter().all(is_sound) && [0, 2, 3].into_iter().all(adds_up) && peaks_fit();
     is_group.then_some(Counter { current: all[0], peak: all[1], total_in: all[2] })
 }
 
 impl Counters {
     /// `None` if the words are not counters, or were caught in the middle of an update.
     pub fn parse(words: &[u64], gap: usize) -> Option<Self> {
-        let at = |place: usize, unit: u64| group(words.get(place * GROUP + if place < 6 { 0 } else { gap }..)?, unit);
+        let at = |place: usize, unit: u64| {
+            group(words.get(place * GROUP + if place < 6 { 0 } else { gap }..)?, unit)
+        };
         let (blocks, segments, active_blocks, _) = (at(0, 1)?, at(1, 1)?, at(2, 1)?, at(3, 1)?);
         let (live, held) = (at(4, BLOCK)?, at(5, 2 * MIB)?);
         let (active, split, requested) = (at(6, BLOCK)?, at(7, BLOCK)?, at(8, 1)?);
@@ -72,7 +79,8 @@ impl Counters {
         }
         let tail = &words[9 * GROUP + gap..];
         // That size is all ones, or what the user chose. The counts before it are small.
-        let is_landmark = |&word: &u64| word >= i64::MAX as u64 - MIB || (word >= 20 * MIB && word.is_multiple_of(MIB));
+        let is_landmark =
+            |&word: &u64| word >= i64::MAX as u64 - MIB || (word >= 20 * MIB && word.is_multiple_of(MIB));
         let landmark = tail.iter().take(TAIL).position(is_landmark);
         let cached = held.current - live.current;
         Some(Self {
@@ -85,7 +93,7 @@ impl Counters {
             allocations: blocks.total_in,
             expandable: held.current > 0 && segments.current == 0,
             failures: landmark.filter(|place| KNOWN_TAILS.contains(place)).map(|_| (tail[0], tail[1])),
- landmark,
+            landmark,
         })
     }
 }

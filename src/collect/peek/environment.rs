@@ -13,7 +13,9 @@ const LONGEST_VALUE: usize = 4096;
 pub fn read(memory: &impl Memory, map: &Map) -> Option<Vec<(String, String)>> {
     // An executable that mentions `environ` has the one true copy of it.
     let mut images = [map.executable, map.libc].into_iter().flatten();
-    let symbol = images.find_map(|image| ["environ", "__environ"].into_iter().find_map(|name| symbols::find(memory, image, name)))?;
+    let symbol = images.find_map(|image| {
+        ["environ", "__environ"].into_iter().find_map(|name| symbols::find(memory, image, name))
+    })?;
     let entries = memory.words(memory.word(symbol)?, MOST_VARIABLES);
     let mut found = Vec::new();
     for &entry in &entries[..entries.iter().position(|&entry| entry == 0)?] {

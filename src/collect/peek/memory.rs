@@ -27,7 +27,12 @@ pub trait Memory {
 
     /// A C string of fewer than `limit` bytes.
     fn string(&self, address: u64, limit: usize) -> Option<String> {
-        Some(std::ffi::CStr::from_bytes_until_nul(&self.bytes(address, limit)).ok()?.to_string_lossy().into_owned())
+        Some(
+            std::ffi::CStr::from_bytes_until_nul(&self.bytes(address, limit))
+                .ok()?
+                .to_string_lossy()
+                .into_owned(),
+        )
     }
 }
 
@@ -57,13 +62,16 @@ impl Map {
         let mut fields = line.splitn(6, |&byte| byte == b' ');
         let (start, end) = str::from_utf8(fields.next()?).ok()?.split_once('-')?;
         let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
-        let (permissions, offset, path) = (fields.next()?, fields.next()?, fields.nth(2).unwrap_or_default().trim_ascii());
-        if !matches!(permissions, [b'r', _, _, b'p']) || path.starts_with(b"/dev/") || path.starts_with(b"[v") {
+        let (permissions, offset, path) =
+            (fields.next()?, fields.next()?, fields.nth(2).unwrap_or_default().trim_ascii());
+        if !matches!(permissions, [b'r', _, _, b'p']) || path.starts_with(b"/dev/") || path.starts_with(b"[v")
+        {
             return None;
         }
         if path.starts_with(b"/") && offset.iter().all(|&digit| digit == b'0') {
             // A library that was upgraded or deleted is still whole in memory.
-            let name = path.strip_suffix(b" (deleted)").unwrap_or(path).rsplit(|&byte| byte == b'/').next()?;
+            let name =
+                path.strip_suffix(b" (deleted)").unwrap_or(path).rsplit(|&byte| byte == b'/').next()?;
             self.executable.get_or_insert(range.start);
             if name.starts_with(b"libc10_cuda") {
                 self.allocators.push(range.start);
@@ -117,6 +125,9 @@ mod tests {
               5000-6000 ---p 00000000 00:00 0 \nnonsense",
         );
         assert_eq!(map.allocators, [0x1000]);
-        assert_eq!([0xfff, 0x1800, 0x3000, 0x4000, 0x5000].map(|at| map.readable_from(at)), [0, 0x1800, 0, 0, 0]);
+        assert_eq!(
+            [0xfff, 0x1800, 0x3000, 0x4000, 0x5000].map(|at| map.readable_from(at)),
+            [0, 0x1800, 0, 0, 0]
+        );
     }
 }

@@ -73,7 +73,11 @@ fn patiently<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Fa
 }
 
 fn read_counters(memory: &impl Memory, layout: &Layout) -> Result<Vec<Counters>, Failure> {
-    let read = |&address: &u64| patiently(|| Counters::parse(&memory.words(address, counters::LENGTH), layout.gap).ok_or(Failure::Torn));
+    let read = |&address: &u64| {
+        patiently(|| {
+            Counters::parse(&memory.words(address, counters::LENGTH), layout.gap).ok_or(Failure::Torn)
+        })
+    };
     layout.devices.iter().map(read).collect()
 }
 

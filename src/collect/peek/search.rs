@@ -49,11 +49,19 @@ pub fn locate(memory: &impl Memory, symbol: u64, used: Option<u64>) -> Result<La
     let (mut candidates, mut is_blank) = (Vec::new(), false);
     let vectors = vectors(memory, allocator);
     for objects in &vectors {
-        let words: Vec<Vec<u64>> = objects.iter().map(|&object| memory.words(object, DEVICE_REACH + LENGTH)).collect();
+        let words: Vec<Vec<u64>> =
+            objects.iter().map(|&object| memory.words(object, DEVICE_REACH + LENGTH)).collect();
         for offset in 0..DEVICE_REACH {
-            let parse = |gap| words.iter().map(|words| Counters::parse(words.get(offset..)?, gap)).collect::<Option<Vec<_>>>();
+            let parse = |gap| {
+                words
+                    .iter()
+                    .map(|words| Counters::parse(words.get(offset..)?, gap))
+                    .collect::<Option<Vec<_>>>()
+            };
             // Two gaps fit only while everything after them is zero, and then they say the same.
-            let Some((gap, counters)) = GAPS.into_iter().find_map(|gap| Some((gap, parse(gap)?))) else { continue };
+            let Some((gap, counters)) = GAPS.into_iter().find_map(|gap| Some((gap, parse(gap)?))) else {
+                continue;
+            };
             // Zeros fit anywhere, and prove nothing.
             let Some(busy) = counters.iter().find(|each| each.peak_held > 0) else {
                 is_blank = true;
@@ -61,7 +69,12 @@ pub fn locate(memory: &impl Memory, symbol: u64, used: Option<u64>) -> Result<La
             };
             let devices = objects.iter().map(|object| object + 8 * offset as u64).collect();
             let held = counters.iter().map(|each| each.held).sum();
-            candidates.push(Candidate { layout: Layout { devices, gap }, offset, held, landmark: busy.landmark });
+            candidates.push(Candidate {
+                layout: Layout { devices, gap },
+                offset,
+                held,
+                landmark: busy.landmark,
+            });
         }
     }
     match &candidates[..] {
@@ -79,10 +92,14 @@ pub fn locate(memory: &impl Memory, symbol: u64, used: Option<u64>) -> Result<La
 fn vectors(memory: &impl Memory, allocator: u64) -> Vec<Vec<u64>> {
     let is_pointer = |word: u64| word.is_multiple_of(8) && (1 << 12..1 << 57).contains(&word);
     let contents = |&[begin, end, limit]: &[u64; 3]| {
-        let is_vector = [begin, end, limit].into_iter().all(is_pointer) && begin < end && end <= limit && limit - begin <= 16 * MOST_DEVICES;
+        let is_vector = [begin, end, limit].into_iter().all(is_pointer)
+            && begin < end
+            && end <= limit
+            && limit - begin <= 16 * MOST_DEVICES;
         let count = is_vector.then(|| (end - begin) as usize / 8)?;
         let objects = memory.words(begin, count);
-        let are_distinct = objects.iter().enumerate().all(|(place, object)| !objects[..place].contains(object));
+        let are_distinct =
+            objects.iter().enumerate().all(|(place, object)| !objects[..place].contains(object));
         (objects.len() == count && are_distinct && objects.iter().copied().all(is_pointer)).then_some(objects)
     };
     let words = memory.words(allocator, ALLOCATOR_REACH);
@@ -98,11 +115,14 @@ fn vectors(memory: &impl Memory, allocator: u64) -> Vec<Vec<u64>> {
 fn break_tie<'a>(lower: &'a Candidate, higher: &'a Candidate, used: Option<u64>) -> Option<&'a Candidate> {
     let is_known = |candidate: &Candidate| {
         let place = (candidate.offset, candidate.layout.gap);
-        KNOWN.iter().any(|&(offset, gap, landmark)| (offset, gap) == place && candidate.landmark.is_none_or(|found| found == landmark))
+        KNOWN.iter().any(|&(offset, gap, landmark)| {
+            (offset, gap) == place && candidate.landmark.is_none_or(|found| found == landmark)
+        })
     };
     // Nothing else in a job would happen to be as large as this, and most of what it uses.
     let rest = used.and_then(|used| used.checked_sub(higher.held));
-    let is_borne_out = higher.held >= BEYOND_ANY_CONTEXT && rest.is_some_and(|rest| rest < BEYOND_ANY_CONTEXT);
+    let is_borne_out =
+        higher.held >= BEYOND_ANY_CONTEXT && rest.is_some_and(|rest| rest < BEYOND_ANY_CONTEXT);
     if is_known(lower) && lower.landmark.is_some() {
         Some(lower)
     } else {

@@ -18,8 +18,10 @@ pub fn find(memory: &impl Memory, base: u64, name: &str) -> Option<u64> {
     if header[0].to_le_bytes()[..6] != *b"\x7fELF\x02\x01" {
         return None;
     }
-    let segments = memory.words(base.wrapping_add(header[4]), 7 * usize::from(header[7] as u16).min(MOST_ENTRIES));
-    let address_of = |kind: u32| Some(segments.as_chunks::<7>().0.iter().find(|segment| segment[0] as u32 == kind)?[2]);
+    let segments =
+        memory.words(base.wrapping_add(header[4]), 7 * usize::from(header[7] as u16).min(MOST_ENTRIES));
+    let address_of =
+        |kind: u32| Some(segments.as_chunks::<7>().0.iter().find(|segment| segment[0] as u32 == kind)?[2]);
     let bias = base.wrapping_sub(address_of(PT_LOAD)? & !0xfff);
 
     let dynamic = memory.words(bias.wrapping_add(address_of(PT_DYNAMIC)?), 2 * MOST_ENTRIES);
@@ -41,7 +43,9 @@ pub fn find(memory: &impl Memory, base: u64, name: &str) -> Option<u64> {
 /// The indices of the symbols whose hash is that of `name`.
 fn candidates(memory: &impl Memory, table: u64, name: &str) -> Option<Vec<u64>> {
     let hash = name.bytes().fold(5381u32, |hash, byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
-    let half = |place: u64| Some(u64::from(u32::from_le_bytes(memory.bytes(table.wrapping_add(4 * place), 4).try_into().ok()?)));
+    let half = |place: u64| {
+        Some(u64::from(u32::from_le_bytes(memory.bytes(table.wrapping_add(4 * place), 4).try_into().ok()?)))
+    };
     let (bucket_count, first_hashed, filter_words) = (half(0)?, half(1)?, half(2)?);
     let buckets = 4 + 2 * filter_words;
     let first = half(buckets + u64::from(hash).checked_rem(bucket_count)?)?;

@@ -50,7 +50,15 @@ impl Device {
 
     fn block(&mut self, size: u64, rises: bool) {
         let (block, segment) = (size.next_multiple_of(512), size.next_multiple_of(2 * MIB));
-        for amount in [(0, 1), (2, 1), (3, u64::from(block < segment)), (4, block), (6, block), (7, segment - block), (8, size)] {
+        for amount in [
+            (0, 1),
+            (2, 1),
+            (3, u64::from(block < segment)),
+            (4, block),
+            (6, block),
+            (7, segment - block),
+            (8, size),
+        ] {
             self.change(size, rises, amount);
         }
     }
@@ -75,9 +83,15 @@ impl Device {
                     device.cached.push(size);
                 }
                 Step::Free(_) => {}
-                Step::EmptyCache => std::mem::take(&mut device.cached).into_iter().for_each(|size| device.segment(size, false)),
-                Step::ResetPeaks => device.groups.iter_mut().flatten().for_each(|counter| counter[1] = counter[0]),
-                Step::ResetTotals => device.groups.iter_mut().flatten().for_each(|counter| counter[2..].fill(0)),
+                Step::EmptyCache => std::mem::take(&mut device.cached)
+                    .into_iter()
+                    .for_each(|size| device.segment(size, false)),
+                Step::ResetPeaks => {
+                    device.groups.iter_mut().flatten().for_each(|counter| counter[1] = counter[0])
+                }
+                Step::ResetTotals => {
+                    device.groups.iter_mut().flatten().for_each(|counter| counter[2..].fill(0))
+                }
             }
         }
         device
@@ -91,7 +105,8 @@ impl Device {
 /// In words: the vector's place, the counters' place, the gap, and the landmark's place in the tail.
 type Shape = (usize, usize, usize, usize);
 
-const RELEASES: [Shape; 4] = [(0x50 / 8, 5, 0, 10), (0x57f0 / 8, 5, 0, 13), (0x5838 / 8, 5, 4, 14), (0x5838 / 8, 8, 4, 14)];
+const RELEASES: [Shape; 4] =
+    [(0x50 / 8, 5, 0, 10), (0x57f0 / 8, 5, 0, 13), (0x5838 / 8, 5, 4, 14), (0x5838 / 8, 8, 4, 14)];
 const ALLOCATOR: usize = 32;
 const OBJECTS: usize = 3_200;
 
@@ -103,7 +118,11 @@ fn build(backend: &str, (vector, offset, gap, landmark): Shape, devices: &[Devic
     for (place, byte) in backend.bytes().enumerate() {
         words[8 + place / 8] |= u64::from(byte) << (8 * (place % 8));
     }
-    words[ALLOCATOR + vector..][..3].copy_from_slice(&[at(20), at(20 + devices.len()), at(20 + devices.len())]);
+    words[ALLOCATOR + vector..][..3].copy_from_slice(&[
+        at(20),
+        at(20 + devices.len()),
+        at(20 + devices.len()),
+    ]);
     for (ordinal, device) in devices.iter().enumerate() {
         let object = OBJECTS + 400 * ordinal;
         words[20 + ordinal] = at(object);
@@ -141,7 +160,11 @@ fn every_known_release_is_read_at_every_awkward_moment() {
     ];
     for (shape, history) in RELEASES.into_iter().flat_map(|shape| histories.map(|history| (shape, history))) {
         let devices = [Device::default(), Device::after(history)];
-        assert_eq!(figures(&build(NATIVE, shape, &devices), &devices), Ok(truth(&devices)), "{shape:?} {history:?}");
+        assert_eq!(
+            figures(&build(NATIVE, shape, &devices), &devices),
+            Ok(truth(&devices)),
+            "{shape:?} {history:?}"
+        );
     }
 }
 
@@ -158,9 +181,14 @@ fn an_unknown_release_is_read_once_its_counters_or_the_driver_settle_the_place()
 
 #[test]
 fn other_backends_and_blank_counters_give_their_reasons() {
-    let failure = |backend, history: &[Step]| figures(&build(backend, RELEASES[2], &[Device::after(history)]), &[]).unwrap_err();
+    let failure = |backend, history: &[Step]| {
+        figures(&build(backend, RELEASES[2], &[Device::after(history)]), &[]).unwrap_err()
+    };
     assert_eq!(failure(NATIVE, &[]), Failure::NothingYet);
-    assert_eq!(failure("N15CudaMallocAsync24CudaMallocAsyncAllocatorE", &[Step::Allocate(1)]), Failure::AsyncBackend);
+    assert_eq!(
+        failure("N15CudaMallocAsync24CudaMallocAsyncAllocatorE", &[Step::Allocate(1)]),
+        Failure::AsyncBackend
+    );
     assert_eq!(failure("N22CUDAPluggableAllocatorE", &[Step::Allocate(1)]), Failure::OtherBackend);
 }
 
