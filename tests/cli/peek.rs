@@ -27,7 +27,8 @@ fn job(code: &str) -> Job {
 
 /// Each of the job's GPUs, with its live MiB.
 fn live(pid: u32) -> Value {
-    let row = |entry: &&Value| json!([entry["gpu"], entry["memory"]["live"].as_u64().map(|bytes| bytes / MIB)]);
+    let row =
+        |entry: &&Value| json!([entry["gpu"], entry["memory"]["live"].as_u64().map(|bytes| bytes / MIB)]);
     look().entries(pid).iter().map(row).collect()
 }
 
@@ -38,7 +39,8 @@ fn a_plain_job_shows_its_split_with_releasable_as_a_bound() {
         let document = look();
         let entry = document.entry(job.pid);
         assert_eq!(json!([entry["gpu"], entry["source"], entry["attached"]]), json!([1, "peek", false]));
-        let figures = ["live", "cached", "releasable", "releasable_exact", "other"].map(|name| &entry["memory"][name]);
+        let figures =
+            ["live", "cached", "releasable", "releasable_exact", "other"].map(|name| &entry["memory"][name]);
         assert_eq!(json!(figures), json!([100 * MIB, 300 * MIB, 300 * MIB, false, CONTEXT]));
         assert!(run("--once").ok().contains("≤300M"));
         assert!(Document(run("--json --no-peek").json()).entry(job.pid)["memory"]["live"].is_null());
@@ -80,10 +82,25 @@ fn visible_devices_set_in_code_are_followed() {
 fn jobs_in_a_container_are_read_from_the_host() {
     within("two-gpus", |world| {
         let mut container = Command::new("unshare");
-        container.args(["--pid", "--fork", "--mount-proc", "--ipc", "--net", VRAMSCOPE, "run", "--", &python()]);
+        container.args([
+            "--pid",
+            "--fork",
+            "--mount-proc",
+            "--ipc",
+            "--net",
+            VRAMSCOPE,
+            "run",
+            "--",
+            &python(),
+        ]);
         let mut inside = Job::puppet(&mut container, NATIVE);
         inside.run("device = open('/dev/nvidia1'); c10.c10_init(1); c10.c10_set(0, ctypes.c_int64(100 * MIB), ctypes.c_int64(0))");
-        let is_inside = |pid: &u32| std::fs::read_link(format!("/proc/{pid}/ns/pid")).ok().zip(std::fs::read_link("/proc/1/ns/pid").ok()).is_some_and(|(its, ours)| its != ours);
+        let is_inside = |pid: &u32| {
+            std::fs::read_link(format!("/proc/{pid}/ns/pid"))
+                .ok()
+                .zip(std::fs::read_link("/proc/1/ns/pid").ok())
+                .is_some_and(|(its, ours)| its != ours)
+        };
         let pid = (inside.pid..inside.pid + 50).find(is_inside).unwrap();
         world.add(&format!("process gpu=1 pid={pid} used={}", 700 * MIB));
         assert_eq!(live(pid), json!([[1, 100]]));
@@ -110,7 +127,10 @@ fn every_doubt_is_unknown_with_its_reason() {
             ("use((100, 0)); name = b'CudaMallocAsyncAllocator'; c10.c10_rename(name)", "cudaMallocAsync"),
             ("use((100, 0)); name = b'CUDAPluggableAllocator'; c10.c10_rename(name)", "another allocator"),
             ("use((0, 0)); torch.cuda.set_device(0)", "allocated nothing"),
-            ("use((100, 0)); c10.c10_set(0, ctypes.c_int64(60 << 30), ctypes.c_int64(0))", "counters say 60.0 GiB"),
+            (
+                "use((100, 0)); c10.c10_set(0, ctypes.c_int64(60 << 30), ctypes.c_int64(0))",
+                "counters say 60.0 GiB",
+            ),
         ] {
             let job = job(code);
             let document = look();

@@ -5,7 +5,8 @@
 //! after a gap that varies by release, active, inactive-split and requested bytes.
 
 const GROUP: usize = 12;
-pub const GAPS: [usize; 5] = [0, 4, 8, 12, 16];
+/// A gap of a whole group would let one group pass for the next.
+pub const GAPS: [usize; 3] = [0, 4, 8];
 /// The words after the last group that are read too.
 const TAIL: usize = 24;
 /// Enough words for any layout.
@@ -31,6 +32,10 @@ pub struct Counters {
     pub failures: Option<(u64, u64)>,
     /// How many words after the last group the largest splittable size is, if that can be seen.
     pub landmark: Option<usize>,
+    /// A job that has never freed reads `X X X 0`, and one that has then freed and released it all
+    /// reads `0 X X X`. Each is the other, one word along, so such counters cannot tell "holds X"
+    /// from "holds nothing". The job's next free or allocation ends the doubt.
+    pub has_twin: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -38,6 +43,13 @@ struct Counter {
     current: u64,
     peak: u64,
     total_in: u64,
+    total_out: u64,
+}
+
+impl Counter {
+    fn has_twin(self) -> bool {
+        self.peak == self.total_in && self.current.min(self.total_out) == 0 && self.current + self.total_out == self.peak
+    }
 }
 
 /// A group's `all` counter, if the group is sound.
@@ -56,7 +68,7 @@ fn group(words: &[u64], unit: u64) -> Option<Counter> {
     let peaks_fit = || all[1] >= small[1].max(large[1]) && all[1] <= small[1] + large[1];
     let is_group =
         [all, small, large].iter().all(is_sound) && [0, 2, 3].into_iter().all(adds_up) && peaks_fit();
-    is_group.then_some(Counter { current: all[0], peak: all[1], total_in: all[2] })
+    is_group.then_some(Counter { current: all[0], peak: all[1], total_in: all[2], total_out: all[3] })
 }
 
 impl Counters {
@@ -94,6 +106,7 @@ impl Counters {
             expandable: held.current > 0 && segments.current == 0,
             failures: landmark.filter(|place| KNOWN_TAILS.contains(place)).map(|_| (tail[0], tail[1])),
             landmark,
+ has_twin: live.has_twin() && held.has_twin(),
         })
     }
 }

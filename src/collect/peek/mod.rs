@@ -25,16 +25,17 @@ const MAPS_LIMIT: u64 = 32 << 20;
 /// lost the CPU in the middle of an update.
 const RETRY_PAUSES_US: [u64; 8] = [0, 0, 0, 0, 20, 100, 500, 2_000];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Where a search meets several of these, it gives the last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Failure {
     /// The kernel will not let this user read the process.
     Refused,
     NoPytorch,
     AsyncBackend,
     OtherBackend,
+    Unrecognised,
     /// PyTorch has not allocated, and counters that are all zero cannot be recognised.
     NothingYet,
-    Unrecognised,
     Ambiguous,
     /// The counters that were found no longer hold together.
     Torn,
@@ -65,7 +66,7 @@ fn patiently<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Fa
     for pause in RETRY_PAUSES_US {
         std::thread::sleep(Duration::from_micros(pause));
         outcome = attempt();
-        if !matches!(outcome, Err(Failure::Torn | Failure::Unrecognised)) {
+        if !matches!(outcome, Err(Failure::Torn | Failure::Unrecognised | Failure::NothingYet)) {
             break;
         }
     }

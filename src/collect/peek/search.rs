@@ -13,7 +13,7 @@ const DEVICE_REACH: usize = 128;
 const MOST_DEVICES: u64 = 64;
 const MOST_VECTORS: usize = 64;
 /// The offset, gap and landmark of PyTorch 2.1, 2.3, 2.12, 2.13 and 2.16, and so of those between.
-/// These only ever break a tie.
+/// These only ever vouch for counters that have a twin.
 pub const KNOWN: [(usize, usize, usize); 5] = [(5, 0, 10), (5, 0, 13), (5, 0, 14), (5, 4, 14), (8, 4, 14)];
 const BEYOND_ANY_CONTEXT: u64 = 2 << 30;
 
@@ -22,13 +22,6 @@ pub struct Layout {
     /// The address of each ordinal's counters.
     pub devices: Vec<u64>,
     pub gap: usize,
-}
-
-struct Candidate {
-    layout: Layout,
-    offset: usize,
-    held: u64,
-    landmark: Option<usize>,
 }
 
 /// The class name of the active backend, given the address of the pointer to it, and its address.
@@ -46,8 +39,8 @@ pub fn locate(memory: &impl Memory, symbol: u64, used: Option<u64>) -> Result<La
         _ if name.contains("MallocAsync") => return Err(Failure::AsyncBackend),
         _ => return Err(Failure::OtherBackend),
     }
-    let (mut candidates, mut is_blank) = (Vec::new(), false);
-    let vectors = vectors(memory, allocator);
+    let (vectors, mut found) = (vectors(memory, allocator), Vec::new());
+    let mut failure = if vectors.is_empty() { Failure::NothingYet } else { Failure::Unrecognised };
     for objects in &vectors {
         let words: Vec<Vec<u64>> =
             objects.iter().map(|&object| memory.words(object, DEVICE_REACH + LENGTH)).collect();
@@ -63,27 +56,18 @@ pub fn locate(memory: &impl Memory, symbol: u64, used: Option<u64>) -> Result<La
                 continue;
             };
             // Zeros fit anywhere, and prove nothing.
-            let Some(busy) = counters.iter().find(|each| each.peak_held > 0) else {
-                is_blank = true;
-                continue;
-            };
-            let devices = objects.iter().map(|object| object + 8 * offset as u64).collect();
-            let held = counters.iter().map(|each| each.held).sum();
-            candidates.push(Candidate {
-                layout: Layout { devices, gap },
-                offset,
-                held,
-                landmark: busy.landmark,
-            });
+            if counters.iter().all(|each| each.peak_held == 0) {
+                failure = failure.max(Failure::NothingYet);
+            } else if is_believable(&counters, (offset, gap), used) {
+                found.push(Layout { devices: objects.iter().map(|object| object + 8 * offset as u64).collect(), gap });
+            } else {
+                failure = Failure::Ambiguous;
+            }
         }
     }
-    match &candidates[..] {
-        [] if is_blank || vectors.is_empty() => Err(Failure::NothingYet),
-        [] => Err(Failure::Unrecognised),
-        [only] => Ok(only.layout.clone()),
-        [lower, higher] if lower.layout.devices[0] + 8 == higher.layout.devices[0] => {
-            break_tie(lower, higher, used).map(|chosen| chosen.layout.clone()).ok_or(Failure::Ambiguous)
-        }
+    match found.len() {
+        0 => Err(failure),
+        1 => Ok(found.remove(0)),
         _ => Err(Failure::Ambiguous),
     }
 }
@@ -109,23 +93,14 @@ fn vectors(memory: &impl Memory, allocator: u64) -> Vec<Vec<u64>> {
     vectors
 }
 
-/// A job that has allocated and never freed reads `X X X 0`, and one that has then freed and
-/// released it all reads `0 X X X`. Each is the other, one word along, so the counters alone cannot
-/// tell "holds X" from "holds nothing". The job's next free or allocation ends the doubt.
-fn break_tie<'a>(lower: &'a Candidate, higher: &'a Candidate, used: Option<u64>) -> Option<&'a Candidate> {
-    let is_known = |candidate: &Candidate| {
-        let place = (candidate.offset, candidate.layout.gap);
-        KNOWN.iter().any(|&(offset, gap, landmark)| {
-            (offset, gap) == place && candidate.landmark.is_none_or(|found| found == landmark)
-        })
-    };
+/// Counters that have a twin need a witness: a release that we know, or the driver.
+fn is_believable(counters: &[Counters], place: (usize, usize), used: Option<u64>) -> bool {
+    let held: u64 = counters.iter().map(|each| each.held).sum();
+    let is_known = KNOWN.iter().any(|&(offset, gap, landmark)| {
+        (offset, gap) == place && counters[0].landmark.map_or(held > 0, |found| found == landmark)
+    });
     // Nothing else in a job would happen to be as large as this, and most of what it uses.
-    let rest = used.and_then(|used| used.checked_sub(higher.held));
-    let is_borne_out =
-        higher.held >= BEYOND_ANY_CONTEXT && rest.is_some_and(|rest| rest < BEYOND_ANY_CONTEXT);
-    if is_known(lower) && lower.landmark.is_some() {
-        Some(lower)
-    } else {
-        (is_borne_out || is_known(higher)).then_some(higher)
-    }
+    let rest = used.and_then(|used| used.checked_sub(held));
+    let is_borne_out = held >= BEYOND_ANY_CONTEXT && rest.is_some_and(|rest| rest < BEYOND_ANY_CONTEXT);
+    is_known || is_borne_out || counters.iter().any(|each| !each.has_twin)
 }

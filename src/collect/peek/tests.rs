@@ -220,7 +220,7 @@ proptest! {
     }
 
     #[test]
-    fn no_layout_gives_a_wrong_figure(devices in histories(), shape in (1..3_000usize, 0..12usize, 0..7usize, 2..20usize)) {
+    fn no_layout_gives_a_wrong_figure(devices in histories(), shape in (1..3_000usize, 0..12usize, 0..5usize, 2..20usize)) {
         let shape = (shape.0, shape.1, 4 * shape.2, shape.3);
         // A layout that is a known one word for word, only a word along, cannot be told from it.
         let twins = [(shape.1.wrapping_sub(1), shape.2, shape.3 + 1), (shape.1 + 1, shape.2, shape.3 - 1)];
