@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 /// The files of the `vramscope` Python package.
-const PACKAGE: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/agent_files.rs"));
+pub const PACKAGE: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/agent_files.rs"));
 const SITECUSTOMIZE: &str = include_str!("../assets/python/sitecustomize.py");
 
 /// A directory that attaches any Python which has it on its path.
@@ -54,16 +54,25 @@ fn unpack(base: &Path) -> io::Result<PathBuf> {
     make_private(&directory)?;
     make_private(&directory.join("vramscope"))?;
     for (name, text) in files {
-        let path = directory.join(name);
-        if fs::read(&path).is_ok_and(|found| found == text.as_bytes()) {
-            continue;
-        }
-        // Many ranks start at once, perhaps on nodes that share this directory.
-        let draft = path.with_extension(format!("{:x}", RandomState::new().hash_one(())));
-        fs::write(&draft, text)?;
-        fs::rename(&draft, &path)?;
+        put(&directory.join(name), text)?;
     }
     Ok(directory)
+}
+
+/// Gives a file these contents in one step, so that no Python ever reads half of it.
+pub fn put(path: &Path, text: &str) -> io::Result<()> {
+    if holds(path, text) {
+        return Ok(());
+    }
+    // Many ranks start at once, perhaps on nodes that share this directory.
+    let draft = path.with_extension(format!("{:x}", RandomState::new().hash_one(())));
+    fs::write(&draft, text).and_then(|()| fs::rename(&draft, path)).inspect_err(|_| {
+        let _ = fs::remove_file(&draft);
+    })
+}
+
+pub fn holds(path: &Path, text: &str) -> bool {
+    fs::read(path).is_ok_and(|found| found == text.as_bytes())
 }
 
 /// The job will run what is in here, so nobody else may be able to put anything there.

@@ -16,6 +16,8 @@ mod collect;
 #[cfg(feature = "monitor")]
 mod diagnose;
 #[cfg(feature = "monitor")]
+mod hook;
+#[cfg(feature = "monitor")]
 mod model;
 #[cfg(feature = "monitor")]
 mod monitor;

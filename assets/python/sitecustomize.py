@@ -7,7 +7,7 @@ so this file keeps to syntax that all of them parse.
 import os
 import sys
 
-if sys.version_info >= (3, 8):  # noqa: UP036
+if sys.version_info >= (3, 8) and os.environ.get("VRAMSCOPE_ATTACH") != "0":
     try:
         import vramscope
 

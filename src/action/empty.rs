@@ -8,6 +8,7 @@ use super::{askable, mailbox};
 use crate::channel::mailbox::Ask;
 use crate::collect::Care;
 use crate::diagnose::Look;
+use crate::diagnose::verdict::cannot_release;
 use crate::model::Row;
 use crate::monitor::Monitor;
 use crate::sample::Pid;
@@ -26,6 +27,8 @@ pub struct Outcome {
     pub returned: Option<Bytes>,
     /// The drop in what the driver charges the job.
     pub driver_returned: Option<Bytes>,
+    /// Why a part of the cache stays, when the rest can go.
+    pub note: Option<&'static str>,
     pub error: Option<String>,
 }
 
@@ -90,6 +93,13 @@ fn ask_one(look: &Look, pid: Pid, ask: Ask, timeout: Option<Duration>) -> Outcom
         Ok(process) => process,
         Err(error) => return Outcome { error: Some(error), ..outcome },
     };
+    let pools = || process.channels.iter().flat_map(|channel| &channel.pools);
+    match cannot_release(pools()) {
+        Some(why) if !pools().any(|pool| pool.can_release) => {
+            return Outcome { error: Some(why.into()), ..outcome };
+        }
+        why => outcome.note = why,
+    }
     // A job's pools add up. One whose channel has none has nothing to return.
     for channel in
         process.channels.iter().filter(|channel| process.channels.len() == 1 || !channel.pools.is_empty())
@@ -121,7 +131,10 @@ impl Outcome {
     /// What was measured or predicted, in a sentence. `None` if the job gave no figure.
     pub fn sentence(&self) -> Option<String> {
         let (pid, promise) = (self.pid, self.promise()?);
-        let Some(returned) = self.returned else { return Some(format!("{pid} would return {promise}.")) };
+        let note = self.note.map(|note| format!(" {note}.")).unwrap_or_default();
+        let Some(returned) = self.returned else {
+            return Some(format!("{pid} would return {promise}.{note}"));
+        };
         let driver = match self.driver_returned {
             Some(fell) if fell + Bytes::mib(2) < returned => {
                 format!("; the driver's figure fell by {fell}, as the job is refilling its cache")
@@ -129,6 +142,6 @@ impl Outcome {
             Some(fell) => format!("; the driver's figure fell by {fell}"),
             None => String::new(),
         };
-        Some(format!("{pid} returned {returned} (predicted {promise}){driver}."))
+        Some(format!("{pid} returned {returned} (predicted {promise}){driver}.{note}"))
     }
 }

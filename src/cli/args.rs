@@ -50,6 +50,10 @@ pub enum Command {
     Clean(Clean),
     /// Name what keeps an attached Python job's live memory alive
     Holders(Holders),
+    /// Attach every future job and notebook of one Python environment
+    Hook(Hook),
+    /// Print a directory from which any Python can `import vramscope`
+    PythonPath,
     /// Save samples to a file, until Ctrl-C
     Record(Record),
     /// Play a recording on the screen, or print its last sample
@@ -125,6 +129,25 @@ pub struct Holders {
     /// Also find what only gc.collect() would free; this pauses the job for a pass over all its objects
     #[arg(long)]
     pub garbage: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Hook {
+    /// What to do with the hook
+    pub verb: HookVerb,
+    /// The environment's interpreter [default: python3, else python, on PATH]
+    #[arg(long, value_name = "PATH")]
+    pub python: Option<PathBuf>,
+    /// Use your user site, which every Python of that version shares, except in a venv
+    #[arg(long)]
+    pub user: bool,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum HookVerb {
+    Install,
+    Remove,
+    Status,
 }
 
 #[derive(Debug, Args)]

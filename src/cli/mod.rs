@@ -4,6 +4,7 @@ mod act;
 mod args;
 mod explain;
 mod failure;
+mod hook;
 mod record;
 mod run;
 mod show;
@@ -46,6 +47,8 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         Command::Doctor { watch } => explain::doctor(&options, watch),
         Command::Clean(request) => act::clean(&options, &request),
         Command::Holders(request) => explain::holders(&options, &request),
+        Command::Hook(request) => hook::hook(&options, &request),
+        Command::PythonPath => hook::python_path(),
         Command::Record(request) => record::record(&options, &request),
         Command::Replay { file, view: own } => show::replay(&Origin::File(file), &options, &own.or(view)),
     }

@@ -1,6 +1,7 @@
 //! One plain sentence on what a row's memory is, and what would free it.
 
 use crate::model::{Row, Split};
+use crate::sample::Pool;
 use crate::text::list;
 use crate::units::{Bytes, span};
 
@@ -24,6 +25,14 @@ pub fn verdict(row: &Row) -> String {
     }
 }
 
+/// Why one of these pools keeps its cache whatever it is asked, and the remedy.
+pub fn cannot_release<'a>(pools: impl IntoIterator<Item = &'a Pool>) -> Option<&'static str> {
+    pools.into_iter().any(|pool| &*pool.backend == "jax" && !pool.can_release).then_some(
+        "JAX cannot release its pool; to limit it, start the job with \
+         XLA_PYTHON_CLIENT_PREALLOCATE=false or a lower XLA_PYTHON_CLIENT_MEM_FRACTION",
+    )
+}
+
 fn of_split(split: &Split, other: Bytes) -> String {
     let Split { live, cached, releasable, .. } = *split;
     let gain = match (releasable, split.releasable_exact) {
@@ -33,8 +42,14 @@ fn of_split(split: &Split, other: Bytes) -> String {
     };
     let has_agent = split.pools.iter().any(|pool| pool.backend.starts_with("pytorch"));
     let holders = if has_agent { "; press w to see what holds it" } else { "" };
+    let kept: u64 = split.pools.iter().filter(|pool| !pool.can_release).map(|pool| pool.cached.0).sum();
+    let is_mostly_kept = Bytes(kept) >= cached - Bytes(kept);
     if other > live + cached && cached < TRIFLE.max(Bytes(other.0 / 4)) {
         format!("{other} is other: the CUDA context and libraries, which only exit frees. {live} is live.")
+    } else if let Some(why) = cannot_release(&split.pools).filter(|_| is_mostly_kept) {
+        let rest =
+            if releasable >= TRIFLE { format!(" E would return {gain} of the rest.") } else { String::new() };
+        format!("{live} is live and {cached} is cache, but {why}.{rest}")
     } else if cached > live && releasable >= TRIFLE {
         format!("{cached} is cache and only {live} is live: emptying the cache (E) would return {gain}.")
     } else if cached > live {
@@ -43,5 +58,19 @@ fn of_split(split: &Split, other: Bytes) -> String {
         )
     } else {
         format!("{live} is live: emptying the cache would return {gain}{holders}.")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::scene::Scene;
+
+    #[test]
+    fn jax_is_told_how_to_limit_its_pool() {
+        let mut scene = Scene::new(1);
+        let job = scene.process(100, 50, "python train.py").pool(0, [100, 60_000, 0]);
+        job.with_pool(|pool| (pool.backend, pool.can_release) = ("jax".into(), false));
+        let verdict = super::verdict(&scene.look().model.rows[0]);
+        assert!(verdict.contains("JAX cannot release") && verdict.contains("PREALLOCATE=false"), "{verdict}");
     }
 }

@@ -194,7 +194,7 @@ fn emptying_a_job_on_gpu_1_creates_no_context_on_gpu_0() {
 #[test]
 fn without_its_device_guard_the_agent_would_create_that_context() {
     within("two-gpus", |world| {
-        let job = under_edited_agent(world, ("_torch.py", "self._cuda.set_device(device)", "pass"));
+        let job = under_edited_agent(world, ("_torch.py", "self._cuda.set_device(ordinal)", "pass"));
         assert_eq!(contexts_after_emptying(world, &job), ["context gpu=1", "context gpu=0"]);
     });
 }
@@ -221,7 +221,7 @@ fn nothing_is_freed_during_a_capture() {
 #[test]
 fn without_its_capture_guard_the_agent_would_free_during_one() {
     within("two-gpus", |world| {
-        let mut job = under_edited_agent(world, ("_torch_graphs.py", "not self._capturing and ", ""));
+        let mut job = under_edited_agent(world, ("_captures.py", "not under_way and ", ""));
         assert!(frees_during_a_capture(world, &mut job).1);
     });
 }

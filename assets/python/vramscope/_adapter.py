@@ -35,7 +35,10 @@ class Adapter(Protocol):
         """The figures now. `watched` means that a monitor is waiting for them."""
 
     def predict(self) -> tuple[int, bool]:
-        """The bytes that `empty_cache` would return, and whether that is exact or a bound."""
+        """The bytes that `release` would return, and whether that is exact or a bound."""
 
-    def empty_cache(self, deadline: float) -> tuple[int, int]:
-        """Release the cache, starting no later than `deadline`. Returns predicted and returned."""
+    def select(self, ordinal: int) -> None:
+        """Put this thread on a device where the job holds memory, and so has a context."""
+
+    def release(self) -> int:
+        """Return the cache to the driver, and say how many bytes that was. No capture is under way."""

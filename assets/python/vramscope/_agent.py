@@ -10,7 +10,7 @@ import os
 import signal
 import time
 
-from . import _channel, _driver, _gc, _release
+from . import _channel, _driver, _emptying, _gc, _release
 from ._adapter import Adapter, Pool, RefusedError
 from ._ledger import Ledger
 
@@ -25,12 +25,16 @@ class _Agent:
         self._channel = _channel.Channel(self._doorbell)
         self._ledger = Ledger()
         self._adapters: list[Adapter] = []
+        self._added: set[str] = set()
         self._fault: str | None = None
         self._served: int | None = None
         self._stopping = False
         self._running = _thread.allocate_lock()
 
     def add(self, adapter: str) -> None:
+        if adapter in self._added:
+            return
+        self._added.add(adapter)
         try:
             self._adapters.append(importlib.import_module(f"{__package__}.{adapter}").Adapter())
         except Exception as error:
@@ -99,11 +103,9 @@ class _Agent:
 
     def _answer(self, request: _channel.Request) -> dict[str, object]:
         if request.ask == _channel.PREDICT:
-            sizes, exact = zip(*[adapter.predict() for adapter in self._adapters])
-            return {"predicted": sum(sizes), "exact": all(exact)}
+            return _emptying.predict(self._adapters)
         if request.ask == _channel.EMPTY_CACHE:
-            predicted, returned = zip(*[each.empty_cache(request.deadline) for each in self._adapters])
-            return {"predicted": sum(predicted), "returned": sum(returned)}
+            return _emptying.empty(self._adapters, request.deadline)
         if request.ask == _channel.HOLDERS:
             return self._holders(request)
         raise RefusedError("the job's agent is older than this request; restart the job to update it")

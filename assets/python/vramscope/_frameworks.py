@@ -27,8 +27,24 @@ def _await_torch(cuda: "Any") -> None:
     cuda._lazy_call(lambda: _start("_torch"))
 
 
+def _await_cupy(cupy: "Any") -> None:
+    from . import _cupy
+
+    _cupy.on_first_use(cupy, lambda: _start("_cupy"))
+
+
+def _await_jax(bridge: "Any") -> None:
+    from . import _jax
+
+    _jax.on_first_use(bridge, lambda: _start("_jax"))
+
+
 # The module whose import announces each framework, and what then waits for its first use of CUDA.
-_awaited: "dict[str, Callable[[Any], None]]" = {"torch.cuda": _await_torch}
+_awaited: "dict[str, Callable[[Any], None]]" = {
+    "torch.cuda": _await_torch,
+    "cupy": _await_cupy,
+    "jax._src.xla_bridge": _await_jax,
+}
 
 
 def _imported(name: str) -> None:

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from . import _driver, _gc, _release, _torch_segments
-from ._adapter import Pool, RefusedError
+from ._adapter import Pool
 from ._torch_graphs import Graphs
 
 # A job that allocates nothing for this long is not short of the interpreter's time.
@@ -44,27 +44,15 @@ class Adapter:
         return [pool._replace(releasable=exact.get(pool.ordinal, 0), releasable_exact=True) for pool in pools]
 
     def predict(self) -> tuple[int, bool]:
-        self._working_device()
         return self._releasable(), self._native
 
-    def empty_cache(self, deadline: float) -> tuple[int, int]:
-        self._select_device()
-        with self._graphs.no_capture(deadline):
-            # Again, because the job may have spread to another GPU while we waited.
-            if not self._select_device():
-                return 0, 0
-            predicted = self._releasable()
-            before = self._released_so_far()
-            _release.run(self._cuda.empty_cache)
-            return predicted, max(self._released_so_far() - before, 0)
+    def select(self, ordinal: int) -> None:
+        self._cuda.set_device(ordinal)
 
-    def _select_device(self) -> bool:
-        # This thread starts on device 0, where `empty_cache` would create a context. It stays on
-        # the job's device afterwards, because switching back would create one too.
-        device = self._working_device()
-        if device is not None:
-            self._cuda.set_device(device)
-        return device is not None
+    def release(self) -> int:
+        before = self._released_so_far()
+        _release.run(self._cuda.empty_cache)
+        return max(self._released_so_far() - before, 0)
 
     def live_blocks(self) -> _torch_segments.Blocks:
         if self._native:
@@ -134,17 +122,3 @@ class Adapter:
         """A figure that rises by what is released. A running job refills its cache at once."""
         held = [stats["reserved_bytes"]["all"] for _, _, stats in self._stats()]
         return sum(each["freed"] if self._native else -each["current"] for each in held)
-
-    def _working_device(self) -> int | None:
-        """The device to release from, if PyTorch holds memory at all. Refuses where that is unsafe."""
-        holding = [pool for pool in self._counters() if pool.live + pool.cached]
-        if not holding:
-            return None
-        chosen = max(holding, key=lambda pool: (pool.live, pool.cached))
-        for other in holding:
-            if other is not chosen and (other.live or other.expandable):
-                raise RefusedError(
-                    "it works on several GPUs, where a free from another thread can deadlock NCCL or "
-                    "unmap memory in use; call torch.cuda.empty_cache() in the job itself"
-                )
-        return chosen.ordinal

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import functools
-import time
 import weakref
 from collections import deque
 from typing import Any, Callable, Iterator, Tuple
 
-from . import _driver, _gc
-from ._adapter import RefusedError
+from . import _captures
 
 PoolId = Tuple[int, int]
 
@@ -22,8 +19,6 @@ class Graphs:
     """One thread cannot see another's capture, so this wraps the calls that begin and end one."""
 
     def __init__(self, graph_class: Any) -> None:
-        self._gate = _thread.allocate_lock()
-        self._capturing: set[int] = set()
         self._living: dict[int, tuple[PoolId, weakref.ref[Any]]] = {}
         self._seen: deque[PoolId] = deque(maxlen=_REMEMBERED_POOLS)
         for name, around in (
@@ -35,14 +30,14 @@ class Graphs:
 
     @contextlib.contextmanager
     def _begin(self, graph: Any) -> Iterator[None]:
-        with self._gate:
-            repeated = id(graph) in self._capturing
-            self._capturing.add(id(graph))
+        with _captures.gate:
+            repeated = id(graph) in _captures.under_way
+            _captures.under_way.add(id(graph))
         try:
             yield
         except Exception:
             if not repeated:
-                self._capturing.discard(id(graph))
+                _captures.under_way.discard(id(graph))
             raise
 
     @contextlib.contextmanager
@@ -55,7 +50,7 @@ class Graphs:
                 self._living[key] = (pool, weakref.ref(graph, lambda _: self._living.pop(key, None)))
                 self._seen.append(pool)
         finally:
-            self._capturing.discard(key)
+            _captures.under_way.discard(key)
 
     @contextlib.contextmanager
     def _reset(self, graph: Any) -> Iterator[None]:
@@ -65,18 +60,6 @@ class Graphs:
     def abandoned_pools(self) -> set[PoolId]:
         """Pools whose graphs have all gone. PyTorch releases these along with its own cache."""
         return set(self._seen) - {pool for pool, _ in self._living.copy().values()}
-
-    @contextlib.contextmanager
-    def no_capture(self, deadline: float) -> Iterator[None]:
-        """Wait until no capture is under way, and hold back any that would begin."""
-        # Give up a little early, so that the reason reaches a monitor that is still listening.
-        while time.time() < deadline - 0.1:
-            with self._gate:
-                if not self._capturing and not _driver.blocking_stream_is_capturing():
-                    yield
-                    return
-            _gc.sleep(0.001)
-        raise RefusedError("it is capturing a CUDA graph, which a free could break; try again later")
 
 
 def _wrapped(

@@ -52,12 +52,13 @@ def generation():
     return step
 
 
-random.seed(0)
-step, times = globals()[sys.argv[1]](), []
-step()
-print("{}", flush=True)
-while not select.select([sys.stdin], [], [], 0)[0]:
-    started = time.perf_counter()
+if __name__ == "__main__":
+    random.seed(0)
+    step, times = globals()[sys.argv[1]](), []
     step()
-    times.append(time.perf_counter() - started)
-print(json.dumps(times), flush=True)
+    print("{}", flush=True)
+    while not select.select([sys.stdin], [], [], 0)[0]:
+        started = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - started)
+    print(json.dumps(times), flush=True)

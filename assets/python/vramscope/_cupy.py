@@ -1,0 +1,127 @@
+"""The adapter for CuPy's memory pools."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import sys
+from typing import Any, Callable
+
+from . import _captures, _driver, _release
+from ._adapter import Pool
+
+# CuPy gives a graph no pool of its own, so a graph may point at any block in the cache.
+_has_captured = False
+
+
+def on_first_use(cupy: Any, start: Callable[[], None]) -> None:
+    """CuPy announces nothing, so its allocator is wrapped until the first allocation."""
+    cuda = cupy.cuda
+    with contextlib.suppress(AttributeError, TypeError):  # Old releases cannot capture.
+        _follow_captures(cuda.stream._BaseStream)
+    if _device_pools(cupy):
+        start()
+        return
+    set_allocator, waiting = cuda.set_allocator, True
+
+    @functools.wraps(set_allocator)
+    def set_and_wrap(allocator: Any = None) -> None:
+        set_allocator(allocator)
+        chosen = cuda.get_allocator()
+
+        def allocate(size: int) -> Any:
+            nonlocal waiting
+            memory = chosen(size)
+            # An empty array needs no CUDA.
+            if size and cuda.get_allocator() is allocate:
+                with contextlib.suppress(ValueError):  # Refused inside `using_allocator`.
+                    set_allocator(chosen)
+            if size and waiting:
+                waiting = False
+                start()
+            return memory
+
+        if waiting:
+            # Jobs find their pool through this, and so does `_device_pools`.
+            vars(allocate)["__self__"] = getattr(chosen, "__self__", None)
+            set_allocator(allocate)
+
+    set_and_wrap(cuda.get_allocator())
+    cuda.set_allocator = set_and_wrap
+
+
+def _follow_captures(stream_class: Any) -> None:
+    original = stream_class.begin_capture
+
+    @functools.wraps(original)
+    def begin_capture(*arguments: Any, **keywords: Any) -> Any:
+        global _has_captured
+        with _captures.gate:
+            _has_captured = True
+        return original(*arguments, **keywords)
+
+    stream_class.begin_capture = begin_capture
+
+
+def _device_pools(cupy: Any) -> list[tuple[int, Any]]:
+    """Each ordinal's part of the pools in use.
+
+    A pool's own methods serve the calling thread's device, and selecting a device creates a context
+    on it. The parts need no CUDA call to read, but only the collector's view of a pool shows them.
+    """
+    default, chosen = cupy.get_default_memory_pool(), getattr(cupy.cuda.get_allocator(), "__self__", None)
+    is_another = isinstance(chosen, cupy.cuda.MemoryPool) and chosen is not default
+    found: list[tuple[int, Any]] = []
+    for pool in [default, chosen] if is_another else [default]:
+        fields = gc.get_referents(pool)
+        # A pool on top of another allocator, such as PyTorch's, holds memory that is counted there.
+        if any(field is cupy.cuda.memory._malloc for field in fields):
+            for field in fields:
+                if isinstance(field, (tuple, dict)):  # A dictionary before CuPy 14.
+                    found += field.copy().items() if isinstance(field, dict) else enumerate(field)
+    return [each for each in found if isinstance(each[1], cupy.cuda.memory.SingleDeviceMemoryPool)]
+
+
+class Adapter:
+    def __init__(self) -> None:
+        self._cupy: Any = sys.modules["cupy"]
+
+    def pools(self, watched: bool) -> list[Pool]:
+        sizes: dict[int, tuple[int, int]] = {}
+        for ordinal, part in _device_pools(self._cupy):
+            live, held = sizes.get(ordinal, (0, 0))
+            sizes[ordinal] = (live + part.used_bytes(), held + part.total_bytes())
+        return [_pool(ordinal, live, max(held - live, 0)) for ordinal, (live, held) in sizes.items()]
+
+    def predict(self) -> tuple[int, bool]:
+        bound = sum(pool.releasable for pool in self.pools(watched=False))
+        return bound, bound == 0
+
+    def select(self, ordinal: int) -> None:
+        self._cupy.cuda.runtime.setDevice(ordinal)
+
+    def release(self) -> int:
+        returned = 0
+        for ordinal, part in _device_pools(self._cupy):
+            before = part.total_bytes()
+            if before and not _has_captured:
+                self.select(ordinal)
+                _release.run(part.free_all_blocks)
+                returned += max(before - part.total_bytes(), 0)
+        return returned
+
+
+def _pool(ordinal: int, live: int, cached: int) -> Pool:
+    # Only blocks that are not split can go, and CuPy does not say which those are.
+    bound = 0 if _has_captured else cached
+    return Pool(
+        device=_driver.device_uuids()[ordinal],
+        ordinal=ordinal,
+        backend="cupy",
+        live=live,
+        cached=cached,
+        releasable=bound,
+        releasable_exact=bound == 0,
+        can_release=True,
+    )

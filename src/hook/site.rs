@@ -1,0 +1,88 @@
+//! The hook's files in one `site-packages` directory.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::Access;
+
+use crate::agent::{self, PACKAGE};
+
+/// No package can have this name, so pip's files and the hook's never meet.
+const COPY: &str = "vramscope-hook";
+const PTH: &str = "vramscope-hook.pth";
+const CREATED: &str = "# Directories created for it: ";
+/// Python prints a traceback for a line that raises, and a line cannot hold a `try` of its own.
+const START: &str = r#"import os; os.environ.get("VRAMSCOPE_ATTACH") == "0" or exec("try: import vramscope; vramscope.attach()\nexcept Exception: pass", {})"#;
+
+#[derive(Clone, Copy)]
+pub struct Site<'a>(pub &'a Path);
+
+impl Site<'_> {
+    pub fn copy(self) -> PathBuf {
+        self.0.join(COPY)
+    }
+
+    pub fn is_writable(self) -> bool {
+        let nearest = self.0.ancestors().find(|path| path.exists());
+        nearest.is_some_and(|path| rustix::fs::access(path, Access::WRITE_OK | Access::EXEC_OK).is_ok())
+    }
+
+    /// Whether any part of the hook is here.
+    pub fn has_hook(self) -> bool {
+        self.0.join(PTH).exists() || self.copy().exists()
+    }
+
+    /// Whether all of the hook is here, as this executable would write it.
+    pub fn is_current(self) -> bool {
+        let package = self.copy().join("vramscope");
+        agent::holds(&self.0.join(PTH), &pth(self.created()))
+            && PACKAGE.iter().all(|(name, text)| agent::holds(&package.join(name), text))
+    }
+
+    pub fn install(self) -> io::Result<()> {
+        let missing = self.0.ancestors().take_while(|path| !path.exists()).count();
+        let package = self.copy().join("vramscope");
+        fs::create_dir_all(self.0)?;
+        // First, so that `remove` can undo an installation that stops half way.
+        agent::put(&self.0.join(PTH), &pth(missing.max(self.created())))?;
+        fs::create_dir_all(&package)?;
+        PACKAGE.iter().try_for_each(|(name, text)| agent::put(&package.join(name), text))?;
+        for entry in fs::read_dir(&package)? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() {
+                fs::remove_dir_all(entry.path())?;
+            } else if !PACKAGE.iter().any(|(name, _)| entry.file_name() == *name) {
+                fs::remove_file(entry.path())?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn remove(self) -> io::Result<()> {
+        let created = self.created();
+        unless_absent(fs::remove_dir_all(self.copy()))?;
+        unless_absent(fs::remove_file(self.0.join(PTH)))?;
+        // One that has since gained other files is refused, and stays.
+        let _ = self.0.ancestors().take(created).try_for_each(fs::remove_dir);
+        Ok(())
+    }
+
+    /// How many directories, from this one upwards, were made for the hook.
+    fn created(self) -> usize {
+        let text = fs::read_to_string(self.0.join(PTH)).unwrap_or_default();
+        text.lines().find_map(|line| line.strip_prefix(CREATED)?.parse().ok()).unwrap_or(0)
+    }
+}
+
+/// The copy goes on the path after this directory, so a package that pip put here is preferred.
+fn pth(created: usize) -> String {
+    format!(
+        "# Attaches this environment's jobs to vramscope. `vramscope hook remove` undoes it.\n\
+         {CREATED}{created}\n{COPY}\n{START}\n"
+    )
+}
+
+fn unless_absent(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

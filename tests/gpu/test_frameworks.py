@@ -1,0 +1,123 @@
+"""CuPy and JAX against their own figures, attaching late, and the hook."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from harness import MIB, ROOT, VRAMSCOPE, Job, document, entry, mib, smi_used, vramscope, wait_for
+
+PUPPET = ROOT / "tests" / "jobs" / "puppet.py"
+AGENT_IS_LOADED = "import sys; 'vramscope._agent' in sys.modules"
+CUPY = """
+    import cupy
+    pool = cupy.get_default_memory_pool()
+    arrays = [cupy.empty(size, "u1") for size in (1, 999, 100 << 20)]
+    cupy.empty(300 << 20, "u1")
+    [pool.used_bytes(), pool.total_bytes()]
+"""
+TORCH = """
+    kept = block(64 * MIB)
+    block(200 * MIB)
+    [torch.cuda.memory_allocated(), torch.cuda.memory_reserved()]
+"""
+
+
+@pytest.fixture
+def shows(measured):
+    """Checks that a job's split is these bytes live and held, and returns its memory."""
+
+    def shows(job, live, held):
+        def attached():
+            shown = entry(job.pid)
+            return (
+                shown and shown["source"] == "agent" and shown["memory"]["live"] == live and shown["memory"]
+            )
+
+        try:
+            memory = wait_for(attached, 15)
+        except AssertionError:
+            pytest.fail(f"expected {live} live of {held}, and saw {entry(job.pid)}")
+        measured(f"live {memory['live']} ({live}), cached {memory['cached']} ({held - live})")
+        assert memory["cached"] == held - live
+        return memory
+
+    return shows
+
+
+def empty(job, code=0):
+    return document("empty-cache", job.pid, code=code)["results"][0]
+
+
+def test_cupy_is_exact_and_returns_its_cache(start, shows, measured):
+    job = start(PUPPET)
+    assert job(f"import cupy; {AGENT_IS_LOADED}") is False
+    live, held = job(CUPY)
+    shows(job, live, held)
+    used, result = smi_used()[job.pid], empty(job)
+    measured(f"returned {mib(result['returned'])}; nvidia-smi fell by {mib(used - smi_used()[job.pid])}")
+    assert result["returned"] == held - job("pool.total_bytes()") == 300 * MIB
+    assert used - smi_used()[job.pid] == 300 * MIB
+
+
+def test_a_cupy_graph_keeps_the_cache(start, shows):
+    job = start(PUPPET)
+    live, held = job(CUPY)
+    job("""
+        stream = cupy.cuda.Stream(non_blocking=True)
+        stream.begin_capture()
+        graph = stream.end_capture()
+    """)
+    assert empty(job)["returned"] == 0
+    assert shows(job, live, held)["releasable"] == 0
+
+
+def test_jax_is_exact_and_says_that_it_cannot_release(start, shows):
+    job = start(PUPPET, environment={"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.05"})
+    assert job(f"import jax, numpy; {AGENT_IS_LOADED}") is False
+    assert job("jax._src.xla_bridge.backends_are_initialized()") is False
+    live, held = job("""
+        array = jax.device_put(numpy.zeros(100 << 20, "u1")).block_until_ready()
+        [jax.devices()[0].memory_stats()[name] for name in ("bytes_in_use", "pool_bytes")]
+    """)
+    assert live >= 100 * MIB
+    assert shows(job, live, held)["releasable"] == 0
+    assert "XLA_PYTHON_CLIENT_PREALLOCATE=false" in empty(job, code=1)["error"]
+
+
+def test_pytorch_and_cupy_add_up(puppet, shows):
+    job = puppet()
+    shows(job, *map(sum, zip(job(TORCH), job(CUPY))))
+    assert empty(job)["returned"] == 500 * MIB
+
+
+def test_attaching_late(puppet, shows):
+    job = puppet(attached=False)
+    job("""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            block(128 * MIB).zero_()
+    """)
+    figures = list(map(sum, zip(job(TORCH), job(CUPY))))
+    job(f"import sys; sys.path.append({vramscope('python-path').strip()!r})")
+    job("import vramscope; vramscope.attach()")
+    shows(job, *figures)
+    result = empty(job)
+    # All but the graph's pool.
+    assert result["predicted"] == result["returned"] == 500 * MIB
+    job("graph.replay(); torch.cuda.synchronize()")
+
+
+def test_a_job_under_the_hook(start, shows, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    python = str(tmp_path / "env" / "bin" / "python")
+    installed = subprocess.check_output([VRAMSCOPE, "hook", "install", "--json", "--python", python])
+    assert json.loads(installed)["site"].startswith(str(tmp_path))
+    # This Python may be a venv itself, whose packages --system-site-packages would not reach.
+    job = start(Job([python, str(PUPPET)], {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}))
+    job("import torch; MIB = 1 << 20")
+    job("def block(size): return torch.empty(size, dtype=torch.uint8, device='cuda')")
+    assert job(AGENT_IS_LOADED) is False
+    shows(job, *job(TORCH))
+    assert "vramscope-hook" in job("sys.modules['vramscope'].__file__")
