@@ -28,6 +28,7 @@ pub struct Outcome {
     /// The drop in what the driver charges the job.
     pub driver_returned: Option<Bytes>,
     /// Why a part of the cache stays, when the rest can go.
+    #[serde(skip)]
     pub note: Option<&'static str>,
     pub error: Option<String>,
 }

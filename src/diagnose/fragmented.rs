@@ -21,7 +21,10 @@ fn is_fragmented(row: &Row, split: &Split) -> bool {
     let is_more_than_a_moment = split.idle_ms().is_some_and(|ms| ms >= AT_REST_MS)
         || row.activity.stuck_ms >= LASTING_MS
         || split.is_much(split.held() - split.peak_live);
-    split.is_much(split.stuck()) && is_more_than_a_moment && !row.disagrees()
+    // JAX takes its pool in advance and keeps it, however little is in it.
+    let preallocated = split.pools.iter().filter(|pool| &*pool.backend == "jax");
+    let stuck = preallocated.fold(split.stuck(), |stuck, pool| stuck - pool.cached);
+    split.is_much(stuck) && is_more_than_a_moment && !row.disagrees()
 }
 
 fn describe(model: &Model, row: &Row, split: &Split) -> Finding {

@@ -70,6 +70,7 @@ mod tests {
         let mut scene = Scene::new(1);
         let job = scene.process(100, 50, "python train.py").pool(0, [100, 60_000, 0]);
         job.with_pool(|pool| (pool.backend, pool.can_release) = ("jax".into(), false));
+        assert!(scene.look().findings.is_empty());
         let verdict = super::verdict(&scene.look().model.rows[0]);
         assert!(verdict.contains("JAX cannot release") && verdict.contains("PREALLOCATE=false"), "{verdict}");
     }

@@ -83,8 +83,9 @@ fn a_cache_that_a_cupy_graph_may_point_into_stays() {
 #[test]
 fn pytorchs_capture_holds_back_cupys_frees() {
     within("two-gpus", |world| {
-        let mut job =
-            Job::attached(&format!("{CUPY}; graph = torch.cuda.CUDAGraph(); graph.capture_begin()"));
+        let mut job = Job::attached(&format!(
+            "{CUPY}; torch.cuda.init(); graph = torch.cuda.CUDAGraph(); graph.capture_begin()"
+        ));
         run(&format!("empty-cache {} --timeout 3", job.pid)).fails(1, &["capturing a CUDA graph"]);
         job.run("graph.capture_end()");
         assert!(empty(&job).ok().contains("returned 30 MiB"));
