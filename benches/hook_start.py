@@ -28,7 +28,7 @@ with tempfile.TemporaryDirectory() as directory:
         venv.create(f"{directory}/{name}", symlinks=True)
     bare, hooked = f"{directory}/bare/bin/python", f"{directory}/hook/bin/python"
     subprocess.run([VRAMSCOPE, "hook", "install", "--python", hooked], check=True, stdout=subprocess.DEVNULL)
-    subprocess.run([hooked, "-c", "import sys; sys.modules['vramscope']"], check=True, env={})
+    subprocess.run([hooked, "-c", "import sys; sys.modules['_vramscope_hook']"], check=True, env={})
     # In pairs, so that a change in the machine's load falls on both.
     pairs = [(start_ms(bare), start_ms(hooked)) for _ in range(PAIRS)]
 

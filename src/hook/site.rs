@@ -8,12 +8,14 @@ use rustix::fs::Access;
 
 use crate::agent::{self, PACKAGE};
 
-/// No package can have this name, so pip's files and the hook's never meet.
-const COPY: &str = "vramscope-hook";
+/// The package that `START` imports. The copy of the agent is inside it, apart from any of pip's.
+const COPY: &str = "_vramscope_hook";
+const LOADER: &str = include_str!("../../assets/python/hook.py");
 const PTH: &str = "vramscope-hook.pth";
 const CREATED: &str = "# Directories created for it: ";
 /// Python prints a traceback for a line that raises, and a line cannot hold a `try` of its own.
-const START: &str = r#"import os; os.environ.get("VRAMSCOPE_ATTACH") == "0" or exec("try: import vramscope; vramscope.attach()\nexcept Exception: pass", {})"#;
+/// A venv runs the line twice.
+const START: &str = r#"import sys; "_vramscope_hook" in sys.modules or exec("try: import _vramscope_hook\nexcept Exception: pass")"#;
 
 #[derive(Clone, Copy)]
 pub struct Site<'a>(pub &'a Path);
@@ -37,6 +39,7 @@ impl Site<'_> {
     pub fn is_current(self) -> bool {
         let package = self.copy().join("vramscope");
         agent::holds(&self.0.join(PTH), &pth(self.created()))
+            && agent::holds(&self.copy().join("__init__.py"), LOADER)
             && PACKAGE.iter().all(|(name, text)| agent::holds(&package.join(name), text))
     }
 
@@ -48,6 +51,7 @@ impl Site<'_> {
         agent::put(&self.0.join(PTH), &pth(missing.max(self.created())))?;
         fs::create_dir_all(&package)?;
         PACKAGE.iter().try_for_each(|(name, text)| agent::put(&package.join(name), text))?;
+        agent::put(&self.copy().join("__init__.py"), LOADER)?;
         for entry in fs::read_dir(&package)? {
             let entry = entry?;
             if entry.file_type()?.is_dir() {
@@ -75,11 +79,10 @@ impl Site<'_> {
     }
 }
 
-/// The copy goes on the path after this directory, so a package that pip put here is preferred.
 fn pth(created: usize) -> String {
     format!(
         "# Attaches this environment's jobs to vramscope. `vramscope hook remove` undoes it.\n\
-         {CREATED}{created}\n{COPY}\n{START}\n"
+         {CREATED}{created}\n{START}\n"
     )
 }
 

@@ -54,6 +54,19 @@ fn a_hooked_job_is_attached_once_it_uses_cuda_and_once_only() {
 }
 
 #[test]
+fn every_framework_sets_off_the_hook_and_a_script_of_the_same_name_is_not_run() {
+    within("two-gpus", |world| {
+        hooked();
+        world.write("vramscope.py", "print('ran')");
+        for code in
+            ["import torch; torch.Tensor(8)", "import cupy; cupy.empty(8)", "import jax; jax.allocate(8)"]
+        {
+            assert_eq!(shell(&format!("{PYTHON} -c \"import os; {code}; print({THREADS})\"")), "2\n");
+        }
+    });
+}
+
+#[test]
 fn the_switch_turns_off_the_hook_and_run_but_not_a_call() {
     within("two-gpus", |_| {
         hooked();
@@ -72,7 +85,7 @@ fn installing_again_upgrades_and_removing_leaves_nothing() {
         let before = shell("find env | sort");
         assert_eq!(state(), json!([false, false]));
         let site = PathBuf::from(hook("install --json").json()["site"].as_str().unwrap());
-        let package = site.join("vramscope-hook/vramscope");
+        let package = site.join("_vramscope_hook/vramscope");
         assert!(package.join("__pycache__").exists());
         fs::write(package.join("_agent.py"), "").unwrap();
         fs::write(package.join("_retired.py"), "").unwrap();
@@ -88,10 +101,10 @@ fn installing_again_upgrades_and_removing_leaves_nothing() {
 #[test]
 fn python_starts_silently_when_the_hooks_files_are_gone() {
     within("two-gpus", |_| {
-        let copy = hooked().join("vramscope-hook");
+        let copy = hooked().join("_vramscope_hook");
         for gone in [copy.join("vramscope/_frameworks.py"), copy] {
             Ran::of(Command::new("rm").arg("-r").arg(gone)).ok();
-            let ran = Ran::of(Command::new(PYTHON).args(["-c", "print(1)"]));
+            let ran = Ran::of(Command::new(PYTHON).args(["-c", "import torch; print(1)"]));
             assert_eq!((ran.code, &*ran.out, &*ran.err), (0, "1\n", ""));
         }
     });
@@ -102,7 +115,7 @@ fn a_package_from_pip_is_preferred_and_never_removed() {
     within("two-gpus", |world| {
         let own = hooked().join("vramscope/__init__.py");
         world.write(own.to_str().unwrap(), "def attach(): print('from pip')");
-        assert!(shell(&format!("{PYTHON} -c pass")).contains("from pip"));
+        assert!(shell(&format!("{PYTHON} -c 'import torch'")).contains("from pip"));
         hook("install").ok();
         hook("remove").ok();
         assert!(own.exists());

@@ -120,4 +120,4 @@ def test_a_job_under_the_hook(start, shows, tmp_path):
     job("def block(size): return torch.empty(size, dtype=torch.uint8, device='cuda')")
     assert job(AGENT_IS_LOADED) is False
     shows(job, *job(TORCH))
-    assert "vramscope-hook" in job("sys.modules['vramscope'].__file__")
+    assert "_vramscope_hook" in job("sys.modules['vramscope'].__file__")
