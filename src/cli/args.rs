@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
+use super::view::View;
 use crate::collect::{NoDriver, Setup};
 use crate::monitor::Monitor;
 use crate::sample::Pid;
@@ -82,13 +83,6 @@ pub struct Options {
     /// How long to wait for the driver to start [default: 4], or a job to answer [default: 5; 30 for holders]
     #[arg(long, global = true, value_name = "SECONDS", value_parser = timeout)]
     pub timeout: Option<Duration>,
-}
-
-#[derive(Clone, Debug, Args)]
-pub struct View {
-    /// Print one sample as a table; the default when output is not a terminal
-    #[arg(long, short = '1')]
-    pub once: bool,
 }
 
 #[derive(Debug, Args)]
@@ -190,13 +184,6 @@ impl Options {
 
     pub fn monitor(&self) -> Result<Monitor, NoDriver> {
         Monitor::start(self.setup())
-    }
-}
-
-impl View {
-    /// Its flags count both before and after a command's name.
-    pub fn or(self, other: Self) -> Self {
-        Self { once: self.once || other.once }
     }
 }
 

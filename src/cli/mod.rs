@@ -8,6 +8,7 @@ mod hook;
 mod record;
 mod run;
 mod show;
+mod view;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::args::{Options, View};
+use super::args::Options;
+use super::view::View;
 use super::{Done, Failure, print, print_json};
 use crate::collect::recording::{Fault, Origin};
 use crate::collect::{Care, Setup};

@@ -2,6 +2,7 @@
 
 use crate::model::{Row, Split};
 use crate::sample::Pool;
+use crate::sample::Source;
 use crate::text::list;
 use crate::units::{Bytes, span};
 
@@ -40,7 +41,8 @@ fn of_split(split: &Split, other: Bytes) -> String {
         (size, true) => size.to_string(),
         (size, false) => format!("up to {size}"),
     };
-    let has_agent = split.pools.iter().any(|pool| pool.backend.starts_with("pytorch"));
+    let has_agent =
+        split.source != Source::Peek && split.pools.iter().any(|pool| pool.backend.starts_with("pytorch"));
     let holders = if has_agent { "; press w to see what holds it" } else { "" };
     let kept: u64 = split.pools.iter().filter(|pool| !pool.can_release).map(|pool| pool.cached.0).sum();
     let is_mostly_kept = Bytes(kept) >= cached - Bytes(kept);
@@ -50,6 +52,10 @@ fn of_split(split: &Split, other: Bytes) -> String {
         let rest =
             if releasable >= TRIFLE { format!(" E would return {gain} of the rest.") } else { String::new() };
         format!("{live} is live and {cached} is cache, but {why}.{rest}")
+    } else if cached > live && releasable >= TRIFLE && split.source == Source::Peek {
+        format!(
+            "{cached} is cache and only {live} is live: `torch.cuda.empty_cache()` in the job would return {gain}."
+        )
     } else if cached > live && releasable >= TRIFLE {
         format!("{cached} is cache and only {live} is live: emptying the cache (E) would return {gain}.")
     } else if cached > live {

@@ -49,7 +49,7 @@ fn a_plain_job_shows_its_split_with_releasable_as_a_bound() {
         let mut terminal = Terminal::open("");
         terminal.shows("peeked");
         terminal.press("E");
-        terminal.shows("next time");
+        terminal.shows("cannot be asked");
     });
 }
 

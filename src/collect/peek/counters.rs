@@ -32,9 +32,9 @@ pub struct Counters {
     pub failures: Option<(u64, u64)>,
     /// How many words after the last group the largest splittable size is, if that can be seen.
     pub landmark: Option<usize>,
-    /// A job that has never freed reads `X X X 0`, and one that has then freed and released it all
-    /// reads `0 X X X`. Each is the other, one word along, so such counters cannot tell "holds X"
-    /// from "holds nothing". The job's next free or allocation ends the doubt.
+    /// A job that has never freed reads `X X X 0`, and one that has freed and released it all reads
+    /// `0 X X X`: each is the other, a word along. Resets make more such twins. Counters that
+    /// show both a free and memory held have none.
     pub has_twin: bool,
 }
 
@@ -44,12 +44,6 @@ struct Counter {
     peak: u64,
     total_in: u64,
     total_out: u64,
-}
-
-impl Counter {
-    fn has_twin(self) -> bool {
-        self.peak == self.total_in && self.current.min(self.total_out) == 0 && self.current + self.total_out == self.peak
-    }
 }
 
 /// A group's `all` counter, if the group is sound.
@@ -106,7 +100,7 @@ impl Counters {
             expandable: held.current > 0 && segments.current == 0,
             failures: landmark.filter(|place| KNOWN_TAILS.contains(place)).map(|_| (tail[0], tail[1])),
             landmark,
- has_twin: live.has_twin() && held.has_twin(),
+            has_twin: held.current == 0 || live.total_out == 0,
         })
     }
 }

@@ -52,14 +52,20 @@ pub fn locate(memory: &impl Memory, symbol: u64, used: Option<u64>) -> Result<La
                     .collect::<Option<Vec<_>>>()
             };
             // Two gaps fit only while everything after them is zero, and then they say the same.
-            let Some((gap, counters)) = GAPS.into_iter().find_map(|gap| Some((gap, parse(gap)?))) else {
+            let fitting = GAPS.into_iter().filter_map(|gap| Some((gap, parse(gap)?)));
+            let Some((gap, counters)) =
+                fitting.min_by_key(|(gap, counters)| !is_believable(counters, (offset, *gap), used))
+            else {
                 continue;
             };
             // Zeros fit anywhere, and prove nothing.
-            if counters.iter().all(|each| each.peak_held == 0) {
+            if counters.iter().all(|each| each.peak_held == 0 && each.allocations == 0) {
                 failure = failure.max(Failure::NothingYet);
             } else if is_believable(&counters, (offset, gap), used) {
-                found.push(Layout { devices: objects.iter().map(|object| object + 8 * offset as u64).collect(), gap });
+                found.push(Layout {
+                    devices: objects.iter().map(|object| object + 8 * offset as u64).collect(),
+                    gap,
+                });
             } else {
                 failure = Failure::Ambiguous;
             }

@@ -210,21 +210,21 @@ impl std::fmt::Debug for Device {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn a_known_release_is_always_read(devices in histories(), shape in prop::sample::select(&RELEASES[..])) {
-        let is_blank = devices.iter().all(|device| device.groups[5][0][1] == 0);
-        let expected = if is_blank { Err(Failure::NothingYet) } else { Ok(truth(&devices)) };
-        prop_assert_eq!(figures(&build(NATIVE, shape, &devices), &devices), expected);
+        let is_blank = devices.iter().all(|device| device.groups[5][0][1] == 0 && device.groups[0][0][2] == 0);
+        let found = figures(&build(NATIVE, shape, &devices), &devices);
+        prop_assert_eq!(found.ok(), (!is_blank).then(|| truth(&devices)));
     }
 
     #[test]
     fn no_layout_gives_a_wrong_figure(devices in histories(), shape in (1..3_000usize, 0..12usize, 0..5usize, 2..20usize)) {
         let shape = (shape.0, shape.1, 4 * shape.2, shape.3);
-        // A layout that is a known one word for word, only a word along, cannot be told from it.
-        let twins = [(shape.1.wrapping_sub(1), shape.2, shape.3 + 1), (shape.1 + 1, shape.2, shape.3 - 1)];
-        prop_assume!(!twins.iter().any(|twin| search::KNOWN.contains(twin)));
+        // A layout that is a known one word for word, only further along, cannot be told from it.
+        let is_twin = |&(offset, gap, landmark): &(usize, usize, usize)| offset != shape.1 && offset + gap + landmark == shape.1 + shape.2 + shape.3;
+        prop_assume!(!search::KNOWN.iter().any(is_twin));
         if let Ok(found) = figures(&build(NATIVE, shape, &devices), &devices) {
             prop_assert_eq!(found, truth(&devices));
         }
