@@ -50,6 +50,8 @@ pub struct Host {
     pub unreadable_forks: bool,
     /// The Slurm jobs that have a step on this node, where that could be established.
     pub slurm_jobs: Option<BTreeSet<Text>>,
+    pub cpu_percent: Option<u32>,
+    pub memory: Option<Memory>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -70,9 +72,39 @@ pub struct Gpu {
     pub temperature: Option<u32>,
     pub power_mw: Option<u32>,
     pub power_limit_mw: Option<u32>,
+    #[serde(flatten)]
+    pub sensors: Sensors,
     pub mig: Vec<MigInstance>,
     /// `None` when the driver would not list the processes.
     pub listings: Option<Vec<Listing>>,
+}
+
+/// A GPU's lesser readings. Their serialised form is also part of the JSON contract.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sensors {
+    pub fan_percent: Option<u32>,
+    pub sm_clock_mhz: Option<u32>,
+    pub memory_clock_mhz: Option<u32>,
+    /// From 0, the fastest, to 15.
+    pub performance_state: Option<u32>,
+    /// Why the clocks are held down, in words.
+    pub throttled_by: Option<Vec<Text>>,
+    pub ecc_enabled: Option<bool>,
+    /// Since the driver was loaded.
+    pub ecc_corrected: Option<u64>,
+    pub ecc_uncorrected: Option<u64>,
+    pub encoder_percent: Option<u32>,
+    pub decoder_percent: Option<u32>,
+    pub pcie: Option<Traffic>,
+    pub nvlink: Option<Traffic>,
+}
+
+/// In each second.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Traffic {
+    pub received: Bytes,
+    pub sent: Bytes,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -129,6 +161,12 @@ pub struct Process {
     pub state: char,
     pub thread_count: u32,
     pub cpu_ms: u64,
+    /// Of one core, since the sample before.
+    pub cpu_percent: Option<u32>,
+    pub resident: Option<Bytes>,
+    pub container: Option<Text>,
+    /// By its control group, or failing that its environment.
+    pub slurm_job: Option<Text>,
     /// It came from `fork` and has not called `exec`.
     pub forked: bool,
     pub exiting: bool,
@@ -297,6 +335,13 @@ impl Process {
 
     pub fn variable(&self, name: &str) -> Option<&Text> {
         self.environment.iter().find_map(|(key, value)| (&**key == name).then_some(value))
+    }
+
+    pub fn rank(&self) -> Option<u32> {
+        let published = self.channels.iter().find_map(|channel| channel.rank);
+        published.or_else(|| {
+            ["RANK", "SLURM_PROCID"].into_iter().find_map(|name| self.variable(name)?.parse().ok())
+        })
     }
 
     /// Its command line, or failing that its name.

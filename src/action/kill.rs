@@ -19,7 +19,35 @@ pub const GRACE: Duration = Duration::from_secs(5);
 /// How long the kernel and the driver get to tear a killed process down. It also covers
 /// DataLoader workers, which look for their parent every five seconds.
 const TEARDOWN: Duration = Duration::from_secs(6);
+/// How long a lone signal is given to show its effect.
+const REACTION: Duration = Duration::from_millis(1_500);
 const POLL: Duration = Duration::from_millis(20);
+
+#[derive(Debug)]
+pub struct Named {
+    signal: Signal,
+    pub name: &'static str,
+    pub meaning: &'static str,
+}
+
+/// The signal menu.
+pub static SIGNALS: [Named; 8] = [
+    Named { signal: Signal::TERM, name: "TERM", meaning: "ask it to end" },
+    Named { signal: Signal::INT, name: "INT", meaning: "as Ctrl-C does" },
+    Named { signal: Signal::HUP, name: "HUP", meaning: "as a closed terminal does" },
+    Named { signal: Signal::KILL, name: "KILL", meaning: "end it at once, saving nothing" },
+    Named { signal: Signal::STOP, name: "STOP", meaning: "suspend it; it keeps its memory" },
+    Named { signal: Signal::CONT, name: "CONT", meaning: "resume it" },
+    Named { signal: Signal::USR1, name: "USR1", meaning: "ends a job that does not handle it" },
+    Named { signal: Signal::USR2, name: "USR2", meaning: "likewise" },
+];
+
+#[derive(Clone, Copy, Debug)]
+pub enum Manner {
+    /// TERM, and then KILL.
+    End,
+    Only(&'static Named),
+}
 
 /// Its serialised form is what `--json` prints.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -67,6 +95,41 @@ pub fn execute(monitor: &Monitor, plan: &Plan, grace: Duration) -> Outcome {
     }
     outcome.forced.retain(|pid| outcome.ended.contains(pid));
     measure(monitor, plan, &before, outcome)
+}
+
+/// Sends one signal to each victim, and says in sentences what came of it.
+pub fn send(monitor: &Monitor, plan: &Plan, named: &Named) -> Vec<String> {
+    let before = monitor.look(Care::Routine);
+    let deliver = |handle: Handle| {
+        if named.signal == Signal::TERM { terminate(&handle) } else { handle.send(named.signal) }
+            .map(|()| handle)
+    };
+    let sent: Vec<_> = plan
+        .victims
+        .iter()
+        .map(|victim| (victim.pid, Handle::open(victim.identity()).map(deliver)))
+        .collect();
+    let has_ended =
+        || sent.iter().all(|(_, sent)| !matches!(sent, Some(Ok(handle)) if handle.stat().is_some()));
+    if wait_until(REACTION, has_ended) && sent.iter().all(|(_, sent)| matches!(sent, Some(Ok(_)))) {
+        let outcome = measure(
+            monitor,
+            plan,
+            &before,
+            Outcome { ended: sent.iter().map(|(pid, _)| *pid).collect(), ..Outcome::default() },
+        );
+        return [vec![outcome.sentence()], outcome.failures].concat();
+    }
+    let sentence = |(pid, sent): &(Pid, Option<rustix::io::Result<Handle>>)| match sent {
+        None => format!("{pid} had exited already, and got no signal."),
+        Some(Err(error)) => format!("{pid} could not be signalled: {error}."),
+        Some(Ok(handle)) => match handle.stat().map(|stat| stat.state) {
+            None => format!("{pid} got {} and has ended.", named.name),
+            Some('T') => format!("{pid} got {} and is stopped, with its memory.", named.name),
+            Some(_) => format!("{pid} got {} and is still running, with its memory.", named.name),
+        },
+    };
+    sent.iter().map(sentence).collect()
 }
 
 fn terminate(handle: &Handle) -> rustix::io::Result<()> {

@@ -1,6 +1,7 @@
 //! What vramscope can ask of a job or do to it. A change is planned, shown, made, and then measured.
 
 pub mod empty;
+pub mod environment;
 pub mod holders;
 pub mod kill;
 mod mailbox;

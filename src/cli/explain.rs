@@ -17,8 +17,11 @@ pub fn doctor(options: &Options, watch: Option<Duration>) -> Done {
         std::thread::sleep(options.pace().min(until.saturating_duration_since(Instant::now())));
     }
     let look = monitor.settled_look();
-    let printed =
-        if options.json { print_json(&json::document(&look)) } else { print(&table::diagnosis(&look)) };
+    let printed = if options.json {
+        print_json(&json::document(&look, &Default::default()))
+    } else {
+        print(&table::diagnosis(&look))
+    };
     conclude(printed, look.findings.iter().all(|finding| finding.severity != Severity::Problem))
 }
 

@@ -13,7 +13,7 @@ use crate::collect::{Care, Setup};
 use crate::diagnose::Look;
 use crate::model::Watch;
 use crate::monitor::interpret;
-use crate::report::{json, table};
+use crate::report::{ascii, json, table};
 use crate::tui::{self, Ending, Feed};
 
 /// Wide enough to lose no column and little of a command.
@@ -38,17 +38,27 @@ impl Output {
         }
     }
 
-    fn print(self, look: &Look) -> Done {
+    fn print(self, look: &Look, view: &View) -> Done {
+        let selection = &view.selection();
+        if let Some(absent) = selection.gpus.iter().find(|&&index| look.model.gpu(index).is_none()) {
+            return Err(Failure::Usage(format!("there is no GPU {absent}; `vramscope --once` lists them")));
+        }
         match self {
-            Self::Json => print_json(&json::document(look)),
-            Self::JsonStream => {
-                print(&(serde_json::to_string(&json::document(look)).map_err(std::io::Error::from)? + "\n"))
-            }
+            Self::Json => print_json(&json::document(look, selection)),
+            Self::JsonStream => print(
+                &(serde_json::to_string(&json::document(look, selection)).map_err(std::io::Error::from)?
+                    + "\n"),
+            ),
             Self::Screen | Self::Table => {
                 let columns = rustix::termios::tcgetwinsize(std::io::stdout())
                     .ok()
                     .map(|size| usize::from(size.ws_col));
-                print(&table::render(look, columns.filter(|&columns| columns > 0).unwrap_or(PIPE_WIDTH)))
+                let text = table::render(
+                    look,
+                    selection,
+                    columns.filter(|&columns| columns > 0).unwrap_or(PIPE_WIDTH),
+                );
+                print(&if view.ascii { ascii::plain(&text) } else { text })
             }
         }
     }
@@ -65,6 +75,7 @@ pub fn live(options: &Options, view: &View) -> Done {
                     ..setup
                 }),
                 options,
+                view,
                 None,
             )
         }
@@ -72,11 +83,11 @@ pub fn live(options: &Options, view: &View) -> Done {
             let monitor = options.monitor()?;
             loop {
                 let started = Instant::now();
-                output.print(&monitor.look(Care::Routine))?;
+                output.print(&monitor.look(Care::Routine), view)?;
                 sleep_while_read(options.pace().saturating_sub(started.elapsed()))?;
             }
         }
-        output => output.print(&options.monitor()?.settled_look()),
+        output => output.print(&options.monitor()?.settled_look(), view),
     }
 }
 
@@ -95,7 +106,7 @@ pub fn replay(origin: &Origin, options: &Options, view: &View) -> Done {
     let output = Output::chosen(options, view);
     let note = reader.note.take();
     if output == Output::Screen {
-        return screen(Feed::Recording { origin: origin.clone(), note, reader }, options, Some(origin));
+        return screen(Feed::Recording { origin: origin.clone(), note, reader }, options, view, Some(origin));
     }
     let (mut watch, mut last, mut fault) = (Watch::default(), None, None);
     for sample in reader {
@@ -103,7 +114,7 @@ pub fn replay(origin: &Origin, options: &Options, view: &View) -> Done {
             Ok(sample) => {
                 let look = last.insert(interpret(&mut watch, sample));
                 if output == Output::JsonStream {
-                    output.print(look)?;
+                    output.print(look, view)?;
                 }
             }
             Err(found) => fault = Some(found),
@@ -117,7 +128,7 @@ pub fn replay(origin: &Origin, options: &Options, view: &View) -> Done {
                 let note = note.map(|note| format!(": {note}")).unwrap_or_default();
                 print(&format!("This is a recording ({}{note}).\n", origin.name()))?;
             }
-            output.print(look)?;
+            output.print(look, view)?;
         }
     }
     fault.map_or(Ok(()), |fault| Err(faulty(origin, &fault)))
@@ -127,11 +138,14 @@ fn faulty(origin: &Origin, fault: &Fault) -> Failure {
     Failure::Failed(format!("{} {fault}", origin.name()))
 }
 
-fn screen(feed: Feed, options: &Options, origin: Option<&Origin>) -> Done {
+fn screen(feed: Feed, options: &Options, view: &View, origin: Option<&Origin>) -> Done {
     let settings = tui::Settings {
         interval: options.interval,
         readonly: options.readonly,
         job_patience: options.timeout,
+        selection: view.selection(),
+        ascii: view.ascii,
+        mouse: !view.no_mouse,
     };
     match (tui::run(feed, settings), origin) {
         (Err(error), _) => Err(Failure::Failed(format!("the terminal cannot be used ({error}); try --once"))),

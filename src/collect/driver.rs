@@ -47,7 +47,9 @@ impl Driver {
             let (nvml, report) = (library.nvml, report.clone());
             spawn(move || {
                 let mut reader = Reader::new(nvml, index);
-                while asked.recv().is_ok() && report.send(reader.read()).is_ok() {}
+                while asked.recv().is_ok() && report.send(reader.read()).is_ok() {
+                    reader.between_readings();
+                }
             })
             .map_err(NoDriver)?;
             let last = Gpu { index, ..Gpu::default() };

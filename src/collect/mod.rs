@@ -1,23 +1,29 @@
 //! Turns the driver, `/proc` and the channels, or a recording, into samples.
 
+mod cgroup;
 pub mod channel;
 mod driver;
 mod jobs;
 mod kcmp;
+mod load;
+mod nvlink;
 mod nvml;
 mod peek;
 mod peeker;
 mod processes;
 pub mod procfs;
 pub mod recording;
+mod relations;
 mod search;
 mod slow;
+mod traffic;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use self::driver::Driver;
 pub use self::driver::NoDriver;
+use self::load::Load;
 use self::peeker::Peeker;
 use self::processes::{Interest, Processes};
 use self::search::{Depth, Found};
@@ -42,6 +48,8 @@ pub struct Setup {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Care {
     Routine,
+    /// For the tree: also search now and then for the forked workers of living jobs.
+    WithWorkers,
     /// Before and after a kill: read everything again, and search for forks.
     Thorough,
 }
@@ -62,8 +70,9 @@ pub struct Collector {
     processes: Processes,
     peeker: Option<Peeker>,
     host: Host,
+    load: Load,
     found: Found,
-    last_search: Option<(Unexplained, Instant)>,
+    last_search: Option<(Unexplained, Depth, Instant)>,
     adrift: BTreeSet<Pid>,
 }
 
@@ -82,6 +91,7 @@ impl Collector {
         Ok(Self {
             driver,
             processes,
+            load: Load::default(),
             peeker: setup.peeks.then(Peeker::new),
             host,
             found,
@@ -127,6 +137,7 @@ impl Collector {
             slurm_jobs: search::slurm_jobs(titles).filter(|_| sees_steps && !self.adrift.is_empty()),
             ..self.host.clone()
         };
+        self.load.fill(&mut sample.host);
         sample
     }
 
@@ -163,7 +174,7 @@ impl Collector {
         // In a container an absent PID may be the host's name for any process here.
         let depth = if unexplained.memory > 0 || (has_absent && self.host.in_namespace) {
             Depth::Everything
-        } else if has_absent || care == Care::Thorough {
+        } else if has_absent || care != Care::Routine {
             Depth::Forks
         } else if !unexplained.adrift.is_empty() {
             Depth::Names
@@ -171,13 +182,16 @@ impl Collector {
             (self.found, self.last_search) = (Found::default(), None);
             return;
         };
-        let is_known = self.last_search.as_ref().is_some_and(|(before, when)| {
+        let is_known = self.last_search.as_ref().is_some_and(|(before, reached, when)| {
             let is_less = unexplained.absent.is_subset(&before.absent) && unexplained.memory <= before.memory;
-            is_less && unexplained.adrift == before.adrift && when.elapsed() < SEARCH_AGAIN
+            is_less
+                && depth <= *reached
+                && unexplained.adrift == before.adrift
+                && when.elapsed() < SEARCH_AGAIN
         });
         if !is_known || care == Care::Thorough {
             self.found = search::search(depth);
-            self.last_search = Some((unexplained, Instant::now()));
+            self.last_search = Some((unexplained, depth, Instant::now()));
         }
     }
 }

@@ -3,21 +3,25 @@
 //! None creates a CUDA context or changes a setting.
 
 use std::ffi::OsStr;
+use std::time::{Duration, Instant};
 
-use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
+use nvml_wrapper::bitmasks::device::ThrottleReasons;
+use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError, TemperatureSensor};
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use nvml_wrapper::{Device, Nvml};
 
+use super::traffic::Meter;
 use crate::channel::unix_ms;
-use crate::sample::{Gpu, Listing, Memory, MigInstance};
+use crate::sample::{Gpu, Listing, Memory, MigInstance, Sensors};
 use crate::text::Text;
 use crate::units::Bytes;
 
 const LIBRARY: &str = "libnvidia-ml.so.1";
 /// How often to fetch a process list again when it grew after it was counted.
 const LIST_ATTEMPTS: usize = 8;
+const SELDOM: Duration = Duration::from_secs(10);
 
 pub struct Library {
     pub nvml: &'static Nvml,
@@ -64,11 +68,27 @@ pub struct Reader {
     nvml: &'static Nvml,
     device: Option<Device<'static>>,
     fixed: Gpu,
+    meter: Meter,
+    /// When the sensors that seldom change were last read.
+    seldom_read: Option<Instant>,
 }
 
 impl Reader {
     pub fn new(nvml: &'static Nvml, index: u32) -> Self {
-        Self { nvml, device: None, fixed: Gpu { index, ..Gpu::default() } }
+        Self {
+            nvml,
+            device: None,
+            fixed: Gpu { index, ..Gpu::default() },
+            meter: Meter::new(),
+            seldom_read: None,
+        }
+    }
+
+    /// Work that no reading should wait for.
+    pub fn between_readings(&mut self) {
+        if let Some(device) = &self.device {
+            self.meter.measure(device);
+        }
     }
 
     pub fn read(&mut self) -> Gpu {
@@ -77,7 +97,7 @@ impl Reader {
                 NvmlError::GpuLost => "the GPU is lost: it has fallen off the bus".into(),
                 other => other.to_string().into(),
             };
-            Gpu { error: Some(error), ..self.fixed.clone() }
+            Gpu { error: Some(error), sensors: Sensors::default(), ..self.fixed.clone() }
         })
     }
 
@@ -92,6 +112,10 @@ impl Reader {
                 self.device.insert(device)
             }
         };
+        if self.seldom_read.is_none_or(|then| then.elapsed() >= SELDOM) {
+            (self.fixed.sensors, self.seldom_read) = (seldom_sensors(device), Some(Instant::now()));
+            self.fixed.power_limit_mw = answer(device.enforced_power_limit())?;
+        }
         let reported = device.memory_info();
         let unified = match &reported {
             Ok(memory) => memory.total == 0,
@@ -103,7 +127,11 @@ impl Reader {
             utilization,
             temperature: answer(device.temperature(TemperatureSensor::Gpu))?,
             power_mw: answer(device.power_usage())?,
-            power_limit_mw: answer(device.enforced_power_limit())?,
+            sensors: Sensors {
+                pcie: self.meter.pcie,
+                nvlink: self.meter.nvlink,
+                ..sensors(device, &self.fixed.sensors)
+            },
             listings: listings(device)?,
             ..self.fixed.clone()
         };
@@ -114,6 +142,55 @@ impl Reader {
             read_activity(device, &mut gpu);
         }
         Ok(gpu)
+    }
+}
+
+fn seldom_sensors(device: &Device) -> Sensors {
+    let ecc_enabled = device.is_ecc_enabled().ok().map(|mode| mode.currently_enabled);
+    let errors = |kind| {
+        ecc_enabled
+            .filter(|&enabled| enabled)
+            .and_then(|_| device.total_ecc_errors(kind, EccCounter::Volatile).ok())
+    };
+    Sensors {
+        ecc_enabled,
+        ecc_corrected: errors(MemoryError::Corrected),
+        ecc_uncorrected: errors(MemoryError::Uncorrected),
+        ..Sensors::default()
+    }
+}
+
+fn sensors(device: &Device, seldom: &Sensors) -> Sensors {
+    // An idle GPU slows its clocks too, and that is not throttling.
+    let words = [
+        (ThrottleReasons::APPLICATIONS_CLOCKS_SETTING, "a clock setting"),
+        (ThrottleReasons::SW_POWER_CAP, "the power cap"),
+        (ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN, "heat"),
+        (ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN, "the power supply's brake"),
+        (ThrottleReasons::HW_SLOWDOWN, "a hardware slowdown"),
+        (ThrottleReasons::SYNC_BOOST, "a slower GPU in its sync group"),
+        (ThrottleReasons::DISPLAY_CLOCK_SETTING, "the display's clock"),
+    ];
+    let in_words = |active: ThrottleReasons| {
+        words
+            .iter()
+            .filter(|(reason, _)| active.intersects(*reason))
+            .map(|&(_, words)| words.into())
+            .collect()
+    };
+    Sensors {
+        fan_percent: device.fan_speed(0).ok(),
+        sm_clock_mhz: device.clock_info(Clock::SM).ok(),
+        memory_clock_mhz: device.clock_info(Clock::Memory).ok(),
+        performance_state: device
+            .performance_state()
+            .ok()
+            .map(|state| state.as_c())
+            .filter(|&state| state < 16),
+        throttled_by: device.current_throttle_reasons().ok().map(in_words),
+        encoder_percent: device.encoder_utilization().ok().map(|use_of| use_of.utilization),
+        decoder_percent: device.decoder_utilization().ok().map(|use_of| use_of.utilization),
+        ..seldom.clone()
     }
 }
 

@@ -5,12 +5,15 @@ use std::time::{Duration, Instant};
 
 use super::procfs::{self, Descriptors, Ends, Stat, Status};
 use super::slow::Lookups;
-use super::{jobs, kcmp};
+use super::{cgroup, jobs, relations};
 use crate::sample::{Files, Identity, Libraries, Pid, Process};
 use crate::text::Text;
+use crate::units::Bytes;
 
 /// How long a command line or a list of descriptors is believed when nothing suggests a change.
 const REFRESH: Duration = Duration::from_secs(15);
+
+const CPU_WINDOW_MS: u64 = 400;
 
 /// The only variables that are kept. Others may be secrets, and samples go into recordings.
 const VARIABLES: [&str; 7] = [
@@ -38,6 +41,24 @@ struct Details {
     command: Option<Text>,
     executable: Option<Text>,
     environment: BTreeMap<Text, Text>,
+    container: Option<Text>,
+    slurm_job: Option<Text>,
+}
+
+impl Details {
+    /// Blocking.
+    fn read(pid: Pid) -> Self {
+        let environment = procfs::environment(pid, |name| VARIABLES.contains(&name)).unwrap_or_default();
+        let cgroups = procfs::cgroups(pid);
+        Self {
+            command: procfs::command(pid),
+            executable: procfs::executable(pid),
+            container: cgroup::container(&cgroups),
+            slurm_job: cgroup::slurm_job(&cgroups)
+                .or_else(|| environment.get(&"SLURM_JOB_ID".into()).cloned()),
+            environment,
+        }
+    }
 }
 
 enum Answer {
@@ -61,6 +82,26 @@ struct Entry {
     /// A look-up that has not come back is not started again.
     lookups_out: u32,
     libraries_asked: bool,
+    cpu: CpuUse,
+}
+
+/// A rate over at least `CPU_WINDOW_MS`, since CPU time comes in coarse ticks.
+#[derive(Clone, Copy, Default)]
+struct CpuUse {
+    /// The uptime and the CPU time at the start of the present window.
+    since: Option<(u64, u64)>,
+    percent: Option<u32>,
+}
+
+impl CpuUse {
+    fn update(&mut self, now_ms: u64, cpu_ms: u64) -> Option<u32> {
+        let (then, before) = *self.since.get_or_insert((now_ms, cpu_ms));
+        if now_ms >= then + CPU_WINDOW_MS {
+            self.percent = u32::try_from(cpu_ms.saturating_sub(before) * 100 / (now_ms - then)).ok();
+            self.since = Some((now_ms, cpu_ms));
+        }
+        self.percent
+    }
 }
 
 pub struct Processes {
@@ -115,7 +156,8 @@ impl Processes {
                 self.refresh(identity, signature, status);
             }
         }
-        let process = self.describe(identity, stat);
+        let mut process = self.describe(identity, stat);
+        process.cpu_percent = self.entries.get_mut(&identity)?.cpu.update(self.uptime_ms, process.cpu_ms);
         self.current.insert(id, process);
         Some(id)
     }
@@ -147,12 +189,19 @@ impl Processes {
         self.take_answers();
         self.ask_for_libraries(&processes);
         self.take_answers();
-        self.relate(&mut processes);
+        let descriptors = self
+            .entries
+            .iter()
+            .filter_map(|(identity, entry)| Some((identity.pid, entry.descriptors.as_ref()?)));
+        let any_holder = self.entries.values().any(|entry| entry.interest() == Interest::Holder);
+        relations::relate(&mut processes, &descriptors.collect(), any_holder);
         for process in processes.values_mut() {
             let entry = &self.entries[&process.identity()];
             process.command = entry.details.command.clone();
             process.executable = entry.details.executable.clone();
             process.environment = entry.details.environment.clone();
+            process.container = entry.details.container.clone();
+            process.slurm_job = entry.details.slurm_job.clone();
             process.libraries = entry.libraries;
             process.user = self.users.get(&process.uid).cloned().flatten();
         }
@@ -171,23 +220,16 @@ impl Processes {
             libraries: None,
             lookups_out: 0,
             libraries_asked: false,
+            cpu: CpuUse::default(),
         };
         if let Some(old) = self.entries.remove(&identity) {
+            entry.cpu = old.cpu;
             (entry.details, entry.libraries, entry.lookups_out) =
                 (old.details, old.libraries, old.lookups_out);
         }
         if entry.lookups_out == 0 {
             entry.lookups_out += 1;
-            self.lookups.start(move || {
-                let environment =
-                    procfs::environment(pid, |name| VARIABLES.contains(&name)).unwrap_or_default();
-                let details = Details {
-                    command: procfs::command(pid),
-                    executable: procfs::executable(pid),
-                    environment,
-                };
-                Answer::Details(identity, details)
-            });
+            self.lookups.start(move || Answer::Details(identity, Details::read(pid)));
         }
         self.users.entry(uid).or_insert_with(|| {
             self.lookups.start(move || {
@@ -224,6 +266,9 @@ impl Processes {
             state: stat.state,
             thread_count: stat.thread_count,
             cpu_ms: ms(stat.cpu_ticks),
+            resident: stat
+                .resident_pages
+                .map(|pages| Bytes(pages.saturating_mul(rustix::param::page_size() as u64))),
             forked: stat.forked,
             exiting: stat.exiting,
             image: stat.image,
@@ -274,41 +319,6 @@ impl Processes {
                 Answer::Libraries(_, libraries) => entry.libraries = libraries,
                 _ => {}
             }
-        }
-    }
-
-    /// Works out which processes share pipes and open device files.
-    fn relate(&self, processes: &mut BTreeMap<Pid, Process>) {
-        let descriptors: HashMap<Pid, &Descriptors> = (self.entries.iter())
-            .filter_map(|(identity, entry)| Some((identity.pid, entry.descriptors.as_ref()?)))
-            .collect();
-        let any_holder = self.entries.values().any(|entry| entry.interest() == Interest::Holder);
-        // One descriptor for each open file met so far, in the kernel's order.
-        let mut open_files: Vec<(Pid, i32)> = Vec::new();
-        for process in processes.values_mut() {
-            let (Some(own), Some(files)) = (descriptors.get(&process.pid), &mut process.files) else {
-                continue;
-            };
-            let parents = descriptors.get(&process.parent);
-            files.parent_pipe = parents.map(|parents| own.is_piped_to(parents));
-
-            // The last descriptor is the likeliest to have been opened by the job and not its launcher.
-            let Some(&(number, _)) = own.devices.last().filter(|_| any_holder) else { continue };
-            let (this, mut answered) = ((process.pid, number), true);
-            let place = open_files.binary_search_by(|&other| {
-                kcmp::compare_files(other, this).unwrap_or_else(|| {
-                    answered = false;
-                    std::cmp::Ordering::Less
-                })
-            });
-            files.device_family = match place {
-                Ok(place) => Some(open_files[place].0),
-                Err(place) if answered && kcmp::compare_files(this, this).is_some() => {
-                    open_files.insert(place, this);
-                    Some(process.pid)
-                }
-                Err(_) => None,
-            };
         }
     }
 }

@@ -38,6 +38,7 @@ pub struct Stat {
     pub cpu_ticks: u64,
     pub thread_count: u32,
     pub start: u64,
+    pub resident_pages: Option<u64>,
     /// A digest of where `exec` put the stack. The address itself stays out of recordings.
     pub image: Option<u32>,
 }
@@ -118,6 +119,7 @@ fn parse_stat(bytes: &[u8]) -> Option<Stat> {
         cpu_ticks: field(14)?.saturating_add(field(15)?),
         thread_count: id(20),
         start: field(22)?,
+        resident_pages: field(24),
         image: field(28).filter(|&stack| stack != 0).map(|stack| crc32fast::hash(&stack.to_le_bytes())),
     })
 }
@@ -204,6 +206,10 @@ pub fn command(pid: Pid) -> Option<Text> {
         line.push('…');
     }
     (!line.is_empty()).then(|| line.into())
+}
+
+pub fn cgroups(pid: Pid) -> String {
+    String::from_utf8_lossy(&read(pid, "cgroup", 16 << 10).unwrap_or_default()).into_owned()
 }
 
 pub fn executable(pid: Pid) -> Option<Text> {

@@ -3,8 +3,8 @@
 use unicode_width::UnicodeWidthStr;
 
 use crate::diagnose::{Kind, Look};
-use crate::model::{Presence, Row, Unknown};
-use crate::sample::Source;
+use crate::model::{Row, Unknown};
+use crate::sample::{Pid, Process, Source};
 use crate::text::clip;
 use crate::units::{Bytes, span};
 
@@ -13,12 +13,17 @@ pub enum Column {
     Gpu,
     Pid,
     User,
+    Type,
     Used,
     Live,
     Cached,
     Releasable,
     Other,
     Sm,
+    Cpu,
+    Ram,
+    Time,
+    Job,
     Flags,
     Command,
 }
@@ -41,23 +46,44 @@ const fn words(column: Column, title: &'static str, limit: usize, matters: u8) -
     Spec { column, title, limit, matters, numeric: false }
 }
 
-const SPECS: [Spec; 11] = [
-    number(Column::Gpu, "GPU", 8),
-    number(Column::Pid, "PID", 9),
-    words(Column::User, "USER", 12, 4),
-    number(Column::Used, "USED", 9),
-    number(Column::Live, "LIVE", 7),
-    number(Column::Cached, "CACHED", 7),
-    number(Column::Releasable, "RELEASABLE", 5),
-    number(Column::Other, "OTHER", 3),
-    number(Column::Sm, "SM%", 2),
-    words(Column::Flags, "FLAGS", 24, 6),
-    words(Column::Command, "COMMAND", usize::MAX, 9),
+const SPECS: [Spec; 16] = [
+    number(Column::Gpu, "GPU", 13),
+    number(Column::Pid, "PID", 14),
+    words(Column::User, "USER", 12, 9),
+    words(Column::Type, "TYPE", 4, 0),
+    number(Column::Used, "USED", 14),
+    number(Column::Live, "LIVE", 12),
+    number(Column::Cached, "CACHED", 12),
+    number(Column::Releasable, "RELEASABLE", 10),
+    number(Column::Other, "OTHER", 8),
+    number(Column::Sm, "SM%", 7),
+    number(Column::Cpu, "CPU%", 4),
+    number(Column::Ram, "RAM", 2),
+    number(Column::Time, "TIME", 3),
+    words(Column::Job, "JOB", 40, 5),
+    words(Column::Flags, "FLAGS", 24, 11),
+    words(Column::Command, "COMMAND", usize::MAX, 15),
 ];
+
+/// What a line of the table is about: a row, or in the tree a relative that has none.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub pid: Pid,
+    pub row: Option<&'a Row>,
+    pub process: Option<&'a Process>,
+}
+
+impl<'a> Subject<'a> {
+    pub fn of(look: &'a Look, row: &'a Row) -> Self {
+        Self { pid: row.pid, row: Some(row), process: look.model.face(row) }
+    }
+}
 
 pub const UNKNOWN: &str = "-";
 pub const GAP: usize = 2;
+/// The command gets this much before the columns that matter most, and more before the others.
 const LEAST_COMMAND: usize = 14;
+const FAIR_COMMAND: usize = 28;
 
 impl Column {
     fn spec(self) -> &'static Spec {
@@ -68,41 +94,67 @@ impl Column {
         self.spec().title
     }
 
+    /// The column that is `by` places along, going round.
+    pub fn after(self, by: isize) -> Self {
+        SPECS[(self as isize + by).rem_euclid(SPECS.len() as isize) as usize].column
+    }
+
     /// The figure behind a numeric cell.
-    fn value(self, row: &Row) -> Option<u64> {
+    fn value(self, Subject { pid, row, process }: Subject) -> Option<u64> {
         let bytes = match self {
-            Self::Gpu => return Some(row.gpu.into()),
-            Self::Pid => return Some(row.pid.into()),
-            Self::Sm => return row.sm.map(Into::into),
-            Self::Used => row.used,
-            Self::Live => row.split().map(|split| split.live),
-            Self::Cached => row.split().map(|split| split.cached),
-            Self::Releasable => row.releasable(),
-            Self::Other => row.other(),
-            Self::User | Self::Flags | Self::Command => None,
+            Self::Gpu => return Some(row?.gpu.into()),
+            Self::Pid => return Some(pid.into()),
+            Self::Sm => return row?.sm.map(Into::into),
+            Self::Cpu => return process?.cpu_percent.map(Into::into),
+            Self::Time => return Some(process?.age_ms / 1000),
+            Self::Ram => process?.resident,
+            Self::Used => row?.used,
+            Self::Live => row?.split().map(|split| split.live),
+            Self::Cached => row?.split().map(|split| split.cached),
+            Self::Releasable => row?.releasable(),
+            Self::Other => row?.other(),
+            Self::User | Self::Type | Self::Job | Self::Flags | Self::Command => None,
         };
         bytes.map(|bytes| bytes.0)
     }
 
-    pub fn cell(self, look: &Look, row: &Row) -> String {
-        let face = look.model.face(row);
-        let cell = match self {
-            Self::User => face.map(|process| process.user_name().to_string()),
-            Self::Flags => Some(flags(look, row).join(", ")),
+    pub fn cell(self, look: &Look, subject: Subject) -> String {
+        let (process, value) = (subject.process, self.value(subject));
+        let cell = match (self, subject.row) {
+            (Self::User, _) => process.map(|process| process.user_name().to_string()),
+            (Self::Job, _) => Some(process.map(job).unwrap_or_default()),
             // A leftover's own name says more than the command line that it inherited.
-            Self::Command => face.map(|process| match row.presence {
-                Presence::Dead if !process.title().contains(&*process.name) => {
-                    format!("{}: {}", process.name, process.title())
+            (Self::Command, _) => process.map(|process| match process.title() {
+                title if process.forked && !title.contains(&*process.name) => {
+                    format!("{}: {title}", process.name)
                 }
-                _ => process.title().to_string(),
+                title => title.to_string(),
             }),
-            Self::Gpu | Self::Pid | Self::Sm => self.value(row).map(|value| value.to_string()),
-            Self::Releasable if row.split().is_some_and(|split| !split.releasable_exact) => {
-                self.value(row).map(|value| format!("≤{}", Bytes(value).short()))
+            (Self::Time, _) => value.map(clock),
+            (Self::Pid | Self::Cpu, _) | (Self::Gpu | Self::Sm, Some(_)) => {
+                value.map(|value| value.to_string())
             }
-            _ => self.value(row).map(|value| Bytes(value).short()),
+            (Self::Ram, _) => value.map(|value| Bytes(value).short()),
+            (_, None) => Some(String::new()),
+            (Self::Type, Some(row)) => kind(look, row).map(Into::into),
+            (Self::Flags, Some(row)) => Some(flags(look, row).join(", ")),
+            (Self::Releasable, Some(row)) if row.split().is_some_and(|split| !split.releasable_exact) => {
+                value.map(|value| format!("≤{}", Bytes(value).short()))
+            }
+            _ => value.map(|value| Bytes(value).short()),
         };
         cell.unwrap_or_else(|| UNKNOWN.into())
+    }
+
+    /// A key for the order that people expect first: figures from the largest, the rest from the smallest.
+    pub fn rank(self, look: &Look, subject: Subject) -> (Option<u64>, String) {
+        match self {
+            Self::Gpu | Self::Pid => (self.value(subject), String::new()),
+            _ if self.spec().numeric => {
+                (Some(!self.value(subject).map_or(0, |value| value.saturating_add(1))), String::new())
+            }
+            _ => (None, self.cell(look, subject)),
+        }
     }
 
     /// Exactly `width` cells of `text`, aligned as this column is.
@@ -113,33 +165,68 @@ impl Column {
     }
 }
 
-/// The columns that fit in `width`, each with its own. The command takes what is left.
-pub fn layout<'a>(
-    look: &Look,
-    rows: impl Iterator<Item = &'a Row> + Clone,
-    width: usize,
-) -> Vec<(Column, usize)> {
+/// The columns that fit in `width`, each with its own. The command takes what is left, and `kept` stays.
+pub fn layout(look: &Look, subjects: &[Subject], width: usize, kept: Option<Column>) -> Vec<(Column, usize)> {
     let natural = |spec: &Spec| {
         let least = match spec.column {
-            Column::Command => return LEAST_COMMAND,
+            Column::Command => return Some((spec.column, LEAST_COMMAND)),
             // Wide enough for most sizes, so that the table does not shift as they change.
-            Column::Used | Column::Live => 5,
+            Column::Used | Column::Live | Column::Ram => 5,
             _ => spec.title.len(),
         };
-        rows.clone().map(|row| spec.column.cell(look, row).width().min(spec.limit)).fold(least, usize::max)
+        let widest =
+            subjects.iter().map(|&subject| spec.column.cell(look, subject).width()).max().unwrap_or(0);
+        let is_empty = spec.column == Column::Job && widest == 0 && kept != Some(Column::Job);
+        (!is_empty).then_some((spec.column, widest.min(spec.limit).max(least)))
     };
-    let mut columns: Vec<(Column, usize)> = SPECS.iter().map(|spec| (spec.column, natural(spec))).collect();
+    let mut columns: Vec<(Column, usize)> = SPECS.iter().filter_map(natural).collect();
     let needed =
         |columns: &[(Column, usize)]| columns.iter().map(|(_, width)| width + GAP).sum::<usize>() - GAP;
-    while needed(&columns) > width && columns.len() > 3 {
-        let least = columns.iter().enumerate().min_by_key(|(_, (column, _))| column.spec().matters);
-        columns.remove(least.map_or(0, |(place, _)| place));
+    let matters = |column: Column| if kept == Some(column) { Column::Gpu } else { column }.spec().matters;
+    while let Some(least) =
+        (0..columns.len()).min_by_key(|&place| matters(columns[place].0)).filter(|_| columns.len() > 3)
+    {
+        let is_minor = matters(columns[least].0) < matters(Column::Sm);
+        if needed(&columns) + if is_minor { FAIR_COMMAND - LEAST_COMMAND } else { 0 } <= width {
+            break;
+        }
+        columns.remove(least);
     }
     let spare = width.saturating_sub(needed(&columns));
     if let Some((_, command)) = columns.last_mut() {
         *command += spare;
     }
     columns
+}
+
+/// `4:05`, `3:04:05`, `2d 03h`.
+fn clock(seconds: u64) -> String {
+    match (seconds / 86_400, seconds / 3_600 % 24, seconds / 60 % 60, seconds % 60) {
+        (0, 0, minutes, seconds) => format!("{minutes}:{seconds:02}"),
+        (0, hours, minutes, seconds) => format!("{hours}:{minutes:02}:{seconds:02}"),
+        (days, hours, ..) => format!("{days}d {hours:02}h"),
+    }
+}
+
+/// Compute, graphics or both.
+pub fn kind(look: &Look, row: &Row) -> Option<&'static str> {
+    let listings = look.model.gpu(row.gpu)?.listings();
+    Some(match listings.iter().find(|listing| listing.pid == row.pid) {
+        _ if row.graphics => "G",
+        Some(listing) if listing.graphics => "C+G",
+        _ => "C",
+    })
+}
+
+/// `slurm 42 docker:3f2a1b9c0d4e rank 3`.
+fn job(process: &Process) -> String {
+    let slurm = process.slurm_job.as_ref().map(|job| format!("slurm {job}"));
+    let parts = [
+        slurm,
+        process.container.as_ref().map(ToString::to_string),
+        process.rank().map(|rank| format!("rank {rank}")),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
 /// A few words on a row's state, the most pressing first.

@@ -2,7 +2,7 @@
 
 use super::columns::UNKNOWN;
 use crate::model::Model;
-use crate::sample::{Gpu, Host, Memory};
+use crate::sample::{Gpu, Host, Memory, Traffic};
 
 /// `node7  driver 580.178.04  CUDA 13.0`.
 pub fn heading(host: &Host) -> String {
@@ -36,4 +36,50 @@ pub fn usage(model: &Model, gpu: &Gpu) -> String {
         Some(used) if gpu.unified => format!("{:.1} GiB unified", used.gib()),
         _ => fullness(Model::memory(gpu)),
     }
+}
+
+/// `CPU 12%  RAM 40.2 / 503.0 GiB`, as far as it is known.
+pub fn host_load(host: &Host) -> String {
+    let cpu = host.cpu_percent.map(|percent| format!("CPU {percent}%  ")).unwrap_or_default();
+    cpu + &host.memory.map(|memory| format!("RAM {}", fullness(Some(memory)))).unwrap_or_default()
+}
+
+/// What calls for attention, in words: throttling, and memory errors that were not corrected.
+pub fn warnings(gpu: &Gpu) -> Vec<String> {
+    let reasons = gpu.sensors.throttled_by.as_ref().filter(|reasons| !reasons.is_empty());
+    let errors = gpu
+        .sensors
+        .ecc_uncorrected
+        .filter(|&errors| errors > 0)
+        .map(|errors| format!("{errors} uncorrected ECC"));
+    reasons
+        .map(|reasons| format!("throttled by {}", crate::text::list(reasons)))
+        .into_iter()
+        .chain(errors)
+        .collect()
+}
+
+/// Each lesser reading with its label. `None` where the GPU does not give it.
+pub fn sensors(gpu: &Gpu) -> [(&'static str, Option<String>); 10] {
+    let sensors = &gpu.sensors;
+    let known = |value: Option<u32>, unit: &str| value.map(|_| with_unit(value, unit));
+    let traffic = |traffic: Option<Traffic>| {
+        traffic.map(|each| format!("↓{}/s ↑{}/s", each.received.short(), each.sent.short()))
+    };
+    let ecc = sensors.ecc_enabled.map(|is_on| match sensors.ecc_corrected.filter(|&errors| errors > 0) {
+        Some(errors) => format!("on, {errors} corrected"),
+        None => if is_on { "on" } else { "off" }.into(),
+    });
+    [
+        ("state", sensors.performance_state.map(|state| format!("P{state}"))),
+        ("SM", known(sensors.sm_clock_mhz, " MHz")),
+        ("memory", known(sensors.memory_clock_mhz, " MHz")),
+        ("cap", gpu.power_limit_mw.map(|_| watts(gpu.power_limit_mw))),
+        ("fan", known(sensors.fan_percent, "%")),
+        ("ECC", ecc),
+        ("enc", known(sensors.encoder_percent, "%")),
+        ("dec", known(sensors.decoder_percent, "%")),
+        ("PCIe", traffic(sensors.pcie)),
+        ("NVLink", traffic(sensors.nvlink)),
+    ]
 }

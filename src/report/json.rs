@@ -2,9 +2,11 @@
 
 use serde::Serialize;
 
+use super::columns;
+use super::selection::Selection;
 use crate::diagnose::{Finding, Look};
 use crate::model::{Model, Row};
-use crate::sample::{Gpu, MigInstance, Pid, Source};
+use crate::sample::{Gpu, MigInstance, Pid, Sensors, Source};
 use crate::text::Text;
 use crate::units::Bytes;
 
@@ -17,7 +19,7 @@ pub struct Document<'a> {
     cuda: &'a Option<Text>,
     gpus: Vec<GpuEntry<'a>>,
     processes: Vec<ProcessEntry<'a>>,
-    findings: &'a [Finding],
+    findings: Vec<&'a Finding>,
 }
 
 #[derive(Serialize)]
@@ -34,6 +36,8 @@ struct GpuEntry<'a> {
     temperature: Option<u32>,
     power_mw: Option<u32>,
     power_limit_mw: Option<u32>,
+    #[serde(flatten)]
+    sensors: &'a Sensors,
 }
 
 #[derive(Serialize)]
@@ -58,6 +62,13 @@ struct ProcessEntry<'a> {
     unknown_reason: Option<String>,
     stale_ms: Option<u64>,
     sm: Option<u32>,
+    r#type: Option<&'static str>,
+    cpu_percent: Option<u32>,
+    ram: Option<Bytes>,
+    age_ms: Option<u64>,
+    container: Option<&'a Text>,
+    slurm_job: Option<&'a Text>,
+    rank: Option<u32>,
     memory: ProcessMemory,
 }
 
@@ -73,7 +84,7 @@ struct ProcessMemory {
     peak_held: Option<Bytes>,
 }
 
-pub fn document(look: &Look) -> Document<'_> {
+pub fn document<'a>(look: &'a Look, selection: &'a Selection) -> Document<'a> {
     let (model, sample) = (&look.model, &look.model.sample);
     Document {
         schema: 1,
@@ -81,9 +92,9 @@ pub fn document(look: &Look) -> Document<'_> {
         host: &sample.host.name,
         driver: &sample.host.driver,
         cuda: &sample.host.cuda,
-        gpus: sample.gpus.iter().map(|gpu| gpu_entry(model, gpu)).collect(),
-        processes: model.rows.iter().map(|row| process_entry(model, row)).collect(),
-        findings: &look.findings,
+        gpus: selection.gpus(look).map(|gpu| gpu_entry(model, gpu)).collect(),
+        processes: selection.rows(look).map(|row| process_entry(look, row)).collect(),
+        findings: selection.findings(look).collect(),
     }
 }
 
@@ -107,16 +118,18 @@ fn gpu_entry<'a>(model: &Model, gpu: &'a Gpu) -> GpuEntry<'a> {
         temperature: gpu.temperature,
         power_mw: gpu.power_mw,
         power_limit_mw: gpu.power_limit_mw,
+        sensors: &gpu.sensors,
     }
 }
 
-fn process_entry<'a>(model: &'a Model, row: &'a Row) -> ProcessEntry<'a> {
+fn process_entry<'a>(look: &'a Look, row: &'a Row) -> ProcessEntry<'a> {
+    let (model, face) = (&look.model, look.model.face(row));
     let (process, split) = (model.process(row), row.split());
     ProcessEntry {
         pid: row.pid,
         gpu: row.gpu,
-        user: model.face(row).map(|process| process.user_name()),
-        command: model.face(row).map(|process| process.title()),
+        user: face.map(|process| process.user_name()),
+        command: face.map(|process| process.title()),
         alive: row.presence.alive(),
         held_by: &row.held_by,
         mig_uuid: &row.mig_uuid,
@@ -125,6 +138,13 @@ fn process_entry<'a>(model: &'a Model, row: &'a Row) -> ProcessEntry<'a> {
         unknown_reason: row.why_unknown(),
         stale_ms: split.and_then(|split| split.stale_ms),
         sm: row.sm,
+        r#type: columns::kind(look, row),
+        cpu_percent: process.and_then(|process| process.cpu_percent),
+        ram: process.and_then(|process| process.resident),
+        age_ms: process.map(|process| process.age_ms),
+        container: face.and_then(|process| process.container.as_ref()),
+        slurm_job: face.and_then(|process| process.slurm_job.as_ref()),
+        rank: face.and_then(|process| process.rank()),
         memory: ProcessMemory {
             used: row.used,
             live: split.map(|split| split.live),

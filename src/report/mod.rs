@@ -1,8 +1,10 @@
 //! Outputs other than the screen, and the columns that they share with it.
 
+pub mod ascii;
 pub mod bar;
 pub mod columns;
 pub mod gpu;
 pub mod holders;
 pub mod json;
+pub mod selection;
 pub mod table;

@@ -4,38 +4,40 @@ use std::collections::BTreeMap;
 
 use unicode_width::UnicodeWidthStr;
 
-use super::columns::{self, Column, GAP};
+use super::columns::{self, Column, GAP, Subject};
+use super::selection::Selection;
 use super::{bar, gpu};
 use crate::diagnose::{Finding, Look, Severity};
-use crate::model::Model;
+use crate::model::{Model, Row};
 use crate::sample::{Gpu, Pid};
 use crate::text::{count, list};
 
 const BAR_WIDTH: usize = 24;
 
 /// Commands are cut at `width`. Sentences are left whole.
-pub fn render(look: &Look, width: usize) -> String {
+pub fn render(look: &Look, selection: &Selection, width: usize) -> String {
     let model = &look.model;
     let mut lines = vec![format!("vramscope  {}", gpu::heading(&model.sample.host)), String::new()];
-    let name_width = model.sample.gpus.iter().map(|each| gpu::name(each).width()).max().unwrap_or(0);
-    lines.extend(model.sample.gpus.iter().flat_map(|each| gpu_lines(model, each, name_width)));
+    let name_width = selection.gpus(look).map(|each| gpu::name(each).width()).max().unwrap_or(0);
+    lines.extend(selection.gpus(look).flat_map(|each| gpu_lines(model, each, name_width)));
     lines.push(String::new());
-    if model.rows.is_empty() {
+    let subjects: Vec<Subject> = selection.rows(look).map(|row| Subject::of(look, row)).collect();
+    if subjects.is_empty() {
         lines.push(
             if model.sample.gpus.is_empty() { "The driver reports no GPUs." } else { "No GPU processes." }
                 .into(),
         );
     } else {
-        let layout = columns::layout(look, model.rows.iter(), width);
+        let layout = columns::layout(look, &subjects, width, None);
         let line = |cell: &dyn Fn(Column) -> String| {
             let cells: Vec<String> =
                 layout.iter().map(|&(column, width)| column.fit(&cell(column), width)).collect();
             cells.join(&" ".repeat(GAP))
         };
         lines.push(line(&|column| column.title().into()));
-        lines.extend(model.rows.iter().map(|row| line(&|column| column.cell(look, row))));
+        lines.extend(subjects.iter().map(|&subject| line(&|column| column.cell(look, subject))));
     }
-    for block in [look.findings.iter().map(finding).collect(), unknowns(model)] {
+    for block in [selection.findings(look).map(finding).collect(), unknowns(selection.rows(look))] {
         if !Vec::is_empty(&block) {
             lines.push(String::new());
             lines.extend(block);
@@ -55,7 +57,7 @@ pub fn diagnosis(look: &Look) -> String {
     look.findings
         .iter()
         .map(finding)
-        .chain(unknowns(&look.model))
+        .chain(unknowns(look.model.rows.iter()))
         .chain([tally])
         .map(|line| line + "\n")
         .collect()
@@ -87,6 +89,7 @@ fn gpu_lines(model: &Model, each: &Gpu, name_width: usize) -> Vec<String> {
         .map(|(place, size)| format!("{} {} {size}", bar::PARTS[place].glyph, bar::PARTS[place].name));
     let figures = figures.collect::<Vec<_>>().join("  ");
     lines.extend((!figures.is_empty()).then(|| format!("     {figures}")));
+    lines.extend(gpu::warnings(each).iter().map(|warning| format!("     {warning}")));
     lines.extend(each.error.as_ref().map(|error| format!("     error: {error}")));
     lines.extend(each.mig.iter().map(|instance| {
         let name = instance.name.as_deref().unwrap_or("MIG");
@@ -96,9 +99,9 @@ fn gpu_lines(model: &Model, each: &Gpu, name_width: usize) -> Vec<String> {
 }
 
 /// One line for each reason that a figure is a dash.
-fn unknowns(model: &Model) -> Vec<String> {
+fn unknowns<'a>(rows: impl Iterator<Item = &'a Row>) -> Vec<String> {
     let mut reasons: BTreeMap<String, Vec<Pid>> = BTreeMap::new();
-    for row in model.rows.iter().filter(|row| row.held_by.is_empty()) {
+    for row in rows.filter(|row| row.held_by.is_empty()) {
         if let Some(pids) = row
             .why_unknown()
             .map(|why| reasons.entry(why).or_default())

@@ -27,6 +27,8 @@ pub enum Control {
     /// Look now, as an action has just changed things.
     Refresh,
     Pause(bool),
+    /// Whether to look for the workers of living jobs.
+    Workers(bool),
     /// Move by this many samples in a recording.
     Seek(isize),
 }
@@ -64,10 +66,14 @@ impl Line {
     }
 
     fn watch(&self, monitor: &Monitor) -> Option<()> {
+        let mut care = Care::Routine;
         loop {
             let started = Instant::now();
-            self.send(Event::Look(Arc::new(monitor.look(Care::Routine))))?;
-            self.wait(self.interval.unwrap_or(Duration::from_secs(1)).saturating_sub(started.elapsed()))?;
+            self.send(Event::Look(Arc::new(monitor.look(care))))?;
+            let rest = self.interval.unwrap_or(Duration::from_secs(1)).saturating_sub(started.elapsed());
+            if let Some(Control::Workers(wanted)) = self.wait(rest)? {
+                care = if wanted { Care::WithWorkers } else { Care::Routine };
+            }
         }
     }
 }
@@ -96,7 +102,7 @@ impl Player<'_> {
                 Some(Control::Seek(by)) => {
                     pace = self.seek(self.position.saturating_add_signed(by).max(1))?
                 }
-                Some(Control::Refresh) => {}
+                Some(Control::Refresh | Control::Workers(_)) => {}
                 None => pace = self.advance_to(self.position + 1)?,
             }
             if pace.is_none() && matches!(self.origin, Origin::Demo) {

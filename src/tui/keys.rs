@@ -1,16 +1,25 @@
 //! The one table of keys, which feeds dispatch, the help page and the footer.
 
+use KeyCode::{Char, Down, End, Enter, Esc, F, Home, Left, PageDown, PageUp, Right, Up};
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
-
-use KeyCode::{Char, Down, End, Enter, Esc, F, Home, PageDown, PageUp, Up};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
     Move(isize),
+    Shift(isize),
+    Sort(isize),
+    Reverse,
+    Tag,
+    Filter,
+    Tree,
     Empty,
     Kill,
+    Terminate,
+    Signals,
     Holders,
+    Environment,
     Details,
+    Gpus,
     Back,
     Pause,
     Seek(isize),
@@ -37,42 +46,29 @@ const fn hinted(hint: &'static str, binding: Binding) -> Binding {
     Binding { hint: Some(hint), ..binding }
 }
 
+#[rustfmt::skip]
 pub const BINDINGS: &[Binding] = {
-    use Command::{Back, Details, Empty, Help, Holders, Kill, Move, Pause, Quit, Seek};
+    use Command::*;
     &[
-        bind(
-            "↑ ↓ j k",
-            "select a process",
-            &[(Up, Move(-1)), (Char('k'), Move(-1)), (Down, Move(1)), (Char('j'), Move(1))],
-        ),
-        bind("PgUp PgDn", "move by ten", &[(PageUp, Move(-10)), (PageDown, Move(10))]),
-        bind("Home End", "first, last", &[(Home, Move(isize::MIN)), (End, Move(isize::MAX))]),
-        hinted(
-            "empty cache",
-            bind("E", "empty its cache, after showing what would come back", &[(Char('E'), Empty)]),
-        ),
+        bind("↑ ↓ j k", "select a process; so do a click and the wheel", &[(Up, Move(-1)), (Char('k'), Move(-1)), (Down, Move(1)), (Char('j'), Move(1))]),
+        bind("PgUp PgDn", "move by ten; Home and End go all the way", &[(PageUp, Move(-10)), (PageDown, Move(10)), (Home, Move(isize::MIN)), (End, Move(isize::MAX))]),
+        bind("← →", "scroll commands sideways", &[(Left, Shift(-12)), (Right, Shift(12))]),
+        hinted("empty cache", bind("E", "empty its cache, after showing what would come back", &[(Char('E'), Empty)])),
         hinted("kill", bind("K", "end it, or an orphan's whole family, after asking", &[(Char('K'), Kill)])),
+        bind("T F9", "send only TERM; choose a signal", &[(Char('T'), Terminate), (F(9), Signals), (Char('s'), Signals)]),
         hinted("holders", bind("w", "name what keeps its live memory alive", &[(Char('w'), Holders)])),
-        hinted(
-            "details",
-            bind("Enter", "its verdict, its split over time and its peaks", &[(Enter, Details)]),
-        ),
-        hinted("back", bind("Esc", "go back", &[(Esc, Back)])),
+        hinted("details", bind("Enter", "its verdict, its split over time and its peaks", &[(Enter, Details)])),
+        bind("e", "its environment, with secrets masked", &[(Char('e'), Environment)]),
+        bind("Space", "tag it; E, K and signals then apply to all that are tagged", &[(Char(' '), Tag)]),
+        hinted("back", bind("Esc", "go back; clear the tags, then the filter", &[(Esc, Back)])),
         hinted("pause", bind("p", "pause, resume", &[(Char('p'), Pause)])),
-        hinted(
-            "seek",
-            bind(
-                "[ ]",
-                "in a replay, back or on by 10 samples",
-                &[(Char('['), Seek(-10)), (Char(']'), Seek(10))],
-            ),
-        ),
-        bind("{ }", "the same by 300", &[(Char('{'), Seek(-300)), (Char('}'), Seek(300))]),
+        hinted("seek", bind("[ ]", "in a replay, move by 10 samples; { and } by 300", &[(Char('['), Seek(-10)), (Char(']'), Seek(10)), (Char('{'), Seek(-300)), (Char('}'), Seek(300))])),
+        hinted("filter", bind("/", "filter by PID, user, job, flag or command", &[(Char('/'), Filter), (F(4), Filter)])),
+        hinted("tree", bind("t", "show launchers and workers as a tree", &[(Char('t'), Tree), (F(5), Tree)])),
+        bind("< > F6", "sort by another column, as a click on it does; I reverses", &[(Char('<'), Sort(-1)), (Char('>'), Sort(1)), (F(6), Sort(1)), (Char('I'), Reverse)]),
+        hinted("GPUs", bind("g", "every GPU's clocks, throttling, ECC and traffic", &[(Char('g'), Gpus)])),
         hinted("help", bind("?", "this page", &[(Char('?'), Help), (Char('h'), Help), (F(1), Help)])),
-        hinted(
-            "quit",
-            bind("q", "quit; so does Ctrl-C, and Ctrl-Z suspends", &[(Char('q'), Quit), (F(10), Quit)]),
-        ),
+        hinted("quit", bind("q", "quit; so does Ctrl-C, and Ctrl-Z suspends", &[(Char('q'), Quit), (F(10), Quit)])),
     ]
 };
 

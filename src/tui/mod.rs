@@ -2,8 +2,10 @@
 //! this thread turns each event into new state and draws it.
 
 mod feed;
+mod input;
 mod keys;
 mod state;
+mod table;
 mod terminal;
 #[cfg(test)]
 mod tests;
@@ -17,20 +19,24 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 pub use self::feed::Feed;
-use self::state::{Access, State};
+use self::state::{Access, Effect, State};
 use self::terminal::Screen;
 use self::theme::Theme;
-use self::update::{Effect, Event, update};
+use self::update::{Event, update};
 use self::work::Workers;
 use crate::collect::NoDriver;
 use crate::collect::recording::Fault;
+use crate::report::selection::Selection;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Settings {
     /// `None` is a second when live, and the recorded pace in a replay.
     pub interval: Option<Duration>,
     pub readonly: bool,
     pub job_patience: Option<Duration>,
+    pub selection: Selection,
+    pub ascii: bool,
+    pub mouse: bool,
 }
 
 /// What there is to say once the terminal has been restored.
@@ -49,14 +55,13 @@ pub fn run(feed: Feed, settings: Settings) -> std::io::Result<Ending> {
     };
     // Bounded, so that a feed waits for a screen that cannot keep up.
     let (sender, events) = mpsc::sync_channel(64);
-    let mut screen = Screen::open(sender.clone())?;
-    let mut state = State::new(access, Theme::from_environment());
+    let mut screen = Screen::open(sender.clone(), settings.mouse)?;
+    let mut state = State::new(access, Theme::from_environment(settings.ascii), settings.selection.clone());
     let workers = Workers::start(feed, settings, sender);
     loop {
-        if screen.draw(&state).is_err() {
-            // The terminal has gone, and there is nobody left to tell.
-            return Ok(Ending::Quit);
-        }
+        // If the terminal has gone, there is nobody left to tell.
+        let Ok(hits) = screen.draw(&state) else { return Ok(Ending::Quit) };
+        update(&mut state, Event::Drawn(hits));
         let Ok(first) = events.recv() else { return Ok(state.ending) };
         for event in std::iter::once(first).chain(events.try_iter().take(1_000)) {
             // A question is drawn before any key can answer it.

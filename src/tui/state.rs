@@ -1,15 +1,21 @@
-//! Everything that the screen shows. Only `update` changes it.
+//! Everything that the screen shows. Only `update` and `input` change it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use ratatui::layout::Rect;
+
 use super::Ending;
+use super::feed::Control;
+use super::table::Table;
 use super::theme::Theme;
 use super::trends::Trends;
 use super::work::Task;
 use crate::action::holders::Report;
 use crate::diagnose::Look;
 use crate::model::Row;
+use crate::report::columns::Column;
+use crate::report::selection::Selection;
 use crate::sample::Pid;
 use crate::text::Text;
 
@@ -19,18 +25,33 @@ pub struct State {
     /// `None` until the driver has answered.
     pub look: Option<Arc<Look>>,
     pub trends: Trends,
-    /// The table, top to bottom, as places in the look's rows.
-    pub order: Vec<usize>,
-    /// A place in `order`. It follows its row when rows come, go or move.
-    pub cursor: usize,
-    /// Until the cursor has been moved it stays at the top, whichever row comes first.
-    pub has_chosen: bool,
+    pub table: Table,
+    pub hits: Hits,
     pub page: Page,
     pub mode: Mode,
     pub playback: Playback,
     /// The number of the last task that was started.
     pub ticket: u64,
     pub ending: Ending,
+}
+
+/// What the loop is to do for `update`.
+#[derive(Debug)]
+pub enum Effect {
+    Work(u64, Task),
+    Steer(Control),
+    Suspend,
+    Repaint,
+    Quit,
+}
+
+/// Where the last frame put the table, for the mouse.
+#[derive(Clone, Debug, Default)]
+pub struct Hits {
+    pub table: Rect,
+    /// The line at its top.
+    pub first: usize,
+    pub column_ends: Vec<(Column, usize)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,14 +73,23 @@ pub enum Page {
     Overview,
     /// Of the selected row.
     Details,
+    Gpus {
+        first: usize,
+    },
 }
 
 /// What has the keyboard.
 #[derive(Clone, Debug)]
 pub enum Mode {
     Table,
+    Filter,
+    Signals {
+        look: Arc<Look>,
+        pids: Vec<Pid>,
+        cursor: usize,
+    },
     Help {
-        scroll: u16,
+        scroll: usize,
     },
     /// A task is running. Only one that changes nothing can be walked away from.
     Busy {
@@ -86,6 +116,7 @@ pub struct Dialog {
     /// Lines that are cut rather than wrapped, and scroll when there are many.
     pub listing: Vec<String>,
     pub scroll: usize,
+    pub shift: usize,
     pub lines: Vec<String>,
     pub on_yes: Option<Task>,
     pub on_launcher: Option<Task>,
@@ -100,20 +131,19 @@ pub enum Tone {
 
 impl Dialog {
     pub fn notice(title: &'static str, tone: Tone, lines: Vec<String>) -> Self {
-        Self { title, tone, listing: Vec::new(), scroll: 0, lines, on_yes: None, on_launcher: None }
+        Self { title, tone, listing: Vec::new(), scroll: 0, shift: 0, lines, on_yes: None, on_launcher: None }
     }
 }
 
 impl State {
-    pub fn new(access: Access, theme: Theme) -> Self {
+    pub fn new(access: Access, theme: Theme, selection: Selection) -> Self {
         Self {
             access,
             theme,
             look: None,
             trends: Trends::default(),
-            order: Vec::new(),
-            cursor: 0,
-            has_chosen: false,
+            table: Table::new(selection),
+            hits: Hits::default(),
             page: Page::Overview,
             mode: Mode::Table,
             playback: Playback::Running,
@@ -122,23 +152,25 @@ impl State {
         }
     }
 
-    pub fn rows(&self) -> impl Iterator<Item = &Row> + Clone {
-        self.order.iter().filter_map(|&place| self.look.as_ref()?.model.rows.get(place))
-    }
-
+    /// The row under the cursor. A launcher or worker in the tree has none.
     pub fn selected(&self) -> Option<&Row> {
-        self.look.as_ref()?.model.rows.get(*self.order.get(self.cursor)?)
+        self.table.selected()?.subject(self.look.as_ref()?).row
     }
 
-    pub fn show(&mut self, look: Arc<Look>) {
-        let key = |row: &Row| -> (Pid, u32) { (row.pid, row.gpu) };
-        let selected = self.selected().filter(|_| self.has_chosen).map(key);
-        self.order = (0..look.model.rows.len()).collect();
-        self.look = Some(look);
-        let followed = self.rows().position(|row| Some(key(row)) == selected);
-        if followed.is_none() {
+    pub fn choose(&mut self, place: usize) {
+        if let Some(look) = &self.look {
+            self.table.choose(look, place);
+        }
+    }
+
+    pub fn arrange(&mut self) {
+        let is_still_there = self.look.as_ref().is_some_and(|look| self.table.arrange(look));
+        if !is_still_there && self.page == Page::Details {
             self.page = Page::Overview;
         }
-        self.cursor = followed.unwrap_or(self.cursor.min(self.order.len().saturating_sub(1)));
+    }
+
+    pub fn notify(&mut self, title: &'static str, message: String) {
+        self.mode = Mode::Dialog(Box::new(Dialog::notice(title, Tone::Bad, vec![message])));
     }
 }

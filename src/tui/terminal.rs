@@ -4,6 +4,7 @@ use std::io::{self, BufWriter, Stdout};
 use std::mem::ManuallyDrop;
 use std::sync::mpsc::SyncSender;
 
+use crossterm::style::Print;
 use crossterm::terminal::{self, EnterAlternateScreen, LeaveAlternateScreen};
 use crossterm::{cursor, execute};
 use ratatui::Terminal;
@@ -11,18 +12,23 @@ use ratatui::backend::CrosstermBackend;
 use rustix::event::{PollFd, PollFlags, poll};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
 
-use super::state::State;
+use super::state::{Hits, State};
 use super::update::Event;
 use super::view;
+
+/// Clicks and the wheel alone. crossterm's own command also reports every movement.
+const MOUSE_ON: &str = "\x1b[?1000h\x1b[?1006h";
+const MOUSE_OFF: &str = "\x1b[?1006l\x1b[?1000l";
 
 pub struct Screen {
     /// Never dropped: ratatui would print a complaint, and so panic, on a terminal that has gone.
     terminal: ManuallyDrop<Terminal<CrosstermBackend<BufWriter<Stdout>>>>,
+    mouse: bool,
 }
 
 impl Screen {
     /// Also starts the threads that turn keys, signals and a hang-up into events.
-    pub fn open(events: SyncSender<Event>) -> io::Result<Self> {
+    pub fn open(events: SyncSender<Event>, mouse: bool) -> io::Result<Self> {
         let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP])?;
         let report = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
@@ -32,8 +38,9 @@ impl Screen {
             std::process::exit(101);
         }));
         let output = BufWriter::with_capacity(64 << 10, io::stdout());
-        let screen = Self { terminal: ManuallyDrop::new(Terminal::new(CrosstermBackend::new(output))?) };
-        enter()?;
+        let screen =
+            Self { mouse, terminal: ManuallyDrop::new(Terminal::new(CrosstermBackend::new(output))?) };
+        enter(mouse)?;
 
         let (on_signal, on_hangup) = (events.clone(), events.clone());
         std::thread::spawn(move || {
@@ -55,8 +62,10 @@ impl Screen {
         Ok(screen)
     }
 
-    pub fn draw(&mut self, state: &State) -> io::Result<()> {
-        self.terminal.draw(|frame| view::draw(frame.area(), frame.buffer_mut(), state)).map(drop)
+    pub fn draw(&mut self, state: &State) -> io::Result<Hits> {
+        let mut hits = Hits::default();
+        self.terminal.draw(|frame| hits = view::draw(frame.area(), frame.buffer_mut(), state))?;
+        Ok(hits)
     }
 
     /// Forgets what is on the terminal, so that the next frame is drawn whole.
@@ -69,7 +78,7 @@ impl Screen {
     pub fn suspend(&mut self) -> io::Result<()> {
         leave();
         signal_hook::low_level::emulate_default_handler(SIGTSTP)?;
-        enter()?;
+        enter(self.mouse)?;
         self.repaint()
     }
 }
@@ -80,13 +89,13 @@ impl Drop for Screen {
     }
 }
 
-fn enter() -> io::Result<()> {
+fn enter(mouse: bool) -> io::Result<()> {
     terminal::enable_raw_mode()?;
-    execute!(io::stdout(), EnterAlternateScreen, cursor::Hide)
+    execute!(io::stdout(), EnterAlternateScreen, cursor::Hide, Print(if mouse { MOUSE_ON } else { "" }))
 }
 
 fn leave() {
     // Each step is tried whether or not the one before could be done.
-    let _ = execute!(io::stdout(), LeaveAlternateScreen, cursor::Show);
+    let _ = execute!(io::stdout(), Print(MOUSE_OFF), LeaveAlternateScreen, cursor::Show);
     let _ = terminal::disable_raw_mode();
 }

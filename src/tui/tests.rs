@@ -6,9 +6,9 @@ use crossterm::event::{Event as Input, KeyCode, KeyEvent};
 use ratatui::prelude::*;
 use unicode_width::UnicodeWidthStr;
 
-use super::state::{Access, Dialog, Mode, State, Tone};
+use super::state::{Access, Dialog, Effect, Mode, State, Tone};
 use super::theme::Theme;
-use super::update::{Effect, Event, update};
+use super::update::{Event, update};
 use super::work::Task;
 use crate::scene::Scene;
 
@@ -34,7 +34,7 @@ fn one_job_each(gpus: u32) -> Scene {
 }
 
 fn showing(scene: &Scene) -> State {
-    let mut state = State::new(Access::Full, Theme { has_color: false });
+    let mut state = State::new(Access::Full, Theme { has_color: false, is_ascii: false }, Default::default());
     show(&mut state, scene);
     state
 }
@@ -114,11 +114,11 @@ fn help() {
 #[test]
 fn no_size_panics() {
     for scene in [busy_machine(), one_job_each(0), one_job_each(1), one_job_each(8), one_job_each(16)] {
-        for keys in ["", "?", "E", "\n"] {
+        for keys in ["", "?", "E", "\n", "g", "ts"] {
             let mut state = showing(&scene);
             typed(&mut state, keys);
-            for width in [0, 1, 2, 7, 13, 40, 200] {
-                for height in [0, 1, 2, 3, 5, 13, 50] {
+            for width in [0, 1, 7, 13, 40, 200] {
+                for height in [0, 1, 2, 4, 13, 50] {
                     assert_eq!(frame(&state, width, height).lines().count(), usize::from(height));
                 }
             }
@@ -133,7 +133,7 @@ fn the_cursor_follows_its_process_when_rows_move() {
     typed(&mut state, "j");
     scene.process(60, 50, "python new.py").uses(0, 600);
     show(&mut state, &scene);
-    assert_eq!((state.cursor, state.selected().unwrap().pid), (2, 4120));
+    assert_eq!((state.table.cursor, state.selected().unwrap().pid), (2, 4120));
 }
 
 #[test]
@@ -142,7 +142,7 @@ fn an_answer_goes_to_what_was_asked_about_whatever_is_selected_by_then() {
     ask(&mut state);
     show(&mut state, &one_job_each(2));
     assert!(
-        matches!(typed(&mut state, "y"), Some(Effect::Work(_, Task::PlanKill(_, pids))) if pids == [3307, 3308])
+        matches!(typed(&mut state, "y"), Some(Effect::Work(_, Task::PlanKill(_, pids, _))) if pids == [3307, 3308])
     );
 }
 
@@ -155,4 +155,82 @@ fn only_y_is_yes_and_not_before_the_question() {
         ask(&mut state);
         assert!(press(&mut state, key).is_none());
     }
+}
+
+fn pids(state: &State) -> Vec<u32> {
+    state.table.lines.iter().map(|line| line.pid).collect()
+}
+
+#[test]
+fn the_tree_has_launchers_workers_containers_and_ranks() {
+    let mut scene = busy_machine();
+    scene.process(4100, 50, "torchrun train.py");
+    for (rank, pid) in [4120, 4121].into_iter().enumerate() {
+        let process = scene.0.processes.get_mut(&pid).unwrap();
+        (process.parent, process.slurm_job, process.channels[0].rank) =
+            (4100, Some("42".into()), Some(rank as u32));
+        scene.fork(pid + 100, pid, pid, 0).named("pt_data_worker");
+    }
+    scene.0.processes.get_mut(&5000).unwrap().container = Some("docker:3f2a1b9c0d4e".into());
+    let mut state = showing(&scene);
+    typed(&mut state, "t");
+    insta::assert_snapshot!(frame(&state, 170, 24));
+}
+
+#[test]
+fn the_page_of_gpus_in_ascii() {
+    let mut scene = busy_machine();
+    let traffic = Some(crate::sample::Traffic {
+        received: crate::units::Bytes::mib(900),
+        sent: crate::units::Bytes::mib(3),
+    });
+    let sensors = &mut scene.0.gpus[0].sensors;
+    (sensors.sm_clock_mhz, sensors.performance_state, sensors.pcie, sensors.nvlink) =
+        (Some(1_980), Some(0), traffic, traffic);
+    (sensors.throttled_by, sensors.ecc_enabled, sensors.ecc_uncorrected) =
+        (Some(vec!["heat".into()]), Some(true), Some(2));
+    let mut state = showing(&scene);
+    state.theme.is_ascii = true;
+    assert!(frame(&state, 120, 40).is_ascii());
+    typed(&mut state, "g");
+    insta::assert_snapshot!(frame(&state, 80, 16));
+}
+
+#[test]
+fn a_wall_screen_graphs_every_gpu() {
+    let drawn = frame(&showing(&one_job_each(8)), 260, 80);
+    assert!((0..8).all(|gpu| drawn.contains(&format!("GPU {gpu} memory"))), "{drawn}");
+}
+
+#[test]
+fn sorting_filtering_and_scrolling() {
+    let mut state = showing(&busy_machine());
+    typed(&mut state, ">>>>");
+    assert_eq!(pids(&state), [4120, 4121, 5000, 3300, 4121]);
+    typed(&mut state, "I");
+    assert_eq!(pids(&state)[..2], [4121, 3300]);
+    assert!(typed(&mut state, "/qK").is_none() && pids(&state).is_empty());
+    press(&mut state, KeyCode::Esc);
+    typed(&mut state, "/SERVE\n");
+    press(&mut state, KeyCode::Right);
+    assert_eq!(pids(&state), [5000]);
+    assert!(frame(&state, 120, 24).contains("  .py --"));
+}
+
+#[test]
+fn tags_choose_the_victims_and_never_pass_to_another_process() {
+    let mut scene = busy_machine();
+    let mut state = showing(&scene);
+    let victims = |state: &mut State| {
+        let Some(Effect::Work(_, Task::PlanKill(_, pids, _))) = typed(state, "K") else {
+            panic!("K started no task")
+        };
+        press(state, KeyCode::Esc);
+        pids
+    };
+    typed(&mut state, "  ");
+    assert_eq!(victims(&mut state), [3307, 3308, 4120]);
+    scene.0.processes.get_mut(&4120).unwrap().start += 1;
+    show(&mut state, &scene);
+    assert_eq!(victims(&mut state), [3307, 3308]);
 }

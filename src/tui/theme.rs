@@ -5,6 +5,7 @@ use ratatui::style::{Color, Modifier, Style};
 #[derive(Clone, Copy, Debug)]
 pub struct Theme {
     pub has_color: bool,
+    pub is_ascii: bool,
 }
 
 pub const ACCENT: Color = Color::Indexed(38);
@@ -18,8 +19,8 @@ pub const ACTIVITY: Color = Color::Indexed(60);
 pub const PARTS: [Color; 6] = [Color::Indexed(32), GOOD, WARNING, Color::Indexed(140), BAD, MUTED];
 
 impl Theme {
-    pub fn from_environment() -> Self {
-        Self { has_color: std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()) }
+    pub fn from_environment(is_ascii: bool) -> Self {
+        Self { is_ascii, has_color: std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()) }
     }
 
     pub fn ink(self, color: Color) -> Style {

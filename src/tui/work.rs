@@ -8,13 +8,14 @@ use super::Settings;
 use super::feed::{Control, Feed, Line};
 use super::state::{Dialog, Holders, Mode, Tone};
 use super::update::Event;
+use crate::action::kill::{self, Manner};
 use crate::action::plan::Plan;
-use crate::action::{empty, holders, kill};
+use crate::action::{empty, environment, holders};
 use crate::collect::Care;
 use crate::diagnose::Look;
 use crate::monitor::Monitor;
-use crate::sample::Pid;
-use crate::text::{agree, list};
+use crate::sample::{Pid, Process};
+use crate::text::{agree, count, list};
 use crate::units::Bytes;
 
 /// Each task carries the look that the user chose from. A PID means the process that had it there.
@@ -22,8 +23,9 @@ use crate::units::Bytes;
 pub enum Task {
     Predict(Arc<Look>, Vec<Pid>),
     Empty(Arc<Look>, Vec<Pid>),
-    PlanKill(Arc<Look>, Vec<Pid>),
-    Kill(Box<Plan>),
+    PlanKill(Arc<Look>, Vec<Pid>, Manner),
+    Kill(Box<Plan>, Manner),
+    Environment(Box<Process>),
     Holders { look: Arc<Look>, pid: Pid, garbage: bool },
 }
 
@@ -79,8 +81,24 @@ fn perform(monitor: &Monitor, task: Task, patience: Option<Duration>) -> Mode {
                 if outcomes.iter().all(|outcome| outcome.error.is_none()) { Tone::Good } else { Tone::Bad };
             Dialog::notice("Empty cache", tone, sentences(&outcomes))
         }
-        Task::PlanKill(seen, pids) => offer_to_kill(&seen, monitor.look(Care::Thorough), &pids),
-        Task::Kill(plan) => {
+        Task::Environment(process) => match environment::lines(&process) {
+            Ok(listing) => Dialog {
+                listing,
+                ..Dialog::notice(
+                    "Environment",
+                    Tone::Plain,
+                    vec![format!("As {} had it at its start. Secrets are masked.", process.pid)],
+                )
+            },
+            Err(refusal) => Dialog::notice("Environment", Tone::Bad, vec![capitalised(refusal)]),
+        },
+        Task::PlanKill(seen, pids, manner) => {
+            offer_to_kill(&seen, monitor.look(Care::Thorough), &pids, manner)
+        }
+        Task::Kill(plan, Manner::Only(signal)) => {
+            Dialog::notice("Signal", Tone::Plain, kill::send(monitor, &plan, signal))
+        }
+        Task::Kill(plan, Manner::End) => {
             let outcome = kill::execute(monitor, &plan, kill::GRACE);
             let tone = if outcome.failures.is_empty() { Tone::Good } else { Tone::Bad };
             Dialog::notice("Kill", tone, [vec![outcome.sentence()], outcome.failures].concat())
@@ -118,7 +136,7 @@ fn offer_to_empty(outcomes: &[empty::Outcome], look: Arc<Look>) -> Dialog {
     Dialog { on_yes: Some(Task::Empty(look, willing)), ..Dialog::notice("Empty cache", Tone::Plain, lines) }
 }
 
-fn offer_to_kill(seen: &Look, now: Look, pids: &[Pid]) -> Dialog {
+fn offer_to_kill(seen: &Look, now: Look, pids: &[Pid], manner: Manner) -> Dialog {
     let start = |look: &Look, pid: &Pid| look.model.sample.processes.get(pid).map(|process| process.start);
     let plan = match pids.iter().find(|pid| start(seen, pid) != start(&now, pid)) {
         Some(pid) => Err(format!("cannot end {pid}: it has exited already")),
@@ -127,14 +145,19 @@ fn offer_to_kill(seen: &Look, now: Look, pids: &[Pid]) -> Dialog {
     match plan {
         Err(refusal) => Dialog::notice("Kill", Tone::Bad, vec![capitalised(refusal)]),
         Ok(plan) => {
-            let lines = [plan.warnings.clone(), vec![plan.question(kill::GRACE)]].concat();
+            let lines = match manner {
+                Manner::End => [plan.warnings.clone(), vec![plan.question(kill::GRACE)]].concat(),
+                Manner::Only(signal) => {
+                    vec![format!("Send {} to {}?", signal.name, count(plan.victims.len(), "process"))]
+                }
+            };
             Dialog {
                 listing: plan.victim_lines().collect(),
                 on_launcher: plan
                     .launcher
                     .as_ref()
-                    .map(|launcher| Task::PlanKill(Arc::new(now), vec![launcher.pid])),
-                on_yes: Some(Task::Kill(Box::new(plan))),
+                    .map(|launcher| Task::PlanKill(Arc::new(now), vec![launcher.pid], manner)),
+                on_yes: Some(Task::Kill(Box::new(plan), manner)),
                 ..Dialog::notice("Kill", Tone::Bad, lines)
             }
         }

@@ -123,3 +123,89 @@ fn it_exits_when_the_terminal_closes_with_sighup_ignored() {
         assert_eq!(terminal.exits(), 0);
     });
 }
+
+#[test]
+fn the_signal_menu_asks_and_reports_what_came_of_it() {
+    within("two-gpus", |_| {
+        let job = Job::plain(CACHING);
+        let mut terminal = Terminal::open("");
+        terminal.shows("918M");
+        terminal.press("\x1b[20~jjjj\r");
+        terminal.shows("Send STOP to 1 process?");
+        terminal.press("y");
+        terminal.shows("got STOP and is stopped");
+        assert_eq!(state(job.pid), Some('T'));
+        terminal.press("nT");
+        terminal.shows("Send TERM to 1 process?");
+        terminal.press("y");
+        terminal.shows(&format!("Ended {}; returned 918 MiB.", job.pid));
+    });
+}
+
+#[test]
+fn the_environment_is_shown_with_secrets_masked_and_is_never_recorded() {
+    within("two-gpus", |_| {
+        let mut command = std::process::Command::new(python());
+        let _job = Job::puppet(
+            command.env("HF_TOKEN", "hunter2").env("RANK", "3").env("SLURM_JOB_ID", "42"),
+            CACHING,
+        );
+        let mut terminal = Terminal::open("");
+        terminal.shows("slurm 42 rank 3");
+        terminal.press("e");
+        let shown = terminal.shows("HF_TOKEN=********");
+        run("record file --count 1").ok();
+        assert!(
+            shown.contains("RANK=3")
+                && !(shown + &std::fs::read_to_string("file").unwrap()).contains("hunter2")
+        );
+    });
+}
+
+#[test]
+fn a_click_selects_and_the_tree_finds_a_living_jobs_workers() {
+    within("two-gpus", |_| {
+        let (_first, mut second) = (Job::plain(CACHING), Job::plain("kept = Tensor(200 * MIB)"));
+        second.run("forks(1)");
+        let mut terminal = Terminal::shell(&format!("exec {VRAMSCOPE}"), (200, 40));
+        let is_second = |line: &str| line.contains("718M") && line.contains("root");
+        let row = terminal.shows("718M").lines().position(is_second).unwrap() + 1;
+        terminal.press(&format!("\x1b[<0;20;{row}M"));
+        terminal.wait(|text| text.lines().any(|line| is_second(line) && line.contains('▸')));
+        terminal.press("t");
+        terminal.shows("└─ pt_data_worker");
+    });
+}
+
+#[test]
+fn a_replay_pauses_and_seeks_both_ways() {
+    within("two-gpus", |_| {
+        let mut terminal = Terminal::open("--demo --interval 9999");
+        terminal.shows("orphan ×4");
+        terminal.press("p{");
+        terminal.wait(|text| text.contains("paused") && !text.contains("orphan ×4"));
+        terminal.press("]]]]]]");
+        terminal.shows("orphan ×4");
+    });
+}
+
+#[test]
+fn filter_flags_narrow_every_output_and_leave_the_gpus_figures_whole() {
+    within("two-gpus", |_| {
+        let jobs = [Job::plain(CACHING), Job::plain(CACHING), Job::plain("kept = Tensor(MIB, 1)")];
+        let count =
+            |flags: &str| run(&format!("--json {flags}")).json()["processes"].as_array().unwrap().len();
+        assert_eq!(
+            ["--gpu 1", "--gpu 0,1", "--user root", "--user 0", "--user nobody"].map(count),
+            [1, 3, 3, 3, 0]
+        );
+        let document = run(&format!("--json --pid {}", jobs[0].pid)).json();
+        assert_eq!(
+            (document["processes"].as_array().unwrap().len(), &document["gpus"][0]["memory"]["used"]),
+            (1, &(2 * 918 * MIB).into())
+        );
+        let table = run("--once --gpu 1 --ascii").ok();
+        assert!(table.is_ascii() && table.matches("H100").count() == 1, "{table}");
+        run("--once --gpu 7").fails(2, &["no GPU 7"]);
+    });
+}

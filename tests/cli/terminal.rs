@@ -93,6 +93,7 @@ impl Terminal {
         modes.contains(LocalModes::ECHO | LocalModes::ICANON)
             && !screen.alternate_screen()
             && !screen.hide_cursor()
+            && screen.mouse_protocol_mode() == vt100::MouseProtocolMode::None
     }
 
     /// As when the window is closed, or the connection drops.

@@ -7,6 +7,7 @@ use super::section;
 use crate::diagnose::Look;
 use crate::model::Model;
 use crate::report::bar;
+use crate::sample::Gpu;
 use crate::tui::state::State;
 use crate::tui::theme::{self, Theme};
 use crate::tui::trends::{Point, Series};
@@ -15,6 +16,8 @@ use crate::units::{Bytes, span};
 /// A graph spans at least this many samples, so that its scale holds still at the start.
 const LEAST_WINDOW: usize = 60;
 const AXIS: u16 = 6;
+const LEAST_CELL: Size = Size::new(60, 8);
+const MOST_HEIGHT: u16 = 18;
 const EIGHTHS: [&str; 9] = {
     let set = NINE_LEVELS;
     [
@@ -39,12 +42,37 @@ struct Band {
     glyph: &'static str,
 }
 
-/// The graphs of the GPU that the selected process is on.
-pub fn draw_gpu(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) {
-    let chosen = state.selected().and_then(|row| look.model.gpu(row.gpu)).or(look.model.sample.gpus.first());
-    let Some((gpu, series)) = chosen.and_then(|gpu| Some((gpu, state.trends.gpus.get(&gpu.index)?))) else {
-        return;
-    };
+/// The columns and rows of a grid with a graph for every GPU, if there are several and room for it.
+fn grid(state: &State, look: &Look, room: Size) -> Option<(u16, u16)> {
+    let count = u16::try_from(state.table.selection.gpus(look).count()).ok().filter(|&count| count > 1)?;
+    let rows = count.div_ceil((room.width / LEAST_CELL.width).max(1));
+    (rows.saturating_mul(LEAST_CELL.height) <= room.height).then_some((count.div_ceil(rows), rows))
+}
+
+/// How much of the room the graphs can use.
+pub fn height(state: &State, look: &Look, room: Size) -> u16 {
+    room.height.min(grid(state, look, room).map_or(1, |(_, rows)| rows).saturating_mul(MOST_HEIGHT))
+}
+
+/// The graphs of every GPU on a large screen, and otherwise of the selected process's.
+pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) {
+    let mut gpus = state.table.selection.gpus(look);
+    if let Some((columns, rows)) = grid(state, look, area.as_size()) {
+        let shares = |count: u16| vec![Constraint::Fill(1); count.into()];
+        for band in Layout::vertical(shares(rows)).split(area).iter() {
+            for (&cell, gpu) in
+                Layout::horizontal(shares(columns)).spacing(3).split(*band).iter().zip(&mut gpus)
+            {
+                of_gpu(cell, buffer, state, gpu);
+            }
+        }
+    } else if let Some(gpu) = state.selected().and_then(|row| look.model.gpu(row.gpu)).or(gpus.next()) {
+        of_gpu(area, buffer, state, gpu);
+    }
+}
+
+fn of_gpu(area: Rect, buffer: &mut Buffer, state: &State, gpu: &Gpu) {
+    let Some(series) = state.trends.gpus.get(&gpu.index) else { return };
     let [left, right] = Layout::horizontal([Constraint::Fill(2), Constraint::Fill(1)]).spacing(2).areas(area);
     let total = Model::memory(gpu).map(|memory| memory.total);
     memory(left, buffer, state.theme, &format!("GPU {} memory", gpu.index), series, total);

@@ -3,16 +3,16 @@
 use ratatui::prelude::*;
 use ratatui::widgets::Paragraph;
 
-use super::{chart, findings, gpus, section, wrap};
+use super::{chart, findings, gpus, labelled, section, wrap};
 use crate::diagnose::Look;
 use crate::diagnose::verdict::verdict;
 use crate::model::{Row, Stack};
-use crate::report::columns::Column;
+use crate::report::columns::{Column, Subject};
 use crate::text::list;
 use crate::tui::state::State;
-use crate::tui::theme::{self, Theme};
+use crate::tui::theme::Theme;
 use crate::tui::trends::Series;
-use crate::units::{Bytes, span};
+use crate::units::Bytes;
 
 const MOST_COMMAND_LINES: usize = 4;
 const MOST_CHART: u16 = 22;
@@ -23,7 +23,7 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, row: &R
     let stack = Stack::of([row]).filled_to(row.used.unwrap_or_default());
     let area = section(area, buffer, theme, &format!("{} on GPU {}", row.pid, row.gpu), Line::default());
 
-    let mut above: Vec<Line> = wrap(&Column::Command.cell(look, row), area.width)
+    let mut above: Vec<Line> = wrap(&Column::Command.cell(look, Subject::of(look, row)), area.width)
         .into_iter()
         .take(MOST_COMMAND_LINES)
         .map(Line::from)
@@ -46,23 +46,21 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, row: &R
     Paragraph::new(below).render(bottom, buffer);
 }
 
-fn labelled(theme: Theme, pairs: impl IntoIterator<Item = (&'static str, Option<String>)>) -> Line<'static> {
-    let pair = |(label, value): (&str, Option<String>)| {
-        Some([Span::styled(format!("{label} "), theme.ink(theme::MUTED)), Span::raw(value? + "   ")])
-    };
-    pairs.into_iter().filter_map(pair).flatten().collect()
-}
-
 fn facts(theme: Theme, look: &Look, row: &Row) -> Line<'static> {
-    let process = look.model.face(row);
-    labelled(
-        theme,
-        [
-            ("user", process.map(|process| process.user_name().to_string())),
-            ("running for", process.map(|process| span(process.age_ms))),
-            ("allocator", row.split().map(|split| list(split.pools.iter().map(|pool| &pool.backend)))),
-        ],
-    )
+    let columns = [
+        ("user", Column::User),
+        ("type", Column::Type),
+        ("time", Column::Time),
+        ("SM%", Column::Sm),
+        ("CPU%", Column::Cpu),
+        ("RAM", Column::Ram),
+        ("job", Column::Job),
+    ];
+    let cells = columns.map(|(label, column)| {
+        (label, Some(column.cell(look, Subject::of(look, row))).filter(|cell| !cell.is_empty()))
+    });
+    let allocators = row.split().map(|split| list(split.pools.iter().map(|pool| &pool.backend)));
+    labelled(theme, cells.into_iter().chain([("allocator", allocators)]))
 }
 
 fn peaks(theme: Theme, row: &Row, series: Option<&Series>) -> Line<'static> {

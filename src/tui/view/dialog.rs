@@ -4,6 +4,7 @@ use ratatui::prelude::*;
 use ratatui::widgets::{Block, BorderType, Clear, Padding, Paragraph};
 
 use super::wrap;
+use crate::action::kill::SIGNALS;
 use crate::text::clip;
 use crate::tui::state::{Dialog, Tone};
 use crate::tui::theme::{self, Theme};
@@ -53,6 +54,19 @@ pub fn busy(screen: Rect, buffer: &mut Buffer, theme: Theme, doing: &str, can_le
     Line::from(format!("{doing}…")).render(inner, buffer);
 }
 
+pub fn signals(screen: Rect, buffer: &mut Buffer, theme: Theme, cursor: usize) {
+    let line = |place: usize| {
+        let text = format!("{:<6}{:<36}", SIGNALS[place].name, SIGNALS[place].meaning);
+        Line::styled(text, if place == cursor { theme.selected() } else { Style::new() })
+    };
+    let (title, keys) = (
+        Span::styled("Signal", theme.bold(theme::ACCENT)),
+        key_hints(theme, &[("Enter", "choose"), ("Esc", "cancel")]),
+    );
+    let inner = open(screen, buffer, Size::new(42, SIGNALS.len() as u16), title, keys);
+    Paragraph::new((0..SIGNALS.len()).map(line).collect::<Vec<_>>()).render(inner, buffer);
+}
+
 pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, dialog: &Dialog) {
     let room = room(screen, WIDTH);
     let mut prose: Vec<Line> = Vec::new();
@@ -68,11 +82,15 @@ pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, dialog: &Dialog) {
         .iter()
         .skip(first)
         .take(fits)
-        .map(|line| clip(line, room.width.into()).into())
+        .map(|line| clip(&line.chars().skip(dialog.shift).collect::<String>(), room.width.into()).into())
         .collect();
     if dialog.listing.len() > fits {
-        let more =
-            format!("{} to {} of {}; ↑ ↓ show the rest", first + 1, first + fits, dialog.listing.len());
+        let more = format!(
+            "{} to {} of {}; the arrows show the rest",
+            first + 1,
+            first + fits,
+            dialog.listing.len()
+        );
         lines.push(Line::styled(more, theme.ink(theme::WARNING)));
     } else if !lines.is_empty() {
         lines.push(Line::default());

@@ -2,67 +2,93 @@
 
 use ratatui::prelude::*;
 
+use super::{dialog, gpus};
 use crate::report::gpu;
+use crate::text::count;
 use crate::tui::keys::{BINDINGS, Command};
-use crate::tui::state::{Access, Page, Playback, State};
+use crate::tui::state::{Access, Mode, Page, Playback, State};
 use crate::tui::theme;
 
 pub fn header(area: Rect, buffer: &mut Buffer, state: &State) {
-    let theme = state.theme;
-    let mut left = vec![Span::styled("vramscope  ", theme.bold(theme::ACCENT))];
-    let host = state.look.as_ref().map(|look| gpu::heading(&look.model.sample.host));
-    left.extend(host.map(|host| Span::styled(host, theme.ink(theme::MUTED))));
-    let left = Line::from(left);
-
-    let playback = match state.playback {
-        Playback::Running => "",
-        Playback::Paused => ", paused",
-        Playback::Ended => ", ended",
-    };
-    let (about, badge) = match &state.access {
-        Access::Recording { name, note } => {
-            (format!(" {} ", note.as_ref().unwrap_or(name)), format!(" recording{playback} "))
-        }
-        Access::ReadOnly => (String::new(), format!(" read-only{playback} ")),
-        Access::Full if playback.is_empty() => Default::default(),
-        Access::Full => (String::new(), " paused ".into()),
-    };
-    let mut right = Line::from(vec![
-        Span::styled(about, theme.ink(theme::WARNING)),
-        Span::styled(badge, theme.bold(theme::WARNING).reversed()),
+    let (theme, host) = (state.theme, state.look.as_ref().map(|look| &look.model.sample.host));
+    let left = Line::from(vec![
+        Span::styled("vramscope  ", theme.bold(theme::ACCENT)),
+        Span::styled(host.map(gpu::heading).unwrap_or_default(), theme.ink(theme::MUTED)),
     ]);
-    if left.width() + right.width() > area.width.into() {
-        right.spans.remove(0);
+    let (about, kind) = match &state.access {
+        Access::Recording { name, note } => {
+            (format!("  {} ", note.as_ref().unwrap_or(name)), Some("recording"))
+        }
+        Access::ReadOnly => (" ".into(), Some("read-only")),
+        Access::Full => (String::new(), None),
+    };
+    let playback = match state.playback {
+        Playback::Running => None,
+        Playback::Paused => Some("paused"),
+        Playback::Ended => Some("ended"),
+    };
+    let badge = [kind, playback].into_iter().flatten().collect::<Vec<_>>().join(", ");
+    let mut right = Line::from(vec![
+        Span::styled(host.map(gpu::host_load).unwrap_or_default(), theme.ink(theme::MUTED)),
+        Span::styled(about, theme.ink(theme::WARNING)),
+    ]);
+    right.extend(
+        (!badge.is_empty())
+            .then(|| Span::styled(format!(" {badge} "), theme.bold(theme::WARNING).reversed())),
+    );
+    // The badge is the last to go.
+    for place in [0, 1] {
+        if left.width() + right.width() >= area.width.into() {
+            right.spans[place] = Span::default();
+        }
     }
     left.render(area, buffer);
     right.right_aligned().render(area, buffer);
 }
 
 pub fn footer(area: Rect, buffer: &mut Buffer, state: &State, wants_legend: bool) {
+    let (theme, table) = (state.theme, &state.table);
+    let mut line = Line::default();
+    if matches!(state.mode, Mode::Filter) {
+        line.extend([
+            Span::styled("/", theme.bold(theme::ACCENT)),
+            table.filter.clone().into(),
+            " ".reversed(),
+            "   ".into(),
+        ]);
+        line.extend(dialog::key_hints(theme, &[("Enter", "keep"), ("Esc", "clear")]));
+        return line.render(area, buffer);
+    }
+    let filter = (!table.filter.is_empty()).then(|| format!("/{}", table.filter));
+    let tags = (!table.tagged.is_empty()).then(|| count(table.tagged.len(), "tag"));
+    for status in [filter, tags].into_iter().flatten() {
+        line.extend([
+            Span::styled(format!(" {status} "), theme.bold(theme::WARNING).reversed()),
+            "  ".into(),
+        ]);
+    }
+
     let is_recording = matches!(state.access, Access::Recording { .. });
     let applies = |command: Command| match command {
         Command::Empty | Command::Kill => state.access == Access::Full,
         Command::Holders => !is_recording,
-        Command::Details => state.page == Page::Overview,
-        Command::Back => state.page != Page::Overview,
+        Command::Details | Command::Filter | Command::Tree | Command::Gpus => state.page == Page::Overview,
+        Command::Back => state.page != Page::Overview || !line.spans.is_empty(),
         Command::Pause | Command::Seek(_) => is_recording,
         _ => true,
     };
-    let hints = BINDINGS
-        .iter()
-        .filter(|binding| applies(binding.command()))
-        .filter_map(|binding| Some((binding.label, binding.hint?)));
-    let mut hints: Vec<_> = hints.collect();
+    let bindings = BINDINGS.iter().filter(|binding| applies(binding.command()));
+    let mut hints: Vec<_> = bindings.filter_map(|binding| Some((binding.label, binding.hint?))).collect();
     // Help and quit come last, and are the last to be dropped.
     while hints.len() > 2
-        && hints.iter().map(|(key, hint)| key.len() + hint.len() + 4).sum::<usize>()
-            > usize::from(area.width) + 3
+        && line.width() + dialog::key_hints(theme, &hints).width() > usize::from(area.width) + 3
     {
         hints.remove(hints.len() - 3);
     }
-    let (hints, legend) = (super::dialog::key_hints(state.theme, &hints), super::gpus::legend(state.theme));
-    if wants_legend && hints.width() + legend.width() <= area.width.into() {
+    line.extend(dialog::key_hints(theme, &hints));
+    let legend = gpus::legend(theme);
+    if wants_legend && line.width() + legend.width() <= area.width.into() {
         legend.right_aligned().render(area, buffer);
     }
-    hints.render(area, buffer);
+    line.render(area, buffer);
 }

@@ -12,7 +12,7 @@ use crate::tui::theme::{self, Theme};
 /// Those about the selected row come first, so that any finding can be read on a small screen.
 pub fn lines(look: &Look, state: &State, width: u16) -> Vec<Line<'static>> {
     let selected = state.selected().map(|row| (row.pid, row.gpu));
-    let mut findings: Vec<&Finding> = look.findings.iter().collect();
+    let mut findings: Vec<&Finding> = state.table.selection.findings(look).collect();
     findings.sort_by_key(|finding| !selected.is_some_and(|key| finding.rows.contains(&key)));
     findings.into_iter().take(64).flat_map(|finding| paragraph(state.theme, finding, width)).collect()
 }
@@ -32,10 +32,10 @@ pub fn paragraph(theme: Theme, finding: &Finding, width: u16) -> Vec<Line<'stati
     lines
 }
 
-pub fn draw(area: Rect, buffer: &mut Buffer, theme: Theme, look: &Look, lines: Vec<Line>) {
-    let problems = look.findings.iter().filter(|finding| finding.severity == Severity::Problem).count();
-    let tallies =
-        [(problems, "problem", theme::BAD), (look.findings.len() - problems, "note", theme::WARNING)];
+pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, lines: Vec<Line>) {
+    let (theme, findings) = (state.theme, state.table.selection.findings(look));
+    let problems = findings.clone().filter(|finding| finding.severity == Severity::Problem).count();
+    let tallies = [(problems, "problem", theme::BAD), (findings.count() - problems, "note", theme::WARNING)];
     let tallies = tallies.into_iter().filter(|&(number, ..)| number > 0);
     let aside = tallies
         .map(|(number, noun, color)| Span::styled(format!(" {} ", count(number, noun)), theme.ink(color)))

@@ -4,19 +4,28 @@ use ratatui::prelude::*;
 use ratatui::widgets::Paragraph;
 use unicode_width::UnicodeWidthStr;
 
-use super::{scrolled, section};
+use super::{labelled, scrolled, section};
 use crate::diagnose::Look;
 use crate::model::{Model, Stack};
-use crate::report::columns::Column;
+use crate::report::columns::{Column, UNKNOWN};
 use crate::report::{bar, gpu};
 use crate::sample::Gpu;
 use crate::tui::state::State;
 use crate::tui::theme::{self, Theme};
 use crate::units::Bytes;
 
-/// A roomy GPU has a second line, with the bar's figures, and the legend then moves to the footer.
-pub fn height(model: &Model, is_roomy: bool) -> usize {
-    model.sample.gpus.iter().map(|each| 1 + usize::from(is_roomy) + each.mig.len()).sum::<usize>().max(1)
+const INDENT: usize = 4;
+
+/// How many lines each GPU gets. With more than its bar, the legend moves to the footer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Detail {
+    Bar = 1,
+    Figures,
+    Sensors,
+}
+
+pub fn height(state: &State, look: &Look, detail: Detail) -> usize {
+    state.table.selection.gpus(look).map(|each| detail as usize + each.mig.len()).sum::<usize>().max(1)
 }
 
 /// The widths that line up from one GPU to the next.
@@ -28,37 +37,91 @@ struct Widths {
     usage: usize,
 }
 
-pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, is_roomy: bool) {
-    let (theme, model) = (state.theme, &look.model);
-    let area = section(area, buffer, theme, "GPUs", if is_roomy { Line::default() } else { legend(theme) });
-    let widest = |width: &dyn Fn(&Gpu) -> usize| model.sample.gpus.iter().map(width).max().unwrap_or(0);
-    let name = widest(&|each| gpu::name(each).width()).min(usize::from(area.width) / 6);
-    let usage = widest(&|each| gpu::usage(model, each).width()).max(15);
-    let label = name + 23;
-    let widths =
-        Widths { name, label, usage, bar: usize::from(area.width).saturating_sub(label + usage + 2) };
+impl Widths {
+    fn fitting(state: &State, look: &Look, width: usize) -> Self {
+        let widest =
+            |width: &dyn Fn(&Gpu) -> usize| state.table.selection.gpus(look).map(width).max().unwrap_or(0);
+        let name = widest(&|each| gpu::name(each).width()).min(width.div_ceil(6));
+        let usage = widest(&|each| gpu::usage(&look.model, each).width()).max(15);
+        let label = name + 23;
+        Self { name, label, usage, bar: width.saturating_sub(label + usage + 2) }
+    }
+}
 
+pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, detail: Detail) {
+    let (theme, model) = (state.theme, &look.model);
+    let area = section(
+        area,
+        buffer,
+        theme,
+        "GPUs",
+        if detail == Detail::Bar { legend(theme) } else { Line::default() },
+    );
+    let widths = Widths::fitting(state, look, area.width.into());
     let (mut lines, mut cursor) = (Vec::new(), 0);
-    for each in &model.sample.gpus {
+    for each in state.table.selection.gpus(look) {
         if state.selected().is_some_and(|row| row.gpu == each.index) {
             cursor = lines.len();
         }
         lines.push(card(theme, model, each, &widths));
-        if is_roomy {
-            let mut line = figures(theme, &model.stack(each));
-            line.spans.insert(
-                0,
-                " ".repeat(label.min(usize::from(area.width).saturating_sub(line.width()))).into(),
-            );
-            lines.push(line);
+        if detail >= Detail::Figures {
+            let line = figures(theme, &model.stack(each));
+            lines
+                .push(indented(widths.label.min(usize::from(area.width).saturating_sub(line.width())), line));
+        }
+        if detail == Detail::Sensors {
+            let mut line = warnings(theme, each);
+            line.extend(labelled(theme, gpu::sensors(each)));
+            lines.push(indented(INDENT, line));
         }
         lines.extend(instances(theme, model, each, &widths));
     }
     if lines.is_empty() {
-        lines.push(Line::styled("The driver reports no GPUs.", theme.ink(theme::MUTED)));
+        let why = if model.sample.gpus.is_empty() {
+            "The driver reports no GPUs."
+        } else {
+            "No GPU has that index."
+        };
+        lines.push(Line::styled(why, theme.ink(theme::MUTED)));
     }
     let first = scrolled(cursor, lines.len(), area.height.into());
     Paragraph::new(lines.split_off(first)).render(area, buffer);
+}
+
+/// Everything about each GPU from the `first` on, with a dash for what it does not report.
+pub fn page(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, first: usize) {
+    let (theme, model) = (state.theme, &look.model);
+    let area = section(area, buffer, theme, "GPUs", Line::default());
+    let widths = Widths::fitting(state, look, area.width.into());
+    let gpus = state.table.selection.gpus(look);
+    let mut lines = Vec::new();
+    for each in gpus.clone().skip(first.min(gpus.count().saturating_sub(1))) {
+        let sensors = gpu::sensors(each).map(|(label, value)| (label, value.or(Some(UNKNOWN.into()))));
+        let (clocks, rest) = sensors.split_at(sensors.len() / 2);
+        let notes = [
+            figures(theme, &model.stack(each)),
+            warnings(theme, each),
+            labelled(theme, clocks.to_vec()),
+            labelled(theme, rest.to_vec()),
+        ];
+        lines.push(card(theme, model, each, &widths));
+        lines.extend(notes.into_iter().filter(|line| line.width() > 0).map(|line| indented(INDENT, line)));
+        lines.extend(instances(theme, model, each, &widths));
+        lines.push(Line::default());
+    }
+    Paragraph::new(lines).render(area, buffer);
+}
+
+fn indented(by: usize, mut line: Line<'static>) -> Line<'static> {
+    line.spans.insert(0, " ".repeat(by).into());
+    line
+}
+
+fn warnings(theme: Theme, each: &Gpu) -> Line<'static> {
+    gpu::warnings(each)
+        .into_iter()
+        .map(|warning| Span::styled(warning + "  ", theme.bold(theme::WARNING)))
+        .collect()
 }
 
 pub fn legend(theme: Theme) -> Line<'static> {
@@ -74,7 +137,8 @@ pub fn legend(theme: Theme) -> Line<'static> {
 fn card(theme: Theme, model: &Model, each: &Gpu, widths: &Widths) -> Line<'static> {
     let load = each.power_mw.zip(each.power_limit_mw).map(|(draw, limit)| draw / (limit / 100).max(1));
     let mut spans = vec![
-        Span::styled(format!("{:>2}  ", each.index), theme.bold(theme::ACCENT)),
+        Span::styled(format!("{:>2}", each.index), theme.bold(theme::ACCENT)),
+        Span::styled(if gpu::warnings(each).is_empty() { "  " } else { "! " }, theme.bold(theme::WARNING)),
         Span::raw(Column::Command.fit(gpu::name(each), widths.name)).bold(),
     ];
     if let Some(error) = &each.error {

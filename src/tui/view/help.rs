@@ -19,20 +19,17 @@ const MEANINGS: [&str; 6] = [
     "in a process whose split is unknown, or in none that we see",
 ];
 
-pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, scroll: u16) {
+pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, scroll: usize) {
     let entry = |label: String, color: Color, meaning: &'static str| {
         Line::from(vec![Span::styled(format!("{label:<14}"), theme.bold(color)), meaning.into()])
     };
-    let mut lines: Vec<Line> =
-        BINDINGS.iter().map(|binding| entry(binding.label.into(), theme::ACCENT, binding.help)).collect();
-    lines.extend([
-        Line::default(),
-        Line::from("used = live + cached + other      cached = releasable + stuck").bold(),
-    ]);
+    let mut lines = vec![Line::from("used = live + cached + other      cached = releasable + stuck").bold()];
     let parts = PARTS.iter().zip(theme::PARTS).zip(MEANINGS);
     lines.extend(
         parts.map(|((part, color), meaning)| entry(format!("{} {}", part.glyph, part.name), color, meaning)),
     );
+    lines.push(Line::default());
+    lines.extend(BINDINGS.iter().map(|binding| entry(binding.label.into(), theme::ACCENT, binding.help)));
 
     let room = dialog::room(screen, WIDTH);
     let hidden = (lines.len() as u16).saturating_sub(room.height);
@@ -40,5 +37,5 @@ pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, scroll: u16) {
     let keys = dialog::key_hints(theme, &hints[usize::from(hidden == 0)..]);
     let title = Span::styled("Help", theme.bold(theme::ACCENT));
     let inner = dialog::open(screen, buffer, Size::new(room.width, lines.len() as u16), title, keys);
-    Paragraph::new(lines).scroll((scroll.min(hidden), 0)).render(inner, buffer);
+    Paragraph::new(lines).scroll(((scroll as u16).min(hidden), 0)).render(inner, buffer);
 }

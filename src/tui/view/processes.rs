@@ -6,44 +6,73 @@ use ratatui::widgets::Paragraph;
 use super::{scrolled, wrap};
 use crate::diagnose::verdict::verdict;
 use crate::diagnose::{Look, Severity};
-use crate::model::Row;
-use crate::report::columns::{self, Column, GAP, UNKNOWN};
-use crate::tui::state::State;
+use crate::report::columns::{self, Column, GAP, Subject, UNKNOWN};
+use crate::tui::state::{Hits, State};
+use crate::tui::table;
 use crate::tui::theme::{self, Theme};
 
 const MARKER: usize = 2;
 
-pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) {
-    let theme = state.theme;
+pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) -> Hits {
+    let (theme, table) = (state.theme, &state.table);
     let height = usize::from(area.height.saturating_sub(1));
-    let first = scrolled(state.cursor, state.order.len(), height);
-    let visible = state.rows().skip(first).take(height);
-    let layout = columns::layout(look, visible.clone(), usize::from(area.width).saturating_sub(MARKER));
-    let line = |marker: &str, cell: &dyn Fn(Column) -> (String, Style)| -> Line {
-        let cells = layout.iter().map(|&(column, width)| {
+    let first = scrolled(table.cursor, table.lines.len(), height);
+    let visible = table.lines.iter().skip(first).take(height);
+    let subjects: Vec<Subject> = visible.clone().map(|line| line.subject(look)).collect();
+    let layout =
+        columns::layout(look, &subjects, usize::from(area.width).saturating_sub(MARKER), Some(table.sort));
+    let draw_line = |marker: Span<'static>, cell: &dyn Fn(Column) -> (String, Style)| -> Line {
+        let cells = layout.iter().flat_map(|&(column, width)| {
             let (text, style) = cell(column);
-            Span::styled(column.fit(&text, width) + &" ".repeat(GAP), style)
+            [Span::styled(column.fit(&text, width), style), " ".repeat(GAP).into()]
         });
-        [Span::raw(marker.to_owned())].into_iter().chain(cells).collect()
+        [marker].into_iter().chain(cells).collect()
     };
 
-    let title =
-        |column: Column| (column.title().to_owned(), theme.bold(color_of(column).unwrap_or(theme::MUTED)));
-    let mut lines = vec![line("  ", &title)];
-    for (place, row) in (first..).zip(visible) {
-        lines.push(if place == state.cursor {
-            line("▸ ", &|column| (column.cell(look, row), Style::new())).style(theme.selected())
-        } else {
-            line("  ", &|column| styled_cell(theme, look, row, column))
+    let title = |column: Column| {
+        let style = theme.bold(color_of(column).unwrap_or(theme::MUTED));
+        (column.title().to_owned(), if column == table.sort { style.underlined() } else { style })
+    };
+    let mut lines = vec![draw_line("  ".into(), &title)];
+    for (place, line) in (first..).zip(visible) {
+        let (is_selected, is_tagged) = (place == table.cursor, table.tagged.contains(&line.tag(look)));
+        let marker = format!("{}{}", if is_selected { '▸' } else { ' ' }, if is_tagged { '●' } else { ' ' });
+        let cell = |column| {
+            let text = text_of(look, line, column, table.shift);
+            let style = if is_selected {
+                Style::new()
+            } else {
+                style_of(theme, look, line.subject(look), column, &text)
+            };
+            (text, style)
+        };
+        lines.push(match is_selected {
+            true => draw_line(marker.into(), &cell).style(theme.selected()),
+            false => draw_line(Span::styled(marker, theme.ink(theme::WARNING)), &cell),
         });
     }
-    if state.order.is_empty() {
-        lines.push(Line::styled("  No GPU processes.", theme.ink(theme::MUTED)));
+    if table.lines.is_empty() {
+        let why =
+            if look.model.rows.is_empty() { "  No GPU processes." } else { "  No GPU process matches." };
+        lines.push(Line::styled(why, theme.ink(theme::MUTED)));
     }
     Paragraph::new(lines).render(area, buffer);
-    if state.order.len() > height {
-        let position = format!(" {}/{}", state.cursor + 1, state.order.len());
+    if table.lines.len() > height {
+        let position = format!(" {}/{}", table.cursor + 1, table.lines.len());
         Line::from(Span::styled(position, theme.ink(theme::MUTED))).right_aligned().render(area, buffer);
+    }
+    let ends = layout.iter().scan(usize::from(area.x) + MARKER, |end, &(column, width)| {
+        *end += width + GAP;
+        Some((column, *end))
+    });
+    Hits { table: area, first, column_ends: ends.collect() }
+}
+
+fn text_of(look: &Look, line: &table::Line, column: Column, shift: usize) -> String {
+    let text = column.cell(look, line.subject(look));
+    match column {
+        Column::Command => line.branches.chars().chain(text.chars()).skip(shift).collect(),
+        _ => text,
     }
 }
 
@@ -57,9 +86,9 @@ fn color_of(column: Column) -> Option<Color> {
     }
 }
 
-fn styled_cell(theme: Theme, look: &Look, row: &Row, column: Column) -> (String, Style) {
-    let text = column.cell(look, row);
-    let style = match column {
+fn style_of(theme: Theme, look: &Look, subject: Subject, column: Column, text: &str) -> Style {
+    let Some(row) = subject.row else { return theme.ink(theme::MUTED) };
+    match column {
         _ if text == UNKNOWN => theme.ink(theme::FAINT),
         Column::Used => Style::new().bold(),
         Column::Flags => match look.findings_on(row).next().map(|finding| finding.severity) {
@@ -68,12 +97,11 @@ fn styled_cell(theme: Theme, look: &Look, row: &Row, column: Column) -> (String,
             _ => theme.ink(theme::WARNING),
         },
         _ => color_of(column).map(|color| theme.ink(color)).unwrap_or_default(),
-    };
-    (text, style)
+    }
 }
 
 pub fn verdict_lines(state: &State, width: u16) -> Vec<Line<'static>> {
-    let Some(row) = state.selected() else { return Vec::new() };
+    let Some(row) = state.selected() else { return vec![Line::default(); usize::from(state.table.is_tree)] };
     let line = |(place, text): (usize, String)| {
         Line::from(vec![
             Span::styled(if place == 0 { "╰ " } else { "  " }, state.theme.ink(theme::ACCENT)),

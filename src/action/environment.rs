@@ -1,0 +1,80 @@
+//! A process's environment for the screen, with whatever looks like a secret masked.
+//! It is read on request, and never enters a sample or a recording.
+
+use crate::collect::procfs;
+use crate::sample::Process;
+
+const MASK: &str = "********";
+const SECRET_NAMES: [&str; 12] = [
+    "TOKEN",
+    "SECRET",
+    "PASSWORD",
+    "PASSWD",
+    "PASSPHRASE",
+    "CREDENTIAL",
+    "APIKEY",
+    "PRIVATE",
+    "COOKIE",
+    "WEBHOOK",
+    "SIGNATURE",
+    "BEARER",
+];
+/// These count only as whole words of a name: KEYBOARD is no key.
+const SECRET_WORDS: [&str; 7] = ["KEY", "KEYS", "PASS", "AUTH", "PAT", "DSN", "JWT"];
+const SECRET_STARTS: [&str; 9] =
+    ["hf_", "sk-", "ghp_", "github_pat_", "glpat-", "xox", "AKIA", "eyJ", "-----BEGIN"];
+
+/// `NAME=value` lines, as the process had them at its start.
+pub fn lines(process: &Process) -> Result<Vec<String>, String> {
+    let pid = process.pid;
+    let variables = procfs::environment(pid, |_| true).map_err(|error| {
+        format!("cannot read the environment of {pid}: {error}; another user's needs sudo")
+    })?;
+    if procfs::stat(pid).is_none_or(|stat| stat.start != process.start) {
+        return Err(format!("{pid} has exited"));
+    }
+    Ok(variables
+        .iter()
+        .map(|(name, value)| format!("{name}={}", if is_secret(name, value) { MASK } else { value }))
+        .collect())
+}
+
+fn is_secret(name: &str, value: &str) -> bool {
+    let name = name.to_uppercase().replace("TOKENIZER", "");
+    let is_named = SECRET_NAMES.iter().any(|part| name.contains(part))
+        || name.split('_').any(|word| SECRET_WORDS.contains(&word))
+        || name.ends_with("_PWD");
+    let has_login =
+        value.split("://").skip(1).any(|rest| rest.split('/').next().is_some_and(|host| host.contains('@')));
+    let lower = value.to_lowercase();
+    let assigns_one =
+        ["password=", "token=", "secret=", "key=", "sig="].iter().any(|mark| lower.contains(mark));
+    let looks_random = value.split(|c: char| !c.is_ascii_alphanumeric()).any(|word| {
+        word.len() >= 32
+            && word.contains(|c: char| c.is_ascii_digit())
+            && word.contains(|c: char| c.is_ascii_alphabetic())
+    });
+    is_named
+        || has_login
+        || assigns_one
+        || (looks_random && !value.starts_with('/'))
+        || SECRET_STARTS.iter().any(|start| value.starts_with(start))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_secret;
+
+    #[test]
+    fn secrets_are_known_by_name_or_by_shape() {
+        let secret = "HF_TOKEN=x WANDB_API_KEY=x db_password=x MYSQL_PWD=x A=hf_abc DB=postgres://me:pw@host/db \
+                      URL=https://host/?sig=1 B=0123456789abcdef0123456789abcdef01234567";
+        let plain = "PATH=/usr/bin PWD=/home/me TOKENIZERS_PARALLELISM=false KEYBOARD=us MASTER_ADDR=tcp://node7:29500 \
+                     CUDA_VISIBLE_DEVICES=GPU-11111111-2222-3333-4444-555555555555";
+        for (variables, expected) in [(secret, true), (plain, false)] {
+            for (name, value) in variables.split_whitespace().filter_map(|pair| pair.split_once('=')) {
+                assert_eq!(is_secret(name, value), expected, "{name}");
+            }
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! Stand-ins for every glyph that the outputs use, for terminals and logs that have only ASCII.
+
+use unicode_width::UnicodeWidthChar;
+
+const GLYPHS: &str = "█▓▒░▚▞·─│╭╮╰╯├└▸…≤≥×°→←↑↓▁▂▃▄▅▆▇▲▼●";
+const PLAIN: &str = "#=+:x?.-|..``|`>~<>x ><^v__..::#^v*";
+
+/// The same text in the same number of cells.
+pub fn plain(text: &str) -> String {
+    let mut plain = String::with_capacity(text.len());
+    for character in text.chars() {
+        match GLYPHS.chars().position(|glyph| glyph == character) {
+            _ if character.is_ascii() => plain.push(character),
+            Some(place) => plain.push(PLAIN.as_bytes()[place].into()),
+            None => plain.extend(std::iter::repeat_n('?', character.width().unwrap_or(0))),
+        }
+    }
+    plain
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_glyph_has_a_stand_in_of_its_width() {
+        assert_eq!(plain(GLYPHS), PLAIN);
+        assert_eq!(plain("≤3G 日本"), "<3G ????");
+    }
+}
