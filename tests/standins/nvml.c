@@ -6,6 +6,9 @@
  *   process gpu=0 pid=7 used=BYTES [list=graphics|mps] [mig=0] [sm=90]
  *   fault call=NAME|* [gpu=N] result=CODE|hang|grow [delay=MS]
  *
+ * The keys of a `gpu` line are in the definitions below, such as fan, sm_clock, pstate, throttle, ecc,
+ * ecc_uncorrected, encoder, decoder, pcie_tx and pcie_rx. The defaults are an H100's, which has no fan.
+ *
  * Underscores in names become spaces. It also lists each entry of the stand-in CUDA driver's ledger
  * for as long as any process holds that entry's lock, so that forks pin a dead parent's memory.
  */
@@ -158,6 +161,77 @@ int nvmlDeviceGetUtilizationRates(Device d, unsigned out[2]) { ENTER(GPU(d)); ou
 int nvmlDeviceGetMigMode(Device d, unsigned *current, unsigned *pending) { ENTER(GPU(d)); *current = *pending = !!nth("mig", GPU(d), 0); return OK; }
 int nvmlDeviceGetMaxMigDeviceCount(Device d, unsigned *out) { ENTER(GPU(d)); *out = 7; return OK; }
 int nvmlDeviceGetMigDeviceHandleByIndex(Device d, unsigned index, Device *out) { ENTER(GPU(d)); *out = d + 256 * (1 + index); return line_of(*out) ? OK : NOT_FOUND; }
+
+TEXT(nvmlDeviceGetSerial, "serial", "1650000000001")
+TEXT(nvmlDeviceGetVbiosVersion, "vbios", "96.00.DA.00.0C")
+NUMBER(nvmlDeviceGetPowerManagementLimit, "power_limit", 700000)
+NUMBER(nvmlDeviceGetPowerManagementDefaultLimit, "power_limit", 700000)
+NUMBER(nvmlDeviceGetPerformanceState, "pstate", 0)
+NUMBER(nvmlDeviceGetComputeMode, "compute_mode", 0)
+NUMBER(nvmlDeviceGetPersistenceMode, "persistence", 1)
+NUMBER(nvmlDeviceGetDisplayActive, "display", 0)
+NUMBER(nvmlDeviceGetCurrPcieLinkGeneration, "pcie_generation", 5)
+NUMBER(nvmlDeviceGetCurrPcieLinkWidth, "pcie_width", 16)
+NUMBER(nvmlDeviceGetGpuInstanceId, "gi", 1 + INSTANCE(d))
+NUMBER(nvmlDeviceGetComputeInstanceId, "ci", 0)
+
+#define OWN(key, otherwise) number(line_of(d), key, otherwise)
+#define ENGINE(name, key) \
+    int name(Device d, unsigned *out, unsigned *period) { ENTER(GPU(d)); *out = OWN(key, 0); *period = 200000; return OK; }
+#define REASONS(name) int name(Device d, uint64_t *out) { ENTER(GPU(d)); *out = OWN("throttle", 0); return OK; }
+
+ENGINE(nvmlDeviceGetEncoderUtilization, "encoder")
+ENGINE(nvmlDeviceGetDecoderUtilization, "decoder")
+ENGINE(nvmlDeviceGetJpgUtilization, "jpeg")
+ENGINE(nvmlDeviceGetOfaUtilization, "ofa")
+REASONS(nvmlDeviceGetCurrentClocksThrottleReasons)
+REASONS(nvmlDeviceGetCurrentClocksEventReasons)
+
+int nvmlDeviceGetFanSpeed_v2(Device d, unsigned fan, unsigned *out) { ENTER(GPU(d)); *out = OWN("fan", ~0u); return fan || *out == ~0u ? NOT_SUPPORTED : OK; }
+int nvmlDeviceGetClockInfo(Device d, int clock, unsigned *out) { ENTER(GPU(d)); *out = clock == 2 ? OWN("memory_clock", 2619) : OWN("sm_clock", 1980); return OK; }
+int nvmlDeviceGetMaxClockInfo(Device d, int clock, unsigned *out) { ENTER(GPU(d)); *out = clock == 2 ? OWN("max_memory_clock", 2619) : OWN("max_sm_clock", 1980); return OK; }
+int nvmlDeviceGetEccMode(Device d, unsigned *current, unsigned *pending) { ENTER(GPU(d)); *current = *pending = OWN("ecc", 1); return OK; }
+int nvmlDeviceGetTotalEccErrors(Device d, int kind, int span, uint64_t *out) { (void)span; ENTER(GPU(d)); *out = OWN(kind ? "ecc_uncorrected" : "ecc_corrected", 0); return OWN("ecc", 1) ? OK : NOT_SUPPORTED; }
+int nvmlDeviceGetPcieThroughput(Device d, int counter, unsigned *out) { ENTER(GPU(d)); *out = OWN(counter ? "pcie_rx" : "pcie_tx", 0); return OK; }
+int nvmlDeviceGetCudaComputeCapability(Device d, int *major, int *minor) { ENTER(GPU(d)); *major = 9; *minor = 0; return OK; }
+int nvmlDeviceGetPowerManagementLimitConstraints(Device d, unsigned *least, unsigned *most) { ENTER(GPU(d)); *least = 200000; *most = 700000; return OK; }
+int nvmlDeviceGetMarginTemperature(Device d, int out[2]) { ENTER(GPU(d)); out[1] = 87 - OWN("temperature", 43); return OK; }
+int nvmlDeviceGetConfComputeProtectedMemoryUsage(Device d, uint64_t out[3]) { ENTER(GPU(d)); out[0] = out[1] = out[2] = 0; return OK; }
+int nvmlDeviceGetBAR1MemoryInfo(Device d, uint64_t out[3]) { ENTER(GPU(d)); out[0] = 128ull << 30; out[2] = OWN("bar1", 0); out[1] = out[0] - out[2]; return OK; }
+
+typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } Pci;
+
+int nvmlDeviceGetPciInfo_v3(Device d, Pci *out) {
+    ENTER(GPU(d));
+    *out = (Pci){.device = 6 + GPU(d), .id = 0x233010DE, .subsystem = 0x16C110DE};
+    snprintf(out->bus_id, sizeof out->bus_id, "00000000:00:%02X.0", out->device);
+    return OK;
+}
+
+typedef struct { unsigned id, scope; int64_t time, latency; unsigned type, result; int64_t value; } Field;
+
+int nvmlDeviceGetFieldValues(Device d, int count, Field *fields) {
+    enum { SIGNED_INT = 5 };
+    /* Id, scope and value: the memory's temperature, three power readings and four thermal margins. */
+    static const int known[][3] = {{82, 0, 44}, {185, 0, 125280}, {186, 0, 125620}, {185, 2, 41690},
+                                   {193, 0, -8}, {194, 0, -2}, {195, 0, 0}, {196, 0, 0}};
+    ENTER(GPU(d));
+    for (Field *field = fields; field < fields + count; field++) {
+        field->result = NOT_SUPPORTED;
+        for (size_t at = 0; at < sizeof known / sizeof *known; at++)
+            if (known[at][0] == (int)field->id && known[at][1] == (int)field->scope)
+                *field = (Field){field->id, field->scope, 0, 0, known[at][2] < 0 ? SIGNED_INT : 1, OK, (unsigned)known[at][2]};
+    }
+    return OK;
+}
+
+/* Three samples, a second apart: of power in milliwatts, or else of utilisation. */
+int nvmlDeviceGetSamples(Device d, int sampled, uint64_t since, unsigned *type, unsigned *count, uint64_t (*out)[2]) {
+    ENTER(GPU(d));
+    *type = 1, *count = 3;
+    for (int at = 0; out && at < 3; at++) out[at][0] = since + 1000000 * (1 + at), out[at][1] = sampled ? at * at : 100000 + 10250 * at;
+    return OK;
+}
 
 /* Processes */
 
