@@ -28,12 +28,17 @@ mod sample;
 #[cfg(all(test, feature = "monitor"))]
 mod scene;
 #[cfg(feature = "monitor")]
+mod smi;
+#[cfg(feature = "monitor")]
 mod text;
 #[cfg(feature = "monitor")]
 mod tui;
 #[cfg(feature = "monitor")]
 mod units;
 
+/// Runs the `vramscope` executable. Not part of the library's interface.
 #[cfg(feature = "monitor")]
 #[doc(hidden)]
-pub use cli::main;
+pub fn main() -> std::process::ExitCode {
+    smi::main(&std::env::args_os().collect::<Vec<_>>()).unwrap_or_else(cli::main)
+}

@@ -21,5 +21,6 @@ mod peek;
 mod peek_wheels;
 mod recordings;
 mod screen;
+mod smi;
 mod strays;
 mod users;

@@ -1,0 +1,71 @@
+//! `--query-gpu` and `--query-compute-apps`.
+
+use super::failure::{Failure, USAGE};
+use super::fields::{self, Field, OfApp, OfGpu};
+use super::gpu::{Gpu, Reading};
+use super::processes;
+
+pub struct Query<R: 'static> {
+    fields: Vec<&'static Field<R>>,
+    header: bool,
+    units: bool,
+}
+
+impl<R> Query<R> {
+    pub fn new(known: &'static [Field<R>], names: &str, format: Option<&str>) -> Result<Self, Failure> {
+        let mut query = Self { fields: Vec::new(), header: true, units: true };
+        for modifier in format.unwrap_or("csv").split(',') {
+            match modifier {
+                "csv" => {}
+                "noheader" => query.header = false,
+                "nounits" => query.units = false,
+                _ => return Err(Failure::theirs(USAGE, "Format modifier is not recognized.\n")),
+            }
+        }
+        for name in names.strip_suffix(',').unwrap_or(names).split(',') {
+            query.fields.push(fields::find(known, name).ok_or_else(|| unknown(name))?);
+        }
+        Ok(query)
+    }
+
+    pub fn header(&self) -> String {
+        let title = |field: &Field<R>| match field.unit {
+            "" => field.name().into(),
+            unit => format!("{} [{unit}]", field.name()),
+        };
+        if self.header { self.join(title) } else { String::new() }
+    }
+
+    fn row(&self, read: impl Fn(&R) -> Reading) -> String {
+        self.join(|field| match read(&field.read) {
+            Ok(value) if self.units && !field.unit.is_empty() => format!("{value} {}", field.unit),
+            Ok(value) => value,
+            Err(gap) => format!("[{gap}]"),
+        })
+    }
+
+    fn join(&self, cell: impl Fn(&Field<R>) -> String) -> String {
+        self.fields.iter().map(|field| cell(field)).collect::<Vec<_>>().join(", ") + "\n"
+    }
+}
+
+fn unknown(name: &str) -> Failure {
+    if fields::LACKING.iter().any(|start| name.starts_with(start)) {
+        return Failure::lacking(format!("the field {name}"));
+    }
+    Failure::theirs(USAGE, format!("Field \"{name}\" is not a valid field to query.\n\n"))
+}
+
+pub fn gpus(query: &Query<OfGpu>, gpus: &[Gpu]) -> String {
+    gpus.iter().map(|gpu| query.row(|read| read(gpu))).collect()
+}
+
+pub fn apps(query: &Query<OfApp>, gpus: &[Gpu]) -> String {
+    let mut text = String::new();
+    for gpu in gpus {
+        for process in processes::computing(gpu) {
+            text += &query.row(|read| read(gpu, &process));
+        }
+    }
+    text
+}

@@ -1,0 +1,180 @@
+//! `-q -d`: the indented log.
+
+use nvml_wrapper::enum_wrappers::device::TemperatureThreshold;
+use nvml_wrapper::sys_exports::field_id::*;
+
+use super::failure::Failure;
+use super::fields::MEMORY_SCOPE;
+use super::gpu::{Gap, Gpu, Reading, plain, shown, watts};
+use super::{processes, raw};
+use crate::channel::unix_ms;
+
+pub type Section = fn(&mut Log, &Gpu);
+
+/// In the order of the output, whatever the order of the request.
+const SECTIONS: [(&str, Section); 5] = [
+    ("MEMORY", memory),
+    ("UTILIZATION", utilization),
+    ("TEMPERATURE", temperature),
+    ("POWER", power),
+    ("PIDS", pids),
+];
+const SIZES: [&str; 3] = ["Total", "Used", "Free"];
+
+pub fn parse(display: Option<String>) -> Result<Vec<Section>, Failure> {
+    let all = "-q without -d MEMORY, UTILIZATION, TEMPERATURE, POWER or PIDS";
+    let display = display.ok_or_else(|| Failure::lacking(all))?.to_uppercase();
+    if let Some(name) = display.split(',').find(|name| SECTIONS.iter().all(|(known, _)| known != name)) {
+        return Err(Failure::lacking(format!("`-d {name}`")));
+    }
+    let chosen = SECTIONS.iter().filter(|(known, _)| display.split(',').any(|name| name == *known));
+    Ok(chosen.map(|&(_, section)| section).collect())
+}
+
+pub struct Log(String);
+
+impl Log {
+    fn line(&mut self, label: &str, value: &str) {
+        self.0 += &format!("{label:<55}: {value}\n");
+    }
+
+    fn title(&mut self, title: &str) {
+        self.0 += &format!("    {title}\n");
+    }
+
+    fn item(&mut self, label: &str, reading: Reading, unit: &str) {
+        self.line(&format!("        {label}"), &shown(reading, unit));
+    }
+
+    fn samples(&mut self, gpu: &Gpu, title: &str, sampled: u32, show: fn(f64) -> String) {
+        let figures = raw::samples(gpu.device, sampled).and_then(|samples| {
+            let (times, values): (Vec<u64>, Vec<f64>) = samples.into_iter().unzip();
+            let (first, last) = times.iter().min().zip(times.iter().max()).ok_or(Gap::NotFound)?;
+            Ok([
+                format!("{:.2} sec", (last - first) as f64 / 1e6),
+                values.len().to_string(),
+                show(values.iter().copied().fold(f64::MIN, f64::max)),
+                show(values.iter().copied().fold(f64::MAX, f64::min)),
+                show(values.iter().sum::<f64>() / values.len() as f64),
+            ])
+        });
+        self.title(title);
+        for (place, label) in ["Duration", "Number of Samples", "Max", "Min", "Avg"].iter().enumerate() {
+            self.item(label, figures.clone().map(|figures| figures[place].clone()), "");
+        }
+    }
+
+    fn power_readings(&mut self, gpu: &Gpu, title: &str, prefix: &str) {
+        self.title(title);
+        for (label, field) in [
+            ("Average Power Draw", "power.draw.average"),
+            ("Instantaneous Power Draw", "power.draw.instant"),
+            ("Current Power Limit", "enforced.power.limit"),
+            ("Requested Power Limit", "power.limit"),
+            ("Default Power Limit", "power.default_limit"),
+            ("Min Power Limit", "power.min_limit"),
+            ("Max Power Limit", "power.max_limit"),
+        ] {
+            self.item(label, gpu.read(&format!("{prefix}{field}")), " W");
+        }
+    }
+}
+
+pub fn log(sections: &[Section], gpus: &[Gpu]) -> String {
+    let session = gpus[0].session;
+    let mut log = Log("\n==============NVSMI LOG==============\n\n".into());
+    log.line("Timestamp", &raw::local_time(unix_ms(), c"%c"));
+    log.line("Driver Version", &shown(session.driver(), ""));
+    log.line("CUDA Version", &shown(session.cuda(), ""));
+    log.0.push('\n');
+    log.line("Attached GPUs", &session.count.to_string());
+    for gpu in gpus {
+        log.0 += &format!("GPU {}\n", shown(gpu.read("pci.bus_id"), ""));
+        sections.iter().for_each(|section| section(&mut log, gpu));
+        log.0.push('\n');
+    }
+    log.0
+}
+
+fn memory(log: &mut Log, gpu: &Gpu) {
+    log.title("FB Memory Usage");
+    for label in ["Total", "Reserved", "Used", "Free"] {
+        log.item(label, gpu.read(&format!("memory.{}", label.to_lowercase())), " MiB");
+    }
+    log.title("BAR1 Memory Usage");
+    let bar1 = gpu.bar1();
+    for (place, label) in SIZES.iter().enumerate() {
+        log.item(label, bar1.and_then(|sizes| plain(sizes[place])), " MiB");
+    }
+    log.title("Conf Compute Protected Memory Usage");
+    for label in SIZES {
+        log.item(label, gpu.read(&format!("protected_memory.{}", label.to_lowercase())), " MiB");
+    }
+}
+
+fn utilization(log: &mut Log, gpu: &Gpu) {
+    log.title("Utilization");
+    for label in ["GPU", "Memory", "Encoder", "Decoder", "JPEG", "OFA"] {
+        log.item(label, gpu.read(&format!("utilization.{}", label.to_lowercase())), " %");
+    }
+    for (name, sampled) in [("GPU", 1), ("Memory", 2), ("ENC", 3), ("DEC", 4), ("JPG", 8), ("OFA", 9)] {
+        log.samples(gpu, &format!("{name} Utilization Samples"), sampled, |used| {
+            format!("{} %", used as u32)
+        });
+    }
+}
+
+fn temperature(log: &mut Log, gpu: &Gpu) {
+    // Newer GPUs state their limits as margins, and older ones as temperatures.
+    let limit = |log: &mut Log, name: &str, id, threshold| match raw::field(gpu.device, id, 0) {
+        Ok(margin) => log.item(&format!("{name} T.Limit Temp"), plain(margin), " C"),
+        Err(_) => log.item(&format!("{name} Temp"), degrees(gpu, threshold), " C"),
+    };
+    log.title("Temperature");
+    log.item("GPU Current Temp", gpu.read("temperature.gpu"), " C");
+    log.item("GPU T.Limit Temp", gpu.read("temperature.gpu.tlimit"), " C");
+    limit(log, "GPU Shutdown", NVML_FI_DEV_TEMPERATURE_SHUTDOWN_TLIMIT, TemperatureThreshold::Shutdown);
+    limit(log, "GPU Slowdown", NVML_FI_DEV_TEMPERATURE_SLOWDOWN_TLIMIT, TemperatureThreshold::Slowdown);
+    limit(log, "GPU Max Operating", NVML_FI_DEV_TEMPERATURE_GPU_MAX_TLIMIT, TemperatureThreshold::GpuMax);
+    log.item("GPU Target Temperature", degrees(gpu, TemperatureThreshold::AcousticCurr), " C");
+    log.item("Memory Current Temp", gpu.read("temperature.memory"), " C");
+    limit(
+        log,
+        "Memory Max Operating",
+        NVML_FI_DEV_TEMPERATURE_MEM_MAX_TLIMIT,
+        TemperatureThreshold::MemoryMax,
+    );
+}
+
+fn degrees(gpu: &Gpu, threshold: TemperatureThreshold) -> Reading {
+    plain(gpu.device.temperature_threshold(threshold)?)
+}
+
+fn power(log: &mut Log, gpu: &Gpu) {
+    log.power_readings(gpu, "GPU Power Readings", "");
+    log.samples(gpu, "Power Samples", 0, |milliwatts| watts(milliwatts) + " W");
+    log.title("GPU Memory Power Readings ");
+    log.item("Average Power Draw", gpu.power(NVML_FI_DEV_POWER_AVERAGE, MEMORY_SCOPE), " W");
+    log.item("Instantaneous Power Draw", gpu.power(NVML_FI_DEV_POWER_INSTANT, MEMORY_SCOPE), " W");
+    log.power_readings(gpu, "Module Power Readings", "module.");
+}
+
+fn pids(log: &mut Log, gpu: &Gpu) {
+    let processes = processes::all(gpu);
+    if processes.is_empty() {
+        return log.line("    Processes", "None");
+    }
+    log.title("Processes");
+    for process in processes {
+        for (label, value) in [
+            ("GPU instance ID", processes::instance_id(process.gpu_instance)),
+            ("Compute instance ID", processes::instance_id(process.compute_instance)),
+            ("Process ID", process.pid.to_string()),
+            ("    Type", process.kind.clone()),
+            ("    Name", process.name().unwrap_or_default()),
+            ("    Used GPU Memory", shown(process.used(), " MiB")),
+        ] {
+            log.0 += &format!("        {label:<34}: {value}\n");
+        }
+    }
+}
