@@ -10,13 +10,13 @@ use super::view::View;
 use crate::collect::{NoDriver, Setup};
 use crate::monitor::Monitor;
 use crate::sample::Pid;
+use crate::units::Bytes;
 
 /// See which GPU memory is live and which is cached, find leftover workers, and get memory back safely.
 #[derive(Debug, Parser)]
 #[command(name = "vramscope", version, max_term_width = 100)]
-#[command(
-    after_help = "Exit codes: 0 done; 1 failed, refused or a problem found; 2 usage; 3 no usable driver."
-)]
+#[command(after_help = "`vramscope smi` takes nvidia-smi's read-only flags and prints its output.\n\n\
+                  Exit codes: 0 done; 1 failed, refused or a problem found; 2 usage; 3 no usable driver.")]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Option<Command>,
@@ -51,6 +51,8 @@ pub enum Command {
     Clean(Clean),
     /// Name what keeps an attached Python job's live memory alive
     Holders(Holders),
+    /// Print the freest GPUs, as a value for CUDA_VISIBLE_DEVICES
+    Pick(Pick),
     /// Attach every future job and notebook of one Python environment
     Hook(Hook),
     /// Print a directory from which any Python can `import vramscope`
@@ -64,6 +66,13 @@ pub enum Command {
         #[command(flatten)]
         view: View,
     },
+    /// Print a shell's completion script
+    Completions {
+        /// The shell to print it for
+        shell: clap_complete::Shell,
+    },
+    /// Print the man page; read it with `vramscope man | man -l -`
+    Man,
 }
 
 #[derive(Clone, Debug, Args)]
@@ -126,6 +135,25 @@ pub struct Holders {
     /// Also find what only gc.collect() would free; this pauses the job for a pass over all its objects
     #[arg(long)]
     pub garbage: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Pick {
+    /// How many GPUs [default: 1]
+    #[arg(value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
+    pub number: Option<u16>,
+    /// The same as COUNT
+    #[arg(long, value_name = "N", conflicts_with = "number", value_parser = clap::value_parser!(u16).range(1..))]
+    pub count: Option<u16>,
+    /// Only GPUs with this much free memory, as in 20G or 500M
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub min_free: Option<Bytes>,
+    /// Wait until there are enough, for ever or for this long
+    #[arg(long, value_name = "SECONDS", value_parser = wait)]
+    pub wait: Option<Option<Duration>>,
+    /// Print UUIDs, even where indices would do
+    #[arg(long)]
+    pub uuid: bool,
 }
 
 #[derive(Debug, Args)]
@@ -202,4 +230,16 @@ fn timeout(text: &str) -> Result<Duration, String> {
 
 fn wait(text: &str) -> Result<Duration, String> {
     seconds(text, 0.0)
+}
+
+/// Units are binary however they are spelt, as an "80 GB" card's are. A bare number could mean any of them.
+fn size(text: &str) -> Result<Bytes, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let is_named = |letter: &&str| {
+        ["", "B", "iB"].iter().any(|end| unit.eq_ignore_ascii_case(&format!("{letter}{end}")))
+    };
+    let scale = ["K", "M", "G", "T"].iter().position(is_named).map(|place| (1024u64 << (10 * place)) as f64);
+    let number = number.trim().parse::<f64>().ok().filter(|&number| number >= 0.0);
+    let bytes = number.zip(scale).map(|(number, scale)| Bytes((number * scale) as u64));
+    bytes.ok_or("give a size with its unit, as in 20G, 1.5GiB or 500M".into())
 }

@@ -5,6 +5,8 @@ mod args;
 mod explain;
 mod failure;
 mod hook;
+mod manuals;
+mod pick;
 mod record;
 mod run;
 mod show;
@@ -48,6 +50,9 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         Command::Doctor { watch } => explain::doctor(&options, watch),
         Command::Clean(request) => act::clean(&options, &request),
         Command::Holders(request) => explain::holders(&options, &request),
+        Command::Pick(request) => pick::pick(&options, &request),
+        Command::Completions { shell } => manuals::completions(shell),
+        Command::Man => manuals::man(),
         Command::Hook(request) => hook::hook(&options, &request),
         Command::PythonPath => hook::python_path(),
         Command::Record(request) => record::record(&options, &request),
