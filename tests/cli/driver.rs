@@ -1,5 +1,10 @@
 //! A driver that is missing, broken or odd.
 
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::job::Job;
 use crate::terminal::Terminal;
 use crate::world::*;
 
@@ -50,7 +55,7 @@ fn a_hung_driver_leaves_the_screen_working_and_shows_the_datas_age() {
         let threads = |pid: u32| std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().count();
         let before = threads(terminal.child.id());
         world.add(hang);
-        let _job = crate::job::Job::plain("kept = Tensor(100 * MIB)");
+        let _job = Job::plain("kept = Tensor(100 * MIB)");
         terminal.wait(|text| text.contains("has not answered for") && text.contains("618M"));
         terminal.press("?");
         terminal.shows("used = live");
@@ -64,5 +69,189 @@ fn a_hung_driver_leaves_the_screen_working_and_shows_the_datas_age() {
         terminal.shows("has not answered for");
         terminal.press("q");
         assert_eq!(terminal.exits(), 0);
+    });
+}
+
+#[test]
+fn a_gpu_lost_from_the_start_costs_only_its_own_row() {
+    within("eight-gpus", |world| {
+        world.add("fault call=* gpu=2 result=15");
+        let document = look();
+        for (index, gpu) in document.0["gpus"].as_array().unwrap().iter().enumerate() {
+            assert_eq!(
+                (gpu["error"].is_string(), gpu["memory"]["total"].is_null()),
+                (index == 2, index == 2)
+            );
+        }
+        assert_eq!(document.finding("gpu_error")["gpus"], json!([2]));
+        assert!(run("--once").ok().contains("the GPU is lost"));
+    });
+}
+
+#[test]
+fn a_gpu_lost_mid_run_says_so_while_the_others_keep_updating() {
+    within("eight-gpus", |world| {
+        let mut stream = Job::start(&mut vramscope("--json --interval 0.02"));
+        assert!(stream.read()["gpus"][2]["error"].is_null());
+        world.add("fault call=* gpu=2 result=15\nprocess gpu=3 pid=4000000 used=4096");
+        let document = Document(wait_for(|| {
+            Some(stream.read()).filter(|read| {
+                read["gpus"][3]["memory"]["used"] == 4096 && read["gpus"][2]["error"].is_string()
+            })
+        }));
+        says(&document.0["gpus"][2]["uuid"], "0002");
+        assert_eq!(document.finding("gpu_error")["gpus"], json!([2]));
+    });
+}
+
+#[test]
+fn an_unsupported_query_or_a_missing_symbol_costs_that_field_alone() {
+    within("two-gpus", |world| {
+        let whole = look().0["gpus"][0].take();
+        let without = |field: &str| {
+            let mut gpu = whole.clone();
+            assert!(!gpu[field].take().is_null());
+            gpu
+        };
+        for (call, field) in [
+            ("nvmlDeviceGetTemperature", "temperature"),
+            ("nvmlDeviceGetPowerUsage", "power_mw"),
+            ("nvmlDeviceGetEnforcedPowerLimit", "power_limit_mw"),
+            ("nvmlDeviceGetUtilizationRates", "utilization"),
+            ("nvmlDeviceGetName", "name"),
+            ("nvmlDeviceGetUUID", "uuid"),
+        ] {
+            let fault = format!("fault call={call} result=3");
+            world.add(&fault);
+            assert_eq!(look().0["gpus"][0], without(field));
+            run("--once").ok();
+            world.remove(&fault);
+        }
+        let job = Job::plain("kept = Tensor(100 * MIB)");
+        let older = crate::standins::libraries(&[
+            "nvmlDeviceGetPowerUsage",
+            "nvmlDeviceGetComputeRunningProcesses_v3",
+        ]);
+        let document = Document(Ran::of(vramscope("--json").env("LD_LIBRARY_PATH", older)).json());
+        assert!(document.0["gpus"][0]["power_mw"].is_null() && document.0["gpus"][0]["temperature"] == 43);
+        assert_eq!(document.entry(job.pid)["memory"]["used"], CONTEXT + 100 * MIB);
+    });
+}
+
+#[test]
+fn a_missing_memory_query_is_not_taken_for_unified_memory() {
+    within("two-gpus", |_| {
+        let older = crate::standins::libraries(&["nvmlDeviceGetMemoryInfo_v2"]);
+        let gpu = Ran::of(vramscope("--json").env("LD_LIBRARY_PATH", older)).json()["gpus"][0].take();
+        assert_eq!(json!([gpu["memory"]["used"], gpu["unified"], gpu["error"]]), json!([null, false, null]));
+    });
+}
+
+#[test]
+fn memory_that_the_driver_cannot_tell_is_unknown_and_the_jobs_own_figures_stay() {
+    within("two-gpus", |world| {
+        let job = Job::attached("kept = Tensor(100 * MIB); Tensor(300 * MIB)");
+        // The stand-in lists whatever is in its ledger, with a figure.
+        std::fs::remove_dir_all("ledger").unwrap();
+        world.add(&format!("process gpu=0 pid={} used={}", job.pid, u64::MAX));
+        let memory = entry_when(job.pid, |entry| entry["memory"]["cached"] == 300 * MIB)["memory"].take();
+        assert_eq!(json!([memory["used"], memory["other"], memory["live"]]), json!([null, null, 100 * MIB]));
+        assert_eq!(look().0["gpus"][0]["memory"]["used"], 0);
+        assert!(!run("--once").ok().contains("TiB"));
+    });
+}
+
+#[test]
+fn one_shot_commands_end_although_a_call_never_returns() {
+    within("two-gpus", |world| {
+        let all = |commands: [&'static str; 4]| {
+            std::thread::scope(|scope| {
+                commands.map(|words| scope.spawn(|| run(words))).map(|ran| ran.join().unwrap())
+            })
+        };
+        world.add("fault call=nvmlDeviceGetMemoryInfo_v2 gpu=0 result=hang");
+        let [once, json, doctor, pick] = all(["--once", "--json", "doctor", "pick"]);
+        assert!(once.ok().contains("has not answered") && pick.ok().ends_with("0001\n"));
+        assert_eq!((doctor.code, &json.json()["gpus"][1]["error"]), (1, &Value::Null));
+
+        world.add("fault call=nvmlInit_v2 result=hang");
+        all(["--once", "--json", "doctor", "pick"]).iter().for_each(|ran| ran.fails(3, &["did not answer"]));
+    });
+}
+
+#[test]
+fn the_screen_paints_before_the_driver_has_started_and_starts_it_once() {
+    within("two-gpus", |world| {
+        let slow = "fault call=nvmlInit_v2 result=hang";
+        world.add(slow);
+        let mut terminal = Terminal::open("--interval 0.02");
+        terminal.shows("Waiting for the NVIDIA driver");
+        world.remove(slow);
+        terminal.shows("No GPU processes");
+        let _job = Job::plain("kept = Tensor(100 * MIB)");
+        terminal.shows("618M");
+        assert_eq!(world.events(terminal.child.id()), ["nvml-init"]);
+    });
+}
+
+#[test]
+fn mig_gives_a_row_for_each_instance_and_no_word_of_idleness() {
+    within("mig", |world| {
+        let process = holding(0, &mut Command::new("cat"));
+        let pid = process.id();
+        world.add(&format!("process gpu=0 mig=1 pid={pid} used={}", 4096 * MIB));
+        let document = look();
+        let gpu = &document.0["gpus"][0];
+        assert_eq!(json!([gpu["error"], gpu["utilization"], gpu["unified"]]), json!([null, null, false]));
+        assert_eq!(json!([gpu["mig"][0]["memory"]["used"], gpu["memory"]["used"]]), json!([0, 4096 * MIB]));
+        assert_eq!(document.entry(pid)["mig_uuid"], gpu["mig"][1]["uuid"]);
+        let table = run("--once").ok();
+        assert!(table.contains("3g.40gb") && table.contains("1g.10gb"), "{table}");
+
+        // The same sample, every ten seconds for an hour.
+        run("record one --count 1").ok();
+        let recorded = std::fs::read_to_string("one").unwrap();
+        let (header, sample) = recorded.split_once('\n').unwrap();
+        let mut sample: Value = serde_json::from_str(sample).unwrap();
+        let lines = (0..360).map(|step| {
+            sample["uptime_ms"] = json!(step * 10_000);
+            format!("{sample}\n")
+        });
+        world.write("hour", &format!("{header}\n{}", lines.collect::<String>()));
+        assert_eq!(run("replay hour --json").json()["findings"], json!([]));
+    });
+}
+
+#[test]
+fn an_mps_client_and_a_process_in_two_lists_each_count_once() {
+    within("two-gpus", |world| {
+        let [client, both] = [(); 2].map(|()| holding(0, &mut Command::new("cat")));
+        for (process, list) in [(&client, "mps"), (&both, "compute"), (&both, "graphics")] {
+            world.add(&format!("process gpu=0 pid={} used={MIB} list={list}", process.id()));
+        }
+        let document = look();
+        assert!([client, both].iter().all(|process| document.entry(process.id())["memory"]["used"] == MIB));
+    });
+}
+
+#[test]
+fn unified_memory_is_labelled_and_is_the_sum_of_its_processes() {
+    within("unified", |_| {
+        let _jobs = [(); 2].map(|()| Job::plain("kept = Tensor(506 * MIB)"));
+        let document = look().0;
+        let memory = json!({"total": null, "used": 2048 * MIB, "free": null, "unattributed": null});
+        assert_eq!((&document["gpus"][0]["memory"], &document["findings"]), (&memory, &json!([])));
+        assert!(run("--once").ok().contains("2.0 GiB unified"));
+    });
+}
+
+#[test]
+fn a_list_that_grows_after_it_was_counted_is_fetched_again() {
+    within("two-gpus", |world| {
+        let job = Job::plain("kept = Tensor(100 * MIB)");
+        world.add("fault call=nvmlDeviceGetComputeRunningProcesses_v3 gpu=0 result=grow");
+        let document = look();
+        assert_eq!(document.entry(job.pid)["memory"]["used"], CONTEXT + 100 * MIB);
+        assert!(document.0["gpus"][0]["error"].is_null());
     });
 }

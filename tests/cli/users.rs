@@ -90,3 +90,20 @@ fn clean_leaves_another_users_orphans_alone() {
         assert!(said.contains("sudo") && workers.into_iter().all(is_running), "{said}");
     });
 }
+
+#[test]
+#[ignore = "needs root, for a second user"]
+fn under_hidepid_another_users_job_is_hidden_and_not_dead() {
+    within("two-gpus", |world| {
+        let job = Job::plain("kept = Tensor(4096 * MIB)");
+        // A new mount in the world's own namespaces, so the machine's /proc is untouched.
+        Ran::of(Command::new("mount").args(["-t", "proc", "-o", "hidepid=2", "proc", "/proc"])).ok();
+        let document = Document(as_nobody(world, "--json").json());
+        let entry = document.entry(job.pid);
+        assert_eq!(
+            json!([entry["alive"], entry["command"], document.0["findings"]]),
+            json!([true, null, []])
+        );
+        assert!(as_nobody(world, "--once").ok().contains("hidden"));
+    });
+}
