@@ -73,6 +73,8 @@ pub struct Finding {
 pub struct Look {
     pub model: Model,
     pub findings: Vec<Finding>,
+    /// The places in `findings` of those about each row, by PID and GPU.
+    places: BTreeMap<(Pid, u32), BTreeSet<usize>>,
 }
 
 impl Look {
@@ -86,12 +88,26 @@ impl Look {
         findings
             .extend([gpu_error::find, growing::find, fragmented::find].iter().flat_map(|find| find(&model)));
         findings.sort_by_key(|finding| (finding.severity, finding.kind, Reverse(finding.bytes)));
-        Self { model, findings }
+        Self::with(model, findings)
+    }
+
+    /// Findings are indexed by row, so a look with other findings is made anew and not edited.
+    pub fn with(model: Model, findings: Vec<Finding>) -> Self {
+        let mut places: BTreeMap<_, BTreeSet<usize>> = BTreeMap::new();
+        for (place, finding) in findings.iter().enumerate() {
+            for &row in &finding.rows {
+                places.entry(row).or_default().insert(place);
+            }
+        }
+        Self { model, findings, places }
     }
 
     pub fn findings_on<'a>(&'a self, row: &Row) -> impl Iterator<Item = &'a Finding> + use<'a> {
-        let key = (row.pid, row.gpu);
-        self.findings.iter().filter(move |finding| finding.rows.contains(&key))
+        self.places
+            .get(&(row.pid, row.gpu))
+            .into_iter()
+            .flatten()
+            .filter_map(|&place| self.findings.get(place))
     }
 
     /// Whether a second look, a moment later, could settle something that this one cannot.
