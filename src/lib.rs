@@ -15,6 +15,8 @@ mod cli;
 mod collect;
 #[cfg(feature = "monitor")]
 mod diagnose;
+#[cfg(all(test, feature = "monitor"))]
+mod fuzz;
 #[cfg(feature = "monitor")]
 mod hook;
 #[cfg(feature = "monitor")]

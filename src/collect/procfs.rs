@@ -97,7 +97,7 @@ pub fn stat(pid: Pid) -> Option<Stat> {
     parse_stat(&read(pid, "stat", 4096).ok()?)
 }
 
-fn parse_stat(bytes: &[u8]) -> Option<Stat> {
+pub(crate) fn parse_stat(bytes: &[u8]) -> Option<Stat> {
     // The name may hold anything, parentheses too, so it ends at the last one.
     let open = bytes.iter().position(|&byte| byte == b'(')?;
     let close = bytes.iter().rposition(|&byte| byte == b')')?;
@@ -126,7 +126,7 @@ pub fn status(pid: Pid) -> Option<Status> {
     parse_status(&read(pid, "status", 64 << 10).ok()?)
 }
 
-fn parse_status(bytes: &[u8]) -> Option<Status> {
+pub(crate) fn parse_status(bytes: &[u8]) -> Option<Status> {
     let text = String::from_utf8_lossy(bytes);
     let values =
         |key: &str| Some(text.lines().find_map(|line| line.strip_prefix(key))?.split_ascii_whitespace());

@@ -1,6 +1,7 @@
 //! Recordings: a header line, then one JSON sample a line, optionally gzipped.
 //! `docs/recordings.md` describes the format.
 
+use std::collections::BTreeSet;
 use std::fs::OpenOptions;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -17,6 +18,8 @@ use crate::text::Text;
 const VERSION: u32 = 1;
 /// A thousand GPU processes make a line of about 3 MiB.
 const LINE_LIMIT: usize = 16 << 20;
+/// Each GPU costs a pass over the processes, so a line of nothing but GPUs could take hours.
+const MOST_GPUS: usize = 256;
 const DEMO: &[u8] = include_bytes!("../../assets/demo.jsonl.gz");
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -104,6 +107,16 @@ impl Reader {
         skipped
     }
 
+    fn checked(&self, sample: Sample) -> Result<Sample, Fault> {
+        let damaged = |why: String| Err(Fault::Damaged(self.number, why.into()));
+        let mut indices = BTreeSet::new();
+        match sample.gpus.iter().find(|gpu| !indices.insert(gpu.index)) {
+            Some(gpu) => damaged(format!("GPU {} is there twice", gpu.index)),
+            None if indices.len() > MOST_GPUS => damaged(format!("more than {MOST_GPUS} GPUs")),
+            None => Ok(sample),
+        }
+    }
+
     fn parse_line<T: for<'a> Deserialize<'a>>(&mut self) -> Option<Result<T, Fault>> {
         loop {
             self.line.clear();
@@ -136,6 +149,7 @@ impl Iterator for Reader {
 
     fn next(&mut self) -> Option<Self::Item> {
         let sample = if self.ended { None } else { self.parse_line() };
+        let sample = sample.map(|parsed| parsed.and_then(|sample| self.checked(sample)));
         self.ended = !matches!(sample, Some(Ok(_)));
         sample
     }
