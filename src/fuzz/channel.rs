@@ -52,10 +52,14 @@ fn bytes_at(channel: &Channel, offset: u64, length: usize) -> Vec<u8> {
     bytes
 }
 
+fn heartbeat() -> Vec<u8> {
+    State { sequence: 1, ..State::default() }.encode()
+}
+
 fn frame() -> Vec<u8> {
     let channel = channel();
-    STATE.write(&channel.file, b"payload").unwrap();
-    bytes_at(&channel, 4 << 10, 15)
+    STATE.write(&channel.file, &heartbeat()).unwrap();
+    bytes_at(&channel, 4 << 10, 8 + heartbeat().len())
 }
 
 fn report() -> serde_json::Value {
@@ -88,10 +92,10 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_frame_never_yields_another_payload(frame in damaged(frame(), words())) {
+    fn a_damaged_frame_never_yields_another_state(frame in damaged(frame(), words())) {
         let channel = channel();
         channel.file.write_all_at(&frame, 4 << 10).unwrap();
-        prop_assert!(STATE.read(&channel.file).ok().is_none_or(|read| read.is_empty() || read == b"payload"));
+        prop_assert!(STATE.read(&channel.file).ok().is_none_or(|read| read == heartbeat() || State::decode(&read).is_err()));
     }
 
     #[test]
@@ -116,4 +120,12 @@ proptest! {
 #[test]
 fn a_reply_nested_without_end_is_refused() {
     assert!(Reply::decode(&vec![b'['; 700_000]).is_err());
+}
+
+/// Four bytes of ones followed by any number of zeros have a CRC-32 of all ones.
+#[test]
+fn a_run_of_ones_that_passes_the_checksum_is_still_no_state() {
+    let channel = channel();
+    channel.file.write_all_at(&[&16u32.to_le_bytes()[..], &[0xff; 8]].concat(), 4 << 10).unwrap();
+    assert!(STATE.read(&channel.file).is_ok() && channel.state().is_err());
 }
