@@ -197,8 +197,8 @@ fn the_screen_paints_before_the_driver_has_started_and_starts_it_once() {
 #[test]
 fn mig_gives_a_row_for_each_instance_and_no_word_of_idleness() {
     within("mig", |world| {
-        let process = holding(0, &mut Command::new("cat"));
-        let pid = process.id();
+        let process = Job::holding(0, &mut Command::new("cat"));
+        let pid = process.pid;
         world.add(&format!("process gpu=0 mig=1 pid={pid} used={}", 4096 * MIB));
         let document = look();
         let gpu = &document.0["gpus"][0];
@@ -225,12 +225,12 @@ fn mig_gives_a_row_for_each_instance_and_no_word_of_idleness() {
 #[test]
 fn an_mps_client_and_a_process_in_two_lists_each_count_once() {
     within("two-gpus", |world| {
-        let [client, both] = [(); 2].map(|()| holding(0, &mut Command::new("cat")));
+        let [client, both] = [(); 2].map(|()| Job::holding(0, &mut Command::new("cat")));
         for (process, list) in [(&client, "mps"), (&both, "compute"), (&both, "graphics")] {
-            world.add(&format!("process gpu=0 pid={} used={MIB} list={list}", process.id()));
+            world.add(&format!("process gpu=0 pid={} used={MIB} list={list}", process.pid));
         }
         let document = look();
-        assert!([client, both].iter().all(|process| document.entry(process.id())["memory"]["used"] == MIB));
+        assert!([client, both].iter().all(|process| document.entry(process.pid)["memory"]["used"] == MIB));
     });
 }
 

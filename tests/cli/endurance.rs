@@ -23,16 +23,16 @@ fn churn(world: &World, samples: u32) {
     let mut watch_until = |end: u32| {
         let mut fewest_descriptors = usize::MAX;
         while seen < end {
-            let mut processes = [(); 8].map(|()| holding(0, &mut Command::new("cat")));
-            let pids = processes.iter().map(|process| process.id()).chain(absent.by_ref().take(8));
+            let mut processes = [(); 8].map(|()| Job::holding(0, &mut Command::new("cat")));
+            let pids = processes.iter().map(|process| process.pid).chain(absent.by_ref().take(8));
             let lines: String = pids.map(|pid| format!("process gpu=0 pid={pid} used={MIB}\n")).collect();
             world.add(&lines);
             while {
                 seen += 1;
-                Document(stream.read()).entries(processes[0].id()).is_empty()
+                Document(stream.read()).entries(processes[0].pid).is_empty()
             } {}
             world.remove(&format!("{lines}\n"));
-            processes.iter_mut().for_each(|process| assert!(process.wait().unwrap().success()));
+            processes.iter_mut().for_each(Job::kill);
             // A sample in progress holds a few more, so the fewest of the last stretch is what counts.
             if seen + 200 >= end {
                 let descriptors = std::fs::read_dir(format!("/proc/{monitor}/fd")).unwrap().count();

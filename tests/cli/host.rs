@@ -61,8 +61,8 @@ fn the_screen_waits_for_neither_a_user_name_nor_a_command_line() {
     within("two-gpus", |world| {
         let source = format!("{ROOT}/tests/standins/stall.c");
         Ran::of(Command::new("cc").args(["-shared", "-fPIC", "-o", "stall.so", &source, "-ldl"])).ok();
-        let process = holding(0, Command::new("cat").arg("-u"));
-        world.add(&format!("process gpu=0 pid={} used={}", process.id(), 700 * MIB));
+        let process = Job::holding(0, Command::new("cat").arg("-u"));
+        world.add(&format!("process gpu=0 pid={} used={}", process.pid, 700 * MIB));
         let stall = world.write("stall", "");
 
         let mut terminal =
@@ -70,7 +70,7 @@ fn the_screen_waits_for_neither_a_user_name_nor_a_command_line() {
         let text = terminal.shows("700M");
         assert!(!text.contains("cat -u") && !text.contains("root"), "{text}");
         let document = Document(Ran::of(vramscope("--json").env("LD_PRELOAD", "./stall.so")).json());
-        let entry = document.entry(process.id());
+        let entry = document.entry(process.pid);
         assert_eq!(json!([entry["user"], entry["command"]]), json!(["0", "cat"]));
 
         std::fs::remove_file(stall).unwrap();
@@ -84,17 +84,17 @@ fn hostile_names_and_a_huge_command_line_are_plain_and_aligned_in_every_output()
         let name = OsStr::from_bytes(b"./\x1b[2J)\n\xff\xe6\x97\xa5");
         std::os::unix::fs::symlink("/bin/sh", name).unwrap();
         let mut command = Command::new(name);
-        let hostile = holding(0, command.args(["-c", "read line"]).args(vec!["語".repeat(41_700); 16]));
-        let ordinary = holding(0, Command::new("cat").arg("-u"));
+        let hostile = Job::holding(0, command.args(["-c", "read line"]).args(vec!["語".repeat(41_700); 16]));
+        let ordinary = Job::holding(0, Command::new("cat").arg("-u"));
         for process in [&hostile, &ordinary] {
-            world.add(&format!("process gpu=0 pid={} used={}", process.id(), 700 * MIB));
+            world.add(&format!("process gpu=0 pid={} used={}", process.pid, 700 * MIB));
         }
         world.add("gpu uuid=GPU-2 name=日本\x1b[2J");
-        signal(hostile.id(), rustix::process::Signal::STOP);
-        wait_until(|| state(hostile.id()) == Some('T'));
+        signal(hostile.pid, rustix::process::Signal::STOP);
+        wait_until(|| state(hostile.pid) == Some('T'));
 
         run("record file --count 1").ok();
-        let refused = format!("empty-cache {}", hostile.id());
+        let refused = format!("empty-cache {}", hostile.pid);
         for words in ["--once", "--json", "doctor", "replay file", "replay file --json", &refused] {
             let ran = run(words);
             let said = ran.out + &ran.err;
@@ -104,7 +104,7 @@ fn hostile_names_and_a_huge_command_line_are_plain_and_aligned_in_every_output()
             );
         }
         let escaped = "./\\u{1b}[2J)\\n\u{fffd}日";
-        says(&look().entry(hostile.id())["command"], escaped);
+        says(&look().entry(hostile.pid)["command"], escaped);
 
         let table = run("--once").ok();
         let screen = Terminal::shell(&format!("exec {VRAMSCOPE}"), (160, 40)).shows("cat -u");

@@ -23,6 +23,11 @@ impl Job {
         Self { pid: child.id(), output: BufReader::new(child.stdout.take().unwrap()), child }
     }
 
+    /// Holds a GPU's device file. No driver lists it yet.
+    pub fn holding(minor: u32, command: &mut Command) -> Self {
+        Self::start(command.stderr(std::fs::File::open(format!("/dev/nvidia{minor}")).unwrap()))
+    }
+
     /// A Python that runs what it is told, with the stand-in PyTorch and some helpers at hand.
     pub fn puppet(command: &mut Command, code: &str) -> Self {
         let mut job = Self::start(command.arg(puppet_script()));

@@ -220,9 +220,3 @@ impl World {
         path
     }
 }
-
-/// Starts a process that holds a GPU's device file until its input closes. No driver lists it yet.
-pub fn holding(minor: u32, command: &mut Command) -> std::process::Child {
-    let device = std::fs::File::open(format!("/dev/nvidia{minor}")).unwrap();
-    command.stdin(Stdio::piped()).stderr(device).spawn().unwrap()
-}
