@@ -18,8 +18,8 @@ use crate::sample::{MigInstance, Peek, Sample};
 /// Panics unless every output is plain text.
 pub fn show(watch: &mut Watch, sample: Sample) {
     let look = interpret(watch, sample);
-    let document = serde_json::to_string(&json::document(&look)).unwrap();
-    for output in [table::render(&look, 80), table::diagnosis(&look), document] {
+    let document = serde_json::to_string(&json::document(&look, &Default::default())).unwrap();
+    for output in [table::render(&look, &Default::default(), 80), table::diagnosis(&look), document] {
         assert!(is_plain(&output), "{output:?}");
     }
 }
