@@ -207,11 +207,16 @@ impl Options {
 
     pub fn setup(&self) -> Setup {
         // A short wait for a job's answer is no reason to give up on the driver sooner.
-        Setup { patience: self.timeout.unwrap_or_default().max(Duration::from_secs(4)), peeks: !self.no_peek }
+        Setup {
+            patience: self.timeout.unwrap_or_default().max(Duration::from_secs(4)),
+            peeks: !self.no_peek,
+            sensors: true,
+        }
     }
 
     pub fn monitor(&self) -> Result<Monitor, NoDriver> {
-        Monitor::start(self.setup())
+        // Only JSON and the screen show the lesser sensors.
+        Monitor::start(Setup { sensors: self.json, ..self.setup() })
     }
 }
 

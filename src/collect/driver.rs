@@ -38,7 +38,7 @@ struct Slot {
 
 impl Driver {
     /// Waits for the driver to start, for as long as it shows progress at least every `patience`.
-    pub fn start(patience: Duration) -> Result<Self, NoDriver> {
+    pub fn start(patience: Duration, sensors: bool) -> Result<Self, NoDriver> {
         let library = load(patience).map_err(NoDriver)?;
         let (report, readings) = mpsc::channel();
         let mut gpus = Vec::new();
@@ -46,7 +46,7 @@ impl Driver {
             let (ask, asked) = mpsc::channel();
             let (nvml, report) = (library.nvml, report.clone());
             spawn(move || {
-                let mut reader = Reader::new(nvml, index);
+                let mut reader = Reader::new(nvml, index, sensors);
                 while asked.recv().is_ok() && report.send(reader.read()).is_ok() {
                     reader.between_readings();
                 }

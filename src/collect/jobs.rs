@@ -26,11 +26,15 @@ pub fn read(jobs: &mut [(&mut Process, &[i32])]) {
         for (place, (process, descriptors)) in batch.iter_mut().enumerate() {
             rung.extend(ring(process, descriptors).into_iter().map(|channel| (place, channel)));
         }
-        let deadline = Instant::now() + PATIENCE;
+        let started = Instant::now();
+        let deadline = started + PATIENCE;
         for (place, (channel, header, sequence)) in rung {
             let mut state = channel.state();
             while state.as_ref().is_ok_and(|state| state.sequence == sequence) && Instant::now() < deadline {
-                std::thread::sleep(POLL);
+                // Each wake-up costs us more than a late answer does.
+                std::thread::sleep(
+                    POLL.max(started.elapsed()).min(deadline.saturating_duration_since(Instant::now())),
+                );
                 state = channel.state();
             }
             batch[place].0.channels.push(channel.to_sample(Some(&header), state));

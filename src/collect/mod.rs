@@ -1,5 +1,6 @@
 //! Turns the driver, `/proc` and the channels, or a recording, into samples.
 
+mod activity;
 mod cgroup;
 pub mod channel;
 mod driver;
@@ -15,6 +16,7 @@ pub mod procfs;
 pub mod recording;
 mod relations;
 mod search;
+mod sensors;
 mod slow;
 mod traffic;
 
@@ -42,6 +44,8 @@ pub struct Setup {
     pub patience: Duration,
     /// Whether other processes' memory may be read.
     pub peeks: bool,
+    /// Whether to read the lesser sensors, whose first reading costs several milliseconds.
+    pub sensors: bool,
 }
 
 /// How much a sample may rely on earlier ones.
@@ -78,7 +82,7 @@ pub struct Collector {
 
 impl Collector {
     pub fn start(setup: Setup) -> Result<Self, NoDriver> {
-        let driver = Driver::start(setup.patience)?;
+        let driver = Driver::start(setup.patience, setup.sensors)?;
         let host = Host {
             name: sysinfo::System::host_name().unwrap_or_default().into(),
             driver: driver.version.clone(),

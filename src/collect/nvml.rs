@@ -5,15 +5,15 @@
 use std::ffi::OsStr;
 use std::time::{Duration, Instant};
 
-use nvml_wrapper::bitmasks::device::ThrottleReasons;
-use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError, TemperatureSensor};
+use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use nvml_wrapper::{Device, Nvml};
 
+use super::activity::Activity;
+use super::sensors;
 use super::traffic::Meter;
-use crate::channel::unix_ms;
 use crate::sample::{Gpu, Listing, Memory, MigInstance, Sensors};
 use crate::text::Text;
 use crate::units::Bytes;
@@ -68,26 +68,31 @@ pub struct Reader {
     nvml: &'static Nvml,
     device: Option<Device<'static>>,
     fixed: Gpu,
-    meter: Meter,
+    /// `None` when the lesser sensors are not wanted.
+    meter: Option<Meter>,
+    activity: Activity,
+    is_partitioned: bool,
     /// When the sensors that seldom change were last read.
     seldom_read: Option<Instant>,
 }
 
 impl Reader {
-    pub fn new(nvml: &'static Nvml, index: u32) -> Self {
+    pub fn new(nvml: &'static Nvml, index: u32, sensors: bool) -> Self {
         Self {
             nvml,
             device: None,
             fixed: Gpu { index, ..Gpu::default() },
-            meter: Meter::new(),
+            meter: sensors.then(Meter::new),
+            activity: Activity::default(),
+            is_partitioned: false,
             seldom_read: None,
         }
     }
 
     /// Work that no reading should wait for.
     pub fn between_readings(&mut self) {
-        if let Some(device) = &self.device {
-            self.meter.measure(device);
+        if let (Some(device), Some(meter)) = (&self.device, &mut self.meter) {
+            meter.measure(device);
         }
     }
 
@@ -113,8 +118,12 @@ impl Reader {
             }
         };
         if self.seldom_read.is_none_or(|then| then.elapsed() >= SELDOM) {
-            (self.fixed.sensors, self.seldom_read) = (seldom_sensors(device), Some(Instant::now()));
-            self.fixed.power_limit_mw = answer(device.enforced_power_limit())?;
+            self.seldom_read = Some(Instant::now());
+            self.is_partitioned = answer(device.mig_mode())?.is_some_and(|mode| mode.current == 1);
+            if self.meter.is_some() {
+                self.fixed.sensors = sensors::seldom(device);
+                self.fixed.power_limit_mw = answer(device.enforced_power_limit())?;
+            }
         }
         let reported = device.memory_info();
         let unified = match &reported {
@@ -127,70 +136,17 @@ impl Reader {
             utilization,
             temperature: answer(device.temperature(TemperatureSensor::Gpu))?,
             power_mw: answer(device.power_usage())?,
-            sensors: Sensors {
-                pcie: self.meter.pcie,
-                nvlink: self.meter.nvlink,
-                ..sensors(device, &self.fixed.sensors)
-            },
+            sensors: sensors::read(device, &self.fixed.sensors, self.meter.as_ref()),
             listings: listings(device)?,
             ..self.fixed.clone()
         };
-        if answer(device.mig_mode())?.is_some_and(|mode| mode.current == 1) {
+        if self.is_partitioned {
             read_instances(device, &mut gpu)?;
         } else {
             gpu.unified = unified;
-            read_activity(device, &mut gpu);
+            self.activity.fill(device, &mut gpu);
         }
         Ok(gpu)
-    }
-}
-
-fn seldom_sensors(device: &Device) -> Sensors {
-    let ecc_enabled = device.is_ecc_enabled().ok().map(|mode| mode.currently_enabled);
-    let errors = |kind| {
-        ecc_enabled
-            .filter(|&enabled| enabled)
-            .and_then(|_| device.total_ecc_errors(kind, EccCounter::Volatile).ok())
-    };
-    Sensors {
-        ecc_enabled,
-        ecc_corrected: errors(MemoryError::Corrected),
-        ecc_uncorrected: errors(MemoryError::Uncorrected),
-        ..Sensors::default()
-    }
-}
-
-fn sensors(device: &Device, seldom: &Sensors) -> Sensors {
-    // An idle GPU slows its clocks too, and that is not throttling.
-    let words = [
-        (ThrottleReasons::APPLICATIONS_CLOCKS_SETTING, "a clock setting"),
-        (ThrottleReasons::SW_POWER_CAP, "the power cap"),
-        (ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN, "heat"),
-        (ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN, "the power supply's brake"),
-        (ThrottleReasons::HW_SLOWDOWN, "a hardware slowdown"),
-        (ThrottleReasons::SYNC_BOOST, "a slower GPU in its sync group"),
-        (ThrottleReasons::DISPLAY_CLOCK_SETTING, "the display's clock"),
-    ];
-    let in_words = |active: ThrottleReasons| {
-        words
-            .iter()
-            .filter(|(reason, _)| active.intersects(*reason))
-            .map(|&(_, words)| words.into())
-            .collect()
-    };
-    Sensors {
-        fan_percent: device.fan_speed(0).ok(),
-        sm_clock_mhz: device.clock_info(Clock::SM).ok(),
-        memory_clock_mhz: device.clock_info(Clock::Memory).ok(),
-        performance_state: device
-            .performance_state()
-            .ok()
-            .map(|state| state.as_c())
-            .filter(|&state| state < 16),
-        throttled_by: device.current_throttle_reasons().ok().map(in_words),
-        encoder_percent: device.encoder_utilization().ok().map(|use_of| use_of.utilization),
-        decoder_percent: device.decoder_utilization().ok().map(|use_of| use_of.utilization),
-        ..seldom.clone()
     }
 }
 
@@ -269,23 +225,4 @@ fn read_instances(device: &Device, gpu: &mut Gpu) -> Result<(), NvmlError> {
         });
     }
     Ok(())
-}
-
-fn read_activity(device: &Device, gpu: &mut Gpu) {
-    let Some(listings) = gpu.listings.as_mut().filter(|listings| !listings.is_empty()) else { return };
-    // The query costs as much as all the others together, and an idle GPU answers for everyone.
-    let samples = if gpu.utilization == Some(0) {
-        Vec::new()
-    } else {
-        match device.process_utilization_stats(unix_ms().saturating_sub(1_000) * 1_000) {
-            Ok(samples) => samples,
-            Err(NvmlError::NotFound) if gpu.utilization.is_some() => Vec::new(),
-            Err(_) => return,
-        }
-    };
-    for listing in listings {
-        let own = samples.iter().filter(|sample| sample.pid == listing.pid);
-        let latest = own.max_by_key(|sample| sample.timestamp);
-        listing.sm = Some(latest.map_or(0, |sample| sample.sm_util)).filter(|&percent| percent <= 100);
-    }
 }

@@ -13,6 +13,7 @@ use crate::units::Bytes;
 /// Searching reads a process's whole memory map, so a failed search is not repeated at once.
 const SOON: Duration = Duration::from_secs(2);
 const LATER: Duration = Duration::from_secs(15);
+const SEARCHERS: usize = 4;
 
 /// A process, and the program that it is running.
 type Key = (Identity, Option<u32>);
@@ -45,6 +46,7 @@ impl Peeker {
                 .push(listing.used);
         }
         let (started, mut before) = (Instant::now(), std::mem::take(&mut self.subjects));
+        let is_first = before.is_empty();
         for (pid, sizes) in listed {
             // Only a process that is known to hold a GPU has its memory read.
             let process = sample
@@ -61,6 +63,8 @@ impl Peeker {
                 (key, subject, started, peek)
             });
         }
+        // Finding the counters takes most of a millisecond, and the first look finds everyone's.
+        self.lookups.widen(if is_first { self.subjects.len().min(SEARCHERS) } else { 0 });
         for (key, subject, asked, peek) in self.lookups.finish() {
             let Some(slot) = self.subjects.get_mut(&key) else { continue };
             *slot = Some(subject);

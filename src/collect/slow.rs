@@ -42,6 +42,13 @@ impl<T: Send + 'static> Lookups<T> {
         let _ = self.tasks.send((self.batch, Box::new(task)));
     }
 
+    /// For a batch that is slow by its nature, and not because it is stuck.
+    pub fn widen(&mut self, threads: usize) {
+        for _ in self.threads..threads.min(MOST_THREADS) {
+            self.add_thread();
+        }
+    }
+
     /// Waits for what was started since the last call, while answers keep coming. Older look-ups
     /// are not waited for again, and their answers are included when they come.
     pub fn finish(&mut self) -> Vec<T> {

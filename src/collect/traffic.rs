@@ -12,10 +12,11 @@ use crate::units::Bytes;
 
 /// Long enough that one-shot commands have ended.
 const FIRST_AFTER: Duration = Duration::from_millis(900);
-const EVERY: Duration = Duration::from_secs(5);
+const EVERY: Duration = Duration::from_secs(10);
 
 pub struct Meter {
     next: Instant,
+    is_first: bool,
     totals: Option<([u64; 2], Instant)>,
     pub pcie: Option<Traffic>,
     pub nvlink: Option<Traffic>,
@@ -23,7 +24,7 @@ pub struct Meter {
 
 impl Meter {
     pub fn new() -> Self {
-        Self { next: Instant::now() + FIRST_AFTER, totals: None, pcie: None, nvlink: None }
+        Self { next: Instant::now() + FIRST_AFTER, is_first: true, totals: None, pcie: None, nvlink: None }
     }
 
     /// Blocks for about 40 ms when a measurement is due.
@@ -32,7 +33,9 @@ impl Meter {
         if now < self.next {
             return;
         }
-        self.next = now + EVERY;
+        // NVLink's rate takes two readings, so the second comes soon.
+        self.next = now + if self.is_first { FIRST_AFTER } else { EVERY };
+        self.is_first = false;
         let totals = nvlink::totals(device).map(|totals| (totals, now));
         self.nvlink = totals.zip(std::mem::replace(&mut self.totals, totals)).and_then(
             |((after, _), (before, then))| {

@@ -76,7 +76,7 @@ impl Gpu<'_> {
     /// Total, used and free. nvidia-smi makes these add up, unlike those of the main memory.
     pub fn bar1(&self) -> Result<[u64; 3], Gap> {
         let bar1 = self.device.bar1_memory_info()?;
-        let (total, used) = (bar1.total.div_ceil(MIB), bar1.used.div_ceil(MIB));
+        let (total, used) = (bar1.total.div_ceil(MIB), bar1.used / MIB);
         Ok([total, used, total.saturating_sub(used)])
     }
 

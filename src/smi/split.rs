@@ -32,7 +32,8 @@ impl Splits {
     }
 
     fn model(&self) -> Result<&Model, Gap> {
-        let start = || Monitor::start(Setup { patience: Duration::from_secs(3), peeks: true }).ok();
+        let start =
+            || Monitor::start(Setup { patience: Duration::from_secs(3), peeks: true, sensors: false }).ok();
         let look = || Some(self.monitor.get_or_init(start).as_ref()?.look(Care::Routine).model);
         self.model.get_or_init(look).as_ref().ok_or(Gap::Unavailable)
     }

@@ -20,8 +20,13 @@ fn one_look_sees_a_leak_in_the_jobs_own_history() {
              time.monotonic = lambda: losses.append(Tensor(20 * MIB)) or next(ticks)",
         );
         let finding = finding_of("growing");
-        let facts = ["pids", "severity", "part", "bytes_per_minute"].map(|name| &finding[name]);
-        assert_eq!(json!(facts), json!([[job.pid], "problem", "live", 1200 * MIB]));
+        let facts = ["pids", "severity", "part"].map(|name| &finding[name]);
+        assert_eq!(json!(facts), json!([[job.pid], "problem", "live"]));
+        // The window may begin before the leak did.
+        assert!(
+            (1000 * MIB..=1200 * MIB).contains(&finding["bytes_per_minute"].as_u64().unwrap()),
+            "{finding}"
+        );
         says(&finding["evidence"], "full in about");
     });
 }
