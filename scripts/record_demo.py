@@ -3,7 +3,7 @@
     python3 scripts/record_demo.py target/release assets/demo.jsonl.gz
 
 Every figure is as measured. The host's name, user names and GPU UUIDs are replaced, and the
-commands of the jobs' ancestors are dropped.
+jobs' ancestors are dropped.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def record(built: pathlib.Path, path: str) -> None:
             f"--interval={INTERVAL}",
             "--note=demo, from a real GPU",
         )
-        start(vramscope, "run", "--", "python", "train.py", "--model", "encoder-700m")
+        start("python", "train.py", "--model", "encoder-700m")
         start(vramscope, "run", "--", "python", "evaluate.py", "--split", "test")
         start("examples/job", "--hold", directory=built)
         doomed = start(vramscope, "run", "--", "python", "finetune.py", "--workers", "4")
@@ -61,10 +61,10 @@ def record(built: pathlib.Path, path: str) -> None:
 
 def anonymous(sample: Any) -> str:
     sample["host"]["name"] = "node7"
-    for process in sample["processes"].values():
-        process["user"] = "user1"
-        if not (process["files"] or {}).get("devices"):
-            process.update(command=None, executable=None, environment={}, name="ancestor")
+    processes = sample["processes"].items()
+    sample["processes"] = {
+        pid: {**each, "user": "user1"} for pid, each in processes if (each["files"] or {}).get("devices")
+    }
     line = json.dumps(sample, separators=(",", ":"))
     for gpu in sample["gpus"]:
         line = line.replace(gpu["uuid"][4:], f"11111111-2222-3333-4444-{gpu['index']:012}")

@@ -68,6 +68,8 @@ pub struct Gpu {
     pub memory: Option<Memory>,
     /// The GPU has no memory of its own and shares the host's.
     pub unified: bool,
+    /// No new process could use it: compute is prohibited, or exclusive and taken, or MIG has no instances.
+    pub is_closed: bool,
     pub utilization: Option<u32>,
     pub temperature: Option<u32>,
     pub power_mw: Option<u32>,

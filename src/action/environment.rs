@@ -12,15 +12,15 @@ const SECRET_NAMES: [&str; 12] = [
     "PASSWD",
     "PASSPHRASE",
     "CREDENTIAL",
-    "APIKEY",
+    "AUTHORIZATION",
     "PRIVATE",
     "COOKIE",
     "WEBHOOK",
     "SIGNATURE",
     "BEARER",
 ];
-/// These count only as whole words of a name: KEYBOARD is no key.
-const SECRET_WORDS: [&str; 7] = ["KEY", "KEYS", "PASS", "AUTH", "PAT", "DSN", "JWT"];
+/// These count only at the end of a word: KEYBOARD is no key.
+const SECRET_ENDS: [&str; 8] = ["KEY", "KEYS", "PASS", "AUTH", "PAT", "DSN", "JWT", "SIG"];
 const SECRET_STARTS: [&str; 9] =
     ["hf_", "sk-", "ghp_", "github_pat_", "glpat-", "xox", "AKIA", "eyJ", "-----BEGIN"];
 
@@ -39,26 +39,31 @@ pub fn lines(process: &Process) -> Result<Vec<String>, String> {
         .collect())
 }
 
+fn names_a_secret(text: &str) -> bool {
+    let text = text.to_uppercase().replace("TOKENIZER", "");
+    let mut words = text.split(|c: char| !c.is_ascii_alphanumeric());
+    SECRET_NAMES.iter().any(|part| text.contains(part))
+        || words.any(|word| word == "PWD" || SECRET_ENDS.iter().any(|end| word.ends_with(end)))
+}
+
 fn is_secret(name: &str, value: &str) -> bool {
-    let name = name.to_uppercase().replace("TOKENIZER", "");
-    let is_named = SECRET_NAMES.iter().any(|part| name.contains(part))
-        || name.split('_').any(|word| SECRET_WORDS.contains(&word))
-        || name.ends_with("_PWD");
     let has_login =
         value.split("://").skip(1).any(|rest| rest.split('/').next().is_some_and(|host| host.contains('@')));
-    let lower = value.to_lowercase();
-    let assigns_one =
-        ["password=", "token=", "secret=", "key=", "sig="].iter().any(|mark| lower.contains(mark));
+    let has_prefix = value
+        .split([' ', '=', ':', '"', ','])
+        .any(|word| SECRET_STARTS.iter().any(|start| word.starts_with(start)));
+    // A value with words in it may be a command line, a header or a connection string.
+    let spells_one_out = value.contains([' ', '=', '"']) && names_a_secret(value);
     let looks_random = value.split(|c: char| !c.is_ascii_alphanumeric()).any(|word| {
         word.len() >= 32
             && word.contains(|c: char| c.is_ascii_digit())
             && word.contains(|c: char| c.is_ascii_alphabetic())
     });
-    is_named
+    (name != "PWD" && names_a_secret(name))
         || has_login
-        || assigns_one
+        || has_prefix
+        || spells_one_out
         || (looks_random && !value.starts_with('/'))
-        || SECRET_STARTS.iter().any(|start| value.starts_with(start))
 }
 
 #[cfg(test)]
@@ -67,7 +72,8 @@ mod tests {
 
     #[test]
     fn secrets_are_known_by_name_or_by_shape() {
-        let secret = "HF_TOKEN=x WANDB_API_KEY=x db_password=x MYSQL_PWD=x A=hf_abc DB=postgres://me:pw@host/db \
+        let secret = "HF_TOKEN=x WANDB_API_KEY=x db_password=x MYSQL_PWD=x SSHPASS=x MINIO_ACCESSKEY=x HEADERS=Authorization=x \
+                      C={\"password\":1} D=Server=a;Pwd=b A=hf_abc DB=postgres://me:pw@host/db \
                       URL=https://host/?sig=1 B=0123456789abcdef0123456789abcdef01234567";
         let plain = "PATH=/usr/bin PWD=/home/me TOKENIZERS_PARALLELISM=false KEYBOARD=us MASTER_ADDR=tcp://node7:29500 \
                      CUDA_VISIBLE_DEVICES=GPU-11111111-2222-3333-4444-555555555555";

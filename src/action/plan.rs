@@ -120,7 +120,9 @@ impl Plan {
         }
         if let Some(launcher) = launcher {
             self.launchers.insert(launcher);
-            self.warn(format!("{launcher} is a launcher. It will end its ranks itself."));
+            self.warn(format!(
+                "{launcher} is a launcher. On TERM it ends its ranks itself; KILL would orphan them."
+            ));
         }
         if look.findings_on(row).any(|finding| finding.kind == Kind::StrayContext) {
             self.warn(format!(

@@ -43,6 +43,12 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
             "--demo plays a recording, which takes no command; drop one of the two".into(),
         ));
     }
+    // Ignoring a filter would make an action reach further than was meant.
+    if view.narrows() && !matches!(command, Command::Replay { .. }) {
+        return Err(Failure::Usage(
+            "--gpu, --user and --pid narrow only what is shown, and no command; drop them".into(),
+        ));
+    }
     match command {
         Command::Run { command } => run::run(&command),
         Command::EmptyCache(request) => act::empty_cache(&options, &request),

@@ -57,13 +57,17 @@ pub fn pick(options: &Options, request: &Pick) -> Done {
 fn indices_are_cudas(gpus: &[Gpu]) -> bool {
     let kind = |gpu: &Gpu| (gpu.name.clone(), gpu.memory.map(|memory| memory.total));
     gpus.iter().all(|gpu| {
-        gpu.error.is_none() && gpu.mig.is_empty() && gpu.name.is_some() && kind(gpu) == kind(&gpus[0])
+        gpu.error.is_none()
+            && !gpu.is_closed
+            && gpu.mig.is_empty()
+            && gpu.name.is_some()
+            && kind(gpu) == kind(&gpus[0])
     })
 }
 
 fn freest_first(gpus: &[Gpu], by_uuid: bool) -> Vec<Device<'_>> {
     let mut devices = Vec::new();
-    for gpu in gpus.iter().filter(|gpu| gpu.error.is_none()) {
+    for gpu in gpus.iter().filter(|gpu| gpu.error.is_none() && !gpu.is_closed) {
         let whole = gpu.mig.is_empty().then_some((&gpu.uuid, gpu.memory));
         for (uuid, memory) in gpu.mig.iter().map(|instance| (&instance.uuid, instance.memory)).chain(whole) {
             let id = if by_uuid { uuid.as_ref().map(Text::to_string) } else { Some(gpu.index.to_string()) };

@@ -40,6 +40,10 @@ impl View {
         }
     }
 
+    pub fn narrows(&self) -> bool {
+        !(self.gpu.is_empty() && self.user.is_empty() && self.pid.is_empty())
+    }
+
     pub fn selection(&self) -> Selection {
         Selection { gpus: self.gpu.clone(), users: self.user.clone(), pids: self.pid.clone() }
     }

@@ -10,7 +10,7 @@ use nvml_wrapper::error::NvmlError;
 use crate::channel::unix_ms;
 use crate::sample::{Gpu, Pid};
 
-const EVERY: Duration = Duration::from_millis(3_500);
+const EVERY: Duration = Duration::from_millis(4_500);
 /// The looks on which a one-shot command rests its verdict are never given an old answer.
 const ALWAYS_FRESH: u32 = 4;
 

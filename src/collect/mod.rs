@@ -33,7 +33,7 @@ use crate::channel::unix_ms;
 use crate::sample::{Gpu, Host, Pid, Sample};
 use crate::units::Bytes;
 
-/// While the same things stay unexplained, the host is searched this often.
+/// While a listed PID stays absent, the host is searched this often.
 const SEARCH_AGAIN: Duration = Duration::from_secs(30);
 /// The driver's own overhead stays far below this; the smallest context is above it.
 const UNEXPLAINED: Bytes = Bytes::mib(256);
@@ -175,10 +175,11 @@ impl Collector {
 
     fn search(&mut self, unexplained: Unexplained, care: Care) {
         let has_absent = !unexplained.absent.is_empty();
-        // In a container an absent PID may be the host's name for any process here.
-        let depth = if unexplained.memory > 0 || (has_absent && self.host.in_namespace) {
+        let is_amiss = has_absent || unexplained.memory > 0;
+        // In a container, any process here may be one that the driver lists under the host's PID.
+        let depth = if is_amiss && self.host.in_namespace {
             Depth::Everything
-        } else if has_absent || care != Care::Routine {
+        } else if is_amiss || care != Care::Routine {
             Depth::Forks
         } else if !unexplained.adrift.is_empty() {
             Depth::Names
@@ -186,12 +187,14 @@ impl Collector {
             (self.found, self.last_search) = (Found::default(), None);
             return;
         };
+        // Memory that stays unattributed, as another container's does, is no reason to look again.
+        let may_have_changed = has_absent || !unexplained.adrift.is_empty() || care == Care::WithWorkers;
         let is_known = self.last_search.as_ref().is_some_and(|(before, reached, when)| {
             let is_less = unexplained.absent.is_subset(&before.absent) && unexplained.memory <= before.memory;
             is_less
                 && depth <= *reached
                 && unexplained.adrift == before.adrift
-                && when.elapsed() < SEARCH_AGAIN
+                && (!may_have_changed || when.elapsed() < SEARCH_AGAIN)
         });
         if !is_known || care == Care::Thorough {
             self.found = search::search(depth);

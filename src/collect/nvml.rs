@@ -5,7 +5,7 @@
 use std::ffi::OsStr;
 use std::time::{Duration, Instant};
 
-use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
+use nvml_wrapper::enum_wrappers::device::{ComputeMode, TemperatureSensor};
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::struct_wrappers::device::ProcessInfo;
@@ -21,6 +21,8 @@ use crate::units::Bytes;
 const LIBRARY: &str = "libnvidia-ml.so.1";
 /// How often to fetch a process list again when it grew after it was counted.
 const LIST_ATTEMPTS: usize = 8;
+/// The driver keeps about 5 MiB for each process.
+const UNEXPLAINED: Bytes = Bytes::mib(64);
 const SELDOM: Duration = Duration::from_secs(10);
 
 pub struct Library {
@@ -72,6 +74,8 @@ pub struct Reader {
     meter: Option<Meter>,
     activity: Activity,
     is_partitioned: bool,
+    has_only_compute: bool,
+    compute_mode: Option<ComputeMode>,
     /// When the sensors that seldom change were last read.
     seldom_read: Option<Instant>,
 }
@@ -85,6 +89,8 @@ impl Reader {
             meter: sensors.then(Meter::new),
             activity: Activity::default(),
             is_partitioned: false,
+            has_only_compute: false,
+            compute_mode: None,
             seldom_read: None,
         }
     }
@@ -117,10 +123,12 @@ impl Reader {
                 self.device.insert(device)
             }
         };
-        if self.seldom_read.is_none_or(|then| then.elapsed() >= SELDOM) {
+        let is_due = self.seldom_read.is_none_or(|then| then.elapsed() >= SELDOM);
+        if is_due {
             self.seldom_read = Some(Instant::now());
             self.is_partitioned = answer(device.mig_mode())?.is_some_and(|mode| mode.current == 1);
             if self.meter.is_some() {
+                self.compute_mode = answer(device.compute_mode())?;
                 self.fixed.sensors = sensors::seldom(device);
                 self.fixed.power_limit_mw = answer(device.enforced_power_limit())?;
             }
@@ -137,15 +145,31 @@ impl Reader {
             temperature: answer(device.temperature(TemperatureSensor::Gpu))?,
             power_mw: answer(device.power_usage())?,
             sensors: sensors::read(device, &self.fixed.sensors, self.meter.as_ref()),
-            listings: listings(device)?,
             ..self.fixed.clone()
         };
+        // Most servers have only compute processes. While those explain the memory, the other lists can wait.
+        let can_skip = self.has_only_compute && !is_due;
+        gpu.listings = listings(device, !can_skip)?.map(|(found, has_others)| {
+            self.has_only_compute = !has_others;
+            found
+        });
+        if can_skip && gpu.unattributed().is_none_or(|size| size > UNEXPLAINED) {
+            let all = listings(device, true)?;
+            self.has_only_compute = false;
+            gpu.listings = all.map(|(found, _)| found);
+        }
         if self.is_partitioned {
             read_instances(device, &mut gpu)?;
         } else {
             gpu.unified = unified;
             self.activity.fill(device, &mut gpu);
         }
+        gpu.is_closed = match self.compute_mode {
+            _ if self.is_partitioned => gpu.mig.is_empty(),
+            Some(ComputeMode::Prohibited) => true,
+            Some(ComputeMode::ExclusiveProcess) => gpu.listings().iter().any(|listing| listing.compute),
+            _ => false,
+        };
         Ok(gpu)
     }
 }
@@ -182,13 +206,18 @@ fn fetch(versions: &[List]) -> Result<Option<Vec<ProcessInfo>>, NvmlError> {
     Ok(None)
 }
 
-fn listings(device: &Device) -> Result<Option<Vec<Listing>>, NvmlError> {
+/// The compute list, with the MPS and graphics lists if `all`; and whether those two had anything.
+fn listings(device: &Device, all: bool) -> Result<Option<(Vec<Listing>, bool)>, NvmlError> {
     let compute =
         fetch(&[&|| device.running_compute_processes(), &|| device.running_compute_processes_v2()])?;
     let Some(compute) = compute else { return Ok(None) };
-    let mps = fetch(&[&|| device.mps_running_compute_processes()])?;
-    let graphics =
-        fetch(&[&|| device.running_graphics_processes(), &|| device.running_graphics_processes_v2()])?;
+    let (mut mps, mut graphics) = (None, None);
+    if all {
+        mps = fetch(&[&|| device.mps_running_compute_processes()])?;
+        graphics =
+            fetch(&[&|| device.running_graphics_processes(), &|| device.running_graphics_processes_v2()])?;
+    }
+    let has_others = mps.iter().chain(&graphics).any(|list| !list.is_empty());
 
     let mut merged = std::collections::BTreeMap::new();
     let compute = compute.into_iter().chain(mps.into_iter().flatten()).map(|process| (process, true));
@@ -203,14 +232,14 @@ fn listings(device: &Device) -> Result<Option<Vec<Listing>>, NvmlError> {
             listing.used = listing.used.max(Some(Bytes(used)));
         }
     }
-    Ok(Some(merged.into_values().collect()))
+    Ok(Some((merged.into_values().collect(), has_others)))
 }
 
 fn read_instances(device: &Device, gpu: &mut Gpu) -> Result<(), NvmlError> {
     for index in 0..answer(device.mig_device_count())?.unwrap_or(0).min(64) {
         let Some(instance) = answer(device.mig_device_by_index(index))? else { continue };
         let uuid = answer(instance.uuid())?.map(Text::from);
-        for listing in listings(&instance)?.into_iter().flatten() {
+        for listing in listings(&instance, true)?.into_iter().flat_map(|(found, _)| found) {
             let all = gpu.listings.get_or_insert_default();
             // A privileged caller sees the process in the card's list as well.
             all.retain(|other| other.pid != listing.pid || other.mig_uuid.is_some());

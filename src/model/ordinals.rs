@@ -38,10 +38,13 @@ pub fn pools_of(
         })
         .collect();
     readings.dedup();
-    if readings.len() > 1 {
-        readings.retain(|reading| {
-            reading.iter().zip(rows).all(|(pool, row)| pool.is_none_or(|pool| fits(pool, row)))
-        });
+    let had_readings = !readings.is_empty();
+    readings.retain(|reading| {
+        reading.iter().zip(rows).all(|(pool, row)| pool.is_none_or(|pool| fits(pool, row)))
+    });
+    // Either the variables mislead or the sizes were read at a bad moment, and we cannot tell which.
+    if had_readings && readings.is_empty() && rows.len() > 1 {
+        return vec![None; rows.len()];
     }
     if let [reading] = &readings[..] {
         return reading.iter().map(|pool| pool.cloned()).collect();
@@ -205,6 +208,14 @@ mod tests {
         assert_eq!(
             Case { live: &[100, 2_000], listed: &[(1, 2_600), (3, 700)], ..changed }.shown(),
             [Some(2_000), Some(100)]
+        );
+    }
+
+    #[test]
+    fn an_order_that_one_gpu_contradicts_is_used_for_none() {
+        assert_eq!(
+            Case { live: &[3_000, 100], listed: &[(1, 700), (3, 3_600)], ..PAIR }.shown(),
+            [None, None]
         );
     }
 

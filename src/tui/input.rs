@@ -136,6 +136,7 @@ fn obey(state: &mut State, command: Command) -> Option<Effect> {
         Command::Reverse => table.is_reversed ^= true,
         Command::Tag => {
             let tag = table.selected()?.tag(state.look.as_ref()?);
+            table.has_lost_tags = false;
             if !table.tagged.remove(&tag) {
                 table.tagged.insert(tag);
             }
@@ -185,6 +186,9 @@ fn obey(state: &mut State, command: Command) -> Option<Effect> {
 /// The first half of an action, which changes nothing.
 fn propose(state: &mut State, command: Command) -> Option<Effect> {
     let refusal = match state.access {
+        Access::Full if std::mem::take(&mut state.table.has_lost_tags) => {
+            Some("The tagged processes have gone from the table, so nothing was done.")
+        }
         Access::Full => None,
         Access::ReadOnly if matches!(command, Command::Holders | Command::Environment) => None,
         Access::ReadOnly => Some("Actions are off, because vramscope was started with --readonly."),

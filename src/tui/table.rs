@@ -31,6 +31,8 @@ pub struct Table {
     pub shift: usize,
     /// By PID and start time, so that a tag never passes to another process.
     pub tagged: BTreeSet<(Pid, Option<u64>)>,
+    /// The last tag went with its process, so the next action must not fall on the cursor unawares.
+    pub has_lost_tags: bool,
     pub lines: Vec<Line>,
     pub cursor: usize,
     /// The PID and GPU that the cursor follows. Until it has been moved, it stays at the top.
@@ -64,6 +66,7 @@ impl Table {
             is_tree: false,
             shift: 0,
             tagged: BTreeSet::new(),
+            has_lost_tags: false,
             lines: Vec::new(),
             cursor: 0,
             chosen: None,
@@ -113,6 +116,7 @@ impl Table {
                 .map(|line| line.tag(look))
                 .filter(|tag| self.tagged.contains(tag))
                 .collect();
+            self.has_lost_tags = self.tagged.is_empty();
         }
         let followed = self.lines.iter().position(|line| Some(line.key(look)) == self.chosen);
         match (followed, self.chosen) {

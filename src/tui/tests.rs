@@ -233,4 +233,6 @@ fn tags_choose_the_victims_and_never_pass_to_another_process() {
     scene.0.processes.get_mut(&4120).unwrap().start += 1;
     show(&mut state, &scene);
     assert_eq!(victims(&mut state), [3307, 3308]);
+    show(&mut state, &one_job_each(2));
+    assert!(typed(&mut state, "K").is_none());
 }

@@ -145,12 +145,13 @@ fn offer_to_kill(seen: &Look, now: Look, pids: &[Pid], manner: Manner) -> Dialog
     match plan {
         Err(refusal) => Dialog::notice("Kill", Tone::Bad, vec![capitalised(refusal)]),
         Ok(plan) => {
-            let lines = match manner {
-                Manner::End => [plan.warnings.clone(), vec![plan.question(kill::GRACE)]].concat(),
+            let question = match manner {
+                Manner::End => plan.question(kill::GRACE),
                 Manner::Only(signal) => {
-                    vec![format!("Send {} to {}?", signal.name, count(plan.victims.len(), "process"))]
+                    format!("Send {} to {}?", signal.name, count(plan.victims.len(), "process"))
                 }
             };
+            let lines = [plan.warnings.clone(), vec![question]].concat();
             Dialog {
                 listing: plan.victim_lines().collect(),
                 on_launcher: plan

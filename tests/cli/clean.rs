@@ -46,6 +46,7 @@ fn clean_ends_certain_orphans_and_nothing_else() {
             run("clean --dry-run --json").json(),
             json!({"would_end": certain, "expected": CONTEXT + 4096 * MIB})
         );
+        run("--gpu 1 clean --yes").fails(2, &["--gpu"]);
         run("clean").fails(1, &["--yes"]);
         run("clean --yes --readonly").fails(1, &["--readonly"]);
         assert!(certain.iter().copied().all(is_running));

@@ -179,3 +179,30 @@ fn the_details_lead_to_w_and_rows_expand() {
         terminal.shows("100 MiB  optimizers[1]");
     });
 }
+
+#[test]
+fn every_route_from_one_root_is_listed_and_an_odd_class_spoils_nothing() {
+    within("two-gpus", |_| {
+        let job = job(
+            "trainer = Box(history=[Tensor(9 * MIB)]); trainer.logger = Box(buffer=trainer.history, trainer=trainer)\n\
+             class Slotted: __slots__ = ('x',)\nclass Odd(Box): get = Slotted.x\nodd = Odd(tensor=Tensor(MIB))",
+        );
+        assert_eq!(
+            rows(&job),
+            json!([[9, ["trainer.history", "trainer.logger.buffer"]], [1, ["odd.tensor"]]])
+        );
+    });
+}
+
+#[test]
+fn a_global_that_is_deleted_during_a_walk_is_freed_at_once() {
+    within("two-gpus", |_| {
+        let mut job = job("chain = None\nfor _ in range(300_000): chain = [chain]\nx = Tensor(8 * MIB)");
+        let mut asking =
+            vramscope(&format!("holders {}", job.pid)).stdout(std::process::Stdio::null()).spawn().unwrap();
+        job.run("import traceback\nnames = lambda: {each.f_code.co_name for top in sys._current_frames().values() for each, _ in traceback.walk_stack(top)}");
+        job.run("while 'enter' not in names(): time.sleep(0.001)");
+        assert_eq!(job.run("del x; torch.cuda._sum(0, 'allocated_size')"), 0);
+        assert!(asking.wait().unwrap().success());
+    });
+}

@@ -98,3 +98,15 @@ fn unified_memory_is_picked_unless_a_size_must_be_vouched_for() {
         run("pick --min-free 1G").fails(1, &["gives no figure"]);
     });
 }
+
+#[test]
+fn a_gpu_that_would_refuse_a_new_process_is_not_picked() {
+    within("two-gpus", |world| {
+        world.add(&format!(
+            "gpu uuid={GPU}2 compute_mode=2\ngpu uuid={GPU}3 compute_mode=3\n{}",
+            filling(3, 1)
+        ));
+        assert_eq!(run("pick 2").ok(), format!("{GPU}0,{GPU}1\n"));
+        run("pick 3").fails(1, &["2 are usable"]);
+    });
+}

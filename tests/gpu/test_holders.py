@@ -42,6 +42,18 @@ def test_no_hook_or_subclass_code_runs_and_views_and_garbage_are_found(puppet):
     assert job("ran") == []
 
 
+def test_graphs_made_on_different_threads_are_told_apart(puppet):
+    job = puppet()
+    job("""
+        import threading
+        weight, losses = torch.ones(1, device="cuda", requires_grad=True), []
+        for _ in range(5):
+            thread = threading.Thread(target=lambda: losses.append((weight.expand(5 * MIB) + 1).sin().sum()))
+            thread.start(); thread.join()
+    """)
+    assert document("holders", job.pid)["holders"][0]["autograd"] == 100 * MIB
+
+
 def test_healthy_jobs_raise_no_problem_and_survive_being_walked(start, measured):
     jobs = {kind: start(SCRIPTS / "healthy.py", kind) for kind in ("resnet", "transformer", "generation")}
     for job in jobs.values():

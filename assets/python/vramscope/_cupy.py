@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 import sys
+import weakref
 from typing import Any, Callable
 
 from . import _captures, _driver, _release
@@ -13,6 +14,8 @@ from ._adapter import Pool
 
 # CuPy gives a graph no pool of its own, so a graph may point at any block in the cache.
 _has_captured = False
+# The ordinal of each part of a pool that has been seen. Arrays outlast their pool's turn as the allocator.
+_parts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def on_first_use(cupy: Any, start: Callable[[], None]) -> None:
@@ -27,6 +30,8 @@ def on_first_use(cupy: Any, start: Callable[[], None]) -> None:
 
     @functools.wraps(set_allocator)
     def set_and_wrap(allocator: Any = None) -> None:
+        with contextlib.suppress(Exception):
+            _device_pools(cupy)
         set_allocator(allocator)
         chosen = cuda.get_allocator()
 
@@ -80,7 +85,14 @@ def _device_pools(cupy: Any) -> list[tuple[int, Any]]:
             for field in fields:
                 if isinstance(field, (tuple, dict)):  # A dictionary before CuPy 14.
                     found += field.copy().items() if isinstance(field, dict) else enumerate(field)
-    return [each for each in found if isinstance(each[1], cupy.cuda.memory.SingleDeviceMemoryPool)]
+    _parts.update(
+        (part, ordinal)
+        for ordinal, part in found
+        if isinstance(part, cupy.cuda.memory.SingleDeviceMemoryPool)
+    )
+    return [
+        (_parts[part], part) for part in (reference() for reference in _parts.keyrefs()) if part is not None
+    ]
 
 
 class Adapter:

@@ -44,7 +44,7 @@ def explain(
     except TooLargeError:
         gaps.append("the job has too many interlinked objects to walk them all")
     if walk.reader.missed_some:
-        gaps.append("a container changed while it was being read")
+        gaps.append("some objects changed meanwhile or could not be read")
     walk.forget()
 
     pacer.deadline = started + allowed * _NAMING_SHARE

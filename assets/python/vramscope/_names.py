@@ -7,7 +7,7 @@ list share one name.
 from __future__ import annotations
 
 from collections import deque
-from typing import Dict, Iterable, Iterator, List, Tuple
+from typing import Dict, Iterable, Iterator, List, Tuple, cast
 
 from ._objects import Label
 from ._pacer import Pacer
@@ -22,6 +22,8 @@ _ANY = "[*]"
 _MOST_KEYS = 8
 # A root with more names is folded into one.
 _MOST_NAMES = 64
+# So is one with more routes to a single container.
+_MOST_ROUTES = 4
 _LONGEST_PATH = 160
 
 
@@ -29,6 +31,7 @@ class Name:
     def __init__(self, owner: Owner, pattern: str) -> None:
         self.owner = owner
         self.pattern = pattern
+        self.is_folded = False
         # The exact path and the node of each thing that it stands for.
         self.members: list[tuple[str, int]] = []
         # For each storage's address, the member or child under which it lies.
@@ -38,7 +41,7 @@ class Name:
 
     def text(self) -> str:
         pattern, exact = self.pattern, self.members[0][0]
-        if len(self.members) == 1 and not pattern.endswith(_ANY):
+        if len(self.members) == 1 and not self.is_folded and not pattern.endswith(_ANY):
             return exact
         while pattern.endswith(_ANY):
             pattern = pattern[: -len(_ANY)]
@@ -63,24 +66,36 @@ def _of_root(
 ) -> list[Name]:
     owner, text, first = root
     names: dict[str, Name] = {}
-    waiting = deque([(text, text, first)])
+    # Each route to a container is a name that must go. A route that comes back on itself is not.
+    routes: dict[int, set[str]] = {}
+    is_tangled = False
+    waiting = deque([(text, text, first, cast("tuple[int, ...]", ()))])
     while waiting:
         pacer.tick()
-        pattern, exact, node = waiting.popleft()
+        pattern, exact, node, above = waiting.popleft()
         if node in graph.units:
             names.setdefault(pattern, Name(owner, pattern)).members.append((exact, node))
-        elif node not in seen:
-            seen.add(node)
-            # A notebook's outputs are known by their numbers, however many there are.
-            folds = len(children[node]) > _MOST_KEYS and exact != "Out"
-            for label, child in sorted(children[node], key=lambda edge: edge[1]):
-                step = _written(label)
-                general = _ANY if isinstance(label, int) or (folds and step.startswith("[")) else step
-                waiting.append((_longer(pattern, general), _longer(exact, step), child))
-    if len(names) <= _MOST_NAMES:
+            continue
+        known = routes.setdefault(node, set())
+        if node in above or pattern in known or (node in seen and owner != Owner.USER):
+            continue
+        if len(known) == _MOST_ROUTES:
+            is_tangled = True
+            continue
+        seen.add(node)
+        known.add(pattern)
+        # A notebook's outputs are known by their numbers, however many there are.
+        folds = len(children[node]) > _MOST_KEYS and exact != "Out"
+        above = (*above[-_LONGEST_PATH:], node)
+        for label, child in sorted(children[node], key=lambda edge: edge[1]):
+            step = _written(label)
+            general = _ANY if isinstance(label, int) or (folds and step.startswith("[")) else step
+            waiting.append((_longer(pattern, general), _longer(exact, step), child, above))
+    if len(names) <= _MOST_NAMES and not is_tangled:
         return list(names.values())
     whole = Name(owner, text)
     whole.members = [member for name in names.values() for member in name.members]
+    whole.is_folded = True
     return [whole]
 
 

@@ -69,7 +69,8 @@ class Kind:
         descriptors = (types.GetSetDescriptorType, types.MemberDescriptorType)
         found = attributes.pop("__dict__", None)
         self.dict_descriptor = found if any(type(found) is kind for kind in descriptors) else None
-        self.slots = [item for item in attributes.items() if type(item[1]) is types.MemberDescriptorType]
+        members = [item for item in attributes.items() if type(item[1]) is types.MemberDescriptorType]
+        self.slots = [(name, member) for name, member in members if id(member.__objclass__) in self.bases]
         self.fields = (
             attributes["_fields"]
             if self.container is tuple and type(attributes.get("_fields")) is tuple
@@ -93,7 +94,7 @@ class Reader:
         self.fenced: set[int] = set()
         # The closures of the libraries' many functions are not worth their time.
         self.enters_functions = True
-        # A container changed size while it was being read.
+        # A container changed size while it was being read, or an object could not be read.
         self.missed_some = False
 
     def kind(self, cls: type) -> Kind:

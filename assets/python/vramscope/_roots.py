@@ -38,7 +38,20 @@ class Owner(enum.IntEnum):
     LIBRARY_CALL = 2
 
 
-Root = Tuple[str, object]
+# A name, and the table and key under which to find its value. Looking a value up only when its
+# turn comes lets the job free it in the meantime.
+Root = Tuple[str, Any, str]
+
+
+class _Variables:
+    """Those of a running function, whose frame is found anew each time and never held."""
+
+    def __init__(self, frame: types.FrameType) -> None:
+        self._identity = (id(frame), frame.f_code)
+
+    def get(self, name: str) -> object:
+        frames = (frame for frame in _running_frames() if (id(frame), frame.f_code) == self._identity)
+        return next((dict(_frames.variables(frame)).get(name) for frame in frames), None)
 
 
 def _is_library(path: object) -> bool:
@@ -68,11 +81,11 @@ class Roots:
                 yield Owner.USER, list(_globals(name, namespace))
             else:
                 libraries.append((name, namespace))
-        yield Owner.USER, [(f"sys.{name}", vars(sys).get(name)) for name in _STORED_EXCEPTIONS]
+        yield Owner.USER, [(f"sys.{name}", vars(sys), name) for name in _STORED_EXCEPTIONS]
         yield Owner.LIBRARY_CALL, _locals(Owner.LIBRARY_CALL)
         shell = vars(sys.modules["builtins"]).get("get_ipython")
         if type(shell) is types.MethodType:
-            yield Owner.LIBRARY, [("get_ipython()", shell.__self__)]
+            yield Owner.LIBRARY, [("get_ipython()", {"": shell.__self__}, "")]
         for name, namespace in libraries:
             yield Owner.LIBRARY, list(_globals(name, namespace))
 
@@ -88,12 +101,12 @@ def _running_frames() -> Iterator[types.FrameType]:
 
 
 def _locals(owner: Owner) -> list[Root]:
-    # Read all at once, because holding a frame would keep its variables past its return.
     return [
-        (_objects.local(frame, name), value)
+        (_objects.local(frame, name), _Variables(frame), name)
         for frame in _running_frames()
         if _is_library(frame.f_code.co_filename) == (owner != Owner.USER)
         for name, value in _frames.variables(frame)
+        if gc.is_tracked(value)
     ]
 
 
@@ -111,7 +124,7 @@ def _globals(module: str, namespace: dict[Any, Any]) -> Iterator[Root]:
             if issubclass(type(value), type):
                 yield from _class_variables(prefix + name, value, module)
             else:
-                yield prefix + name, value
+                yield prefix + name, namespace, name
 
 
 def _class_variables(name: str, cls: type, module: str) -> list[Root]:
@@ -120,7 +133,7 @@ def _class_variables(name: str, cls: type, module: str) -> list[Root]:
         return []
     variables = [item for item in _objects.class_items(cls) if id(type(item[1])) not in _METHODS]
     return [
-        (f"{name}.{attribute}", value)
+        (f"{name}.{attribute}", _objects.CLASS_DICT(cls), attribute)
         for attribute, value in variables
         if gc.is_tracked(value) and attribute[:2] != "__"
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import sys
 from functools import partial
@@ -97,10 +98,13 @@ class Tensors:
                 if node is not None:
                     yield GRAPH, GraphNode(node)
 
-    def node_key(self, node: Any) -> tuple[int, int]:
-        """A node's Python object comes and goes, so its `id` would not tell one from the next."""
-        getters = self._getters(type(node))
-        return id(type(node)), int(getters[0](node))
+    def node_key(self, node: Any) -> tuple[int, int, int]:
+        """A node's Python object comes and goes, so its `id` would not tell one from the next.
+
+        Each thread numbers its own nodes. The object's first field is the address of the node itself.
+        """
+        address = ctypes.c_size_t.from_address(id(node) + object.__basicsize__).value
+        return id(type(node)), int(self._getters(type(node))[0](node)), address
 
     def node_edges(self, node: Any) -> Iterator[Edge]:
         _, following, *saved = self._getters(type(node))

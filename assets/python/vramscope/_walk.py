@@ -1,6 +1,6 @@
 """Walks a job's objects from its roots, and leaves a graph of plain numbers.
 
-It holds a job's object only while it is on the way down through it, so a tensor that the job drops
+It holds only the objects on its way down and their siblings, so any other tensor that the job drops
 meanwhile is freed as usual.
 """
 
@@ -74,15 +74,18 @@ class Walk:
         for owner, batch in roots:
             self._pacer.tick()
             self.reader.enters_functions = owner == Owner.USER
-            if self.reader.is_barren([value for _, value in batch]):
-                continue
-            # Each is let go as it is reached, in the order in which the job defined them.
-            batch.reverse()
-            while batch:
-                self._pacer.tick()
-                name, value = batch.pop()
-                if self.reader.matters(value) and not self.reader.is_barren([value]):
-                    self.enter(value, (owner, name))
+            if not self.reader.is_barren([table.get(key) for _, table, key in batch]):
+                for name, table, key in batch:
+                    self._pacer.tick()
+                    self._enter_root(table.get(key), (owner, name))
+
+    def _enter_root(self, value: object, root: tuple[Owner, str]) -> None:
+        try:
+            if self.reader.matters(value) and not self.reader.is_barren([value]):
+                self.enter(value, root)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            # One object that we do not understand must not cost the whole answer.
+            self.reader.missed_some = True
 
     def enter(self, item: object, root: tuple[Owner, str] | None = None) -> int:
         first, edges = self._visit(item)
