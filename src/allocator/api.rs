@@ -57,7 +57,7 @@ impl Allocator {
         }
         let device = self.devices()?.get_or_add(stream.context())?;
         let block = (bytes > 0).then(|| device.allocate(stream, bytes)).transpose()?;
-        Ok(Buffer::new(self.clone(), device, Arc::clone(stream), block, len))
+        Ok(Buffer::new(self.clone(), Arc::clone(device), Arc::clone(stream), block, len))
     }
 
     /// Allocates `len` elements and queues their zeroing on the stream.
@@ -106,7 +106,7 @@ impl Allocator {
         !self.0.origin.is_here()
     }
 
-    fn devices(&self) -> Result<&Devices, Error> {
+    pub(super) fn devices(&self) -> Result<&Devices, Error> {
         if self.is_inherited() { Err(Error::Forked) } else { Ok(&self.0.devices) }
     }
 }

@@ -5,7 +5,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::driver::{Driver, StreamId};
+use super::driver::{Driver, Owner, PoolKey, StreamId};
 use super::segments::{ALIGNMENT, Block, Segment, SegmentPool};
 use super::{Error, Stats};
 
@@ -70,15 +70,17 @@ impl<D: Driver> Cache<D> {
     }
 
     /// A block from the cache, with no driver call. `bytes` is from 1 to `isize::MAX`.
-    pub fn reuse(&self, stream: StreamId, bytes: u64) -> Option<Block> {
+    pub fn reuse(&self, owner: Owner, bytes: u64) -> Option<Block> {
+        let stream = owner.stream;
         lock(&self.books).take(stream, bytes.next_multiple_of(ALIGNMENT))
     }
 
     /// A block from the cache or else the driver. `bytes` is from 1 to `isize::MAX`.
-    pub fn allocate(&self, stream: StreamId, bytes: u64) -> Result<Block, Error> {
+    pub fn allocate(&self, owner: Owner, bytes: u64) -> Result<Block, Error> {
+        let stream = owner.stream;
         let size = bytes.next_multiple_of(ALIGNMENT);
         self.settle();
-        if let Some(block) = self.reuse(stream, size) {
+        if let Some(block) = self.reuse(stream.into(), size) {
             return Ok(block);
         }
         if let Some(block) = self.grow(stream, size, Segment::preferred_size(size))? {
@@ -98,6 +100,22 @@ impl<D: Driver> Cache<D> {
             return books.pool.give(block);
         }
         drop(books);
+        self.hold(block, hold);
+    }
+
+    pub fn count_freed(&self, block: &Block) {
+        lock(&self.books).counters.live -= block.size();
+    }
+
+    pub fn reset_peaks(&self) {}
+
+    pub fn dissolve(&self, _pool: PoolKey) {}
+
+    pub fn await_release(&self) {
+        drop(lock(&self.releasing));
+    }
+
+    pub fn hold(&self, block: Block, hold: Hold<D::Event>) {
         lock(if hold.pinned { &self.pinned } else { &self.waiting }).push((block, hold.events));
     }
 
@@ -168,7 +186,7 @@ impl<D: Driver> Cache<D> {
     fn retry(&self, stream: StreamId, size: u64) -> Result<Option<Block>, Error> {
         lock(&self.books).counters.retries += 1;
         self.await_events();
-        if let Some(block) = self.reuse(stream, size) {
+        if let Some(block) = self.reuse(stream.into(), size) {
             return Ok(Some(block));
         }
         self.release()?;

@@ -30,6 +30,14 @@ pub fn init() -> Result<(), Error> {
     Ok(result::init()?)
 }
 
+/// Runs something of cudarc's that makes a context current, and puts back the one that was.
+pub fn keeping_context<T>(action: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    let current = result::ctx::get_current()?.unwrap_or(null_mut());
+    let mut entered = Entered::new(current as usize)?;
+    entered.displaced = Some(current);
+    action()
+}
+
 /// A stream's handles. They keep nothing alive: call methods only while the stream is borrowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RawStream {
@@ -163,6 +171,51 @@ impl Drop for Marker {
     }
 }
 
+/// The point that a stream's queue had reached.
+pub struct Event {
+    context: usize,
+    handle: usize,
+}
+
+impl Event {
+    /// `None` if the stream is capturing, where an event would mark no real work.
+    pub fn after(stream: RawStream) -> Result<Option<Self>, DriverError> {
+        if stream.is_capturing()? {
+            return Ok(None);
+        }
+        let _entered = Entered::new(stream.context)?;
+        let handle = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+        let event = Self { context: stream.context, handle: handle as usize };
+        // SAFETY: the event is new, and the caller borrows the stream.
+        unsafe { result::event::record(handle, stream.handle()) }?;
+        // A capture may have just begun. Recording did it no harm, but waiting would break it.
+        Ok((!stream.is_capturing()?).then_some(event))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        let _entered = Entered::new(self.context);
+        // SAFETY: this owns the event.
+        let _ = unsafe { result::event::destroy(self.handle as sys::CUevent) };
+    }
+}
+
+/// What a freed block waits for.
+pub enum Signal {
+    Marker(Box<Marker>),
+    Event(Event),
+}
+
+impl Signal {
+    fn event(&self) -> sys::CUevent {
+        match self {
+            Self::Marker(marker) => marker.event(),
+            Self::Event(event) => event.handle as sys::CUevent,
+        }
+    }
+}
+
 /// One of the job's contexts.
 pub struct Cuda {
     context: Arc<CudaContext>,
@@ -217,7 +270,7 @@ impl Cuda {
 }
 
 impl Driver for Cuda {
-    type Event = Marker;
+    type Event = Signal;
 
     fn alloc(&self, bytes: u64) -> Result<Option<u64>, Error> {
         let _entered = self.enter()?;
@@ -235,14 +288,14 @@ impl Driver for Cuda {
         Ok(unsafe { result::free_sync(address) }?)
     }
 
-    fn is_done(&self, marker: &Marker) -> bool {
-        // SAFETY: the marker owns the event.
-        self.enter().and_then(|_entered| unsafe { result::event::query(marker.event()) }).is_ok()
+    fn is_done(&self, signal: &Signal) -> bool {
+        // SAFETY: the signal owns the event.
+        self.enter().and_then(|_entered| unsafe { result::event::query(signal.event()) }).is_ok()
     }
 
-    fn wait(&self, marker: &Marker) {
-        // SAFETY: the marker owns the event. After a failure `is_done` stays false.
-        let _ = self.enter().and_then(|_entered| unsafe { result::event::synchronize(marker.event()) });
+    fn wait(&self, signal: &Signal) {
+        // SAFETY: the signal owns the event. After a failure `is_done` stays false.
+        let _ = self.enter().and_then(|_entered| unsafe { result::event::synchronize(signal.event()) });
     }
 
     fn is_capturing(&self) -> bool {

@@ -1,12 +1,12 @@
 //! One cache for each context that the job has allocated in, and no other.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::{CudaContext, CudaStream};
 use uuid::Uuid;
 
 use super::Error;
-use super::cache::{Cache, lock};
+use super::cache::Cache;
 use super::cuda::{Cuda, RawStream};
 use super::driver::StreamId;
 use super::segments::Block;
@@ -14,25 +14,31 @@ use super::streams::Streams;
 
 #[derive(Default)]
 pub struct Devices {
-    devices: Mutex<Vec<Arc<Device>>>,
+    /// A list that only grows, so that an allocation finds its device without a lock.
+    first: OnceLock<Arc<Device>>,
     streams: Arc<Streams>,
 }
 
 impl Devices {
-    pub fn get_or_add(&self, context: &Arc<CudaContext>) -> Result<Arc<Device>, Error> {
-        let mut devices = lock(&self.devices);
-        if let Some(device) = devices.iter().find(|device| device.context() == &**context) {
-            return Ok(Arc::clone(device));
+    pub fn get_or_add(&self, context: &Arc<CudaContext>) -> Result<&Arc<Device>, Error> {
+        let mut link = &self.first;
+        loop {
+            match link.get() {
+                Some(device) if device.context() == &**context => return Ok(device),
+                Some(device) => link = &device.next,
+                None => {
+                    let cuda = Cuda::new(Arc::clone(context), Arc::clone(&self.streams));
+                    let (uuid, streams) = (cuda.uuid()?, Arc::clone(&self.streams));
+                    let device = Device { uuid, cache: Cache::new(cuda), streams, next: OnceLock::new() };
+                    // If another thread got there first, the next turn looks at its device.
+                    let _ = link.set(Arc::new(device));
+                }
+            }
         }
-        let cuda = Cuda::new(Arc::clone(context), Arc::clone(&self.streams));
-        let streams = Arc::clone(&self.streams);
-        let device = Arc::new(Device { uuid: cuda.uuid()?, cache: Cache::new(cuda), streams });
-        devices.push(Arc::clone(&device));
-        Ok(device)
     }
 
     pub fn all(&self) -> Vec<Arc<Device>> {
-        lock(&self.devices).clone()
+        std::iter::successors(self.first.get(), |device| device.next.get()).cloned().collect()
     }
 
     pub fn releasable(&self) -> u64 {
@@ -53,7 +59,8 @@ impl Devices {
 pub struct Device {
     pub uuid: Uuid,
     pub cache: Cache<Cuda>,
-    streams: Arc<Streams>,
+    pub streams: Arc<Streams>,
+    next: OnceLock<Arc<Device>>,
 }
 
 impl Device {
@@ -64,7 +71,7 @@ impl Device {
     /// `bytes` is from 1 to `isize::MAX`.
     pub fn allocate(&self, stream: &Arc<CudaStream>, bytes: u64) -> Result<Block, Error> {
         let raw = RawStream::of(stream);
-        if let Some(block) = self.cache.reuse(raw.id, bytes) {
+        if let Some(block) = self.cache.reuse(raw.id.into(), bytes) {
             return Ok(block);
         }
         self.streams.remember(stream);
@@ -75,7 +82,7 @@ impl Device {
             self.cache.release_streams(&abandoned)?;
             self.forget(&abandoned);
         }
-        self.cache.allocate(raw.id, bytes)
+        self.cache.allocate(raw.id.into(), bytes)
     }
 
     fn forget(&self, streams: &[StreamId]) {

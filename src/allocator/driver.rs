@@ -6,6 +6,23 @@ use super::Error;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct StreamId(pub usize);
 
+/// Names a graph's private pool. It is never used for a second one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PoolKey(pub u64);
+
+/// Who may reuse a freed block at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Owner {
+    pub stream: StreamId,
+    pub pool: Option<PoolKey>,
+}
+
+impl From<StreamId> for Owner {
+    fn from(stream: StreamId) -> Self {
+        Self { stream, pool: None }
+    }
+}
+
 pub trait Driver {
     /// A point in some stream's work.
     type Event;

@@ -27,7 +27,10 @@ mod devices;
 mod driver;
 mod error;
 mod fork;
+mod graphs;
 mod publish;
+#[allow(dead_code)]
+pub(crate) mod raw;
 mod segments;
 mod stats;
 mod streams;

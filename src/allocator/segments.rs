@@ -75,6 +75,10 @@ impl Block {
         self.size
     }
 
+    pub fn range(&self) -> std::ops::Range<u64> {
+        self.address..self.end()
+    }
+
     fn end(&self) -> u64 {
         self.address + self.size
     }

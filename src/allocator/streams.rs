@@ -4,6 +4,7 @@
 //! a new stream, which would then reuse blocks with the old stream's work still in flight.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicIsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::CudaStream;
@@ -13,32 +14,50 @@ use super::cuda::RawStream;
 use super::driver::StreamId;
 
 #[derive(Default)]
-pub struct Streams(Mutex<BTreeMap<RawStream, Arc<CudaStream>>>);
+pub struct Streams {
+    /// `None` is a bare handle, which its owner has promised to keep alive.
+    known: Mutex<BTreeMap<RawStream, Option<Arc<CudaStream>>>>,
+    announced_captures: AtomicIsize,
+}
 
 impl Streams {
     pub fn remember(&self, stream: &Arc<CudaStream>) {
         // The first value stays: of several wrappers of one handle, it is the likeliest to own it.
-        lock(&self.0).entry(RawStream::of(stream)).or_insert_with(|| Arc::clone(stream));
+        lock(&self.known).entry(RawStream::of(stream)).or_insert_with(|| Some(Arc::clone(stream)));
+    }
+
+    pub fn remember_borrowed(&self, stream: RawStream) {
+        lock(&self.known).entry(stream).or_default();
+    }
+
+    /// Covers a capture from before it begins, and on streams that have not allocated yet.
+    pub fn announce_capture(&self, open: bool) {
+        self.announced_captures.fetch_add(if open { 1 } else { -1 }, Ordering::SeqCst);
     }
 
     pub fn any_capturing(&self) -> bool {
         // A context that cannot answer is broken, and the free that follows will report that.
-        lock(&self.0).keys().any(|stream| stream.is_capturing().unwrap_or(false))
+        self.announced_captures.load(Ordering::SeqCst) > 0
+            || lock(&self.known).keys().any(|stream| stream.is_capturing().unwrap_or(false))
     }
 
     /// The streams of one context that the job has dropped, whose cache nothing can reuse.
     pub fn abandoned(&self, context: usize) -> Vec<StreamId> {
-        let streams = lock(&self.0);
+        let streams = lock(&self.known);
         let own = streams.iter().filter(|(raw, _)| raw.context == context && !raw.is_legacy());
-        own.filter(|(_, stream)| Arc::strong_count(stream) == 1).map(|(raw, _)| raw.id).collect()
+        own.filter(|(_, stream)| is_abandoned(stream)).map(|(raw, _)| raw.id).collect()
     }
 
     /// Lets go of a stream that is abandoned and that `has_memory` denies.
     pub fn forget(&self, raw: RawStream, has_memory: impl FnOnce() -> bool) {
         // Both are checked under the lock, since the handle may have passed to a new stream.
-        let mut streams = lock(&self.0);
-        if streams.get(&raw).is_some_and(|stream| Arc::strong_count(stream) == 1) && !has_memory() {
+        let mut streams = lock(&self.known);
+        if streams.get(&raw).is_some_and(is_abandoned) && !has_memory() {
             streams.remove(&raw);
         }
     }
+}
+
+fn is_abandoned(stream: &Option<Arc<CudaStream>>) -> bool {
+    stream.as_ref().is_some_and(|stream| Arc::strong_count(stream) == 1)
 }

@@ -17,7 +17,7 @@ use super::segments::Block;
 
 const MIB: u64 = 1 << 20;
 const CAPACITY: u64 = 160 * MIB;
-const STREAM: StreamId = StreamId(0);
+const STREAM: super::driver::Owner = super::driver::Owner { stream: StreamId(0), pool: None };
 
 #[derive(Default)]
 struct Device {
@@ -152,7 +152,7 @@ impl Model {
     fn allocate(&mut self, stream: usize, bytes: u64) {
         let (before, retries) = (self.device.segments.borrow().clone(), self.cache.stats().retries);
         let refusing = self.device.refusals.get() > 0;
-        let outcome = self.cache.allocate(StreamId(stream), bytes);
+        let outcome = self.cache.allocate(StreamId(stream).into(), bytes);
         // A retry may free a segment and get its address again.
         let retried = self.cache.stats().retries > retries;
         self.owners.retain(|base, _| !retried && before.contains_key(base));

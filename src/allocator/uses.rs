@@ -11,7 +11,7 @@ use std::thread::ThreadId;
 use cudarc::driver::{CudaStream, DriverError};
 
 use super::cache::Hold;
-use super::cuda::{Cuda, Marker, RawStream};
+use super::cuda::{Cuda, Marker, RawStream, Signal};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -88,11 +88,11 @@ impl Uses {
         self.pinned.store(true, Ordering::Relaxed);
     }
 
-    pub fn finish(self) -> Hold<Marker> {
+    pub fn finish(self) -> Hold<Signal> {
         let mut markers = Vec::new();
         let mut next = self.visits.into_inner();
         while let Some(visit) = next {
-            markers.push(visit.marker);
+            markers.push(Signal::Marker(Box::new(visit.marker)));
             next = visit.next.into_inner();
         }
         Hold { events: markers, pinned: self.pinned.into_inner() }

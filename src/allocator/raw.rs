@@ -1,0 +1,233 @@
+//! The allocator by address, for callers that hold no Rust values: C, and PyTorch through it.
+//!
+//! It works in each device's primary context, and leaves the thread's current context as it was.
+//! A stream that is passed here must outlive the allocator, which has no way to keep it alive.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasherDefault, Hasher};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use cudarc::driver::DriverError;
+use cudarc::driver::sys::{CUresult, CUstream};
+
+use super::cache::{Hold, lock};
+use super::cuda::{self, Event, RawStream, Signal};
+use super::devices::Device;
+use super::driver::{Owner, StreamId};
+use super::graphs::{GraphPools, PoolId};
+use super::segments::Block;
+use super::{Allocator, Error, Stats};
+
+const MAX_DEVICES: usize = 64;
+
+pub(crate) struct Raw {
+    ledgers: [OnceLock<Ledger>; MAX_DEVICES],
+    allocator: Allocator,
+}
+
+/// What has been lent on one device.
+struct Ledger {
+    device: Arc<Device>,
+    loans: Mutex<HashMap<u64, Loan, BuildHasherDefault<AddressHasher>>>,
+    graphs: Mutex<GraphPools>,
+    /// Mirrors `graphs`, to spare ordinary allocations its lock.
+    pool_is_open: AtomicBool,
+    /// Freed while a visitor was capturing, when no event could be recorded.
+    deferred: Mutex<Vec<Loan>>,
+}
+
+struct Loan {
+    block: Block,
+    stream: StreamId,
+    visitors: Vec<RawStream>,
+}
+
+/// The keys are the allocator's own addresses, so one multiplication mixes them enough.
+#[derive(Default)]
+struct AddressHasher(u64);
+
+impl Hasher for AddressHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u64(self.0 ^ u64::from(byte)));
+    }
+
+    fn write_u64(&mut self, address: u64) {
+        let product = u128::from(address) * 0x9e37_79b9_7f4a_7c15;
+        self.0 = (product >> 64) as u64 ^ product as u64;
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+impl Raw {
+    /// Loads the driver and opens the channel to the monitor. It creates no context.
+    pub fn new() -> Result<Self, Error> {
+        Ok(Self { ledgers: [const { OnceLock::new() }; MAX_DEVICES], allocator: Allocator::new()? })
+    }
+
+    /// The address of `size` bytes, ready for work on `stream`. Size 0 gives address 0.
+    pub fn alloc(&self, size: usize, ordinal: usize, stream: CUstream) -> Result<u64, Error> {
+        if size == 0 {
+            return Ok(0);
+        }
+        isize::try_from(size).map_err(|_| Error::TooLong)?;
+        let ledger = self.ledger_or_add(ordinal)?;
+        let stream = ledger.stream(stream);
+        if stream.is_per_thread() {
+            return Err(Error::PerThreadStream);
+        }
+        let mut owner = Owner::from(stream.id);
+        if ledger.pool_is_open.load(Ordering::Acquire) && stream.is_capturing()? {
+            owner.pool = lock(&ledger.graphs).current();
+        }
+        let block = match ledger.device.cache.reuse(owner, size as u64) {
+            Some(block) => block,
+            None => {
+                ledger.device.streams.remember_borrowed(stream);
+                ledger.retry_deferred();
+                ledger.device.cache.allocate(owner, size as u64)?
+            }
+        };
+        let address = block.address();
+        lock(&ledger.loans).insert(address, Loan { block, stream: stream.id, visitors: Vec::new() });
+        Ok(address)
+    }
+
+    /// Ignores 0, and any other address that is not a live allocation of this device.
+    pub fn free(&self, address: u64, ordinal: usize) {
+        let Some(ledger) = self.ledger(ordinal) else { return };
+        let Some(loan) = lock(&ledger.loans).remove(&address) else { return };
+        if loan.visitors.is_empty() {
+            return ledger.device.cache.free(loan.block, Hold { events: Vec::new(), pinned: false });
+        }
+        ledger.device.cache.count_freed(&loan.block);
+        ledger.await_visitors(loan);
+    }
+
+    /// Once freed, the allocation around `address` is not reused until `stream` has done the work
+    /// that it had by then. Foreign addresses are ignored.
+    pub fn record_stream(&self, address: u64, stream: CUstream) {
+        self.with_loan(address, |ledger, loan| {
+            let visitor = ledger.stream(stream);
+            if visitor.id != loan.stream && !loan.visitors.contains(&visitor) {
+                loan.visitors.push(visitor);
+            }
+        });
+    }
+
+    /// Returns every device's releasable memory to the driver, and gives the number of bytes.
+    pub fn empty_cache(&self) -> Result<u64, Error> {
+        self.ledgers().for_each(Ledger::retry_deferred);
+        self.allocator.empty_cache()
+    }
+
+    pub fn stats(&self, ordinal: usize) -> Stats {
+        self.ledger(ordinal).map(|ledger| ledger.device.cache.stats()).unwrap_or_default()
+    }
+
+    pub fn reset_peaks(&self, ordinal: usize) {
+        if let Some(ledger) = self.ledger(ordinal) {
+            ledger.device.cache.reset_peaks();
+        }
+    }
+
+    /// The address and rounded size of the live allocation around `address`.
+    pub fn base_allocation(&self, address: u64) -> Option<(u64, u64)> {
+        self.with_loan(address, |_, loan| (loan.block.address(), loan.block.size()))
+    }
+
+    /// Until `end_pool`, capturing streams allocate from this pool, and nothing is released.
+    /// Each call takes a reference, which `release_pool` gives back.
+    pub fn begin_pool(&self, ordinal: usize, pool_id: PoolId) -> Result<(), Error> {
+        let ledger = self.ledger_or_add(ordinal)?;
+        ledger.change_pools(|graphs| graphs.begin(pool_id));
+        // A release that began earlier must not run on into the capture.
+        ledger.device.cache.await_release();
+        Ok(())
+    }
+
+    pub fn end_pool(&self, ordinal: usize, pool_id: PoolId) {
+        if let Some(ledger) = self.ledger(ordinal) {
+            ledger.change_pools(|graphs| graphs.end(pool_id));
+            ledger.retry_deferred();
+        }
+    }
+
+    /// With the last reference, the pool's free memory becomes releasable.
+    pub fn release_pool(&self, ordinal: usize, pool_id: PoolId) {
+        if let Some(ledger) = self.ledger(ordinal)
+            && let Some(pool) = ledger.change_pools(|graphs| graphs.release(pool_id))
+        {
+            ledger.device.cache.dissolve(pool);
+        }
+    }
+
+    /// A forked child has none: its locks may belong to threads that it lacks.
+    fn ledger(&self, ordinal: usize) -> Option<&Ledger> {
+        self.ledgers.get(ordinal)?.get().filter(|_| !self.allocator.is_inherited())
+    }
+
+    fn ledgers(&self) -> impl Iterator<Item = &Ledger> {
+        (0..MAX_DEVICES).filter_map(|ordinal| self.ledger(ordinal))
+    }
+
+    fn ledger_or_add(&self, ordinal: usize) -> Result<&Ledger, Error> {
+        if let Some(ledger) = self.ledger(ordinal) {
+            return Ok(ledger);
+        }
+        let devices = self.allocator.devices()?;
+        let place = self.ledgers.get(ordinal).ok_or(DriverError(CUresult::CUDA_ERROR_INVALID_DEVICE))?;
+        let device = cuda::keeping_context(|| {
+            let context = cudarc::driver::CudaContext::new(ordinal)?;
+            devices.get_or_add(&context).cloned()
+        })?;
+        let (loans, graphs, pool_is_open, deferred) = Default::default();
+        Ok(place.get_or_init(|| Ledger { device, loans, graphs, pool_is_open, deferred }))
+    }
+
+    fn with_loan<T>(&self, address: u64, action: impl Fn(&Ledger, &mut Loan) -> T) -> Option<T> {
+        let exact = |ledger: &Ledger| lock(&ledger.loans).get_mut(&address).map(|loan| action(ledger, loan));
+        // Callers nearly always give an allocation's start, so the rest can afford a search.
+        let interior = |ledger: &Ledger| {
+            let mut loans = lock(&ledger.loans);
+            let found = loans.values_mut().find(|loan| loan.block.range().contains(&address));
+            found.map(|loan| action(ledger, loan))
+        };
+        self.ledgers().find_map(exact).or_else(|| self.ledgers().find_map(interior))
+    }
+}
+
+impl Ledger {
+    fn stream(&self, handle: CUstream) -> RawStream {
+        // Null and 1 both name the legacy stream.
+        let id = StreamId(if handle as usize == 1 { 0 } else { handle as usize });
+        RawStream { context: self.device.context().cu_ctx() as usize, id }
+    }
+
+    fn change_pools<T>(&self, change: impl FnOnce(&mut GraphPools) -> T) -> T {
+        let mut graphs = lock(&self.graphs);
+        let outcome = change(&mut graphs);
+        let open = graphs.current().is_some();
+        if self.pool_is_open.swap(open, Ordering::AcqRel) != open {
+            self.device.streams.announce_capture(open);
+        }
+        outcome
+    }
+
+    fn await_visitors(&self, loan: Loan) {
+        let events: Result<Option<Vec<_>>, _> =
+            loan.visitors.iter().map(|&visitor| Ok(Event::after(visitor)?.map(Signal::Event))).collect();
+        match events {
+            Ok(Some(events)) => self.device.cache.hold(loan.block, Hold { events, pinned: false }),
+            Ok(None) | Err(DriverError(_)) => lock(&self.deferred).push(loan),
+        }
+    }
+
+    fn retry_deferred(&self) {
+        let deferred = std::mem::take(&mut *lock(&self.deferred));
+        deferred.into_iter().for_each(|loan| self.await_visitors(loan));
+    }
+}
