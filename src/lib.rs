@@ -8,6 +8,7 @@ mod action;
 #[cfg(feature = "monitor")]
 mod agent;
 pub mod allocator;
+mod capi;
 mod channel;
 #[cfg(feature = "monitor")]
 mod cli;

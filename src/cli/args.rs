@@ -33,6 +33,9 @@ pub struct Arguments {
 pub enum Command {
     /// Run a command, with every Python process under it attached
     Run {
+        /// Replace PyTorch's GPU allocator with vramscope's
+        #[arg(long)]
+        allocator: bool,
         /// The command and its arguments, as in `vramscope run -- python train.py`
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,

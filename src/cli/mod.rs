@@ -44,7 +44,7 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         ));
     }
     match command {
-        Command::Run { command } => run::run(&command),
+        Command::Run { allocator, command } => run::run(&command, allocator),
         Command::EmptyCache(request) => act::empty_cache(&options, &request),
         Command::Kill(request) => act::kill(&options, &request),
         Command::Doctor { watch } => explain::doctor(&options, watch),

@@ -23,6 +23,7 @@ mod orphans;
 mod peek;
 mod peek_wheels;
 mod pick;
+mod plugged;
 mod recordings;
 mod screen;
 mod smi;

@@ -111,10 +111,10 @@ class _Agent:
         raise RefusedError("the job's agent is older than this request; restart the job to update it")
 
     def _holders(self, request: _channel.Request) -> dict[str, object]:
-        from . import _holders, _torch
+        from . import _holders, _plugged, _torch
 
         for adapter in self._adapters:
-            if isinstance(adapter, _torch.Adapter):
+            if isinstance(adapter, (_torch.Adapter, _plugged.Adapter)):
                 garbage = bool(request.flags & _channel.WITH_GARBAGE)
                 _gc.defer_full()
                 try:

@@ -3,6 +3,7 @@
 This runs at the start of every attached Python, so it imports nothing that is not loaded already.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -10,6 +11,9 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any, Callable, Sequence
+
+# Set by `vramscope run --allocator`: the library that is to replace PyTorch's allocator.
+_library = os.environ.get("VRAMSCOPE_ALLOCATOR")
 
 
 def _start(adapter: str) -> None:
@@ -24,7 +28,22 @@ def _start(adapter: str) -> None:
 def _await_torch(cuda: "Any") -> None:
     # Runs the call inside PyTorch's own initialisation, or at once if that is past. A child forked
     # before then inherits the queue, and so attaches in its own right.
-    cuda._lazy_call(lambda: _start("_torch"))
+    cuda._lazy_call(lambda: _start("_plugged" if _library else "_torch"))
+
+
+def _swap_allocator(torch: "Any") -> None:
+    try:
+        from . import _swap
+
+        _swap.swap(torch, str(_library))
+    except Exception as error:
+        # The user asked for this, so the job must not go on without it, even on a second import.
+        _awaited["torch"] = _swap_allocator
+        print(
+            f"vramscope: cannot replace PyTorch's allocator: {error}; run without --allocator",
+            file=sys.stderr,
+        )
+        raise SystemExit(1) from error
 
 
 def _await_cupy(cupy: "Any") -> None:
@@ -45,6 +64,8 @@ _awaited: "dict[str, Callable[[Any], None]]" = {
     "cupy": _await_cupy,
     "jax._src.xla_bridge": _await_jax,
 }
+if _library:
+    _awaited["torch"] = _swap_allocator
 
 
 def _imported(name: str) -> None:

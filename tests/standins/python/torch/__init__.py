@@ -16,7 +16,7 @@ class StorageBase:
         self._segment = cuda._allocate(size, device)
 
     def __del__(self):
-        self._segment["allocated_size"] = 0
+        cuda._free(self._segment)
 
     def data_ptr(self):
         return self._segment["address"].value
@@ -55,6 +55,20 @@ class Tensor(TensorBase):
     pass
 
 
+class UntypedStorage(StorageBase):
+    pass
+
+
+class _Setting:
+    def __set__(self, owner, value):
+        self.setter(value)
+
+
 _C = types.SimpleNamespace(StorageBase=StorageBase, DisableTorchFunction=contextlib.nullcontext)
+_C._cuda_memoryStats = cuda.memory_stats_as_nested_dict
+_C._cuda_memorySnapshot = cuda.memory_snapshot
+_C._cuda_resetPeakMemoryStats = _C._set_cudnn_benchmark = lambda _: None
+backends = types.SimpleNamespace(cudnn=type("CudnnModule", (), {"benchmark": _Setting()})())
+version = types.SimpleNamespace(cuda="13.0")
 nn = types.SimpleNamespace(Module=type("Module", (), {}))
 optim = types.SimpleNamespace(Optimizer=type("Optimizer", (), {}))

@@ -6,6 +6,8 @@ import ctypes
 import itertools
 import threading
 
+from . import memory
+
 _initialized = False
 _queued_calls = []
 _driver = None
@@ -61,6 +63,9 @@ def set_device(device):
 def _allocate(size, device):
     device = current_device() if device is None else device
     _enter(device)
+    if memory.current:
+        address = ctypes.c_uint64(memory.current.alloc(size, device, 0))
+        return {"device": device, "total_size": size, "address": address}
     wanted = {"device": device, "total_size": size, "allocated_size": 0, "segment_pool_id": _capture_pool}
     segment = next((each for each in _segments if wanted.items() <= each.items()), None)
     if segment is None:
@@ -78,7 +83,15 @@ def _allocate(size, device):
     return segment
 
 
+def _free(segment):
+    segment["allocated_size"] = 0
+    if memory.current:
+        memory.current.free(segment["address"].value, segment["total_size"], segment["device"], 0)
+
+
 def empty_cache():
+    if memory.current:
+        return memory.current.reset()
     _enter(current_device())
     for segment in list(_segments):
         if not segment["allocated_size"] and segment["segment_pool_id"] not in CUDAGraph._pools:

@@ -1,0 +1,107 @@
+//! The hooks of PyTorch's `CUDAPluggableAllocator`, with its C++ signatures.
+//!
+//! PyTorch checks no result, so a failure is thrown. Hooks that its destructors call never throw.
+
+// SAFETY of `no_mangle`: every name has the library's own prefix, so none can clash.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+
+use cudarc::driver::sys::CUstream;
+
+use super::plain::{self, Out, on_device};
+use super::status::{self, Failure, Status, guarded, guarded_with};
+use super::{cxx, ordinal, started};
+use crate::allocator::Error;
+
+/// `c10::MempoolId_t`, a `std::pair` that is passed in two registers.
+#[repr(C)]
+pub struct PoolId(u64, u64);
+
+/// Call this only from a hook itself, outside `guarded`, with nothing left to drop.
+fn throw_unless_ok(status: Status) {
+    // SAFETY: the message is a C string that the thread owns, and the frames above are PyTorch's.
+    unsafe {
+        match status {
+            Status::Ok => {}
+            Status::OutOfMemory => cxx::throw_out_of_memory(status::message()),
+            _ => cxx::throw_runtime_error(status::message()),
+        }
+    }
+}
+
+/// Libraries that shrink their batch until it fits look for PyTorch's opening words.
+fn describe(failure: &Failure, device: c_int) -> String {
+    let size = |bytes: u64| match bytes as f64 / f64::from(1 << 20) {
+        mib if mib < 1024.0 => format!("{mib:.2} MiB"),
+        mib => format!("{:.2} GiB", mib / 1024.0),
+    };
+    match failure {
+        Failure::Allocator(Error::OutOfMemory { requested, stats, .. }) => format!(
+            "CUDA out of memory. Tried to allocate {}. On GPU {device}, vramscope's allocator has {} live \
+             and {} cached that it cannot return. `vramscope holders {}` names what is live.",
+            size(*requested),
+            size(stats.live),
+            size(stats.cached),
+            std::process::id()
+        ),
+        other => format!("vramscope's allocator: {other}"),
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn vramscope_torch_alloc(bytes: usize, device: c_int, stream: CUstream) -> u64 {
+    let mut address = 0;
+    let allocate = || {
+        address = started()?.alloc(bytes, ordinal(device)?, stream)?;
+        Ok(())
+    };
+    throw_unless_ok(guarded_with(allocate, |failure| describe(failure, device)));
+    address
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn vramscope_torch_free(buffer: u64, _bytes: usize, device: c_int, _stream: CUstream) {
+    plain::vramscope_free(buffer, device);
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn vramscope_torch_record_stream(buffer: u64, stream: CUstream) {
+    throw_unless_ok(plain::vramscope_record_stream(buffer, stream));
+}
+
+/// During a capture it does nothing, as PyTorch's own does.
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn vramscope_torch_empty_cache() {
+    match plain::vramscope_empty_cache(None) {
+        Status::Capturing => {}
+        status => throw_unless_ok(status),
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn vramscope_torch_base_allocation(address: u64, bytes: Out<usize>) -> u64 {
+    let (mut start, mut unwanted) = (MaybeUninit::new(0), MaybeUninit::uninit());
+    let bytes = bytes.unwrap_or(&mut unwanted);
+    throw_unless_ok(plain::vramscope_base_allocation(address, Some(&mut start), Some(bytes)));
+    // SAFETY: it was initialised above, and has only been overwritten with an address.
+    unsafe { start.assume_init() }
+}
+
+/// The filter is a `std::function`, passed by address and destroyed by the caller. A graph's filter
+/// accepts the streams of its capture, which the allocator learns from the driver.
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn vramscope_torch_begin_pool(device: c_int, pool: PoolId, _filter: *const c_void) {
+    throw_unless_ok(guarded(|| Ok(started()?.begin_pool(ordinal(device)?, (pool.0, pool.1))?)));
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn vramscope_torch_end_pool(device: c_int, pool: PoolId) {
+    on_device(device, |allocator, ordinal| allocator.end_pool(ordinal, (pool.0, pool.1)));
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn vramscope_torch_release_pool(device: c_int, pool: PoolId) {
+    on_device(device, |allocator, ordinal| allocator.release_pool(ordinal, (pool.0, pool.1)));
+}

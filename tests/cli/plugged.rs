@@ -1,0 +1,118 @@
+//! The allocator's C interface, and `vramscope run --allocator`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::job::Job;
+use crate::world::*;
+
+/// `cargo test` builds the library here, and only `cargo build` copies it beside the executable.
+fn library() -> PathBuf {
+    Path::new(VRAMSCOPE).with_file_name("deps/libvramscope.so")
+}
+
+fn plugged() -> Command {
+    let mut command = vramscope("run --allocator --");
+    command.arg(python()).env("VRAMSCOPE_LIBRARY", library());
+    command
+}
+
+fn build_and_run(compiler: &str, source: &str) {
+    let mut build = Command::new(compiler);
+    build.args(["-Wall", "-Werror", "-o", "caller", &format!("-I{ROOT}/include")]);
+    let driver = Path::new(&std::env::var_os("LD_LIBRARY_PATH").unwrap()).join("libcuda.so.1");
+    Ran::of(build.arg(format!("{ROOT}/tests/callers/{source}")).args([library(), driver])).ok();
+    Ran::of(&mut Command::new("./caller")).ok();
+}
+
+#[test]
+fn a_c_program_gets_buffers_figures_and_error_codes() {
+    within("two-gpus", |_| build_and_run("cc", "buffers.c"));
+}
+
+#[test]
+fn cxx_catches_out_of_memory_and_graph_pools_hold_their_memory() {
+    within("two-gpus", |_| build_and_run("c++", "hooks.cpp"));
+}
+
+#[test]
+fn the_monitor_counts_it_once_names_its_holders_and_empties_it() {
+    within("two-gpus", |_| {
+        let job = Job::puppet(&mut plugged(), "kept = Tensor(128 * MIB); Tensor(256 * MIB)");
+        let entry = entry_when(job.pid, |entry| entry["memory"]["cached"].as_u64() >= Some(256 * MIB));
+        let memory = &entry["memory"];
+        assert_eq!(
+            json!([entry["source"], memory["live"], memory["other"], memory["releasable_exact"]]),
+            json!(["allocator", 128 * MIB, CONTEXT, true])
+        );
+        let report = run(&format!("holders {} --json", job.pid)).json();
+        assert_eq!(json!([report["live"], report["holders"][0]["paths"]]), json!([128 * MIB, ["kept"]]));
+        let result = &run(&format!("empty-cache {} --json", job.pid)).json()["results"][0];
+        assert!(result["returned"].as_u64() >= Some(256 * MIB), "{result}");
+        assert_eq!([&result["returned"], &result["driver_returned"]], [&memory["releasable"]; 2]);
+    });
+}
+
+#[test]
+fn the_job_still_reads_resets_and_empties() {
+    within("two-gpus", |_| {
+        let mut job = Job::puppet(&mut plugged(), "kept = Tensor(128 * MIB); Tensor(256 * MIB)");
+        job.run("def mib(name): return [torch._C._cuda_memoryStats(0)[name]['all'][key] // MIB for key in ('current', 'peak')]");
+        assert_eq!(job.run("mib('allocated_bytes')"), json!([128, 384]));
+        job.run("del kept; torch.cuda.empty_cache(); torch._C._cuda_resetPeakMemoryStats(0)");
+        assert_eq!(job.run("mib('allocated_bytes'), mib('reserved_bytes')"), json!([[0, 0], [0, 0]]));
+    });
+}
+
+#[test]
+fn subprocesses_and_early_forks_get_allocators_of_their_own() {
+    within("two-gpus", |_| {
+        let mut parent = Job::puppet(&mut plugged(), "");
+        assert_eq!(parent.run("len(os.listdir('/proc/self/task'))"), 1);
+        let children = "[spawn(8 * MIB), *forks(1, prepare=lambda: globals().update(own=Tensor(8 * MIB)))]";
+        for pid in parent.pids(children) {
+            entry_when(pid, |entry| entry["source"] == "allocator" && entry["memory"]["live"] == 8 * MIB);
+        }
+    });
+}
+
+#[test]
+fn what_cannot_work_gives_a_remedy() {
+    within("two-gpus", |_| {
+        let mut job = Job::puppet(&mut plugged(), "torch.backends.cudnn.benchmark = False");
+        for code in ["torch.backends.cudnn.benchmark = True", "torch._C._cuda_memorySnapshot()"] {
+            job.tell(code);
+            says(&job.read()["error"], "or run without --allocator");
+        }
+    });
+}
+
+#[test]
+fn a_swap_that_fails_ends_the_job() {
+    within("two-gpus", |world| {
+        let script = "try: import torch\nexcept Exception: pass";
+        let junk = world.write("junk.so", "not a library");
+        Ran::of(plugged().args(["-c", script]).env("VRAMSCOPE_LIBRARY", junk))
+            .fails(1, &["cannot replace PyTorch's allocator", "junk.so"]);
+        Ran::of(plugged().env("VRAMSCOPE_ATTACH", "0")).fails(2, &["VRAMSCOPE_ATTACH"]);
+    });
+}
+
+#[test]
+fn the_library_is_looked_for_near_the_executable() {
+    within("two-gpus", |world| {
+        let executable = world.write("bin/vramscope", "");
+        std::fs::copy(VRAMSCOPE, &executable).unwrap();
+        let ask = || {
+            Ran::of(Command::new(&executable).args("run --allocator printenv VRAMSCOPE_ALLOCATOR".split(' ')))
+        };
+        ask().fails(1, &["libvramscope.so", "cargo build --release", "VRAMSCOPE_LIBRARY"]);
+        for place in ["lib/libvramscope.so", "bin/libvramscope.so"] {
+            let path = world.write(place, "");
+            assert_eq!(Path::new(ask().ok().trim()), path);
+        }
+        Ran::of(plugged().env("VRAMSCOPE_LIBRARY", "absent.so")).fails(1, &["absent.so"]);
+    });
+}
