@@ -13,9 +13,9 @@ use cudarc::driver::{
 };
 
 use super::Allocator;
+use super::blocks::Block;
 use super::cuda::RawStream;
 use super::devices::Device;
-use super::segments::Block;
 use super::uses::{Access, Afterwards, Uses};
 
 /// Device memory from an [`Allocator`]. Dropping it returns the memory to the cache, without waiting.

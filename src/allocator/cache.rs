@@ -5,9 +5,10 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::driver::{Driver, Owner, PoolKey, StreamId};
-use super::segments::{ALIGNMENT, Block, Segment, SegmentPool};
-use super::{Error, Stats};
+use super::blocks::{ALIGNMENT, Arena, Block, Piece, Pool};
+use super::driver::{Driver, Owner, PAGE, PoolKey, StreamId};
+use super::replay::Traffic;
+use super::{Error, Stats, sizing};
 
 /// Locks even after another thread's panic: buffers are dropped during unwinding, and must not abort.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -20,6 +21,10 @@ pub struct Hold<E> {
     pub events: Vec<E>,
     /// A graph may point at the block, and only the job knows when that graph is gone.
     pub pinned: bool,
+}
+
+impl<E> Hold<E> {
+    pub const NONE: Self = Self { events: Vec::new(), pinned: false };
 }
 
 /// Dropped blocks, each with the events that it waits for.
@@ -37,20 +42,34 @@ pub struct Cache<D: Driver> {
 
 #[derive(Default)]
 struct Books {
-    pool: SegmentPool,
+    pool: Pool,
     /// Bytes that the driver has given and not yet taken back.
     held: u64,
     /// `cached` and `releasable` are worked out on reading.
     counters: Stats,
+    traffic: Traffic,
+    /// What `sizing::budget` goes by. Both start afresh when the cache is emptied.
+    recent_peak: u64,
+    recently_moved: u64,
 }
 
 impl Books {
-    fn take(&mut self, stream: StreamId, size: u64) -> Option<Block> {
-        let block = self.pool.take(stream, size)?;
+    fn take(&mut self, owner: Owner, size: u64) -> Option<Block> {
+        self.pool.take(owner, size).map(|block| self.count(block))
+    }
+
+    fn count(&mut self, block: Block) -> Block {
         self.counters.live += block.size();
         self.counters.peak_live = self.counters.peak_live.max(self.counters.live);
+        self.recent_peak = self.recent_peak.max(self.counters.live);
         self.counters.allocations += 1;
-        Some(block)
+        block
+    }
+
+    fn gain(&mut self, bytes: u64, calls: u64) {
+        self.held += bytes;
+        self.counters.peak_held = self.counters.peak_held.max(self.held);
+        self.traffic.driver_calls += calls;
     }
 }
 
@@ -71,22 +90,20 @@ impl<D: Driver> Cache<D> {
 
     /// A block from the cache, with no driver call. `bytes` is from 1 to `isize::MAX`.
     pub fn reuse(&self, owner: Owner, bytes: u64) -> Option<Block> {
-        let stream = owner.stream;
-        lock(&self.books).take(stream, bytes.next_multiple_of(ALIGNMENT))
+        lock(&self.books).take(owner, bytes.next_multiple_of(ALIGNMENT))
     }
 
     /// A block from the cache or else the driver. `bytes` is from 1 to `isize::MAX`.
     pub fn allocate(&self, owner: Owner, bytes: u64) -> Result<Block, Error> {
-        let stream = owner.stream;
         let size = bytes.next_multiple_of(ALIGNMENT);
         self.settle();
-        if let Some(block) = self.reuse(stream.into(), size) {
+        if let Some(block) = self.reuse(owner, size) {
             return Ok(block);
         }
-        if let Some(block) = self.grow(stream, size, Segment::preferred_size(size))? {
+        if let Some(block) = self.grow(owner, size, false)? {
             return Ok(block);
         }
-        if let Some(block) = self.retry(stream, size)? {
+        if let Some(block) = self.retry(owner, size)? {
             return Ok(block);
         }
         lock(&self.books).counters.ooms += 1;
@@ -103,16 +120,9 @@ impl<D: Driver> Cache<D> {
         self.hold(block, hold);
     }
 
+    /// The first half of `free`, for a block whose events are not known yet. `hold` is the second.
     pub fn count_freed(&self, block: &Block) {
         lock(&self.books).counters.live -= block.size();
-    }
-
-    pub fn reset_peaks(&self) {}
-
-    pub fn dissolve(&self, _pool: PoolKey) {}
-
-    pub fn await_release(&self) {
-        drop(lock(&self.releasing));
     }
 
     pub fn hold(&self, block: Block, hold: Hold<D::Event>) {
@@ -136,65 +146,168 @@ impl<D: Driver> Cache<D> {
         lock(&self.books).pool.serves(stream)
     }
 
-    /// Returns the free segments to the driver, and gives their total size.
+    pub fn traffic(&self) -> Traffic {
+        lock(&self.books).traffic
+    }
+
+    pub fn reset_peaks(&self) {
+        let books = &mut *lock(&self.books);
+        (books.counters.peak_live, books.counters.peak_held) = (books.counters.live, books.held);
+    }
+
+    /// Makes a private pool's memory releasable, now that its graphs are gone.
+    pub fn dissolve(&self, pool: PoolKey) {
+        lock(&self.books).pool.dissolve(pool);
+    }
+
+    pub fn await_release(&self) {
+        drop(lock(&self.releasing));
+    }
+
+    /// Returns the releasable memory to the driver, and gives its size.
     ///
     /// It stops short if a capture is open or begins.
     pub fn release(&self) -> Result<u64, Error> {
         let _releasing = lock(&self.releasing);
-        self.release_chosen(|_| true)
+        let returned = self.release_chosen(|_| true, u64::MAX)?;
+        let books = &mut *lock(&self.books);
+        (books.recent_peak, books.recently_moved) = (books.counters.live, 0);
+        Ok(returned)
     }
 
     /// The same for some streams only. Rather than wait for a release in progress, it does nothing.
     pub fn release_streams(&self, streams: &[StreamId]) -> Result<u64, Error> {
         let Ok(_releasing) = self.releasing.try_lock() else { return Ok(0) };
-        self.release_chosen(|stream| streams.contains(&stream))
+        self.release_chosen(|owner| streams.contains(&owner.stream), u64::MAX)
     }
 
-    fn release_chosen(&self, chosen: impl Fn(StreamId) -> bool) -> Result<u64, Error> {
+    fn release_chosen(&self, chosen: impl Fn(Owner) -> bool, wanted: u64) -> Result<u64, Error> {
         self.settle();
-        // A list made now bounds the work, however fast the job frees more.
-        let segments: Vec<_> =
-            lock(&self.books).pool.free_segments().filter(|segment| chosen(segment.stream())).collect();
-        let mut returned = 0;
-        for segment in segments {
-            if self.driver.is_capturing() {
-                break;
-            }
-            if !lock(&self.books).pool.detach(segment) {
-                continue;
-            }
-            if let Err(error) = self.driver.free(segment.base) {
-                lock(&self.books).pool.attach(segment);
-                return Err(error);
-            }
-            lock(&self.books).held -= segment.size;
-            returned += segment.size;
+        if self.driver.is_capturing() {
+            return Ok(0);
         }
-        Ok(returned)
+        // Taken before the wait, so that no work queued after it can touch them.
+        let mut pieces = lock(&self.books).pool.claim_spare(chosen, wanted);
+        let outcome = self.surrender(&mut pieces);
+        let returned = pieces.iter().map(|piece| piece.block.size() - piece.backed).sum();
+        let mut books = lock(&self.books);
+        pieces.into_iter().for_each(|piece| books.pool.restore(piece));
+        let empty = books.pool.detach_empty();
+        books.traffic.driver_calls += empty.len() as u64;
+        drop(books);
+        empty.into_iter().for_each(|arena| self.driver.unreserve(arena.base..arena.base + arena.size));
+        outcome.map(|()| returned)
     }
 
-    fn grow(&self, stream: StreamId, size: u64, segment_size: u64) -> Result<Option<Block>, Error> {
-        let Some(base) = self.driver.alloc(segment_size)? else { return Ok(None) };
+    /// Frees the memory behind the pieces, and leaves in `backed` what it did not get to.
+    fn surrender(&self, pieces: &mut [Piece]) -> Result<(), Error> {
+        if pieces.iter().any(|piece| piece.paged) {
+            let streams: Vec<_> = pieces.iter().map(|piece| piece.owner.stream).collect();
+            // A graph's last launch may have been on any stream.
+            let had_graph = pieces.iter().any(|piece| piece.owner.pool.is_some());
+            lock(&self.books).traffic.driver_calls += 1;
+            if !self.driver.drain((!had_graph).then_some(&streams))? {
+                return Ok(());
+            }
+        }
+        for piece in pieces {
+            while piece.backed > 0 {
+                if self.driver.is_capturing() {
+                    return Ok(());
+                }
+                let step = if piece.paged { PAGE } else { piece.backed };
+                let address = piece.block.address() + piece.backed - step;
+                if piece.paged { self.driver.unmap(address) } else { self.driver.free(address) }?;
+                piece.backed -= step;
+                let mut books = lock(&self.books);
+                books.held -= step;
+                books.traffic.driver_calls += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// `frugal` asks for the least arena that would do.
+    fn grow(&self, owner: Owner, size: u64, frugal: bool) -> Result<Option<Block>, Error> {
+        let Some(mut room) = self.find_room(owner, size, frugal)? else { return Ok(None) };
+        let outcome = self.back(owner, size, &mut room);
         let mut books = lock(&self.books);
-        books.held += segment_size;
-        books.counters.peak_held = books.counters.peak_held.max(books.held);
-        books.pool.attach(Segment::new(base, segment_size, stream, size));
-        Ok(books.take(stream, size))
+        if let Ok(true) = outcome {
+            let block = books.pool.occupy(&room, size);
+            return Ok(Some(books.count(block)));
+        }
+        room.into_iter().for_each(|piece| books.pool.restore(piece));
+        outcome.map(|_| None)
+    }
+
+    fn find_room(&self, owner: Owner, size: u64, frugal: bool) -> Result<Option<Vec<Piece>>, Error> {
+        if let Some(room) = lock(&self.books).pool.claim_room(owner, size) {
+            return Ok(Some(room));
+        }
+        let paged = self.driver.has_paging();
+        let bytes = match (frugal, paged) {
+            (true, _) => sizing::least(size),
+            (false, true) => sizing::range(size),
+            (false, false) => sizing::segment(size),
+        };
+        let base = if paged { self.driver.reserve(bytes) } else { self.driver.alloc(bytes) }?;
+        let Some(base) = base else { return Ok(None) };
+        let mut books = lock(&self.books);
+        books.gain(if paged { 0 } else { bytes }, 1);
+        books.pool.attach(Arena { base, size: bytes, paged }, owner, size);
+        Ok(books.pool.claim_room(owner, size))
+    }
+
+    /// Maps what the room lacks. False if the device is full.
+    fn back(&self, owner: Owner, size: u64, room: &mut [Piece]) -> Result<bool, Error> {
+        self.make_way(owner, size, room.iter().map(|piece| piece.block.size() - piece.backed).sum())?;
+        for piece in room.iter_mut().filter(|piece| piece.backed == 0) {
+            piece.backed = self.driver.map(piece.block.range())?;
+            lock(&self.books).gain(piece.backed, piece.backed / PAGE);
+            if piece.backed < piece.block.size() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Gives up free pages elsewhere, as far as `growth` would take the pool over its budget.
+    fn make_way(&self, owner: Owner, size: u64, growth: u64) -> Result<(), Error> {
+        if growth == 0 {
+            return Ok(());
+        }
+        let books = lock(&self.books);
+        let budget = sizing::budget(books.recent_peak.max(books.counters.live + size), books.recently_moved);
+        let excess = (books.held + growth).saturating_sub(budget).min(growth);
+        drop(books);
+        if excess == 0 {
+            return Ok(());
+        }
+        let Ok(_releasing) = self.releasing.try_lock() else { return Ok(()) };
+        // Another stream's pages would mean waiting for its work, which may be waiting for ours.
+        let moved =
+            self.release_chosen(|other| other.stream == owner.stream || other.pool.is_some(), excess)?;
+        let mut books = lock(&self.books);
+        books.recently_moved += moved;
+        books.traffic.remapped += moved;
+        Ok(())
     }
 
     /// The device is full: try each remedy, the cheapest first.
-    fn retry(&self, stream: StreamId, size: u64) -> Result<Option<Block>, Error> {
+    fn retry(&self, owner: Owner, size: u64) -> Result<Option<Block>, Error> {
         lock(&self.books).counters.retries += 1;
         self.await_events();
-        if let Some(block) = self.reuse(stream.into(), size) {
+        if let Some(block) = self.reuse(owner, size) {
             return Ok(Some(block));
         }
         self.release()?;
-        let (preferred, least) = (Segment::preferred_size(size), Segment::least_size(size));
-        match self.grow(stream, size, preferred)? {
-            None if least < preferred => self.grow(stream, size, least),
-            outcome => Ok(outcome),
+        for frugal in [false, true] {
+            if let Some(block) = self.grow(owner, size, frugal)? {
+                return Ok(Some(block));
+            }
         }
+        // The attempts may have left pages, which whatever handles the failure could need.
+        self.release().map(|_| None)
     }
 
     /// Frees the blocks that other streams have finished with.
@@ -214,7 +327,7 @@ impl<D: Driver> Cache<D> {
 }
 
 impl<D: Driver> Drop for Cache<D> {
-    /// Segments with pinned blocks stay until the context ends: their graphs may outlive the cache.
+    /// Pages with pinned blocks stay until the context ends: their graphs may outlive the cache.
     fn drop(&mut self) {
         self.await_events();
         // Nobody is left to tell, and the context's end frees whatever remains.

@@ -1,4 +1,4 @@
-//! Every CUDA call that the allocator makes.
+//! The allocator's CUDA calls, apart from those for pages, which are in `vmm`.
 //!
 //! Calls run in a context that the job made, so none is ever created here. They run in relaxed
 //! capture mode, because allocating, freeing or querying an event in any other mode breaks a
@@ -8,6 +8,7 @@
 
 use std::fmt::{self, Write};
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
@@ -17,9 +18,9 @@ use cudarc::driver::{
 };
 use uuid::Uuid;
 
-use super::Error;
 use super::driver::{Driver, StreamId};
 use super::streams::Streams;
+use super::{Error, vmm};
 
 /// Loads the driver, where cudarc would panic for lack of one. This creates no context.
 pub fn init() -> Result<(), Error> {
@@ -220,13 +221,19 @@ impl Signal {
 pub struct Cuda {
     context: Arc<CudaContext>,
     streams: Arc<Streams>,
+    has_paging: bool,
     /// Owns the markers. Leaking a slice makes its stream wait, which would break a job's capture.
     marker_stream: OnceLock<Arc<CudaStream>>,
 }
 
 impl Cuda {
     pub fn new(context: Arc<CudaContext>, streams: Arc<Streams>) -> Self {
-        Self { context, streams, marker_stream: OnceLock::new() }
+        Self {
+            has_paging: vmm::is_supported(context.cu_device()),
+            context,
+            streams,
+            marker_stream: OnceLock::new(),
+        }
     }
 
     pub fn context(&self) -> &CudaContext {
@@ -271,6 +278,43 @@ impl Cuda {
 
 impl Driver for Cuda {
     type Event = Signal;
+
+    fn has_paging(&self) -> bool {
+        self.has_paging
+    }
+
+    fn reserve(&self, bytes: u64) -> Result<Option<u64>, Error> {
+        let _entered = self.enter()?;
+        Ok(vmm::reserve(bytes)?)
+    }
+
+    fn unreserve(&self, range: Range<u64>) {
+        let _ = self.enter().and_then(|_entered| vmm::unreserve(range));
+    }
+
+    fn map(&self, range: Range<u64>) -> Result<u64, Error> {
+        let _entered = self.enter()?;
+        Ok(vmm::map(self.context.cu_device(), range)?)
+    }
+
+    fn unmap(&self, page: u64) -> Result<(), Error> {
+        let _entered = self.enter()?;
+        Ok(vmm::unmap(page)?)
+    }
+
+    /// By events, because synchronising a stream or context breaks a capture that has just begun.
+    fn drain(&self, streams: Option<&[StreamId]>) -> Result<bool, Error> {
+        let context = self.context.cu_ctx() as usize;
+        let chosen =
+            |raw: RawStream| raw.context == context && streams.is_none_or(|ids| ids.contains(&raw.id));
+        let Some(events) = self.streams.mark(chosen)? else { return Ok(false) };
+        let _entered = self.enter()?;
+        for event in &events {
+            // SAFETY: `event` owns the handle.
+            unsafe { result::event::synchronize(event.handle as sys::CUevent) }?;
+        }
+        Ok(true)
+    }
 
     fn alloc(&self, bytes: u64) -> Result<Option<u64>, Error> {
         let _entered = self.enter()?;

@@ -6,10 +6,10 @@ use cudarc::driver::{CudaContext, CudaStream};
 use uuid::Uuid;
 
 use super::Error;
+use super::blocks::Block;
 use super::cache::Cache;
 use super::cuda::{Cuda, RawStream};
 use super::driver::StreamId;
-use super::segments::Block;
 use super::streams::Streams;
 
 #[derive(Default)]

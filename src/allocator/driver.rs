@@ -1,6 +1,11 @@
 //! What the policy needs from a device. Tests put a simulated one here.
 
+use std::ops::Range;
+
 use super::Error;
+
+/// The driver maps memory, and charges for it, in these units.
+pub const PAGE: u64 = 2 << 20;
 
 /// Names a stream within one context, for as long as the cache holds memory for that stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,6 +32,20 @@ pub trait Driver {
     /// A point in some stream's work.
     type Event;
 
+    /// Whether pages can be mapped. If not, only `alloc` and `free` give and take memory.
+    fn has_paging(&self) -> bool;
+    /// The start of a new range of addresses, or `None` if there is none so long.
+    fn reserve(&self, bytes: u64) -> Result<Option<u64>, Error>;
+    /// Returns a range that has no pages. A failure loses only addresses.
+    fn unreserve(&self, range: Range<u64>);
+    /// Backs pages from the range's start while the device has room, and gives their total size.
+    /// After an error none is backed.
+    fn map(&self, range: Range<u64>) -> Result<u64, Error>;
+    /// Frees one page, without waiting for work in flight.
+    fn unmap(&self, page: u64) -> Result<(), Error>;
+    /// Waits for the work queued so far on these streams, or on every known one.
+    /// False if a capture prevents that.
+    fn drain(&self, streams: Option<&[StreamId]>) -> Result<bool, Error>;
     /// The address of a new segment, or `None` if the device has no room.
     fn alloc(&self, bytes: u64) -> Result<Option<u64>, Error>;
     /// Returns a segment once the work in flight on it has finished, which can take long.

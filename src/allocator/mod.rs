@@ -16,10 +16,12 @@
 //!
 //! `docs/allocator.md` gives the rules for streams, graphs and forks.
 
-// From the bottom up: `segments` is bookkeeping on addresses; `cache` adds locking, waiting and
-// retrying over the `driver` trait; `cuda` implements that trait; `devices` holds one cache per
-// context; `buffer` and `api` face the job, and `publish` faces the monitor.
+// From the bottom up: `blocks` is bookkeeping on addresses; `cache` adds locking, waiting and
+// retrying over the `driver` trait; `cuda` and `vmm` implement that trait; `devices` holds one cache
+// per context; `buffer`, `api` and `raw` face the job, and `publish` faces the monitor.
 mod api;
+mod bins;
+mod blocks;
 mod buffer;
 mod cache;
 mod cuda;
@@ -31,10 +33,13 @@ mod graphs;
 mod publish;
 #[allow(dead_code)]
 pub(crate) mod raw;
-mod segments;
+#[doc(hidden)]
+pub mod replay;
+mod sizing;
 mod stats;
 mod streams;
 mod uses;
+mod vmm;
 
 #[cfg(test)]
 mod tests;

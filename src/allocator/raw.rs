@@ -11,12 +11,12 @@ use std::sync::{Arc, Mutex, OnceLock};
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{CUresult, CUstream};
 
+use super::blocks::Block;
 use super::cache::{Hold, lock};
 use super::cuda::{self, Event, RawStream, Signal};
 use super::devices::Device;
 use super::driver::{Owner, StreamId};
 use super::graphs::{GraphPools, PoolId};
-use super::segments::Block;
 use super::{Allocator, Error, Stats};
 
 const MAX_DEVICES: usize = 64;
@@ -101,7 +101,7 @@ impl Raw {
         let Some(ledger) = self.ledger(ordinal) else { return };
         let Some(loan) = lock(&ledger.loans).remove(&address) else { return };
         if loan.visitors.is_empty() {
-            return ledger.device.cache.free(loan.block, Hold { events: Vec::new(), pinned: false });
+            return ledger.device.cache.free(loan.block, Hold::NONE);
         }
         ledger.device.cache.count_freed(&loan.block);
         ledger.await_visitors(loan);

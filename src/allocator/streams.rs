@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicIsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use cudarc::driver::CudaStream;
+use cudarc::driver::{CudaStream, DriverError};
 
 use super::cache::lock;
-use super::cuda::RawStream;
+use super::cuda::{Event, RawStream};
 use super::driver::StreamId;
 
 #[derive(Default)]
@@ -39,6 +39,15 @@ impl Streams {
         // A context that cannot answer is broken, and the free that follows will report that.
         self.announced_captures.load(Ordering::SeqCst) > 0
             || lock(&self.known).keys().any(|stream| stream.is_capturing().unwrap_or(false))
+    }
+
+    /// An event at the end of each chosen stream's queue, or `None` if one is capturing.
+    pub fn mark(&self, chosen: impl Fn(RawStream) -> bool) -> Result<Option<Vec<Event>>, DriverError> {
+        lock(&self.known)
+            .keys()
+            .filter(|&&stream| chosen(stream))
+            .map(|&stream| Event::after(stream))
+            .collect()
     }
 
     /// The streams of one context that the job has dropped, whose cache nothing can reuse.

@@ -1,80 +1,23 @@
 //! Random operations on the cache, over a simulated device, checked against a shadow model.
 
-use std::cell::{Cell, RefCell};
+mod device;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 
-use cudarc::driver::DriverError;
-use cudarc::driver::sys::CUresult;
+use device::Device;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::Error;
+use super::blocks::Block;
 use super::cache::{Cache, Hold};
-use super::driver::{Driver, StreamId};
-use super::segments::Block;
+use super::driver::{Driver, Owner, PoolKey, StreamId};
 
 const MIB: u64 = 1 << 20;
 const CAPACITY: u64 = 160 * MIB;
-const STREAM: super::driver::Owner = super::driver::Owner { stream: StreamId(0), pool: None };
-
-#[derive(Default)]
-struct Device {
-    /// Sizes by address. Segments are packed together, to catch a merge across two of them.
-    segments: RefCell<BTreeMap<u64, u64>>,
-    unfinished: RefCell<BTreeSet<usize>>,
-    refusals: Cell<u8>,
-    fail_next_free: Cell<bool>,
-    capturing: Cell<bool>,
-}
-
-impl Device {
-    fn held(&self) -> u64 {
-        self.segments.borrow().values().sum()
-    }
-}
-
-impl Driver for Rc<Device> {
-    type Event = usize;
-
-    fn alloc(&self, bytes: u64) -> Result<Option<u64>, Error> {
-        let refused = self.refusals.replace(self.refusals.get().saturating_sub(1)) > 0;
-        if refused || self.held() + bytes > CAPACITY {
-            return Ok(None);
-        }
-        let mut segments = self.segments.borrow_mut();
-        let mut address = 2 * MIB;
-        for (&base, &size) in segments.iter() {
-            if address + bytes > base {
-                address = base + size;
-            }
-        }
-        segments.insert(address, bytes);
-        Ok(Some(address))
-    }
-
-    fn free(&self, address: u64) -> Result<(), Error> {
-        assert!(!self.capturing.get(), "freed during a capture");
-        if self.fail_next_free.take() {
-            return Err(DriverError(CUresult::CUDA_ERROR_UNKNOWN).into());
-        }
-        self.segments.borrow_mut().remove(&address).expect("freed something that is not a segment");
-        Ok(())
-    }
-
-    fn is_done(&self, event: &usize) -> bool {
-        !self.unfinished.borrow().contains(event)
-    }
-
-    fn wait(&self, event: &usize) {
-        self.unfinished.borrow_mut().remove(event);
-    }
-
-    fn is_capturing(&self) -> bool {
-        self.capturing.get()
-    }
-}
+const STREAM: Owner = Owner { stream: StreamId(0), pool: None };
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -83,6 +26,7 @@ enum Step {
     FinishEvent(usize),
     RefuseAllocations(u8),
     FailNextFree,
+    FailNextMap,
     Capture(bool),
     Unpin,
     EmptyCache,
@@ -99,14 +43,11 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         1 => (1..4u8).prop_map(Step::RefuseAllocations),
         1 => Just(Step::FailNextFree),
         1 => prop::bool::weighted(0.3).prop_map(Step::Capture),
+        1 => Just(Step::FailNextMap),
         1 => Just(Step::Unpin),
         2 => Just(Step::EmptyCache),
     ];
     prop::collection::vec(step, 1..150)
-}
-
-fn range(block: &Block) -> Range<u64> {
-    block.address()..block.address() + block.size()
 }
 
 fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
@@ -121,6 +62,8 @@ struct Model {
     dropped: Vec<(Range<u64>, Hold<usize>)>,
     /// The stream that each segment has served.
     owners: BTreeMap<u64, usize>,
+    /// The stream of each block, by address.
+    streams: BTreeMap<u64, usize>,
     events: usize,
     allocations: u64,
     ooms: u64,
@@ -128,25 +71,40 @@ struct Model {
 }
 
 impl Model {
-    fn new() -> Self {
-        let device = Rc::new(Device::default());
+    fn new(paging: bool) -> Self {
+        let device = Rc::new(Device { paging, ..Device::default() });
         let cache = Cache::new(Rc::clone(&device));
-        let (live, dropped, owners) = Default::default();
-        Self { device, cache, live, dropped, owners, events: 0, allocations: 0, ooms: 0, peak_live: 0 }
+        let (live, dropped, owners, streams) = Default::default();
+        Self {
+            device,
+            cache,
+            live,
+            dropped,
+            owners,
+            streams,
+            events: 0,
+            allocations: 0,
+            ooms: 0,
+            peak_live: 0,
+        }
     }
 
     /// The ranges that must be neither handed out nor freed.
     fn busy(&self) -> Vec<Range<u64>> {
         let held = |hold: &Hold<usize>| hold.pinned || !hold.events.iter().all(|e| self.device.is_done(e));
         let dropped = self.dropped.iter().filter(|(_, hold)| held(hold)).map(|(range, _)| range.clone());
-        self.live.iter().map(range).chain(dropped).collect()
+        self.live.iter().map(Block::range).chain(dropped).collect()
     }
 
-    fn segment_of(&self, range: &Range<u64>) -> u64 {
+    /// The segment or pages behind a block.
+    fn segments_of(&self, range: &Range<u64>) -> Vec<u64> {
         let segments = self.device.segments.borrow();
-        let (&base, &size) = segments.range(..=range.start).next_back().expect("a block has no segment");
-        assert!(range.end <= base + size, "a block lies outside its segment");
-        base
+        let touching = segments.iter().map(|(&base, size)| base..base + size).filter(|it| overlap(it, range));
+        let touching: Vec<_> = touching.collect();
+        let covered: u64 = touching.iter().map(|it| it.end.min(range.end) - it.start.max(range.start)).sum();
+        assert_eq!(covered, range.end - range.start, "a block is not wholly backed");
+        assert!(self.device.paging || touching.len() == 1, "a block spans segments");
+        touching.into_iter().map(|it| it.start).collect()
     }
 
     fn allocate(&mut self, stream: usize, bytes: u64) {
@@ -159,9 +117,15 @@ impl Model {
         match outcome {
             Ok(block) => {
                 assert_eq!((block.size(), block.address() % 512), (bytes.next_multiple_of(512), 0));
-                assert!(!self.busy().iter().any(|busy| overlap(busy, &range(&block))), "blocks overlap");
-                let segment = self.segment_of(&range(&block));
-                assert_eq!(*self.owners.entry(segment).or_insert(stream), stream, "reused across streams");
+                assert!(!self.busy().iter().any(|busy| overlap(busy, &block.range())), "blocks overlap");
+                for segment in self.segments_of(&block.range()) {
+                    assert_eq!(
+                        *self.owners.entry(segment).or_insert(stream),
+                        stream,
+                        "reused across streams"
+                    );
+                }
+                self.streams.insert(block.address(), stream);
                 self.live.push(block);
                 self.allocations += 1;
             }
@@ -179,7 +143,9 @@ impl Model {
         let events: Vec<_> = (self.events..self.events + events).collect();
         self.events += events.len();
         self.device.unfinished.borrow_mut().extend(&events);
-        self.dropped.push((range(&block), Hold { events: events.clone(), pinned }));
+        let stream = StreamId(self.streams[&block.address()]);
+        self.device.in_flight.borrow_mut().push((stream, block.range()));
+        self.dropped.push((block.range(), Hold { events: events.clone(), pinned }));
         self.cache.free(block, Hold { events, pinned });
     }
 
@@ -194,7 +160,7 @@ impl Model {
     }
 
     fn releasable(&self) -> u64 {
-        let occupied: BTreeSet<_> = self.busy().iter().map(|range| self.segment_of(range)).collect();
+        let occupied: BTreeSet<_> = self.busy().iter().flat_map(|range| self.segments_of(range)).collect();
         let segments = self.device.segments.borrow();
         segments.iter().filter(|(base, _)| !occupied.contains(base)).map(|(_, size)| size).sum()
     }
@@ -212,6 +178,7 @@ impl Model {
             }
             Step::RefuseAllocations(count) => self.device.refusals.set(count),
             Step::FailNextFree => self.device.fail_next_free.set(true),
+            Step::FailNextMap => self.device.fail_next_map.set(true),
             Step::Capture(open) => self.device.capturing.set(open),
             Step::EmptyCache => self.empty_cache(),
         }
@@ -232,15 +199,15 @@ impl Model {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 200,
+        cases: 400,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
     })]
 
     #[test]
-    fn the_cache_agrees_with_the_model_and_leaks_nothing(steps in steps()) {
-        let mut model = Model::new();
+    fn the_cache_agrees_with_the_model_and_leaks_nothing(steps in steps(), paging: bool) {
+        let mut model = Model::new(paging);
         for step in steps.into_iter().chain([Step::Capture(false), Step::Unpin]) {
             model.apply(step);
         }
@@ -249,7 +216,7 @@ proptest! {
         }
         model.device.fail_next_free.set(false);
         drop(model.cache);
-        prop_assert_eq!(model.device.held(), 0);
+        prop_assert_eq!((model.device.held(), model.device.ranges.borrow().len()), (0, 0));
     }
 }
 
@@ -259,7 +226,7 @@ fn free_now(cache: &Cache<Rc<Device>>, block: Block) {
 
 #[test]
 fn freed_neighbours_merge_into_a_block_that_neither_could_serve() {
-    let Model { cache, device, .. } = Model::new();
+    let Model { cache, device, .. } = Model::new(false);
     let [first, second, _third] = [6, 6, 8].map(|mib| cache.allocate(STREAM, mib * MIB).unwrap());
     let address = first.address();
     free_now(&cache, second);
@@ -270,7 +237,7 @@ fn freed_neighbours_merge_into_a_block_that_neither_could_serve() {
 
 #[test]
 fn the_smallest_block_that_fits_is_chosen() {
-    let Model { cache, .. } = Model::new();
+    let Model { cache, .. } = Model::new(false);
     let blocks = [40, 12, 30].map(|mib| cache.allocate(STREAM, mib * MIB).unwrap());
     let best = blocks[2].address();
     blocks.into_iter().for_each(|block| free_now(&cache, block));
@@ -279,8 +246,47 @@ fn the_smallest_block_that_fits_is_chosen() {
 
 #[test]
 fn a_small_block_does_not_strand_a_large_segment() {
-    let Model { cache, .. } = Model::new();
+    let Model { cache, .. } = Model::new(false);
     free_now(&cache, cache.allocate(STREAM, 100 * MIB).unwrap());
     let _small = cache.allocate(STREAM, 1).unwrap();
     assert_eq!(cache.stats().releasable, 100 * MIB);
+}
+
+#[test]
+fn a_private_pool_is_kept_apart_until_it_is_dissolved() {
+    for paging in [true, false] {
+        let Model { cache, .. } = Model::new(paging);
+        let graph = Owner { pool: Some(PoolKey(1)), ..STREAM };
+        free_now(&cache, cache.allocate(graph, 30 * MIB).unwrap());
+        assert!(cache.reuse(STREAM, 30 * MIB).is_none());
+        assert_eq!((cache.stats().releasable, cache.release().unwrap()), (0, 0));
+        free_now(&cache, cache.reuse(graph, 30 * MIB).unwrap());
+        cache.dissolve(PoolKey(1));
+        assert_eq!((cache.stats().releasable, cache.release().unwrap()), (30 * MIB, 30 * MIB));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 50,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_steady_loop_stops_calling_the_driver(turns in prop::collection::vec((0..5usize, 1..16 * MIB), 1..40)) {
+        let Model { cache, device, .. } = Model::new(true);
+        let step = || {
+            let mut live = [const { None }; 5];
+            for &(place, bytes) in &turns {
+                live[place].take().into_iter().for_each(|block| free_now(&cache, block));
+                live[place] = Some(cache.allocate(STREAM, bytes).unwrap());
+            }
+            live.into_iter().flatten().for_each(|block| free_now(&cache, block));
+            device.calls.get()
+        };
+        let calls: Vec<_> = (0..60).map(|_| step()).collect();
+        prop_assert_eq!(calls[40], calls[59]);
+    }
 }

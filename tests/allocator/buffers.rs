@@ -43,7 +43,7 @@ fn odd_requests_take_no_memory() {
 
 #[test]
 fn a_full_device_gets_the_cache_back_before_an_allocation_fails() {
-    with_gpus(|| {
+    with_segments(|| {
         let (allocator, stream) = job(0);
         drop(bytes(&allocator, &stream, 200 * MIB));
         let _large = bytes(&allocator, &stream, ROOM - 4 * MIB);

@@ -14,12 +14,13 @@ fn a_job_on_gpu_1_returns_what_was_predicted_and_gets_no_context_on_gpu_0() {
         stream.context().new_stream().unwrap().memset_zeros(&mut visited).unwrap();
         drop((visited, bytes(&allocator, &stream, 40 * MIB)));
 
+        let (spare, stuck) = (70 * MIB, paged_or(0, 18 * MIB));
         let mut monitor = Monitor::find().unwrap();
-        assert_eq!(monitor.ask(PREDICT), json!({"predicted": 70 * MIB}));
-        assert_eq!(monitor.pools(), [(0x22, [2 * MIB, 88 * MIB, 70 * MIB])]);
-        assert_eq!(monitor.ask(EMPTY_CACHE), json!({"predicted": 70 * MIB, "returned": 70 * MIB}));
-        assert_eq!(monitor.pools(), [(0x22, [2 * MIB, 18 * MIB, 0])]);
-        assert_eq!(held(1), 20 * MIB);
+        assert_eq!(monitor.ask(PREDICT), json!({"predicted": spare}));
+        assert_eq!(monitor.pools(), [(0x22, [2 * MIB, spare + stuck, spare])]);
+        assert_eq!(monitor.ask(EMPTY_CACHE), json!({"predicted": spare, "returned": spare}));
+        assert_eq!(monitor.pools(), [(0x22, [2 * MIB, stuck, 0])]);
+        assert_eq!(held(1), 2 * MIB + stuck);
         assert_eq!(events(), ["context gpu=1"]);
     });
 }

@@ -7,6 +7,7 @@ mod buffers;
 mod capture;
 mod channel;
 mod monitor;
+mod paging;
 mod standin;
 #[path = "../support/standins.rs"]
 mod standins;

@@ -15,13 +15,34 @@ pub const ROOM: u64 = 256 * MIB;
 const CONTEXT: u64 = 518 * MIB;
 const CHILD: &str = "ALLOCATOR_TEST_CHILD";
 
-/// Runs `test` over two GPUs, whose UUIDs are all ones and all twos.
-pub fn with_gpus(test: impl FnOnce()) {
+/// Runs `test` over two GPUs, whose UUIDs are all ones and all twos: with paging, then without.
+pub fn with_gpus(test: impl Fn()) {
+    if std::env::var_os(CHILD).is_none() {
+        with_gpus_of("vmm=1", &test);
+    }
+    with_gpus_of("vmm=0", test);
+}
+
+pub fn with_paging(test: impl FnOnce()) {
+    with_gpus_of("vmm=1", test);
+}
+
+pub fn with_segments(test: impl FnOnce()) {
+    with_gpus_of("vmm=0", test);
+}
+
+/// One figure or the other, by the kind of GPU that this run has.
+pub fn paged_or<T>(paged: T, segments: T) -> T {
+    let scenario = std::fs::read_to_string(directory().join("scenario")).unwrap();
+    if scenario.contains("vmm=1") { paged } else { segments }
+}
+
+fn with_gpus_of(kind: &str, test: impl FnOnce()) {
     in_child(test, |directory| {
         let gpu = |digit: &str| {
             let uuid = [8, 4, 4, 4, 12].map(|length| digit.repeat(length)).join("-");
             // No machine has this device file, so a real GPU is left alone.
-            format!("gpu uuid=GPU-{uuid} minor=999 total={}\n", CONTEXT + ROOM)
+            format!("gpu uuid=GPU-{uuid} minor=999 {kind} total={}\n", CONTEXT + ROOM)
         };
         std::fs::write(directory.join("scenario"), gpu("1") + &gpu("2")).unwrap();
         crate::standins::libraries(&[])

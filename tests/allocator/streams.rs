@@ -81,7 +81,7 @@ fn dropped_streams_pass_on_no_blocks_and_leave_no_cache_behind() {
         for _ in 0..300 {
             drop(bytes(&allocator, &first.context().new_stream().unwrap(), 20 * MIB));
         }
-        assert_eq!((frees_begun(), allocator.stats(0).peak_held), (299, 20 * MIB));
+        assert_eq!((frees_begun(), allocator.stats(0).peak_held), (299 * paged_or(10, 1), 20 * MIB));
     });
 }
 

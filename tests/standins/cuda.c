@@ -34,7 +34,7 @@ typedef struct { _Atomic int recorded; _Atomic uint64_t gates; } Event;
 /* A context handle is a pointer to its GPU. */
 typedef struct {
     char uuid[64];
-    int index, minor, retained, ledger, files[CONTEXT_FILES];
+    int index, minor, retained, ledger, no_vmm, files[CONTEXT_FILES];
     uint64_t total, used;
     Stream legacy;
 } Gpu;
@@ -103,6 +103,7 @@ static void read_scenario(void) {
         gpu->total = 80ull << 30;
         while ((word = strtok_r(NULL, " \t\n", &rest))) {
             if (!strncmp(word, "uuid=", 5)) snprintf(gpu->uuid, sizeof gpu->uuid, "%s", word + 5);
+            if (!strcmp(word, "vmm=0")) gpu->no_vmm = 1;
             if (!strncmp(word, "minor=", 6)) gpu->minor = atoi(word + 6);
             if (!strncmp(word, "total=", 6)) gpu->total = strtoull(word + 6, NULL, 10);
         }
@@ -153,7 +154,13 @@ int cuGetErrorName(int error, const char **name) { *name = "CUDA_ERROR"; return 
 int cuGetErrorString(int error, const char **text) { *text = "stand-in driver error"; return OK; }
 int cuDeviceGetCount(int *count) { NEED_INIT; *count = visible_count; return OK; }
 int cuDeviceGet(int *device, int ordinal) { NEED_DEVICE(ordinal); *device = ordinal; return OK; }
-int cuDeviceGetAttribute(int *value, int which, int device) { NEED_DEVICE(device); *value = 0; return OK; }
+
+int cuDeviceGetAttribute(int *value, int which, int device) {
+    enum { VMM_SUPPORTED = 102 };
+    NEED_DEVICE(device);
+    *value = which == VMM_SUPPORTED && !visible[device]->no_vmm;
+    return OK;
+}
 
 int cuDeviceGetUuid_v2(unsigned char *uuid, int device) {
     NEED_DEVICE(device);
@@ -348,8 +355,7 @@ int cuMemAlloc_v2(void **address, size_t bytes) {
     return OK;
 }
 
-int cuMemFree_v2(void *address) {
-    NEED_CONTEXT;
+static void begin_free(void) {
     frees_begun++;
     await(free_gates);
     /* The free goes ahead, so that a test sees the broken capture and not a leak. */
@@ -358,6 +364,12 @@ int cuMemFree_v2(void *address) {
     int captures = 0;
     for (int i = 0; i < MAX_STREAMS; i++) captures += streams[i].status != NOT_CAPTURING;
     if (captures) note("free-during-capture", NULL);
+}
+
+int cuMemFree_v2(void *address) {
+    NEED_CONTEXT;
+    begin_free();
+    LOCK;
     for (Allocation **link = &allocations; *link; link = &(*link)->next) {
         Allocation *found = *link;
         if (found->base != address) continue;
@@ -376,6 +388,113 @@ int cuMemGetInfo_v2(size_t *available, size_t *total) {
     *total = current->total;
     *available = current->total - current->used;
     return OK;
+}
+
+/* Virtual memory. A handle is one page, mapped at most once. Touching a page that is unmapped, or
+ * has not been given access, is a segmentation fault. */
+
+typedef struct { Gpu *gpu; int references; } Page;
+typedef struct Range { struct Range *next; char *base; uint64_t size; Page **pages; } Range;
+typedef struct { int type, handle_types, location_type, device; } Properties;
+static Range *ranges;
+
+static int blank(void *address, size_t bytes) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+    return mmap(address, bytes, PROT_NONE, flags, -1, 0) == MAP_FAILED ? OUT_OF_MEMORY : OK;
+}
+
+static Page **slot_at(char *address) {
+    for (Range *range = ranges; range && (uintptr_t)address % PAGE == 0; range = range->next)
+        if (address >= range->base && address < range->base + range->size)
+            return &range->pages[(address - range->base) / PAGE];
+    return NULL;
+}
+
+static int drop_page(Page *page) {
+    if (--page->references) return OK;
+    set_used(page->gpu, page->gpu->used - PAGE);
+    free(page);
+    return OK;
+}
+
+int cuMemGetAllocationGranularity(size_t *bytes, const Properties *properties, int option) {
+    *bytes = PAGE;
+    return OK;
+}
+
+int cuMemAddressReserve(char **address, size_t bytes, size_t alignment, void *hint, uint64_t flags) {
+    NEED_INIT;
+    if (!bytes || bytes % PAGE || flags) return INVALID_VALUE;
+    char *wide = mmap(NULL, bytes + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (wide == MAP_FAILED) return OUT_OF_MEMORY;
+    size_t lead = -(uintptr_t)wide % PAGE;
+    if (lead) munmap(wide, lead);
+    munmap(wide + lead + bytes, PAGE - lead);
+    LOCK;
+    Range *range = malloc(sizeof *range);
+    *range = (Range){ranges, wide + lead, bytes, calloc(bytes / PAGE, sizeof(Page *))};
+    ranges = range;
+    *address = range->base;
+    return OK;
+}
+
+int cuMemAddressFree(char *address, size_t bytes) {
+    NEED_INIT;
+    LOCK;
+    for (Range **link = &ranges; *link; link = &(*link)->next) {
+        Range *found = *link;
+        if (found->base != address || found->size != bytes) continue;
+        for (uint64_t i = 0; i < bytes / PAGE; i++)
+            if (found->pages[i]) return INVALID_VALUE;
+        *link = found->next;
+        munmap(address, bytes);
+        free(found->pages);
+        free(found);
+        return OK;
+    }
+    return INVALID_VALUE;
+}
+
+int cuMemCreate(Page **page, size_t bytes, const Properties *properties, uint64_t flags) {
+    NEED_DEVICE(properties->device);
+    if (bytes != PAGE || flags || properties->type != 1 || properties->location_type != 1) return INVALID_VALUE;
+    LOCK;
+    Gpu *gpu = visible[properties->device];
+    if (gpu->used + PAGE > gpu->total) return OUT_OF_MEMORY;
+    set_used(gpu, gpu->used + PAGE);
+    *page = malloc(sizeof **page);
+    **page = (Page){gpu, 1};
+    return OK;
+}
+
+int cuMemRelease(Page *page) { NEED_INIT; LOCK; return drop_page(page); }
+
+int cuMemMap(char *address, size_t bytes, size_t offset, Page *page, uint64_t flags) {
+    NEED_INIT;
+    LOCK;
+    Page **slot = slot_at(address);
+    if (!slot || *slot || bytes != PAGE || offset || flags || page->references != 1) return INVALID_VALUE;
+    (*slot = page)->references++;
+    return OK;
+}
+
+int cuMemSetAccess(char *address, size_t bytes, const void *descriptions, size_t count) {
+    NEED_INIT;
+    LOCK;
+    for (char *at = address; at < address + bytes; at += PAGE)
+        if (bytes % PAGE || !slot_at(at) || !*slot_at(at)) return INVALID_VALUE;
+    return mprotect(address, bytes, PROT_READ | PROT_WRITE) ? OUT_OF_MEMORY : OK;
+}
+
+int cuMemUnmap(char *address, size_t bytes) {
+    NEED_INIT;
+    begin_free();
+    LOCK;
+    Page **slot = slot_at(address);
+    if (!slot || !*slot || bytes != PAGE) return INVALID_VALUE;
+    drop_page(*slot);
+    *slot = NULL;
+    return blank(address, bytes);
 }
 
 static int copy(void *to, const void *from, size_t bytes, Stream *stream) {

@@ -1,0 +1,100 @@
+//! The driver's virtual-memory calls. The caller has made the device's context current.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use cudarc::driver::sys::{self, CUdevice, CUresult};
+use cudarc::driver::{DriverError, result};
+
+use super::driver::PAGE;
+
+/// From this size on, asking whether there is room is far cheaper than finding out page by page.
+const WORTH_ASKING: u64 = 32 * PAGE;
+
+/// Whether the device can map pages of our size.
+pub fn is_supported(device: CUdevice) -> bool {
+    let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
+    let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+    let mut granularity = 0;
+    // SAFETY: the device came from the driver, and the pointers are to locals.
+    unsafe {
+        result::device::get_attribute(device, attribute).is_ok_and(|supported| supported != 0)
+            && sys::cuMemGetAllocationGranularity(&mut granularity, &properties(device), minimum)
+                .result()
+                .is_ok()
+            && PAGE.is_multiple_of(granularity as u64)
+    }
+}
+
+pub fn reserve(bytes: u64) -> Result<Option<u64>, DriverError> {
+    let mut base = 0;
+    // SAFETY: `base` is a valid place for the answer.
+    match unsafe { sys::cuMemAddressReserve(&mut base, bytes as usize, PAGE as usize, 0, 0) } {
+        // The second is the answer to a size beyond the address space.
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY | CUresult::CUDA_ERROR_INVALID_VALUE => Ok(None),
+        outcome => outcome.result().map(|()| Some(base)),
+    }
+}
+
+pub fn unreserve(range: Range<u64>) -> Result<(), DriverError> {
+    // SAFETY: the cache passes a whole reservation, once, with nothing mapped in it.
+    unsafe { sys::cuMemAddressFree(range.start, (range.end - range.start) as usize) }.result()
+}
+
+/// Backs the range from its start until the device is full, and gives the bytes backed.
+pub fn map(device: CUdevice, range: Range<u64>) -> Result<u64, DriverError> {
+    let wanted = range.end - range.start;
+    if wanted >= WORTH_ASKING && (result::mem_get_info()?.0 as u64) < wanted {
+        return Ok(0);
+    }
+    let (mut mapped, mut outcome) = (0, Ok(()));
+    while mapped < wanted && outcome.is_ok() {
+        outcome = map_page(device, range.start + mapped).map(|()| mapped += PAGE);
+    }
+    if outcome == Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) {
+        outcome = Ok(());
+    }
+    if outcome.is_ok() && mapped > 0 {
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access = sys::CUmemAccessDesc { location: properties(device).location, flags };
+        // SAFETY: this covers whole mappings that were just made, and `access` is one description.
+        outcome = unsafe { sys::cuMemSetAccess(range.start, mapped as usize, &access, 1) }.result();
+    }
+    let Err(error) = outcome else { return Ok(mapped) };
+    // No work has seen these pages. The first error is the one to report.
+    (0..mapped / PAGE).for_each(|page| _ = unmap(range.start + page * PAGE));
+    if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY { Ok(0) } else { Err(error) }
+}
+
+/// Frees the page too, since its mapping was the last reference to it.
+pub fn unmap(page: u64) -> Result<(), DriverError> {
+    // SAFETY: this is one whole mapping, which no block, graph or work in flight uses.
+    unsafe { sys::cuMemUnmap(page, PAGE as usize) }.result()
+}
+
+/// A mapping cannot be undone in part, so each page is an allocation of its own.
+fn map_page(device: CUdevice, address: u64) -> Result<(), DriverError> {
+    let mut handle = 0;
+    // SAFETY: the address is reserved and unmapped. A handle may be released while it is mapped.
+    unsafe {
+        sys::cuMemCreate(&mut handle, PAGE as usize, &properties(device), 0).result()?;
+        let mapped = sys::cuMemMap(address, PAGE as usize, 0, handle, 0);
+        let _ = sys::cuMemRelease(handle);
+        mapped.result()
+    }
+}
+
+fn properties(device: CUdevice) -> sys::CUmemAllocationProp {
+    // SAFETY: zero is valid in every field, and means no export and no flags.
+    let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
+    properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+    // SAFETY: a location is a kind and an `int`. Its fields' names vary with cudarc's CUDA version.
+    properties.location = unsafe {
+        std::mem::transmute::<[i32; 2], sys::CUmemLocation>([
+            sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32,
+            device,
+        ])
+    };
+    properties
+}
