@@ -1,4 +1,4 @@
-//! Every CUDA call that the allocator makes.
+//! The allocator's CUDA calls, apart from those for pages, which are in `vmm`.
 //!
 //! Calls run in a context that the job made, so none is ever created here. They run in relaxed
 //! capture mode, because allocating, freeing or querying an event in any other mode breaks a
@@ -8,6 +8,7 @@
 
 use std::fmt::{self, Write};
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
@@ -17,9 +18,9 @@ use cudarc::driver::{
 };
 use uuid::Uuid;
 
-use super::Error;
 use super::driver::{Driver, StreamId};
 use super::streams::Streams;
+use super::{Error, vmm};
 
 /// Loads the driver, where cudarc would panic for lack of one. This creates no context.
 pub fn init() -> Result<(), Error> {
@@ -28,6 +29,14 @@ pub fn init() -> Result<(), Error> {
         return Err(Error::NoDriver);
     }
     Ok(result::init()?)
+}
+
+/// Runs something of cudarc's that makes a context current, and puts back the one that was.
+pub fn keeping_context<T>(action: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    let current = result::ctx::get_current()?.unwrap_or(null_mut());
+    let mut entered = Entered::new(current as usize)?;
+    entered.displaced = Some(current);
+    action()
 }
 
 /// A stream's handles. They keep nothing alive: call methods only while the stream is borrowed.
@@ -163,17 +172,68 @@ impl Drop for Marker {
     }
 }
 
+/// The point that a stream's queue had reached.
+pub struct Event {
+    context: usize,
+    handle: usize,
+}
+
+impl Event {
+    /// `None` if the stream is capturing, where an event would mark no real work.
+    pub fn after(stream: RawStream) -> Result<Option<Self>, DriverError> {
+        if stream.is_capturing()? {
+            return Ok(None);
+        }
+        let _entered = Entered::new(stream.context)?;
+        let handle = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+        let event = Self { context: stream.context, handle: handle as usize };
+        // SAFETY: the event is new, and the caller borrows the stream.
+        unsafe { result::event::record(handle, stream.handle()) }?;
+        // A capture may have just begun. Recording did it no harm, but waiting would break it.
+        Ok((!stream.is_capturing()?).then_some(event))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        let _entered = Entered::new(self.context);
+        // SAFETY: this owns the event.
+        let _ = unsafe { result::event::destroy(self.handle as sys::CUevent) };
+    }
+}
+
+/// What a freed block waits for.
+pub enum Signal {
+    Marker(Box<Marker>),
+    Event(Event),
+}
+
+impl Signal {
+    fn event(&self) -> sys::CUevent {
+        match self {
+            Self::Marker(marker) => marker.event(),
+            Self::Event(event) => event.handle as sys::CUevent,
+        }
+    }
+}
+
 /// One of the job's contexts.
 pub struct Cuda {
     context: Arc<CudaContext>,
     streams: Arc<Streams>,
+    has_paging: bool,
     /// Owns the markers. Leaking a slice makes its stream wait, which would break a job's capture.
     marker_stream: OnceLock<Arc<CudaStream>>,
 }
 
 impl Cuda {
     pub fn new(context: Arc<CudaContext>, streams: Arc<Streams>) -> Self {
-        Self { context, streams, marker_stream: OnceLock::new() }
+        Self {
+            has_paging: vmm::is_supported(context.cu_device()),
+            context,
+            streams,
+            marker_stream: OnceLock::new(),
+        }
     }
 
     pub fn context(&self) -> &CudaContext {
@@ -217,7 +277,44 @@ impl Cuda {
 }
 
 impl Driver for Cuda {
-    type Event = Marker;
+    type Event = Signal;
+
+    fn has_paging(&self) -> bool {
+        self.has_paging
+    }
+
+    fn reserve(&self, bytes: u64) -> Result<Option<u64>, Error> {
+        let _entered = self.enter()?;
+        Ok(vmm::reserve(bytes)?)
+    }
+
+    fn unreserve(&self, range: Range<u64>) {
+        let _ = self.enter().and_then(|_entered| vmm::unreserve(range));
+    }
+
+    fn map(&self, range: Range<u64>) -> Result<u64, Error> {
+        let _entered = self.enter()?;
+        Ok(vmm::map(self.context.cu_device(), range)?)
+    }
+
+    fn unmap(&self, page: u64) -> Result<(), Error> {
+        let _entered = self.enter()?;
+        Ok(vmm::unmap(page)?)
+    }
+
+    /// By events, because synchronising a stream or context breaks a capture that has just begun.
+    fn drain(&self, streams: Option<&[StreamId]>) -> Result<bool, Error> {
+        let context = self.context.cu_ctx() as usize;
+        let chosen =
+            |raw: RawStream| raw.context == context && streams.is_none_or(|ids| ids.contains(&raw.id));
+        let Some(events) = self.streams.mark(chosen)? else { return Ok(false) };
+        let _entered = self.enter()?;
+        for event in &events {
+            // SAFETY: `event` owns the handle.
+            unsafe { result::event::synchronize(event.handle as sys::CUevent) }?;
+        }
+        Ok(true)
+    }
 
     fn alloc(&self, bytes: u64) -> Result<Option<u64>, Error> {
         let _entered = self.enter()?;
@@ -235,14 +332,14 @@ impl Driver for Cuda {
         Ok(unsafe { result::free_sync(address) }?)
     }
 
-    fn is_done(&self, marker: &Marker) -> bool {
-        // SAFETY: the marker owns the event.
-        self.enter().and_then(|_entered| unsafe { result::event::query(marker.event()) }).is_ok()
+    fn is_done(&self, signal: &Signal) -> bool {
+        // SAFETY: the signal owns the event.
+        self.enter().and_then(|_entered| unsafe { result::event::query(signal.event()) }).is_ok()
     }
 
-    fn wait(&self, marker: &Marker) {
-        // SAFETY: the marker owns the event. After a failure `is_done` stays false.
-        let _ = self.enter().and_then(|_entered| unsafe { result::event::synchronize(marker.event()) });
+    fn wait(&self, signal: &Signal) {
+        // SAFETY: the signal owns the event. After a failure `is_done` stays false.
+        let _ = self.enter().and_then(|_entered| unsafe { result::event::synchronize(signal.event()) });
     }
 
     fn is_capturing(&self) -> bool {
