@@ -9,7 +9,7 @@ from harness import ROOT, Job, Screen
 
 def pytest_sessionstart(session):
     if "VRAMSCOPE_BUILT" not in os.environ and not hasattr(session.config, "workerinput"):
-        subprocess.run(["cargo", "build", "--release", "--bins", "--examples"], cwd=ROOT, check=True)
+        subprocess.run(["cargo", "build", "--release", "--lib", "--bins", "--examples"], cwd=ROOT, check=True)
 
 
 @pytest.fixture
