@@ -113,13 +113,13 @@ impl Job {
         Ok(())
     }
 
-    /// Leaves 256 MiB of cache releasable, and 72 MiB stuck beside the buffers that it returns.
+    /// Leaves over 300 MiB of cache between the buffers that it returns.
     fn fragment(&self) -> Result<Vec<Buffer<u32>>> {
         // SAFETY: any bits are a valid `u32`.
         let allocate = |mib: usize| unsafe { self.allocator.alloc::<u32>(&self.main, mib * MIB / 4) };
         let (mut kept, mut dropped) = (Vec::new(), Vec::new());
         for seed in 0..4 {
-            // These three fill one shared segment, which the first then keeps from being released.
+            // Without paging, the first three fill one segment, which this one keeps from being released.
             let mut buffer = allocate(2)?;
             dropped.extend([allocate(9)?, allocate(9)?, allocate(64)?]);
             self.main.memcpy_htod(&pattern(seed, buffer.len()), &mut buffer)?;

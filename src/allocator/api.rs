@@ -84,7 +84,7 @@ impl Allocator {
 
     /// Returns every device's releasable memory to the driver, and gives the number of bytes.
     ///
-    /// The driver first waits for work in flight. During a capture this gives [`Error::Capturing`].
+    /// It first waits for work in flight. During a capture this gives [`Error::Capturing`].
     pub fn empty_cache(&self) -> Result<u64, Error> {
         self.devices()?.empty_cache()
     }

@@ -222,6 +222,7 @@ pub struct Cuda {
     context: Arc<CudaContext>,
     streams: Arc<Streams>,
     has_paging: bool,
+    peers: Vec<sys::CUdevice>,
     /// Owns the markers. Leaking a slice makes its stream wait, which would break a job's capture.
     marker_stream: OnceLock<Arc<CudaStream>>,
 }
@@ -230,6 +231,7 @@ impl Cuda {
     pub fn new(context: Arc<CudaContext>, streams: Arc<Streams>) -> Self {
         Self {
             has_paging: vmm::is_supported(context.cu_device()),
+            peers: vmm::peers(context.cu_device()),
             context,
             streams,
             marker_stream: OnceLock::new(),
@@ -294,7 +296,7 @@ impl Driver for Cuda {
 
     fn map(&self, range: Range<u64>) -> Result<u64, Error> {
         let _entered = self.enter()?;
-        Ok(vmm::map(self.context.cu_device(), range)?)
+        Ok(vmm::map(self.context.cu_device(), &self.peers, range)?)
     }
 
     fn unmap(&self, page: u64) -> Result<(), Error> {

@@ -27,6 +27,20 @@ pub fn is_supported(device: CUdevice) -> bool {
     }
 }
 
+/// The other devices whose kernels could reach this one's memory.
+pub fn peers(device: CUdevice) -> Vec<CUdevice> {
+    let all =
+        (0..result::device::get_count().unwrap_or(0)).filter_map(|ordinal| result::device::get(ordinal).ok());
+    let reaches = |&peer: &CUdevice| {
+        let mut able = 0;
+        // SAFETY: both devices came from the driver, and `able` is a valid place for the answer.
+        peer != device
+            && unsafe { sys::cuDeviceCanAccessPeer(&mut able, peer, device) }.result().is_ok()
+            && able != 0
+    };
+    all.filter(reaches).collect()
+}
+
 pub fn reserve(bytes: u64) -> Result<Option<u64>, DriverError> {
     let mut base = 0;
     // SAFETY: `base` is a valid place for the answer.
@@ -43,7 +57,7 @@ pub fn unreserve(range: Range<u64>) -> Result<(), DriverError> {
 }
 
 /// Backs the range from its start until the device is full, and gives the bytes backed.
-pub fn map(device: CUdevice, range: Range<u64>) -> Result<u64, DriverError> {
+pub fn map(device: CUdevice, peers: &[CUdevice], range: Range<u64>) -> Result<u64, DriverError> {
     let wanted = range.end - range.start;
     if wanted >= WORTH_ASKING && (result::mem_get_info()?.0 as u64) < wanted {
         return Ok(0);
@@ -56,12 +70,14 @@ pub fn map(device: CUdevice, range: Range<u64>) -> Result<u64, DriverError> {
         outcome = Ok(());
     }
     if outcome.is_ok() && mapped > 0 {
-        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let access = sys::CUmemAccessDesc { location: properties(device).location, flags };
-        // SAFETY: this covers whole mappings that were just made, and `access` is one description.
-        outcome = unsafe { sys::cuMemSetAccess(range.start, mapped as usize, &access, 1) }.result();
+        outcome = grant(device, range.start, mapped);
     }
-    let Err(error) = outcome else { return Ok(mapped) };
+    let Err(error) = outcome else {
+        // Enabling peer access does not reach mapped pages, and the job does not say when it does so.
+        // A peer that is refused here is no reason to fail a job that may never use it.
+        peers.iter().filter(|_| mapped > 0).for_each(|&peer| _ = grant(peer, range.start, mapped));
+        return Ok(mapped);
+    };
     // No work has seen these pages. The first error is the one to report.
     (0..mapped / PAGE).for_each(|page| _ = unmap(range.start + page * PAGE));
     if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY { Ok(0) } else { Err(error) }
@@ -71,6 +87,13 @@ pub fn map(device: CUdevice, range: Range<u64>) -> Result<u64, DriverError> {
 pub fn unmap(page: u64) -> Result<(), DriverError> {
     // SAFETY: this is one whole mapping, which no block, graph or work in flight uses.
     unsafe { sys::cuMemUnmap(page, PAGE as usize) }.result()
+}
+
+fn grant(device: CUdevice, address: u64, bytes: u64) -> Result<(), DriverError> {
+    let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    let access = sys::CUmemAccessDesc { location: properties(device).location, flags };
+    // SAFETY: this covers whole mappings that were just made, and `access` is one description.
+    unsafe { sys::cuMemSetAccess(address, bytes as usize, &access, 1) }.result()
 }
 
 /// A mapping cannot be undone in part, so each page is an allocation of its own.

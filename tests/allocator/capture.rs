@@ -58,11 +58,12 @@ fn nothing_is_freed_during_a_capture_on_any_device() {
         let other = CudaContext::new(1).unwrap().new_stream().unwrap();
         let _known = bytes(&allocator, &other, 1);
         drop(bytes(&allocator, &stream, 200 * MIB));
+        let second = stream.context().new_stream().unwrap();
         let mut monitor = Monitor::find().unwrap();
         capture(&other, || {
             assert!(matches!(allocator.empty_cache(), Err(Error::Capturing)));
             assert!(matches!(
-                allocator.alloc_zeros::<u8>(&stream, 210 << 20),
+                allocator.alloc_zeros::<u8>(&second, 210 << 20),
                 Err(Error::OutOfMemory { .. })
             ));
             monitor.send(EMPTY_CACHE, Duration::from_secs(2));

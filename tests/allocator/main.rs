@@ -6,6 +6,7 @@
 mod buffers;
 mod capture;
 mod channel;
+mod examples;
 mod monitor;
 mod paging;
 mod standin;
