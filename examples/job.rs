@@ -113,15 +113,15 @@ impl Job {
         Ok(())
     }
 
-    /// Leaves over 300 MiB of cache between the buffers that it returns.
+    /// Leaves about 320 MiB of cache releasable, and 4 MiB stuck beside the buffers that it returns.
     fn fragment(&self) -> Result<Vec<Buffer<u32>>> {
         // SAFETY: any bits are a valid `u32`.
         let allocate = |mib: usize| unsafe { self.allocator.alloc::<u32>(&self.main, mib * MIB / 4) };
         let (mut kept, mut dropped) = (Vec::new(), Vec::new());
         for seed in 0..4 {
-            // Without paging, the first three fill one segment, which this one keeps from being released.
-            let mut buffer = allocate(2)?;
-            dropped.extend([allocate(9)?, allocate(9)?, allocate(64)?]);
+            // This one ends in mid-page, and so keeps the rest of that page from being released.
+            let mut buffer = allocate(3)?;
+            dropped.extend([allocate(9)?, allocate(8)?, allocate(64)?]);
             self.main.memcpy_htod(&pattern(seed, buffer.len()), &mut buffer)?;
             kept.push(buffer);
         }
