@@ -9,7 +9,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaStream, DeviceRepr, ValidAsZeroBits};
 
 use super::cuda::{self, RawStream};
-use super::devices::Devices;
+use super::devices::{Device, Devices};
 use super::fork::Origin;
 use super::publish::Reporter;
 use super::{Buffer, Error, Stats};
@@ -57,7 +57,7 @@ impl Allocator {
         }
         let device = self.devices()?.get_or_add(stream.context())?;
         let block = (bytes > 0).then(|| device.allocate(stream, bytes)).transpose()?;
-        Ok(Buffer::new(self.clone(), Arc::clone(device), Arc::clone(stream), block, len))
+        Ok(Buffer::new(self.clone(), device.place, Arc::clone(stream), block, len))
     }
 
     /// Allocates `len` elements and queues their zeroing on the stream.
@@ -102,10 +102,17 @@ impl Allocator {
         }
     }
 
+    #[inline]
     pub(super) fn is_inherited(&self) -> bool {
         !self.0.origin.is_here()
     }
 
+    #[inline]
+    pub(super) fn device(&self, place: usize) -> &Device {
+        self.0.devices.iter().nth(place).expect("devices are never removed")
+    }
+
+    #[inline]
     pub(super) fn devices(&self) -> Result<&Devices, Error> {
         if self.is_inherited() { Err(Error::Forked) } else { Ok(&self.0.devices) }
     }

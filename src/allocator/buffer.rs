@@ -30,7 +30,8 @@ pub struct Buffer<T> {
     block: Option<Block>,
     uses: Uses,
     stream: Arc<CudaStream>,
-    device: Arc<Device>,
+    /// Its place among the allocator's devices. A counted reference would cost two atomic steps a buffer.
+    device: usize,
     allocator: Allocator,
     element: PhantomData<fn() -> T>,
 }
@@ -38,7 +39,7 @@ pub struct Buffer<T> {
 impl<T> Buffer<T> {
     pub(super) fn new(
         allocator: Allocator,
-        device: Arc<Device>,
+        device: usize,
         stream: Arc<CudaStream>,
         block: Option<Block>,
         len: usize,
@@ -47,12 +48,16 @@ impl<T> Buffer<T> {
         Self { address, len, block, uses: Uses::default(), stream, device, allocator, element: PhantomData }
     }
 
+    fn device(&self) -> &Device {
+        self.allocator.device(self.device)
+    }
+
     /// `user` is `None` when the stream could not be identified.
     fn begin_use(&self, user: Option<RawStream>, access: Access) -> Afterwards<'_> {
         if self.block.is_none() || self.allocator.is_inherited() {
             return Afterwards::Nothing;
         }
-        let cuda = self.device.cache.driver();
+        let cuda = self.device().cache.driver();
         user.ok_or(DriverError(CUresult::CUDA_ERROR_NOT_SUPPORTED))
             .and_then(|user| self.uses.begin(cuda, self.address, &self.stream, user, access))
             .unwrap_or_else(|error| {
@@ -94,7 +99,7 @@ impl<T> Drop for Buffer<T> {
             // The locks may belong to threads that a forked child lacks, and the events are the parent's.
             std::mem::forget(uses);
         } else if let Some(block) = self.block.take() {
-            self.device.cache.free(block, uses.finish());
+            self.device().cache.free(block, uses.finish());
         }
     }
 }

@@ -21,15 +21,16 @@ pub struct Devices {
 
 impl Devices {
     pub fn get_or_add(&self, context: &Arc<CudaContext>) -> Result<&Arc<Device>, Error> {
-        let mut link = &self.first;
+        let (mut link, mut place) = (&self.first, 0);
         loop {
             match link.get() {
                 Some(device) if device.context() == &**context => return Ok(device),
-                Some(device) => link = &device.next,
+                Some(device) => (link, place) = (&device.next, place + 1),
                 None => {
                     let cuda = Cuda::new(Arc::clone(context), Arc::clone(&self.streams));
                     let (uuid, streams) = (cuda.uuid()?, Arc::clone(&self.streams));
-                    let device = Device { uuid, cache: Cache::new(cuda), streams, next: OnceLock::new() };
+                    let device =
+                        Device { place, uuid, cache: Cache::new(cuda), streams, next: OnceLock::new() };
                     // If another thread got there first, the next turn looks at its device.
                     let _ = link.set(Arc::new(device));
                 }
@@ -37,8 +38,13 @@ impl Devices {
         }
     }
 
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Device>> {
+        std::iter::successors(self.first.get(), |device| device.next.get())
+    }
+
     pub fn all(&self) -> Vec<Arc<Device>> {
-        std::iter::successors(self.first.get(), |device| device.next.get()).cloned().collect()
+        self.iter().cloned().collect()
     }
 
     pub fn releasable(&self) -> u64 {
@@ -57,6 +63,8 @@ impl Devices {
 }
 
 pub struct Device {
+    /// Its place in the list.
+    pub place: usize,
     pub uuid: Uuid,
     pub cache: Cache<Cuda>,
     pub streams: Arc<Streams>,
@@ -69,11 +77,14 @@ impl Device {
     }
 
     /// `bytes` is from 1 to `isize::MAX`.
+    #[inline]
     pub fn allocate(&self, stream: &Arc<CudaStream>, bytes: u64) -> Result<Block, Error> {
         let raw = RawStream::of(stream);
-        if let Some(block) = self.cache.reuse(raw.id.into(), bytes) {
-            return Ok(block);
-        }
+        self.cache.reuse(raw.id.into(), bytes).map_or_else(|| self.miss(stream, raw, bytes), Ok)
+    }
+
+    #[cold]
+    fn miss(&self, stream: &Arc<CudaStream>, raw: RawStream, bytes: u64) -> Result<Block, Error> {
         self.streams.remember(stream);
         // Without this, a job that makes a stream for each task would grow until the device is full.
         let mut abandoned = self.streams.abandoned(raw.context);

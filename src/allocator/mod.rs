@@ -31,7 +31,6 @@ mod error;
 mod fork;
 mod graphs;
 mod publish;
-#[allow(dead_code)]
 pub(crate) mod raw;
 #[doc(hidden)]
 pub mod replay;

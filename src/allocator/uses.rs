@@ -88,6 +88,7 @@ impl Uses {
         self.pinned.store(true, Ordering::Relaxed);
     }
 
+    #[inline]
     pub fn finish(self) -> Hold<Signal> {
         let mut markers = Vec::new();
         let mut next = self.visits.into_inner();
