@@ -63,7 +63,8 @@ def quiet_job():
     job = Job.python(ROOT / "tests" / "jobs" / "puppet.py", attached=False)
     try:
         job("import torch; kept = torch.empty(1 << 30, dtype=torch.uint8, device='cuda')")
-        wait_for(lambda: value("utilization.gpu") == "0", 10)
+        # Utilisation lags behind the work, so the first zero may come before the job's start shows.
+        wait_for(lambda: all(value("utilization.gpu") == "0" for _ in range(60)), 30)
         yield
     finally:
         job.end()
