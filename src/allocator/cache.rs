@@ -284,9 +284,9 @@ impl<D: Driver> Cache<D> {
             return Ok(());
         }
         let Ok(_releasing) = self.releasing.try_lock() else { return Ok(()) };
-        // Another stream's pages would mean waiting for its work, which may be waiting for ours.
+        // Another stream's pages, or a graph's, would mean waiting for work that may be waiting for ours.
         let moved =
-            self.release_chosen(|other| other.stream == owner.stream || other.pool.is_some(), excess)?;
+            self.release_chosen(|other| other.stream == owner.stream && other.pool.is_none(), excess)?;
         let mut books = lock(&self.books);
         books.recently_moved += moved;
         books.traffic.remapped += moved;

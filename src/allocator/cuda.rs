@@ -71,6 +71,15 @@ impl RawStream {
         Some(Self { context: handle(" cu_ctx: 0x")?, id: StreamId(handle(" cu_stream: 0x")?) })
     }
 
+    /// The same stream with the context that it really belongs to. Default streams keep theirs.
+    pub fn at_home(self) -> Self {
+        let mut context = null_mut();
+        // SAFETY: the caller borrows the stream, and `context` is a place for the answer.
+        let is_known =
+            self.id.0 > 2 && unsafe { sys::cuStreamGetCtx(self.handle(), &mut context) }.result().is_ok();
+        if is_known { Self { context: context as usize, ..self } } else { self }
+    }
+
     /// The legacy default stream, which lasts as long as its context and cannot be captured.
     pub fn is_legacy(self) -> bool {
         self.id.0 <= 1
@@ -304,13 +313,18 @@ impl Driver for Cuda {
         Ok(vmm::unmap(page)?)
     }
 
-    /// By events, because synchronising a stream or context breaks a capture that has just begun.
+    /// By events where it can be, because synchronising breaks a capture that has just begun.
     fn drain(&self, streams: Option<&[StreamId]>) -> Result<bool, Error> {
         let context = self.context.cu_ctx() as usize;
         let chosen =
             |raw: RawStream| raw.context == context && streams.is_none_or(|ids| ids.contains(&raw.id));
         let Some(events) = self.streams.mark(chosen)? else { return Ok(false) };
         let _entered = self.enter()?;
+        if streams.is_none() {
+            // A graph may have been launched on a stream that we never met. Only callers that
+            // announce their captures have graph pools, and they wait for a release to end.
+            result::ctx::synchronize()?;
+        }
         for event in &events {
             // SAFETY: `event` owns the handle.
             unsafe { result::event::synchronize(event.handle as sys::CUevent) }?;

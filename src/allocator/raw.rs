@@ -15,7 +15,7 @@ use super::blocks::Block;
 use super::cache::{Hold, lock};
 use super::cuda::{self, Event, RawStream, Signal};
 use super::devices::Device;
-use super::driver::{Owner, StreamId};
+use super::driver::{Owner, PoolKey, StreamId};
 use super::graphs::{GraphPools, PoolId};
 use super::{Allocator, Error, Stats};
 
@@ -35,11 +35,13 @@ struct Ledger {
     pool_is_open: AtomicBool,
     /// Freed while a visitor was capturing, when no event could be recorded.
     deferred: Mutex<Vec<Loan>>,
+    /// Freed during the capture into a pool, and not the pool's own. Its graph may point at them.
+    parked: Mutex<Vec<(PoolKey, Loan)>>,
 }
 
 struct Loan {
     block: Block,
-    stream: StreamId,
+    owner: Owner,
     visitors: Vec<RawStream>,
 }
 
@@ -92,7 +94,7 @@ impl Raw {
             }
         };
         let address = block.address();
-        lock(&ledger.loans).insert(address, Loan { block, stream: stream.id, visitors: Vec::new() });
+        lock(&ledger.loans).insert(address, Loan { block, owner, visitors: Vec::new() });
         Ok(address)
     }
 
@@ -100,6 +102,12 @@ impl Raw {
     pub fn free(&self, address: u64, ordinal: usize) {
         let Some(ledger) = self.ledger(ordinal) else { return };
         let Some(loan) = lock(&ledger.loans).remove(&address) else { return };
+        let open =
+            ledger.pool_is_open.load(Ordering::Acquire).then(|| lock(&ledger.graphs).current()).flatten();
+        if let Some(pool) = open.filter(|_| loan.owner.pool.is_none()) {
+            ledger.device.cache.count_freed(&loan.block);
+            return lock(&ledger.parked).push((pool, loan));
+        }
         if loan.visitors.is_empty() {
             return ledger.device.cache.free(loan.block, Hold::NONE);
         }
@@ -111,8 +119,8 @@ impl Raw {
     /// that it had by then. Foreign addresses are ignored.
     pub fn record_stream(&self, address: u64, stream: CUstream) {
         self.with_loan(address, |ledger, loan| {
-            let visitor = ledger.stream(stream);
-            if visitor.id != loan.stream && !loan.visitors.contains(&visitor) {
+            let visitor = ledger.stream(stream).at_home();
+            if visitor.id != loan.owner.stream && !loan.visitors.contains(&visitor) {
                 loan.visitors.push(visitor);
             }
         });
@@ -162,6 +170,8 @@ impl Raw {
             && let Some(pool) = ledger.change_pools(|graphs| graphs.release(pool_id))
         {
             ledger.device.cache.dissolve(pool);
+            let unparked: Vec<_> = lock(&ledger.parked).extract_if(.., |(key, _)| *key == pool).collect();
+            unparked.into_iter().for_each(|(_, loan)| ledger.await_visitors(loan));
         }
     }
 
@@ -184,8 +194,8 @@ impl Raw {
             let context = cudarc::driver::CudaContext::new(ordinal)?;
             devices.get_or_add(&context).cloned()
         })?;
-        let (loans, graphs, pool_is_open, deferred) = Default::default();
-        Ok(place.get_or_init(|| Ledger { device, loans, graphs, pool_is_open, deferred }))
+        let (loans, graphs, pool_is_open, deferred, parked) = Default::default();
+        Ok(place.get_or_init(|| Ledger { device, loans, graphs, pool_is_open, deferred, parked }))
     }
 
     fn with_loan<T>(&self, address: u64, action: impl Fn(&Ledger, &mut Loan) -> T) -> Option<T> {

@@ -147,7 +147,7 @@ fn an_answer_that_ran_out_of_time_says_so() {
     within("two-gpus", |_| {
         let job = job("first = Tensor(MIB); chain = None\nfor _ in range(2_000_000): chain = [chain]");
         let found = wait_for(|| {
-            Some(run(&format!("holders {} --json --timeout 1", job.pid))).filter(|ran| ran.code == 0)
+            Some(run(&format!("holders {} --json --timeout 2", job.pid))).filter(|ran| ran.code == 0)
         })
         .json();
         assert!(found["partial"].is_string() && found["named"] == MIB, "{found}");

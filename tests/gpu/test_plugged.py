@@ -3,7 +3,19 @@
 import sys
 
 import pytest
-from harness import BUILT, MIB, ROOT, SCRIPTS, VRAMSCOPE, Job, document, entry, mib, smi_used, wait_for
+from harness import (
+    BUILT,
+    MIB,
+    ROOT,
+    SCRIPTS,
+    VRAMSCOPE,
+    Job,
+    document,
+    entry,
+    mib,
+    smi_used,
+    wait_for,
+)
 
 HELPERS = """
 import torch
@@ -117,3 +129,28 @@ def test_what_cannot_work_says_so(job):
     ):
         assert "run without --allocator" in job(f"failure({code!r})")[1], code
     assert job("torch.nn.Conv2d(3, 8, 3).cuda()(torch.ones(1, 3, 9, 9).cuda()).isfinite().all().item()")
+
+
+def test_memory_that_a_graph_points_at_outlasts_an_empty_cache(start):
+    job = start(
+        Job([VRAMSCOPE, "run", "--allocator", "--", sys.executable, str(ROOT / "tests/jobs/puppet.py")], {})
+    )
+    job("""
+        import torch
+        before, graph = torch.ones(64 << 20, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            total = (before + 1).sum(dtype=torch.float64)
+            del before
+        torch.cuda.empty_cache()
+    """)
+    assert job("graph.replay(); total.item()") == 128 << 20
+    held = job("""
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(200):
+                graph.replay()
+        del graph, total
+        torch.cuda.empty_cache()
+        torch.cuda.synchronize()
+        torch.cuda.memory_reserved()
+    """)
+    assert held < 16 << 20

@@ -29,7 +29,7 @@ enum { MAX_GPUS = 16, MAX_STREAMS = 256, CONTEXT_FILES = 3 };
 #define PAGE (2ull << 20)
 #define CONTEXT_BYTES (518ull << 20)
 
-typedef struct { int in_use, status, mode; _Atomic uint64_t gates; } Stream;
+typedef struct { int in_use, status, mode; _Atomic uint64_t gates; void *context; } Stream;
 typedef struct { _Atomic int recorded; _Atomic uint64_t gates; } Event;
 /* A context handle is a pointer to its GPU. */
 typedef struct {
@@ -237,13 +237,15 @@ int standinFreesBegun(void) { return frees_begun; }
 
 /* Streams and captures */
 
+int cuStreamGetCtx(Stream *stream, void **context) { *context = stream->context; return OK; }
+
 int cuStreamCreate(Stream **stream, unsigned flags) {
     NEED_CONTEXT;
     LOCK;
     /* The lowest free slot, so that a destroyed stream's handle is reused at once. */
     for (Stream *slot = streams; slot < streams + MAX_STREAMS; slot++) {
         if (slot->in_use) continue;
-        *slot = (Stream){.in_use = 1};
+        *slot = (Stream){.in_use = 1, .context = current};
         *stream = slot;
         return OK;
     }

@@ -47,7 +47,8 @@ def explain(
         gaps.append("some objects changed meanwhile or could not be read")
     walk.forget()
 
-    pacer.deadline = started + allowed * _NAMING_SHARE
+    # Leaving the walk may itself have taken a while, and what it found must still be named.
+    pacer.deadline = max(started + allowed * _NAMING_SHARE, time.monotonic() + allowed / 20)
     try:
         children = walk.graph.toward_storages(pacer)
         for name in _names.find(walk.graph, children, pacer):

@@ -66,6 +66,7 @@ class Walk:
         self.reader = Reader(tensors.classes)
         self._tensors = tensors
         self._pacer = pacer
+        self._way_down: list[tuple[int, Iterator[Edge]]] = []
         self._numbers: list[dict[object, int]] = [{} for _ in range(_TABLES)]
 
     def from_roots(self) -> None:
@@ -86,12 +87,14 @@ class Walk:
         except (AttributeError, KeyError, TypeError, ValueError):
             # One object that we do not understand must not cost the whole answer.
             self.reader.missed_some = True
+            self._way_down.clear()
 
     def enter(self, item: object, root: tuple[Owner, str] | None = None) -> int:
         first, edges = self._visit(item)
         if root is not None:
             self.graph.roots.append((*root, first))
-        way_down = [] if edges is None else [(first, edges)]
+        way_down = self._way_down
+        way_down += [] if edges is None else [(first, edges)]
         while way_down:
             parent, siblings = way_down[-1]
             for label, child in siblings:
@@ -140,7 +143,10 @@ class Walk:
         return number, edges
 
     def forget(self) -> None:
-        """Frees the tables a few at a time, which all at once would be a stall."""
+        """Frees the walk's own memory a little at a time, which all at once would be a stall."""
+        while self._way_down:
+            del self._way_down[-5_000:]
+            self._pacer.rest()
         while self._numbers:
             if len(self._numbers.pop()) > 5_000:
                 self._pacer.rest()
