@@ -54,6 +54,25 @@ def test_graphs_made_on_different_threads_are_told_apart(puppet):
     assert document("holders", job.pid)["holders"][0]["autograd"] == 100 * MIB
 
 
+def test_walking_a_job_that_is_always_changing_its_tensors_never_crashes_it(puppet):
+    job = puppet()
+    job("""
+        import threading, torchvision
+        model = torch.nn.Sequential(*[torchvision.models.resnet.BasicBlock(2, 2) for _ in range(6)]).cuda()
+        optimizer, steps = torch.optim.AdamW(model.parameters()), []
+        def train():
+            while True:
+                model(torch.randn(2, 2, 4, 4, device="cuda")).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                steps.append(None)
+        threading.Thread(target=train, daemon=True).start()
+    """)
+    for _ in range(60):
+        assert document("holders", job.pid)["named"] > 0
+    assert job("len(steps)") > 60
+
+
 def test_healthy_jobs_raise_no_problem_and_survive_being_walked(start, measured):
     jobs = {kind: start(SCRIPTS / "healthy.py", kind) for kind in ("resnet", "transformer", "generation")}
     for job in jobs.values():

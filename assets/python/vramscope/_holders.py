@@ -45,6 +45,8 @@ def explain(
         gaps.append("the job has too many interlinked objects to walk them all")
     if walk.reader.missed_some:
         gaps.append("some objects changed meanwhile or could not be read")
+    if tensors.calm.gave_up:
+        gaps.append("some autograd graphs were left out, as the job is always in a forward pass")
     walk.forget()
 
     # Leaving the walk may itself have taken a while, and what it found must still be named.

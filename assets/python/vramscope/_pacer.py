@@ -28,8 +28,11 @@ class Pacer:
         """Call often. Raises `OutOfTimeError` once the deadline has passed."""
         if time.monotonic() >= self._slice_ends:
             self.rest()
-            if time.monotonic() > self.deadline or self._is_cancelled():
-                raise OutOfTimeError
+            self.check()
+
+    def check(self) -> None:
+        if time.monotonic() > self.deadline or self._is_cancelled():
+            raise OutOfTimeError
 
     def rest(self) -> None:
         # Merely being pre-empted would not do: a job gives up the lock at every kernel launch,

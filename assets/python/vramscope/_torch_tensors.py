@@ -15,12 +15,12 @@ from typing import Any, Iterator, NamedTuple
 from . import _objects
 from ._objects import Edge, Kind
 from ._pacer import Pacer
+from ._torch_calm import Calm
 
 # The label of the step from a tensor into its autograd graph.
 GRAPH = " → autograd graph"
 
 _MODULE_TABLES = ("._modules", "._parameters", "._buffers")
-_BACKWARD_CALLS = ("_engine_run_backward", "backward", "grad")
 
 
 class Storage(NamedTuple):
@@ -33,7 +33,7 @@ class Storage(NamedTuple):
 class Tensors:
     def __init__(self, pacer: Pacer) -> None:
         self._torch: Any = sys.modules["torch"]
-        self._pacer = pacer
+        self.calm = Calm(pacer)
         self._base = next(base for base in self._torch.Tensor.__mro__ if base.__name__.endswith("TensorBase"))
         self._storage_base = self._torch._C.StorageBase
         self.classes = (self._base, self._storage_base)
@@ -65,6 +65,7 @@ class Tensors:
                 yield label, child
 
     def storage(self, item: Any, kind: Kind) -> Storage | None:
+        self.calm.for_fields()
         try:
             if id(self._storage_base) in kind.bases:
                 storage, viewed = item, self._storage_base.nbytes(item)
@@ -87,16 +88,20 @@ class Tensors:
             )
         return self._dispatching[id(kind)]
 
-    def hidden_edges(self, item: Any, kind: Kind) -> Iterator[Edge]:
+    def hidden_edges(self, item: Any, kind: Kind, follows_graph: bool) -> Iterator[Edge]:
         """What a tensor holds from C++: its gradient, or its graph."""
-        if id(self._base) in kind.bases:
-            with contextlib.suppress(RuntimeError):
+        if id(self._base) not in kind.bases:
+            return
+        with contextlib.suppress(RuntimeError):
+            self.calm.for_fields()
+            is_leaf = self._base.is_leaf.__get__(item)
+            # Asking any other tensor for its gradient prints a warning.
+            if is_leaf or self._base.retains_grad.__get__(item):
+                yield ".grad", self._base.grad.__get__(item)
+            # What a library's running function holds belongs to the step under way, and is not worth a wait.
+            if not is_leaf and follows_graph and self.calm.for_graphs():
                 node = self._base.grad_fn.__get__(item)
-                # Asking any other tensor for its gradient prints a warning.
-                if node is None or self._base.retains_grad.__get__(item):
-                    yield ".grad", self._base.grad.__get__(item)
-                if node is not None:
-                    yield GRAPH, GraphNode(node)
+                yield GRAPH, None if node is None else GraphNode(node)
 
     def node_key(self, node: Any) -> tuple[int, int, int]:
         """A node's Python object comes and goes, so its `id` would not tell one from the next.
@@ -108,7 +113,7 @@ class Tensors:
 
     def node_edges(self, node: Any) -> Iterator[Edge]:
         _, following, *saved = self._getters(type(node))
-        self._wait_out_backward()
+        self.calm.for_fields()
         edges: list[Edge] = []
         for getter in saved:
             with contextlib.suppress(RuntimeError):  # Released by a backward pass.
@@ -134,15 +139,6 @@ class Tensors:
                 [attributes.get("_sequence_nr", id), attributes["next_functions"].__get__, *getters],
             )
         return self._saved_getters[id(cls)][1]
-
-    def _wait_out_backward(self) -> None:
-        # A backward pass releases saved tensors on another thread, without the interpreter's lock.
-        while any(
-            frame.f_code.co_name in _BACKWARD_CALLS and "/torch/autograd/" in frame.f_code.co_filename
-            for frame in sys._current_frames().values()
-        ):
-            self._pacer.rest()
-            self._pacer.tick()
 
     def held_by_python_alone(self) -> list[Any]:
         """Every tensor that C++ has no hold on. This stalls the job for a pass over all its objects."""

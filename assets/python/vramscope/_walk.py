@@ -66,6 +66,7 @@ class Walk:
         self.reader = Reader(tensors.classes)
         self._tensors = tensors
         self._pacer = pacer
+        self._follows_graphs = True
         self._way_down: list[tuple[int, Iterator[Edge]]] = []
         self._numbers: list[dict[object, int]] = [{} for _ in range(_TABLES)]
 
@@ -75,6 +76,7 @@ class Walk:
         for owner, batch in roots:
             self._pacer.tick()
             self.reader.enters_functions = owner == Owner.USER
+            self._follows_graphs = owner != Owner.LIBRARY_CALL
             if not self.reader.is_barren([table.get(key) for _, table, key in batch]):
                 for name, table, key in batch:
                     self._pacer.tick()
@@ -127,7 +129,7 @@ class Walk:
             # Tensors come and go, and the next may get the same `id`.
             storage = self._tensors.storage(item, kind)
             key = (id(item), storage and storage.address)
-            edges = chain(self._tensors.hidden_edges(item, kind), edges)
+            edges = chain(self._tensors.hidden_edges(item, kind, self._follows_graphs), edges)
         number, new_edges = self._number(key, edges)
         self.graph.units.add(number)
         if storage is not None and storage.size:

@@ -30,6 +30,7 @@ class TensorBase:
     # Like the real ones, storages are kept where a walk of the job's objects does not look.
     __storages__ = {}  # noqa: RUF012
     grad = grad_fn = retains_grad = property(lambda _: None)
+    is_leaf = property(lambda _: True)
 
     def __init__(self, size, device=None, viewing=None):
         self._length = size
