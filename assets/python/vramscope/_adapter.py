@@ -42,3 +42,16 @@ class Adapter(Protocol):
 
     def release(self) -> int:
         """Return the cache to the driver, and say how many bytes that was. No capture is under way."""
+
+
+class ReleasesNothing:
+    """The releasing half of an `Adapter` that has no cache of its own to give back."""
+
+    def predict(self) -> tuple[int, bool]:
+        return 0, True
+
+    def select(self, ordinal: int) -> None:
+        pass
+
+    def release(self) -> int:
+        return 0

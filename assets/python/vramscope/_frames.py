@@ -7,6 +7,7 @@ whose place is fixed in each of those releases.
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import functools
 import inspect
@@ -15,6 +16,13 @@ from types import CodeType, FrameType
 from typing import Any
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
+
+
+def of_other_threads() -> dict[int, FrameType]:
+    """The innermost frame of every thread but this one."""
+    tops = sys._current_frames()
+    del tops[_thread.get_ident()]
+    return tops
 
 
 def variables(frame: FrameType) -> list[tuple[str, object]]:

@@ -7,7 +7,7 @@ import sys
 from typing import Any, Callable
 
 from . import _driver
-from ._adapter import Pool
+from ._adapter import Pool, ReleasesNothing
 
 _PLATFORM = "cuda"
 
@@ -28,7 +28,7 @@ def on_first_use(bridge: Any, start: Callable[[], None]) -> None:
     bridge._init_backend = init_backend
 
 
-class Adapter:
+class Adapter(ReleasesNothing):
     def __init__(self) -> None:
         self._bridge: Any = sys.modules["jax._src.xla_bridge"]
 
@@ -39,15 +39,6 @@ class Adapter:
         readings = [(device.local_hardware_id, device.memory_stats()) for device in devices]
         # XLA's other allocators report no pool.
         return [_pool(ordinal, stats) for ordinal, stats in readings if stats and "pool_bytes" in stats]
-
-    def predict(self) -> tuple[int, bool]:
-        return 0, True
-
-    def select(self, ordinal: int) -> None:
-        pass
-
-    def release(self) -> int:
-        return 0
 
 
 def _pool(ordinal: int, stats: dict[str, int]) -> Pool:

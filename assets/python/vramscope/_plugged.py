@@ -10,12 +10,12 @@ import sys
 from typing import Any
 
 from . import _driver
-from ._adapter import Pool
+from ._adapter import Pool, ReleasesNothing
 from ._torch_graphs import Graphs
 from ._torch_segments import Blocks
 
 
-class Adapter:
+class Adapter(ReleasesNothing):
     def __init__(self) -> None:
         self._torch: Any = sys.modules["torch"]
         # Another framework's cache must still not be emptied during one of PyTorch's captures.
@@ -23,15 +23,6 @@ class Adapter:
 
     def pools(self, watched: bool) -> list[Pool]:
         return []
-
-    def predict(self) -> tuple[int, bool]:
-        return 0, True
-
-    def select(self, ordinal: int) -> None:
-        pass
-
-    def release(self) -> int:
-        return 0
 
     def live_blocks(self) -> Blocks:
         each = map(self._torch._C._cuda_memoryStats, range(len(_driver.device_uuids())))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import enum
 import gc
 import os
@@ -91,8 +90,7 @@ class Roots:
 
 
 def _running_frames() -> Iterator[types.FrameType]:
-    tops = sys._current_frames()
-    del tops[_thread.get_ident()]
+    tops = _frames.of_other_threads()
     while tops:
         frame: types.FrameType | None = tops.popitem()[1]
         while frame is not None:

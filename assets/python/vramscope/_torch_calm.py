@@ -6,13 +6,12 @@ thread gets to run. Reading `p.grad` while another thread is inside `p.grad = No
 
 from __future__ import annotations
 
-import _thread
 import dis
-import sys
 import time
 from types import FrameType
 from typing import Callable
 
+from . import _frames
 from ._pacer import Pacer
 
 _ASSIGNMENTS = {dis.opmap["STORE_ATTR"], dis.opmap["DELETE_ATTR"]}
@@ -47,9 +46,7 @@ def _changes_graphs(top: FrameType) -> bool:
 
 
 def _any_thread(is_busy: Callable[[FrameType], bool]) -> bool:
-    tops = sys._current_frames()
-    del tops[_thread.get_ident()]
-    return any(map(is_busy, tops.values()))
+    return any(map(is_busy, _frames.of_other_threads().values()))
 
 
 class Calm:
