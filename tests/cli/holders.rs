@@ -206,3 +206,44 @@ fn a_global_that_is_deleted_during_a_walk_is_freed_at_once() {
         assert!(asking.wait().unwrap().success());
     });
 }
+
+/// A job with a thread that stays inside `statement`, with the interpreter's lock released, until `go()`.
+/// `reads` lists the fields of a tensor that were read meanwhile.
+fn stuck_in(statement: &str) -> Job {
+    job(&format!(
+        "import os; out, into = os.pipe(); reads = []; field = lambda name: property(lambda _: reads.append(name), os.read)\n\
+         torch.TensorBase.grad, torch.TensorBase.grad_fn = field('grad'), field('grad_fn')\n\
+         Tensor.__index__ = lambda _: entered.set() or out; Tensor.add_ = Tensor.get = staticmethod(os.read)\n\
+         torch.TensorBase.is_leaf = property(lambda _: reads.append('is_leaf'))\n\
+         x = queue_ = Tensor(MIB); entered = threading.Event(); sys.setswitchinterval(100)\n\
+         def work():\n  {statement}\n\
+         thread = threading.Thread(target=work); thread.start(); entered.wait()\n\
+         def go(): os.write(into, b'x'); thread.join()"
+    ))
+}
+
+#[test]
+fn a_field_is_not_read_while_another_thread_changes_it() {
+    within("two-gpus", |_| {
+        for (statement, field) in
+            [("x.grad = 1", "is_leaf"), ("setattr(x, 'grad', 1)", "is_leaf"), ("x.add_(x, 1)", "grad_fn")]
+        {
+            let mut job = stuck_in(statement);
+            let asked = format!("holders {} --json --timeout 2", job.pid);
+            let found = wait_for(|| Some(run(&asked)).filter(|ran| ran.code == 0)).json();
+            assert!(found["partial"].is_string(), "{statement}: {found}");
+            assert_eq!(job.run(&format!("'{field}' in reads")), false, "{statement}");
+            job.run("go()");
+            assert_eq!(rows(&job), json!([[1, ["x", "queue_"]]]));
+            assert_eq!(job.run(&format!("'{field}' in reads")), true, "{statement}");
+        }
+    });
+}
+
+#[test]
+fn a_thread_that_only_waits_does_not_hold_up_a_walk() {
+    within("two-gpus", |_| {
+        let job = stuck_in("setattr(thread, 'note', 1)\n  queue_.get(x, 1)");
+        assert_eq!(rows(&job), json!([[1, ["x", "queue_"]]]));
+    });
+}

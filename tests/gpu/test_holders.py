@@ -59,12 +59,16 @@ def test_walking_a_job_that_is_always_changing_its_tensors_never_crashes_it(pupp
     job("""
         import threading, torchvision
         model = torch.nn.Sequential(*[torchvision.models.resnet.BasicBlock(2, 2) for _ in range(6)]).cuda()
-        optimizer, steps = torch.optim.AdamW(model.parameters()), []
+        optimizer, steps, kept = torch.optim.AdamW(model.parameters()), [], [None]
         def train():
             while True:
                 model(torch.randn(2, 2, 4, 4, device="cuda")).sum().backward()
                 optimizer.step()
                 optimizer.zero_grad()
+                setattr(model[0].conv1.weight, "grad", torch.zeros(2, 2, 3, 3, device="cuda"))
+                kept[0] = model[0].conv1.weight.sin()
+                kept[0].add_(1).relu_()
+                kept[0].detach_()
                 steps.append(None)
         threading.Thread(target=train, daemon=True).start()
     """)

@@ -46,7 +46,7 @@ def explain(
     if walk.reader.missed_some:
         gaps.append("some objects changed meanwhile or could not be read")
     if tensors.calm.gave_up:
-        gaps.append("some autograd graphs were left out, as the job is always in a forward pass")
+        gaps.append("some autograd graphs were left out, as the job never stopped changing them")
     walk.forget()
 
     # Leaving the walk may itself have taken a while, and what it found must still be named.
