@@ -61,6 +61,8 @@ impl Server {
     pub fn start(publisher: impl Publisher) -> io::Result<Self> {
         let (rung, bell) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let (rung, bell) = (File::from(rung), File::from(bell));
+        // So that an exporter can ring without the right to write everything. `/proc` guards the way here.
+        let _ = rustix::fs::fchmod(&rung, Mode::from_raw_mode(0o622));
         let doorbell = Doorbell { descriptor: rung.as_raw_fd(), inode: rung.metadata()?.ino() };
         let mut service = Service {
             file: create(Some(doorbell))?,

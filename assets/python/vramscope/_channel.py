@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import fcntl
 import json
@@ -51,6 +52,9 @@ class Doorbell:
 
     def __init__(self) -> None:
         self.descriptor, self._write_end = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        # So that an exporter can ring without the right to write everything. `/proc` guards the way here.
+        with contextlib.suppress(OSError):
+            os.fchmod(self.descriptor, 0o622)
         self.inode = os.fstat(self.descriptor).st_ino
         self._poll = select.poll()
         self._poll.register(self.descriptor, select.POLLIN)
