@@ -31,7 +31,8 @@ fn figures(output: Output) -> Value {
 fn recorded_training_stays_within_three_percent_of_what_it_asked_for() {
     for (name, per_mille) in [("resnet50", 1012), ("gpt2-varlen", 1030), ("bert-growing", 1030)] {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/traces/{name}-train.txt.xz"));
-        let trace = Command::new("xz").arg("-dc").arg(path).output().expect("this test needs xz").stdout;
+        let mut trace = Vec::new();
+        lzma_rs::xz_decompress(&mut &std::fs::read(path).unwrap()[..], &mut trace).unwrap();
         let simulated = figures(run("replay", &["trace"], &trace));
         let [requested, reserved] =
             ["peak_requested", "peak_reserved"].map(|key| simulated[key].as_u64().unwrap());
