@@ -31,6 +31,8 @@ mod sample;
 #[cfg(all(test, feature = "monitor"))]
 mod scene;
 #[cfg(feature = "monitor")]
+mod serve;
+#[cfg(feature = "monitor")]
 mod smi;
 #[cfg(feature = "monitor")]
 mod text;

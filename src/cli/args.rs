@@ -1,11 +1,13 @@
 //! The arguments. Their names are a contract: add to them, and rename none.
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
+use super::values::{DEFAULT_ADDRESS, address, interval, size, timeout, wait};
 use super::view::View;
 use crate::collect::{NoDriver, Setup};
 use crate::monitor::Monitor;
@@ -56,6 +58,12 @@ pub enum Command {
     Holders(Holders),
     /// Print the freest GPUs, as a value for CUDA_VISIBLE_DEVICES
     Pick(Pick),
+    /// Serve metrics for Prometheus at /metrics
+    Serve {
+        /// Where to listen; :9836 is every interface
+        #[arg(long, value_name = "ADDR", default_value_t = DEFAULT_ADDRESS, value_parser = address)]
+        listen: SocketAddr,
+    },
     /// Attach every future job and notebook of one Python environment
     Hook(Hook),
     /// Print a directory from which any Python can `import vramscope`
@@ -221,33 +229,4 @@ impl Options {
         // Only JSON and the screen show the lesser sensors.
         Monitor::start(Setup { sensors: self.json, ..self.setup() })
     }
-}
-
-fn seconds(text: &str, least: f64) -> Result<Duration, String> {
-    let seconds = text.parse().ok().filter(|seconds| (least..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or(format!("give a number of seconds from {least} to 86400"))
-}
-
-fn interval(text: &str) -> Result<Duration, String> {
-    seconds(text, 0.001)
-}
-
-fn timeout(text: &str) -> Result<Duration, String> {
-    seconds(text, 0.2)
-}
-
-fn wait(text: &str) -> Result<Duration, String> {
-    seconds(text, 0.0)
-}
-
-/// Units are binary however they are spelt, as an "80 GB" card's are. A bare number could mean any of them.
-fn size(text: &str) -> Result<Bytes, String> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let is_named = |letter: &&str| {
-        ["", "B", "iB"].iter().any(|end| unit.eq_ignore_ascii_case(&format!("{letter}{end}")))
-    };
-    let scale = ["K", "M", "G", "T"].iter().position(is_named).map(|place| (1024u64 << (10 * place)) as f64);
-    let number = number.trim().parse::<f64>().ok().filter(|&number| number >= 0.0);
-    let bytes = number.zip(scale).map(|(number, scale)| Bytes((number * scale) as u64));
-    bytes.ok_or("give a size with its unit, as in 20G, 1.5GiB or 500M".into())
 }

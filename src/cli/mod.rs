@@ -9,7 +9,9 @@ mod manuals;
 mod pick;
 mod record;
 mod run;
+mod serve;
 mod show;
+mod values;
 mod view;
 
 use std::io::Write;
@@ -21,7 +23,6 @@ use self::args::{Arguments, Command};
 use self::failure::{Done, Failure};
 use crate::collect::recording::Origin;
 
-/// Runs the `vramscope` executable. Not part of the library's interface.
 pub fn main() -> ExitCode {
     match dispatch(Arguments::parse()) {
         Ok(()) | Err(Failure::PipeClosed) => ExitCode::SUCCESS,
@@ -57,6 +58,7 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         Command::Clean(request) => act::clean(&options, &request),
         Command::Holders(request) => explain::holders(&options, &request),
         Command::Pick(request) => pick::pick(&options, &request),
+        Command::Serve { listen } => serve::serve(&options, listen),
         Command::Completions { shell } => manuals::completions(shell),
         Command::Man => manuals::man(),
         Command::Hook(request) => hook::hook(&options, &request),

@@ -18,8 +18,9 @@ pub struct Growth {
     pub seconds_until_full: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Part {
     Live,
     Other,
@@ -28,7 +29,7 @@ pub enum Part {
 pub fn find(model: &Model) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (row, _) in jobs(model) {
-        let Some(split) = row.split().filter(|split| split.stale_ms.is_none()) else { continue };
+        let Some(split) = row.fresh_split() else { continue };
         let live = if split.history.is_empty() { &row.activity.live } else { &split.history };
         for (part, rings, now) in
             [(Part::Live, live, Some(split.live)), (Part::Other, &row.activity.other, row.other())]

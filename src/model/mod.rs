@@ -176,6 +176,11 @@ impl Row {
         self.split.as_ref().ok()
     }
 
+    /// Its split, unless the job has stopped reporting.
+    pub fn fresh_split(&self) -> Option<&Split> {
+        self.split().filter(|split| split.stale_ms.is_none())
+    }
+
     /// The job's counters claim more than the driver charges it.
     pub fn disagrees(&self) -> bool {
         self.split().zip(self.used).is_some_and(|(split, used)| split.held() > used)
@@ -183,7 +188,7 @@ impl Row {
 
     pub fn other(&self) -> Option<Bytes> {
         // The driver's figure is fresh, and whatever the job did since its own would land here.
-        let split = self.split().filter(|split| split.stale_ms.is_none() && !self.disagrees())?;
+        let split = self.fresh_split().filter(|_| !self.disagrees())?;
         Some(self.used? - split.held())
     }
 

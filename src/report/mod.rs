@@ -6,5 +6,6 @@ pub mod columns;
 pub mod gpu;
 pub mod holders;
 pub mod json;
+pub mod metrics;
 pub mod selection;
 pub mod table;

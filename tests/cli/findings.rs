@@ -6,6 +6,10 @@ use serde_json::{Value, json};
 use crate::job::Job;
 use crate::world::*;
 
+/// Each reading of the agent's clock takes it on by a second, and adds to `losses`.
+pub const LEAK: &str = "ticks = iter(range(int(time.monotonic()) + 2, 1 << 60))\n\
+    time.monotonic = lambda: losses.append(Tensor(20 * MIB)) or next(ticks)";
+
 fn finding_of(kind: &str) -> Value {
     wait_for(|| look().findings(kind).first().copied().cloned())
 }
@@ -14,11 +18,7 @@ fn finding_of(kind: &str) -> Value {
 fn one_look_sees_a_leak_in_the_jobs_own_history() {
     within("two-gpus", |_| {
         let mut job = Job::attached("losses = [Tensor(2 * MIB)]");
-        // Each reading of the agent's clock takes it on by a second, and adds a loss.
-        job.run(
-            "ticks = iter(range(int(time.monotonic()) + 2, 1 << 60))\n\
-             time.monotonic = lambda: losses.append(Tensor(20 * MIB)) or next(ticks)",
-        );
+        job.run(LEAK);
         let finding = finding_of("growing");
         let facts = ["pids", "severity", "part"].map(|name| &finding[name]);
         assert_eq!(json!(facts), json!([[job.pid], "problem", "live"]));

@@ -1,5 +1,6 @@
 //! The real executable, with real processes, over the stand-in drivers.
 
+mod exporter;
 mod job;
 #[path = "../support/standins.rs"]
 mod standins;
@@ -13,6 +14,7 @@ mod driver;
 mod empty_cache;
 mod endurance;
 mod findings;
+mod fleet;
 mod frameworks;
 mod holders;
 mod hook;
@@ -26,6 +28,7 @@ mod pick;
 mod plugged;
 mod recordings;
 mod screen;
+mod serve;
 mod smi;
 mod strays;
 mod users;

@@ -21,7 +21,7 @@ def use(*sizes):
             c10.c10_set(ordinal, ctypes.c_int64(live * MIB), ctypes.c_int64(cached * MIB))
 "#;
 
-fn job(code: &str) -> Job {
+pub fn job(code: &str) -> Job {
     Job::plain(&format!("{NATIVE}{code}"))
 }
 

@@ -33,14 +33,18 @@ fn a_user_with_no_privileges_sees_and_acts_on_their_own_job() {
     });
 }
 
-/// Runs the executable as another user, from a copy that they can reach.
-pub fn as_nobody(world: &World, arguments: &str) -> Ran {
+/// Copies the executable and the driver into the world's directory, where another user can reach them.
+pub fn copy_for_nobody(world: &World) {
     let libraries = std::env::var("LD_LIBRARY_PATH").unwrap();
     if !world.directory.join("vramscope").exists() {
         std::fs::copy(VRAMSCOPE, "vramscope").unwrap();
         std::fs::copy(format!("{libraries}/libnvidia-ml.so.1"), "libnvidia-ml.so.1").unwrap();
         std::fs::set_permissions(".", PermissionsExt::from_mode(0o755)).unwrap();
     }
+}
+
+pub fn as_nobody(world: &World, arguments: &str) -> Ran {
+    copy_for_nobody(world);
     let mut command = Command::new("./vramscope");
     Ran::of(
         command

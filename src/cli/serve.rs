@@ -1,0 +1,33 @@
+//! `vramscope serve`.
+
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use super::args::Options;
+use super::{Done, Failure, complain};
+use crate::collect::{Care, Setup};
+use crate::monitor::Monitor;
+use crate::serve::Exporter;
+
+pub fn serve(options: &Options, address: SocketAddr) -> Done {
+    let failed = |error| Failure::Failed(format!("the server failed: {error}"));
+    let listener = TcpListener::bind(address).map_err(|error| {
+        Failure::Failed(format!("cannot listen on {address}: {error}; choose another address with --listen"))
+    })?;
+    // There is nothing to save. A container's first process would otherwise ignore these.
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_conditional_shutdown(signal, 0, Arc::new(true.into())).map_err(failed)?;
+    }
+    let address = listener.local_addr().map_err(failed)?;
+    let ready = move || complain(&format!("serving http://{address}/metrics"));
+    let exporter = Exporter::start(listener, options.pace(), ready).map_err(failed)?;
+
+    // A driver that hangs as it starts is news for Prometheus, and no reason to stop answering.
+    let usual = options.setup();
+    let patience = if options.timeout.is_some() { usual.patience } else { Duration::MAX };
+    let monitor = Monitor::start(Setup { patience, ..usual })?;
+    Err(failed(exporter.feed(|| monitor.look(Care::Routine))))
+}

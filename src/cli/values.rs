@@ -1,0 +1,73 @@
+//! Reads the values of arguments. Each error says what to give instead.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::time::Duration;
+
+use crate::units::Bytes;
+
+pub const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9836);
+
+fn seconds(text: &str, least: f64) -> Result<Duration, String> {
+    let seconds = text.parse().ok().filter(|seconds| (least..=86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or(format!("give a number of seconds from {least} to 86400"))
+}
+
+pub fn interval(text: &str) -> Result<Duration, String> {
+    seconds(text, 0.001)
+}
+
+pub fn timeout(text: &str) -> Result<Duration, String> {
+    seconds(text, 0.2)
+}
+
+pub fn wait(text: &str) -> Result<Duration, String> {
+    seconds(text, 0.0)
+}
+
+/// Units are binary however they are spelt, as an "80 GB" card's are. A bare number could mean any of them.
+pub fn size(text: &str) -> Result<Bytes, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let is_named = |letter: &&str| {
+        ["", "B", "iB"].iter().any(|end| unit.eq_ignore_ascii_case(&format!("{letter}{end}")))
+    };
+    let scale = ["K", "M", "G", "T"].iter().position(is_named).map(|place| (1024u64 << (10 * place)) as f64);
+    let number = number.trim().parse::<f64>().ok().filter(|&number| number >= 0.0);
+    let bytes = number.zip(scale).map(|(number, scale)| Bytes((number * scale) as u64));
+    bytes.ok_or("give a size with its unit, as in 20G, 1.5GiB or 500M".into())
+}
+
+/// Besides `HOST:PORT`: a port alone is on loopback, and `:PORT` is on every interface, as with other exporters.
+pub fn address(text: &str) -> Result<SocketAddr, String> {
+    let found = if let Ok(port) = text.parse() {
+        Some(SocketAddr::new(DEFAULT_ADDRESS.ip(), port))
+    } else if let Ok(host) = text.parse() {
+        Some(SocketAddr::new(host, DEFAULT_ADDRESS.port()))
+    } else if let Some(Ok(port)) = text.strip_prefix(':').map(str::parse) {
+        Some(SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), port))
+    } else {
+        // IPv4 first, where a name has both.
+        text.to_socket_addrs().ok().and_then(Iterator::min)
+    };
+    found.ok_or(format!("give an address of this machine and a port up to 65535, as in {DEFAULT_ADDRESS}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_explicit_address_leaves_loopback() {
+        let read = |text| address(text).map(|address| address.to_string()).ok();
+        for (text, expected) in [
+            ("9000", "127.0.0.1:9000"),
+            ("localhost:9000", "127.0.0.1:9000"),
+            (":9000", "0.0.0.0:9000"),
+            ("0.0.0.0", "0.0.0.0:9836"),
+            ("::1", "[::1]:9836"),
+            ("[::]:9000", "[::]:9000"),
+        ] {
+            assert_eq!(read(text).as_deref(), Some(expected));
+        }
+        assert_eq!(["", ":", "70000", "127.0.0.1:70000"].map(read), [None, None, None, None]);
+    }
+}

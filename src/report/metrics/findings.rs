@@ -1,0 +1,65 @@
+//! The series about findings, and about the memory that could be reclaimed.
+
+use strum::VariantArray;
+
+use super::page::{Labels, Page};
+use super::processes;
+use crate::diagnose::{Finding, Kind, Look, Severity};
+use crate::model::Row;
+use crate::units::Bytes;
+
+pub fn add(page: &mut Page, look: &Look) {
+    for &kind in Kind::VARIANTS {
+        for &severity in Severity::VARIANTS {
+            let found = look.findings.iter().filter(|each| (each.kind, each.severity) == (kind, severity));
+            let labels = Labels::default().with("kind", kind).with("severity", severity);
+            page.add("findings", "The number of findings.", &labels, found.count() as u64);
+        }
+    }
+    for row in look.model.sound_rows() {
+        for finding in look.findings_on(row) {
+            add_share(page, &processes::labels(&look.model, row), finding, row);
+        }
+        if let Some((reason, size, is_exact)) = reclaimable(look, row) {
+            let labels = processes::owner(&look.model, row).with("reason", reason).with("exact", is_exact);
+            page.add("reclaimable_bytes", "What could be had back. No byte is in two series.", &labels, size);
+        }
+    }
+}
+
+/// One row's share of a finding.
+fn add_share(page: &mut Page, process: &Labels, finding: &Finding, row: &Row) {
+    let mut labels = process.with("kind", finding.kind).with("severity", finding.severity);
+    if let Some(certain) = finding.certain {
+        labels = labels.with("certain", certain);
+    }
+    if let Some(growth) = finding.growth {
+        labels = labels.with("part", growth.part);
+        let part = process.with("part", growth.part);
+        let rate = Bytes(growth.bytes_per_minute.0 / 60);
+        page.add("process_memory_growth_bytes_per_second", "How fast a floor is rising.", &part, rate);
+        page.add(
+            "process_memory_until_full_seconds",
+            "At that rate, the time until the GPU is full.",
+            &part,
+            growth.seconds_until_full,
+        );
+    }
+    let size = if finding.kind == Kind::IdleCache { finding.bytes } else { row.used };
+    page.add("finding_bytes", "The memory that a finding is about, by process and GPU.", &labels, size);
+}
+
+/// The most that a row could give back while its work goes on: why, how much, and whether that is exact.
+fn reclaimable(look: &Look, row: &Row) -> Option<(&'static str, Bytes, bool)> {
+    let found = |kind| look.findings_on(row).find(|finding| finding.kind == kind);
+    if let Some(orphan) = found(Kind::Orphan) {
+        let reason = if orphan.certain == Some(true) { "orphan" } else { "probable_orphan" };
+        return Some((reason, row.used?, true));
+    }
+    // A stray context that is only a note is a guess from its size.
+    if found(Kind::StrayContext).is_some_and(|stray| stray.severity == Severity::Problem) {
+        return Some(("stray_context", row.used?, true));
+    }
+    let reason = if found(Kind::IdleCache).is_some() { "idle_cache" } else { "cache" };
+    Some((reason, row.releasable()?, row.fresh_split()?.releasable_exact))
+}
