@@ -5,6 +5,7 @@ mod args;
 mod explain;
 mod failure;
 mod hook;
+mod library;
 mod manuals;
 mod pick;
 mod record;

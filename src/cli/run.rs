@@ -3,13 +3,10 @@
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 
-use super::{Done, Failure};
+use super::{Done, Failure, library};
 use crate::agent;
 use crate::text::Text;
-
-const LIBRARY: &str = "libvramscope.so";
 
 pub fn run(words: &[OsString], allocator: bool) -> Done {
     let mut command = std::process::Command::new(&words[0]);
@@ -19,7 +16,7 @@ pub fn run(words: &[OsString], allocator: bool) -> Done {
                 "--allocator needs the agent, which VRAMSCOPE_ATTACH=0 turns off; drop one of the two".into(),
             ));
         }
-        command.env("VRAMSCOPE_ALLOCATOR", library().map_err(Failure::Failed)?);
+        command.env("VRAMSCOPE_ALLOCATOR", library::find().map_err(Failure::Failed)?);
     }
     let directory = agent::bootstrap().map_err(Failure::Failed)?;
     let mut path = directory.clone().into_os_string();
@@ -36,23 +33,4 @@ pub fn run(words: &[OsString], allocator: bool) -> Done {
     };
     let name = Text::from(&*words[0].to_string_lossy());
     Err(Failure::NotStarted { message: format!("cannot run {name}: {error}; {remedy}"), code })
-}
-
-/// The allocator's shared library, by a path that holds wherever the job changes directory to.
-fn library() -> Result<PathBuf, String> {
-    let places = match std::env::var_os("VRAMSCOPE_LIBRARY").filter(|path| !path.is_empty()) {
-        Some(path) => vec![PathBuf::from(path)],
-        None => {
-            let executable = std::env::current_exe().unwrap_or_default();
-            vec![executable.with_file_name(LIBRARY), executable.with_file_name("../lib").join(LIBRARY)]
-        }
-    };
-    places.iter().filter(|path| path.is_file()).find_map(|path| path.canonicalize().ok()).ok_or_else(|| {
-        let tried: Vec<_> = places.iter().map(|path| path.to_string_lossy()).collect();
-        format!(
-            "--allocator needs {LIBRARY}, which is not at {}; run `cargo build --release` in vramscope's \
-             source, then copy target/release/{LIBRARY} beside this executable or set VRAMSCOPE_LIBRARY to it",
-            Text::from(&*tried.join(" or "))
-        )
-    })
 }

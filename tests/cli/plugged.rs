@@ -33,6 +33,7 @@ fn a_c_program_gets_buffers_figures_and_error_codes() {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
 fn cxx_catches_out_of_memory_and_graph_pools_hold_their_memory() {
     within("two-gpus", |_| build_and_run("c++", "hooks.cpp"));
 }
@@ -109,8 +110,10 @@ fn the_library_is_looked_for_near_the_executable() {
             Ran::of(Command::new(&executable).args("run --allocator printenv VRAMSCOPE_ALLOCATOR".split(' ')))
         };
         ask().fails(1, &["libvramscope.so", "cargo build --release", "VRAMSCOPE_LIBRARY"]);
-        for place in ["lib/libvramscope.so", "bin/libvramscope.so"] {
-            let path = world.write(place, "");
+        let older = world.write("lib/python3.9/site-packages/vramscope/libvramscope.so", "");
+        std::fs::File::open(older).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        for place in ["lib/python3.12/site-packages/vramscope", "vramscope", "lib", "bin"] {
+            let path = world.write(&format!("{place}/libvramscope.so"), "");
             assert_eq!(Path::new(ask().ok().trim()), path);
         }
         Ran::of(plugged().env("VRAMSCOPE_LIBRARY", "absent.so")).fails(1, &["absent.so"]);
