@@ -1,9 +1,49 @@
-//! A holders report in words, for the command and the screen.
+//! A holders report, and its words for the command and the screen.
 
-use crate::action::holders::{Holder, Report};
+use serde::{Deserialize, Serialize};
+
 use crate::sample::Pid;
-use crate::text::count;
+use crate::text::{Text, count};
 use crate::units::Bytes;
+
+/// The agent's reply. Its serialised form is part of the JSON contract.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub live: Bytes,
+    pub named: Bytes,
+    /// Largest first. They never overlap.
+    pub holders: Vec<Holder>,
+    /// What no name reaches, if that was looked for.
+    pub garbage: Option<Bytes>,
+    /// Unnamed blocks with the sizes of libraries' workspaces.
+    pub workspaces: Bytes,
+    /// Why the answer is incomplete, if it is.
+    pub partial: Option<Text>,
+    /// The job's PyTorch is too old to show what autograd graphs hold.
+    pub opaque_graphs: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Holder {
+    /// Every one of these must go before the bytes are freed.
+    pub paths: Vec<Text>,
+    pub more_paths: u32,
+    pub bytes: Bytes,
+    pub storages: u64,
+    /// The part that is held only through autograd graphs.
+    pub autograd: Bytes,
+    /// The part that is in storages of which the job's tensors show under a quarter.
+    pub pinned_by_views: Bytes,
+    pub parts: Vec<Part>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Part {
+    pub path: Text,
+    pub bytes: Bytes,
+}
 
 /// What a line is for, which decides how it looks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,10 +63,12 @@ pub struct Entry {
 pub const SIZE_WIDTH: usize = 9;
 
 pub fn heading(pid: Pid, report: &Report) -> String {
-    match (report.named.0 as f64 * 100.0 / report.live.0 as f64).floor() {
-        _ if report.live == Bytes::ZERO => format!("{pid} has no live memory."),
-        share => format!("{pid} has {} live, of which {} ({share}%) is named.", report.live, report.named),
+    let Report { live, named, .. } = *report;
+    if live == Bytes::ZERO {
+        return format!("{pid} has no live memory.");
     }
+    let share = (named.0 as f64 * 100.0 / live.0 as f64).floor();
+    format!("{pid} has {live} live, of which {named} ({share}%) is named.")
 }
 
 pub fn entries(holder: &Holder, is_expanded: bool) -> Vec<Entry> {
@@ -90,7 +132,7 @@ pub fn remainder(report: &Report, to_find_garbage: &str) -> Vec<Entry> {
     let partial = report.partial.iter().map(|why| Entry {
         role: Role::Advice,
         size: "partial".into(),
-        words: format!("{why}"),
+        words: why.to_string(),
     });
     known.chain(partial).collect()
 }
@@ -98,10 +140,10 @@ pub fn remainder(report: &Report, to_find_garbage: &str) -> Vec<Entry> {
 pub fn render(pid: Pid, report: &Report, is_expanded: bool) -> String {
     let rows = report.holders.iter().map(|holder| entries(holder, is_expanded));
     let blocks = rows.chain([remainder(report, "look with --garbage")]).filter(|block| !block.is_empty());
-    let line = |entry: Entry| format!("{:>SIZE_WIDTH$}  {}\n", entry.size, entry.words);
-    heading(pid, report)
-        + "\n"
-        + &blocks
-            .map(|block| "\n".to_owned() + &block.into_iter().map(line).collect::<String>())
-            .collect::<String>()
+    let mut text = heading(pid, report) + "\n";
+    for block in blocks {
+        text.push('\n');
+        text.extend(block.iter().map(|entry| format!("{:>SIZE_WIDTH$}  {}\n", entry.size, entry.words)));
+    }
+    text
 }
