@@ -18,12 +18,19 @@ pub const PARTS: [Part; 6] = [
     Part { name: "orphaned", glyph: "▚" },
     Part { name: "unknown", glyph: "▞" },
 ];
-pub const FREE: &str = "·";
+const FREE: &str = "·";
+
+/// A bar of `width` cells: a run of glyphs for each part, and the run that is free.
+pub fn runs(stack: &Stack, total: Bytes, width: usize) -> ([String; 6], String) {
+    let cells = cells(stack, total, width);
+    let parts = std::array::from_fn(|place| PARTS[place].glyph.repeat(cells[place]));
+    (parts, FREE.repeat(width - cells.iter().sum::<usize>()))
+}
 
 /// Cells for each part of a bar in which `width` cells stand for `total`.
 ///
 /// Boundaries are rounded, not parts, so that the bar's length is true to within half a cell.
-pub fn cells(stack: &Stack, total: Bytes, width: usize) -> [usize; 6] {
+fn cells(stack: &Stack, total: Bytes, width: usize) -> [usize; 6] {
     let scale = width as f64 / total.max(stack.total()).0.max(1) as f64;
     let (mut sum, mut drawn) = (Bytes::ZERO, 0);
     stack.parts().map(|part| {

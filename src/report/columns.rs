@@ -1,9 +1,11 @@
 //! The process table's columns, declared once for the screen and the one-shot table.
 
+use std::cmp::Reverse;
+
 use unicode_width::UnicodeWidthStr;
 
 use crate::diagnose::{Kind, Look};
-use crate::model::{Row, Unknown};
+use crate::model::{Row, Split, Unknown};
 use crate::sample::{Pid, Process, Source};
 use crate::text::clip;
 use crate::units::{Bytes, span};
@@ -79,11 +81,23 @@ impl<'a> Subject<'a> {
     }
 }
 
+/// A sort key, in the order that people expect first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    SmallestFirst(Option<u64>),
+    LargestFirst(Reverse<Option<u64>>),
+    Alphabetical(String),
+}
+
 pub const UNKNOWN: &str = "-";
+/// The flags of a row with nothing amiss.
+pub const ATTACHED: &str = "attached";
+pub const PEEKED: &str = "peeked";
 pub const GAP: usize = 2;
 /// The command gets this much before the columns that matter most, and more before the others.
 const LEAST_COMMAND: usize = 14;
 const FAIR_COMMAND: usize = 28;
+const LEAST_COLUMNS: usize = 3;
 
 impl Column {
     fn spec(self) -> &'static Spec {
@@ -146,23 +160,33 @@ impl Column {
         cell.unwrap_or_else(|| UNKNOWN.into())
     }
 
-    /// A key for the order that people expect first: figures from the largest, the rest from the smallest.
-    pub fn rank(self, look: &Look, subject: Subject) -> (Option<u64>, String) {
+    pub fn rank(self, look: &Look, subject: Subject) -> Rank {
         match self {
-            Self::Gpu | Self::Pid => (self.value(subject), String::new()),
-            _ if self.spec().numeric => {
-                (Some(!self.value(subject).map_or(0, |value| value.saturating_add(1))), String::new())
-            }
-            _ => (None, self.cell(look, subject)),
+            Self::Gpu | Self::Pid => Rank::SmallestFirst(self.value(subject)),
+            _ if self.spec().numeric => Rank::LargestFirst(Reverse(self.value(subject))),
+            _ => Rank::Alphabetical(self.cell(look, subject)),
         }
     }
 
     /// Exactly `width` cells of `text`, aligned as this column is.
     pub fn fit(self, text: &str, width: usize) -> String {
-        let text = clip(text, width);
-        let padding = " ".repeat(width.saturating_sub(text.width()));
-        if self.spec().numeric { padding + &text } else { text + &padding }
+        if self.spec().numeric { flush_right(text, width) } else { flush_left(text, width) }
     }
+}
+
+/// Cuts or pads `text` to exactly `width` cells.
+pub fn flush_left(text: &str, width: usize) -> String {
+    let text = clip(text, width);
+    format!("{text}{}", padding(&text, width))
+}
+
+fn flush_right(text: &str, width: usize) -> String {
+    let text = clip(text, width);
+    padding(&text, width) + &text
+}
+
+fn padding(text: &str, width: usize) -> String {
+    " ".repeat(width.saturating_sub(text.width()))
 }
 
 /// The columns that fit in `width`, each with its own. The command takes what is left, and `kept` stays.
@@ -182,12 +206,16 @@ pub fn layout(look: &Look, subjects: &[Subject], width: usize, kept: Option<Colu
     let mut columns: Vec<(Column, usize)> = SPECS.iter().filter_map(natural).collect();
     let needed =
         |columns: &[(Column, usize)]| columns.iter().map(|(_, width)| width + GAP).sum::<usize>() - GAP;
-    let matters = |column: Column| if kept == Some(column) { Column::Gpu } else { column }.spec().matters;
-    while let Some(least) =
-        (0..columns.len()).min_by_key(|&place| matters(columns[place].0)).filter(|_| columns.len() > 3)
+    let matters = |column: Column| {
+        let counts_as = if kept == Some(column) { Column::Gpu } else { column };
+        counts_as.spec().matters
+    };
+    while columns.len() > LEAST_COLUMNS
+        && let Some(least) = (0..columns.len()).min_by_key(|&place| matters(columns[place].0))
     {
         let is_minor = matters(columns[least].0) < matters(Column::Sm);
-        if needed(&columns) + if is_minor { FAIR_COMMAND - LEAST_COMMAND } else { 0 } <= width {
+        let more_command = if is_minor { FAIR_COMMAND - LEAST_COMMAND } else { 0 };
+        if needed(&columns) + more_command <= width {
             break;
         }
         columns.remove(least);
@@ -248,10 +276,12 @@ fn flags(look: &Look, row: &Row) -> Vec<String> {
     flags.dedup();
     let state = match &row.split {
         _ if row.disagreement().is_some() => Some("disagrees".into()),
-        Ok(split) => split.stale_ms.map(|ms| format!("{} old", span(ms))).or(flags
-            .is_empty()
-            .then(|| if split.source == Source::Peek { "peeked" } else { "attached" }.into())),
-        Err(Unknown::Dead) => flags.is_empty().then(|| "exited".into()),
+        Ok(Split { stale_ms: Some(ms), .. }) => Some(format!("{} old", span(*ms))),
+        // A finding says more than these do.
+        Ok(_) | Err(Unknown::Dead) if !flags.is_empty() => None,
+        Ok(Split { source: Source::Peek, .. }) => Some(PEEKED.into()),
+        Ok(_) => Some(ATTACHED.into()),
+        Err(Unknown::Dead) => Some("exited".into()),
         Err(Unknown::Contradicted { .. }) => Some("disagrees".into()),
         Err(Unknown::Hidden) => Some("hidden".into()),
         Err(Unknown::Unresolved) => Some("unresolved".into()),

@@ -3,6 +3,10 @@
 use super::columns::UNKNOWN;
 use crate::model::Model;
 use crate::sample::{Gpu, Host, Memory, Traffic};
+use crate::text::list;
+use crate::units::Bytes;
+
+pub const NO_GPUS: &str = "The driver reports no GPUs.";
 
 /// `node7  driver 580.178.04  CUDA 13.0`.
 pub fn heading(host: &Host) -> String {
@@ -30,6 +34,11 @@ pub fn fullness(memory: Option<Memory>) -> String {
         .map_or(UNKNOWN.into(), |memory| format!("{:.1} / {:.1} GiB", memory.used.gib(), memory.total.gib()))
 }
 
+/// What a full bar stands for. With no figure it is zero, and the bar is scaled to its parts.
+pub fn capacity(gpu: &Gpu) -> Bytes {
+    Model::memory(gpu).unwrap_or_default().total
+}
+
 /// `52.8 / 79.6 GiB`.
 pub fn usage(model: &Model, gpu: &Gpu) -> String {
     match model.used(gpu) {
@@ -47,22 +56,15 @@ pub fn host_load(host: &Host) -> String {
 /// What calls for attention, in words: throttling, and memory errors that were not corrected.
 pub fn warnings(gpu: &Gpu) -> Vec<String> {
     let reasons = gpu.sensors.throttled_by.as_ref().filter(|reasons| !reasons.is_empty());
-    let errors = gpu
-        .sensors
-        .ecc_uncorrected
-        .filter(|&errors| errors > 0)
-        .map(|errors| format!("{errors} uncorrected ECC"));
-    reasons
-        .map(|reasons| format!("throttled by {}", crate::text::list(reasons)))
-        .into_iter()
-        .chain(errors)
-        .collect()
+    let throttling = reasons.map(|reasons| format!("throttled by {}", list(reasons)));
+    let errors = gpu.sensors.ecc_uncorrected.filter(|&errors| errors > 0);
+    throttling.into_iter().chain(errors.map(|errors| format!("{errors} uncorrected ECC"))).collect()
 }
 
 /// Each lesser reading with its label. `None` where the GPU does not give it.
 pub fn sensors(gpu: &Gpu) -> [(&'static str, Option<String>); 10] {
     let sensors = &gpu.sensors;
-    let known = |value: Option<u32>, unit: &str| value.map(|_| with_unit(value, unit));
+    let known = |value: Option<u32>, unit: &str| value.map(|value| format!("{value}{unit}"));
     let traffic = |traffic: Option<Traffic>| {
         traffic.map(|each| format!("↓{}/s ↑{}/s", each.received.short(), each.sent.short()))
     };

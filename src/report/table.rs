@@ -23,10 +23,8 @@ pub fn render(look: &Look, selection: &Selection, width: usize) -> String {
     lines.push(String::new());
     let subjects: Vec<Subject> = selection.rows(look).map(|row| Subject::of(look, row)).collect();
     if subjects.is_empty() {
-        lines.push(
-            if model.sample.gpus.is_empty() { "The driver reports no GPUs." } else { "No GPU processes." }
-                .into(),
-        );
+        let why = if model.sample.gpus.is_empty() { gpu::NO_GPUS } else { "No GPU processes." };
+        lines.push(why.into());
     } else {
         let layout = columns::layout(look, &subjects, width, None);
         let line = |cell: &dyn Fn(Column) -> String| {
@@ -37,8 +35,9 @@ pub fn render(look: &Look, selection: &Selection, width: usize) -> String {
         lines.push(line(&|column| column.title().into()));
         lines.extend(subjects.iter().map(|&subject| line(&|column| column.cell(look, subject))));
     }
-    for block in [selection.findings(look).map(finding).collect(), unknowns(selection.rows(look))] {
-        if !Vec::is_empty(&block) {
+    let findings: Vec<String> = selection.findings(look).map(finding).collect();
+    for block in [findings, unknowns(selection.rows(look))] {
+        if !block.is_empty() {
             lines.push(String::new());
             lines.extend(block);
         }
@@ -70,16 +69,13 @@ pub fn finding(finding: &Finding) -> String {
 
 fn gpu_lines(model: &Model, each: &Gpu, name_width: usize) -> Vec<String> {
     let stack = model.stack(each);
-    let total = Model::memory(each).map(|memory| memory.total).unwrap_or_default();
-    let cells = bar::cells(&stack, total, BAR_WIDTH);
-    let mut drawn: String =
-        bar::PARTS.iter().zip(cells).map(|(part, cells)| part.glyph.repeat(cells)).collect();
-    drawn += &bar::FREE.repeat(BAR_WIDTH - cells.iter().sum::<usize>());
+    let (parts, free) = bar::runs(&stack, gpu::capacity(each), BAR_WIDTH);
+    let drawn = parts.concat() + &free;
 
     let mut lines = vec![format!(
         "{:>3}  {}  {:>5} {:>5} {:>4}  {drawn}  {}",
         each.index,
-        Column::Command.fit(gpu::name(each), name_width),
+        columns::flush_left(gpu::name(each), name_width),
         gpu::with_unit(each.temperature, "°C"),
         gpu::watts(each.power_mw),
         gpu::with_unit(each.utilization, "%"),
@@ -102,11 +98,9 @@ fn gpu_lines(model: &Model, each: &Gpu, name_width: usize) -> Vec<String> {
 fn unknowns<'a>(rows: impl Iterator<Item = &'a Row>) -> Vec<String> {
     let mut reasons: BTreeMap<String, Vec<Pid>> = BTreeMap::new();
     for row in rows.filter(|row| row.held_by.is_empty()) {
-        if let Some(pids) = row
-            .why_unknown()
-            .map(|why| reasons.entry(why).or_default())
-            .filter(|pids| !pids.contains(&row.pid))
-        {
+        let Some(why) = row.why_unknown() else { continue };
+        let pids = reasons.entry(why).or_default();
+        if !pids.contains(&row.pid) {
             pids.push(row.pid);
         }
     }

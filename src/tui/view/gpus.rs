@@ -7,7 +7,7 @@ use unicode_width::UnicodeWidthStr;
 use super::{labelled, scrolled, section};
 use crate::diagnose::Look;
 use crate::model::{Model, Stack};
-use crate::report::columns::{Column, UNKNOWN};
+use crate::report::columns::{UNKNOWN, flush_left};
 use crate::report::{bar, gpu};
 use crate::sample::Gpu;
 use crate::tui::state::State;
@@ -77,11 +77,7 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, detail:
         lines.extend(instances(theme, model, each, &widths));
     }
     if lines.is_empty() {
-        let why = if model.sample.gpus.is_empty() {
-            "The driver reports no GPUs."
-        } else {
-            "No GPU has that index."
-        };
+        let why = if model.sample.gpus.is_empty() { gpu::NO_GPUS } else { "No GPU has that index." };
         lines.push(Line::styled(why, theme.ink(theme::MUTED)));
     }
     let first = scrolled(cursor, lines.len(), area.height.into());
@@ -139,7 +135,7 @@ fn card(theme: Theme, model: &Model, each: &Gpu, widths: &Widths) -> Line<'stati
     let mut spans = vec![
         Span::styled(format!("{:>2}", each.index), theme.bold(theme::ACCENT)),
         Span::styled(if gpu::warnings(each).is_empty() { "  " } else { "! " }, theme.bold(theme::WARNING)),
-        Span::raw(Column::Command.fit(gpu::name(each), widths.name)).bold(),
+        Span::raw(flush_left(gpu::name(each), widths.name)).bold(),
     ];
     if let Some(error) = &each.error {
         spans.push(Span::styled(format!("  {error}"), theme.bold(theme::BAD)));
@@ -161,8 +157,7 @@ fn card(theme: Theme, model: &Model, each: &Gpu, widths: &Widths) -> Line<'stati
             theme.level(each.utilization, 101, 101),
         ),
     ]);
-    let total = Model::memory(each).map(|memory| memory.total).unwrap_or_default();
-    spans.extend(stacked(theme, &model.stack(each), total, widths.bar));
+    spans.extend(stacked(theme, &model.stack(each), gpu::capacity(each), widths.bar));
     spans.push(Span::raw(format!("  {:>width$}", gpu::usage(model, each), width = widths.usage)).bold());
     spans.into()
 }
@@ -170,7 +165,7 @@ fn card(theme: Theme, model: &Model, each: &Gpu, widths: &Widths) -> Line<'stati
 fn instances(theme: Theme, model: &Model, each: &Gpu, widths: &Widths) -> Vec<Line<'static>> {
     let line = |instance: &crate::sample::MigInstance| {
         let name = instance.name.as_deref().map_or("", |name| name.rsplit(' ').next().unwrap_or(name));
-        let label = Column::Command.fit(&format!("    MIG {}  {name}", instance.index), widths.label);
+        let label = flush_left(&format!("    MIG {}  {name}", instance.index), widths.label);
         let stack = Stack::of(model.rows_on(each.index).iter().filter(|row| row.mig_uuid == instance.uuid));
         let memory = instance.memory.unwrap_or_default();
         let mut spans = vec![Span::styled(label, theme.ink(theme::MUTED))];
@@ -182,13 +177,9 @@ fn instances(theme: Theme, model: &Model, each: &Gpu, widths: &Widths) -> Vec<Li
 }
 
 pub fn stacked(theme: Theme, stack: &Stack, total: Bytes, width: usize) -> Vec<Span<'static>> {
-    let cells = bar::cells(stack, total, width);
-    let parts = (0..cells.len()).map(|place| {
-        Span::styled(bar::PARTS[place].glyph.repeat(cells[place]), theme.ink(theme::PARTS[place]))
-    });
-    parts
-        .chain([Span::styled(bar::FREE.repeat(width - cells.iter().sum::<usize>()), theme.ink(theme::FAINT))])
-        .collect()
+    let (parts, free) = bar::runs(stack, total, width);
+    let runs = parts.into_iter().zip(theme::PARTS).chain([(free, theme::FAINT)]);
+    runs.map(|(run, color)| Span::styled(run, theme.ink(color))).collect()
 }
 
 pub fn figures(theme: Theme, stack: &Stack) -> Line<'static> {

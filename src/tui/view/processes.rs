@@ -6,7 +6,7 @@ use ratatui::widgets::Paragraph;
 use super::{scrolled, wrap};
 use crate::diagnose::verdict::verdict;
 use crate::diagnose::{Look, Severity};
-use crate::report::columns::{self, Column, GAP, Subject, UNKNOWN};
+use crate::report::columns::{self, ATTACHED, Column, GAP, PEEKED, Subject, UNKNOWN};
 use crate::tui::state::{Hits, State};
 use crate::tui::table;
 use crate::tui::theme::{self, Theme};
@@ -93,7 +93,7 @@ fn style_of(theme: Theme, look: &Look, subject: Subject, column: Column, text: &
         Column::Used => Style::new().bold(),
         Column::Flags => match look.findings_on(row).next().map(|finding| finding.severity) {
             Some(Severity::Problem) => theme.bold(theme::BAD),
-            None if text == "attached" || text == "peeked" => theme.ink(theme::MUTED),
+            None if text == ATTACHED || text == PEEKED => theme.ink(theme::MUTED),
             _ => theme.ink(theme::WARNING),
         },
         _ => color_of(column).map(|color| theme.ink(color)).unwrap_or_default(),
