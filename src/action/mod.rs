@@ -8,10 +8,11 @@ mod mailbox;
 pub mod plan;
 mod signal;
 
+use crate::collect::procfs;
 use crate::diagnose::Look;
 use crate::model::{Presence, Row, Unknown};
 use crate::sample::{Pid, Process};
-use crate::text::list;
+use crate::text::{agree, list};
 
 /// The GPU process, or holder of a dead one's memory, that has this PID. The error gives the
 /// reason that there is none, and the remedy.
@@ -26,15 +27,14 @@ fn gpu_process(look: &Look, pid: Pid) -> Result<&Process, String> {
         Some(row) if row.presence == Presence::Dead && !row.held_by.is_empty() => {
             let holders: Vec<String> = row.held_by.iter().map(Pid::to_string).collect();
             format!(
-                "it has exited, and {} hold its memory; run `vramscope kill {}`",
+                "it has exited, and {} {} its memory; run `vramscope kill {}`",
                 list(&row.held_by),
+                agree(holders.len(), "holds", "hold"),
                 holders.join(" ")
             )
         }
         Some(row) => row.split.as_ref().err().map(ToString::to_string).unwrap_or_default(),
-        None if crate::collect::procfs::exists(pid) => {
-            "it is not a GPU process; `vramscope --once` lists those".into()
-        }
+        None if procfs::exists(pid) => "it is not a GPU process; `vramscope --once` lists those".into(),
         None => "there is no such process; `vramscope --once` lists those on the GPUs".into(),
     })
 }

@@ -67,6 +67,7 @@ fn a_family_returns_its_memory_only_with_its_last_member() {
         run(&format!("kill {dead} --yes"))
             .fails(1, &[&format!("vramscope kill {} {}", workers[0], workers[1])]);
         run(&format!("kill {} --yes", workers[0])).fails(1, &[&format!("still held by {}", workers[1])]);
+        run(&format!("kill {dead} --yes")).fails(1, &[&format!("{} holds its memory", workers[1])]);
         assert_eq!(
             run(&format!("kill {} --yes --json", workers[1])).json()["returned"],
             CONTEXT + 4096 * MIB
