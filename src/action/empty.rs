@@ -22,14 +22,14 @@ pub struct Outcome {
     pub pid: Pid,
     pub predicted: Option<Bytes>,
     /// False when `predicted` is an upper bound.
-    pub predicted_exact: Option<bool>,
+    predicted_exact: Option<bool>,
     /// The drop that the job's allocator measured.
     pub returned: Option<Bytes>,
     /// The drop in what the driver charges the job.
-    pub driver_returned: Option<Bytes>,
+    driver_returned: Option<Bytes>,
     /// Why a part of the cache stays, when the rest can go.
     #[serde(skip)]
-    pub note: Option<&'static str>,
+    note: Option<&'static str>,
     pub error: Option<String>,
 }
 
@@ -59,15 +59,18 @@ pub fn empty(monitor: &Monitor, seen: &Look, pids: &[Pid], timeout: Option<Durat
     let mut outcomes = ask_all(seen, pids, Ask::EmptyCache, timeout);
     let after = monitor.look(Care::Routine);
     for outcome in outcomes.iter_mut().filter(|outcome| outcome.returned.is_some()) {
-        let used = |look: &Look| {
-            let fresh = |row: &Row| {
-                row.used.filter(|_| look.model.gpu(row.gpu).is_some_and(|gpu| gpu.error.is_none()))
-            };
-            look.model.rows_of(outcome.pid).map(fresh).reduce(|a, b| Some(a? + b?)).flatten()
-        };
+        let used = |look| charged(look, outcome.pid);
         outcome.driver_returned = used(&before).zip(used(&after)).map(|(before, after)| before - after);
     }
     outcomes
+}
+
+/// What the driver charges a process in all. `None` unless each of its GPUs gave a fresh figure.
+fn charged(look: &Look, pid: Pid) -> Option<Bytes> {
+    let is_fresh = |row: &Row| look.model.gpu(row.gpu).is_some_and(|gpu| gpu.error.is_none());
+    let mut rows = look.model.rows_of(pid).peekable();
+    rows.peek()?;
+    rows.map(|row| row.used.filter(|_| is_fresh(row))).sum()
 }
 
 /// All at once, so that one job that does not answer costs the others nothing.
@@ -85,15 +88,13 @@ fn ask_all(look: &Look, pids: &[Pid], ask: Ask, timeout: Option<Duration>) -> Ve
 
 fn ask_one(look: &Look, pid: Pid, ask: Ask, timeout: Option<Duration>) -> Outcome {
     let mut outcome = Outcome { pid, ..Outcome::default() };
-    let disagreement = look
-        .model
-        .rows_of(pid)
-        .find_map(Row::disagreement)
-        .map(|how| format!("{how}; try again when it is awake"));
-    let process = match askable(look, pid).and_then(|process| disagreement.map_or(Ok(process), Err)) {
+    let process = match askable(look, pid) {
         Ok(process) => process,
         Err(error) => return Outcome { error: Some(error), ..outcome },
     };
+    if let Some(how) = look.model.rows_of(pid).find_map(Row::disagreement) {
+        return Outcome { error: Some(format!("{how}; try again when it is awake")), ..outcome };
+    }
     let pools = || process.channels.iter().flat_map(|channel| &channel.pools);
     match cannot_release(pools()) {
         Some(why) if !pools().any(|pool| pool.can_release) => {
@@ -105,7 +106,7 @@ fn ask_one(look: &Look, pid: Pid, ask: Ask, timeout: Option<Duration>) -> Outcom
     for channel in
         process.channels.iter().filter(|channel| process.channels.len() == 1 || !channel.pools.is_empty())
     {
-        match mailbox::ask::<Answer>(process, channel.descriptor, (ask, 0), timeout.unwrap_or(PATIENCE)) {
+        match mailbox::ask::<Answer>(process, channel.descriptor, ask, 0, timeout.unwrap_or(PATIENCE)) {
             Ok(answer) => {
                 outcome.predicted = Some(outcome.predicted.unwrap_or_default() + answer.predicted);
                 outcome.predicted_exact =
@@ -120,7 +121,7 @@ fn ask_one(look: &Look, pid: Pid, ask: Ask, timeout: Option<Duration>) -> Outcom
 
 impl Outcome {
     /// `5.7 GiB`, or `up to 5.7 GiB`.
-    pub fn promise(&self) -> Option<String> {
+    fn promise(&self) -> Option<String> {
         let bound = if self.predicted_exact == Some(false) { "up to " } else { "" };
         Some(format!("{bound}{}", self.predicted?))
     }

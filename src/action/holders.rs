@@ -18,12 +18,8 @@ pub fn ask(look: &Look, pid: Pid, garbage: bool, timeout: Option<Duration>) -> R
         let agent = process.channels.iter().find(|channel| channel.source == Source::Agent);
         let agent =
             agent.ok_or("it has no Python agent, and its allocator does not know who owns a buffer")?;
-        mailbox::ask(
-            process,
-            agent.descriptor,
-            (Ask::Holders, if garbage { WITH_GARBAGE } else { 0 }),
-            timeout.unwrap_or(PATIENCE),
-        )
+        let flags = if garbage { WITH_GARBAGE } else { 0 };
+        mailbox::ask(process, agent.descriptor, Ask::Holders, flags, timeout.unwrap_or(PATIENCE))
     };
     ask().map_err(|why| format!("cannot name the holders in {pid}: {why}"))
 }

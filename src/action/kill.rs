@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
 use rustix::process::Signal;
 use serde::Serialize;
 
@@ -11,7 +12,7 @@ use crate::collect::Care;
 use crate::diagnose::Look;
 use crate::model::{Presence, Row};
 use crate::monitor::Monitor;
-use crate::sample::Pid;
+use crate::sample::{Pid, Process};
 use crate::text::list;
 use crate::units::Bytes;
 
@@ -30,9 +31,11 @@ pub struct Named {
     pub meaning: &'static str,
 }
 
+pub const TERM: Named = Named { signal: Signal::TERM, name: "TERM", meaning: "ask it to end" };
+
 /// The signal menu.
 pub static SIGNALS: [Named; 8] = [
-    Named { signal: Signal::TERM, name: "TERM", meaning: "ask it to end" },
+    TERM,
     Named { signal: Signal::INT, name: "INT", meaning: "as Ctrl-C does" },
     Named { signal: Signal::HUP, name: "HUP", meaning: "as a closed terminal does" },
     Named { signal: Signal::KILL, name: "KILL", meaning: "end it at once, saving nothing" },
@@ -68,12 +71,10 @@ pub fn execute(monitor: &Monitor, plan: &Plan, grace: Duration) -> Outcome {
     let mut outcome = Outcome::default();
     let mut handles: Vec<(Pid, Handle)> = Vec::new();
     for victim in &plan.victims {
-        match Handle::open(victim.identity()).map(|handle| terminate(&handle).map(|()| handle)) {
+        match deliver(victim, Signal::TERM) {
             None => outcome.gone.push(victim.pid),
             Some(Ok(handle)) => handles.push((victim.pid, handle)),
-            Some(Err(error)) => {
-                outcome.failures.push(format!("{} could not be signalled: {error}.", victim.pid))
-            }
+            Some(Err(error)) => outcome.failures.push(undelivered(victim.pid, error)),
         }
     }
     let all_ended = || handles.iter().all(|(_, handle)| handle.stat().is_none());
@@ -100,29 +101,17 @@ pub fn execute(monitor: &Monitor, plan: &Plan, grace: Duration) -> Outcome {
 /// Sends one signal to each victim, and says in sentences what came of it.
 pub fn send(monitor: &Monitor, plan: &Plan, named: &Named) -> Vec<String> {
     let before = monitor.look(Care::Routine);
-    let deliver = |handle: Handle| {
-        if named.signal == Signal::TERM { terminate(&handle) } else { handle.send(named.signal) }
-            .map(|()| handle)
-    };
-    let sent: Vec<_> = plan
-        .victims
-        .iter()
-        .map(|victim| (victim.pid, Handle::open(victim.identity()).map(deliver)))
-        .collect();
-    let has_ended =
-        || sent.iter().all(|(_, sent)| !matches!(sent, Some(Ok(handle)) if handle.stat().is_some()));
-    if wait_until(REACTION, has_ended) && sent.iter().all(|(_, sent)| matches!(sent, Some(Ok(_)))) {
-        let outcome = measure(
-            monitor,
-            plan,
-            &before,
-            Outcome { ended: sent.iter().map(|(pid, _)| *pid).collect(), ..Outcome::default() },
-        );
-        return [vec![outcome.sentence()], outcome.failures].concat();
+    let sent: Vec<(Pid, Delivery)> =
+        plan.victims.iter().map(|victim| (victim.pid, deliver(victim, named.signal))).collect();
+    let is_running = |sent: &Delivery| matches!(sent, Some(Ok(handle)) if handle.stat().is_some());
+    let all_ended = wait_until(REACTION, || !sent.iter().any(|(_, sent)| is_running(sent)));
+    if all_ended && sent.iter().all(|(_, sent)| matches!(sent, Some(Ok(_)))) {
+        let ended = sent.iter().map(|(pid, _)| *pid).collect();
+        return measure(monitor, plan, &before, Outcome { ended, ..Outcome::default() }).sentences();
     }
-    let sentence = |(pid, sent): &(Pid, Option<rustix::io::Result<Handle>>)| match sent {
+    let sentence = |(pid, sent): &(Pid, Delivery)| match sent {
         None => format!("{pid} had exited already, and got no signal."),
-        Some(Err(error)) => format!("{pid} could not be signalled: {error}."),
+        Some(Err(error)) => undelivered(*pid, *error),
         Some(Ok(handle)) => match handle.stat().map(|stat| stat.state) {
             None => format!("{pid} got {} and has ended.", named.name),
             Some('T') => format!("{pid} got {} and is stopped, with its memory.", named.name),
@@ -132,10 +121,23 @@ pub fn send(monitor: &Monitor, plan: &Plan, named: &Named) -> Vec<String> {
     sent.iter().map(sentence).collect()
 }
 
-fn terminate(handle: &Handle) -> rustix::io::Result<()> {
+/// `None` if the process had exited, and so got no signal.
+type Delivery = Option<Result<Handle, Errno>>;
+
+fn deliver(victim: &Process, signal: Signal) -> Delivery {
+    let handle = Handle::open(victim.identity())?;
+    let sent = if signal == Signal::TERM { terminate(&handle) } else { handle.send(signal) };
+    Some(sent.map(|()| handle))
+}
+
+fn terminate(handle: &Handle) -> Result<(), Errno> {
     handle.send(Signal::TERM)?;
     // A stopped process sees TERM only once it runs.
     if handle.stat().is_some_and(|stat| stat.state == 'T') { handle.send(Signal::CONT) } else { Ok(()) }
+}
+
+fn undelivered(pid: Pid, error: Errno) -> String {
+    format!("{pid} could not be signalled: {error}.")
 }
 
 fn survival(pid: Pid, state: char, was_forced: bool) -> String {
@@ -203,6 +205,11 @@ fn wait_until(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
 }
 
 impl Outcome {
+    /// What came back, and then what did not.
+    pub fn sentences(self) -> Vec<String> {
+        [vec![self.sentence()], self.failures].concat()
+    }
+
     pub fn sentence(&self) -> String {
         let aside = |pids: &[Pid], words: &str| {
             if pids.is_empty() { String::new() } else { format!(" ({} {words})", list(pids)) }

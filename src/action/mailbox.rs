@@ -23,7 +23,8 @@ const MESSAGE_WIDTH: usize = 400;
 pub fn ask<T: DeserializeOwned>(
     process: &Process,
     descriptor: i32,
-    (ask, flags): (Ask, u32),
+    ask: Ask,
+    flags: u32,
     timeout: Duration,
 ) -> Result<T, String> {
     let deadline = Instant::now() + timeout;

@@ -9,7 +9,7 @@ use super::keys::{self, Command};
 use super::state::{Access, Effect, Mode, Page, Playback, State};
 use super::table::Line;
 use super::work::Task;
-use crate::action::kill::{Manner, SIGNALS};
+use crate::action::kill::{Manner, SIGNALS, TERM};
 use crate::diagnose::{Kind, Look};
 use crate::report::columns::Column;
 use crate::sample::Pid;
@@ -210,7 +210,7 @@ fn propose(state: &mut State, command: Command) -> Option<Effect> {
     let pids = pids_of(&|line| victims(&look, line));
     let task = match command {
         Command::Kill => Task::PlanKill(look, pids, Manner::End),
-        Command::Terminate => Task::PlanKill(look, pids, Manner::Only(&SIGNALS[0])),
+        Command::Terminate => Task::PlanKill(look, pids, Manner::Only(&TERM)),
         Command::Signals => {
             state.mode = Mode::Signals { look, pids, cursor: 0 };
             return None;

@@ -101,7 +101,7 @@ fn perform(monitor: &Monitor, task: Task, patience: Option<Duration>) -> Mode {
         Task::Kill(plan, Manner::End) => {
             let outcome = kill::execute(monitor, &plan, kill::GRACE);
             let tone = if outcome.failures.is_empty() { Tone::Good } else { Tone::Bad };
-            Dialog::notice("Kill", tone, [vec![outcome.sentence()], outcome.failures].concat())
+            Dialog::notice("Kill", tone, outcome.sentences())
         }
     };
     Mode::Dialog(Box::new(dialog))
