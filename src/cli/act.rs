@@ -1,6 +1,8 @@
 //! The commands that act on jobs.
 
+use std::collections::BTreeSet;
 use std::io::{IsTerminal, Write};
+use std::time::Duration;
 
 use super::args::{Clean, Consent, EmptyCache, Kill, Options};
 use super::{Done, Failure, complain, conclude, print, print_json};
@@ -30,7 +32,7 @@ pub fn empty_cache(options: &Options, request: &EmptyCache) -> Done {
         look = monitor.settled_look();
     }
     let mut pids = if request.all { empty::attached(&look) } else { request.pids.clone() };
-    let mut seen = std::collections::BTreeSet::new();
+    let mut seen = BTreeSet::new();
     pids.retain(|&pid| seen.insert(pid));
 
     let outcomes = if request.dry_run {
@@ -72,18 +74,8 @@ pub fn clean(options: &Options, request: &Clean) -> Done {
     let pids: Vec<Pid> = certain(&look).iter().map(|victim| victim.pid).collect();
     let plan = Plan::new(&look, &pids).map_err(Failure::Failed)?;
 
-    let orphans = look.findings.iter().filter(|finding| finding.kind == Kind::Orphan);
-    let (doomed, spared): (Vec<_>, Vec<_>) =
-        orphans.partition(|finding| finding.pids.iter().any(|pid| pids.contains(pid)));
-    let left_alone = spared.iter().map(|finding| {
-        let why = if finding.certain == Some(true) { "it is another user's" } else { "it is not certain" };
-        format!("{}\n  Left alone, as {why}.", table::finding(finding))
-    });
-    let listing = left_alone
-        .chain(doomed.iter().map(|finding| format!("! {}", finding.evidence)))
-        .chain(plan.victim_lines());
     let acts = !pids.is_empty() && !request.dry_run;
-    tell(options, acts && !request.consent.yes, listing)?;
+    tell(options, acts && !request.consent.yes, orphan_lines(&look, &pids).chain(plan.victim_lines()))?;
     if !acts {
         return match (options.json, pids.is_empty()) {
             (true, _) if request.dry_run => {
@@ -103,6 +95,18 @@ pub fn clean(options: &Options, request: &Clean) -> Done {
         ));
     }
     carry_out(&monitor, &plan, options, &request.consent)
+}
+
+/// Each finding of orphans: first those that are left alone, with the reason, and then the victims'.
+fn orphan_lines(look: &Look, victims: &[Pid]) -> impl Iterator<Item = String> {
+    let orphans = look.findings.iter().filter(|finding| finding.kind == Kind::Orphan);
+    let (doomed, spared): (Vec<_>, Vec<_>) =
+        orphans.partition(|finding| finding.pids.iter().any(|pid| victims.contains(pid)));
+    let left_alone = spared.into_iter().map(|finding| {
+        let why = if finding.certain == Some(true) { "it is another user's" } else { "it is not certain" };
+        format!("{}\n  Left alone, as {why}.", table::finding(finding))
+    });
+    left_alone.chain(doomed.into_iter().map(|finding| format!("! {}", finding.evidence)))
 }
 
 fn certain(look: &Look) -> Vec<Identity> {
@@ -125,6 +129,10 @@ fn tell(options: &Options, will_ask: bool, lines: impl Iterator<Item = String>) 
     }
 }
 
+fn grace(consent: &Consent) -> Duration {
+    consent.grace.unwrap_or(kill::GRACE)
+}
+
 fn confirm(plan: &Plan, consent: &Consent) -> Done {
     if consent.yes {
         return Ok(());
@@ -135,7 +143,7 @@ fn confirm(plan: &Plan, consent: &Consent) -> Done {
         ));
     }
     let mut answer = String::new();
-    let asked = write!(std::io::stderr(), "{} [y/N] ", plan.question(consent.grace.unwrap_or(kill::GRACE)));
+    let asked = write!(std::io::stderr(), "{} [y/N] ", plan.question(grace(consent)));
     match asked.and_then(|()| std::io::stdin().read_line(&mut answer)) {
         Ok(_) if ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) => Ok(()),
         _ => Err(Failure::Failed("nothing was signalled".into())),
@@ -143,7 +151,7 @@ fn confirm(plan: &Plan, consent: &Consent) -> Done {
 }
 
 fn carry_out(monitor: &Monitor, plan: &Plan, options: &Options, consent: &Consent) -> Done {
-    let outcome = kill::execute(monitor, plan, consent.grace.unwrap_or(kill::GRACE));
+    let outcome = kill::execute(monitor, plan, grace(consent));
     outcome.failures.iter().for_each(|failure| complain(failure));
     let printed = if options.json { print_json(&outcome) } else { print(&(outcome.sentence() + "\n")) };
     conclude(printed, outcome.failures.is_empty())

@@ -24,6 +24,13 @@ struct Device<'a> {
     utilization: Option<u32>,
 }
 
+impl Device<'_> {
+    /// One that gives no figure will do only when no size is asked for.
+    fn has_room(&self, least: Option<Bytes>) -> bool {
+        least.is_none_or(|least| self.free.is_some_and(|free| free >= least))
+    }
+}
+
 #[derive(Serialize)]
 struct Choice<'a> {
     cuda_visible_devices: String,
@@ -37,7 +44,7 @@ pub fn pick(options: &Options, request: &Pick) -> Done {
     loop {
         let gpus = collector.sample(Care::Routine).gpus;
         let devices = freest_first(&gpus, request.uuid || !indices_are_cudas(&gpus));
-        let roomy = devices.iter().take_while(|device| device.free >= request.min_free).count();
+        let roomy = devices.iter().take_while(|device| device.has_room(request.min_free)).count();
         if roomy >= wanted {
             return announce(options, &devices[..wanted]);
         }
@@ -107,10 +114,6 @@ fn shortage(request: &Pick, wanted: usize, gpus: &[Gpu], devices: &[Device], roo
         message += &format!("; {} {} in error", crate::text::gpus(&faulty), agree(faulty.len(), "is", "are"));
     }
     let could_wait = request.wait.is_none() && devices.len() >= wanted;
-    message
-        + if could_wait {
-            ". Ask for less, or add --wait"
-        } else {
-            ". Ask for less, or see `vramscope doctor`"
-        }
+    let remedy = if could_wait { "add --wait" } else { "see `vramscope doctor`" };
+    format!("{message}. Ask for less, or {remedy}")
 }

@@ -8,8 +8,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::args::Options;
 use super::view::View;
 use super::{Done, Failure, print, print_json};
+use crate::collect::Care;
 use crate::collect::recording::{Fault, Origin};
-use crate::collect::{Care, Setup};
 use crate::diagnose::Look;
 use crate::model::Watch;
 use crate::monitor::interpret;
@@ -45,22 +45,22 @@ impl Output {
         }
         match self {
             Self::Json => print_json(&json::document(look, selection)),
-            Self::JsonStream => print(
-                &(serde_json::to_string(&json::document(look, selection)).map_err(std::io::Error::from)?
-                    + "\n"),
-            ),
+            Self::JsonStream => {
+                let line = serde_json::to_string(&json::document(look, selection));
+                print(&(line.map_err(std::io::Error::from)? + "\n"))
+            }
             Self::Screen | Self::Table => {
-                let columns = rustix::termios::tcgetwinsize(std::io::stdout())
-                    .ok()
-                    .map(|size| usize::from(size.ws_col));
-                let text = table::render(
-                    look,
-                    selection,
-                    columns.filter(|&columns| columns > 0).unwrap_or(PIPE_WIDTH),
-                );
+                let text = table::render(look, selection, output_width());
                 print(&if view.ascii { ascii::plain(&text) } else { text })
             }
         }
+    }
+}
+
+fn output_width() -> usize {
+    match rustix::termios::tcgetwinsize(std::io::stdout()) {
+        Ok(size) if size.ws_col > 0 => size.ws_col.into(),
+        _ => PIPE_WIDTH,
     }
 }
 
@@ -68,16 +68,11 @@ pub fn live(options: &Options, view: &View) -> Done {
     match Output::chosen(options, view) {
         Output::Screen => {
             // Someone who is looking can quit, so the screen waits for the driver until they do.
-            let setup = options.setup();
-            screen(
-                Feed::Live(Setup {
-                    patience: options.timeout.map_or(Duration::MAX, |_| setup.patience),
-                    ..setup
-                }),
-                options,
-                view,
-                None,
-            )
+            let mut setup = options.setup();
+            if options.timeout.is_none() {
+                setup.patience = Duration::MAX;
+            }
+            screen(Feed::Live(setup), options, view, None)
         }
         output @ Output::JsonStream => {
             let monitor = options.monitor()?;
@@ -104,10 +99,10 @@ pub fn sleep_while_read(time: Duration) -> Done {
 pub fn replay(origin: &Origin, options: &Options, view: &View) -> Done {
     let mut reader = origin.open().map_err(|fault| faulty(origin, &fault))?;
     let output = Output::chosen(options, view);
-    let note = reader.note.take();
     if output == Output::Screen {
-        return screen(Feed::Recording { origin: origin.clone(), note, reader }, options, view, Some(origin));
+        return screen(Feed::Recording { origin: origin.clone(), reader }, options, view, Some(origin));
     }
+    let note = reader.note.take();
     let (mut watch, mut last, mut fault) = (Watch::default(), None, None);
     for sample in reader {
         match sample {

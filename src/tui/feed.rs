@@ -10,7 +10,6 @@ use crate::collect::recording::{Fault, Origin, Reader};
 use crate::collect::{Care, Setup};
 use crate::model::Watch;
 use crate::monitor::{Monitor, interpret};
-use crate::text::Text;
 
 /// A gap in a recording is played no longer than this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -19,7 +18,7 @@ const DEMO_OPENING: usize = 60;
 
 pub enum Feed {
     Live(Setup),
-    Recording { origin: Origin, note: Option<Text>, reader: Reader },
+    Recording { origin: Origin, reader: Reader },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +46,7 @@ impl Line {
                 Ok(started) => self.watch(monitor.get_or_init(|| started)),
                 Err(no_driver) => self.send(Event::NoDriver(no_driver)),
             },
-            Feed::Recording { origin, reader, .. } => {
+            Feed::Recording { origin, reader } => {
                 Player { line: self, origin, reader, watch: Watch::default(), position: 0 }.play()
             }
         }

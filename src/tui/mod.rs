@@ -49,7 +49,9 @@ pub enum Ending {
 
 pub fn run(feed: Feed, settings: Settings) -> std::io::Result<Ending> {
     let access = match &feed {
-        Feed::Recording { origin, note, .. } => Access::Recording { name: origin.name(), note: note.clone() },
+        Feed::Recording { origin, reader } => {
+            Access::Recording { name: origin.name(), note: reader.note.clone() }
+        }
         Feed::Live(_) if settings.readonly => Access::ReadOnly,
         Feed::Live(_) => Access::Full,
     };
