@@ -11,6 +11,7 @@ use crate::collect::{Care, Setup};
 use crate::model::Watch;
 use crate::monitor::{Monitor, interpret};
 
+const USUAL_PACE: Duration = Duration::from_secs(1);
 /// A gap in a recording is played no longer than this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// The demo opens this far in, so that its graphs have something to show.
@@ -32,44 +33,47 @@ pub enum Control {
     Seek(isize),
 }
 
-/// The feed's ends of the channels to the screen. Its methods return `None` once the screen has gone.
-pub struct Line {
+/// The screen has gone, and so the feed stops.
+pub struct Closed;
+
+/// The feed's ends of the channels to the screen.
+pub struct Link {
     pub events: SyncSender<Event>,
     pub controls: Receiver<Control>,
     pub interval: Option<Duration>,
 }
 
-impl Line {
-    pub fn run(&self, feed: Feed, monitor: &OnceLock<Monitor>) -> Option<()> {
+impl Link {
+    pub fn run(&self, feed: Feed, monitor: &OnceLock<Monitor>) -> Result<(), Closed> {
         match feed {
             Feed::Live(setup) => match Monitor::start(setup) {
                 Ok(started) => self.watch(monitor.get_or_init(|| started)),
                 Err(no_driver) => self.send(Event::NoDriver(no_driver)),
             },
             Feed::Recording { origin, reader } => {
-                Player { line: self, origin, reader, watch: Watch::default(), position: 0 }.play()
+                Player { link: self, origin, reader, watch: Watch::default(), position: 0, pace: None }.play()
             }
         }
     }
 
-    fn send(&self, event: Event) -> Option<()> {
-        self.events.send(event).ok()
+    fn send(&self, event: Event) -> Result<(), Closed> {
+        self.events.send(event).map_err(|_| Closed)
     }
 
-    /// A control, or `Some(None)` when the time is up.
-    fn wait(&self, time: Duration) -> Option<Option<Control>> {
+    /// A control, or `None` when the time is up.
+    fn wait(&self, time: Duration) -> Result<Option<Control>, Closed> {
         match self.controls.recv_timeout(time) {
-            Err(RecvTimeoutError::Disconnected) => None,
-            control => Some(control.ok()),
+            Err(RecvTimeoutError::Disconnected) => Err(Closed),
+            control => Ok(control.ok()),
         }
     }
 
-    fn watch(&self, monitor: &Monitor) -> Option<()> {
+    fn watch(&self, monitor: &Monitor) -> Result<(), Closed> {
         let mut care = Care::Routine;
         loop {
             let started = Instant::now();
             self.send(Event::Look(Arc::new(monitor.look(care))))?;
-            let rest = self.interval.unwrap_or(Duration::from_secs(1)).saturating_sub(started.elapsed());
+            let rest = self.interval.unwrap_or(USUAL_PACE).saturating_sub(started.elapsed());
             if let Some(Control::Workers(wanted)) = self.wait(rest)? {
                 care = if wanted { Care::WithWorkers } else { Care::Routine };
             }
@@ -78,41 +82,45 @@ impl Line {
 }
 
 struct Player<'a> {
-    line: &'a Line,
+    link: &'a Link,
     origin: Origin,
     reader: Reader,
     watch: Watch,
     /// How many samples have been read.
     position: usize,
+    /// The recorded time between the last two of them. `None` at the end.
+    pace: Option<Duration>,
 }
 
 impl Player<'_> {
-    fn play(&mut self) -> Option<()> {
-        let opening = if matches!(self.origin, Origin::Demo) { DEMO_OPENING } else { 1 };
-        let (mut is_paused, mut pace) = (false, self.advance_to(opening)?);
+    fn play(&mut self) -> Result<(), Closed> {
+        let is_demo = matches!(self.origin, Origin::Demo);
+        let opening = if is_demo { DEMO_OPENING } else { 1 };
+        self.advance_to(opening)?;
         if self.position == 0 {
-            return self.line.send(Event::Quit);
+            return self.link.send(Event::Quit);
         }
+        let mut is_paused = false;
         loop {
-            let time =
-                pace.filter(|_| !is_paused).map_or(Duration::MAX, |pace| self.line.interval.unwrap_or(pace));
-            match self.line.wait(time)? {
+            let time = match self.pace {
+                Some(pace) if !is_paused => self.link.interval.unwrap_or(pace),
+                _ => Duration::MAX,
+            };
+            match self.link.wait(time)? {
                 Some(Control::Pause(paused)) => is_paused = paused,
-                Some(Control::Seek(by)) => {
-                    pace = self.seek(self.position.saturating_add_signed(by).max(1))?
-                }
+                Some(Control::Seek(by)) => self.seek(self.position.saturating_add_signed(by).max(1))?,
                 Some(Control::Refresh | Control::Workers(_)) => {}
-                None => pace = self.advance_to(self.position + 1)?,
+                None => self.advance_to(self.position + 1)?,
             }
-            if pace.is_none() && matches!(self.origin, Origin::Demo) {
-                pace = self.seek(opening)?;
+            if is_demo && self.pace.is_none() {
+                self.seek(opening)?;
             }
         }
     }
 
-    /// Shows every sample up to `target`. Returns the recorded pace, or `Some(None)` at the end.
-    fn advance_to(&mut self, target: usize) -> Option<Option<Duration>> {
-        let mut pace = Duration::from_secs(1);
+    /// Shows every sample up to `target`.
+    fn advance_to(&mut self, target: usize) -> Result<(), Closed> {
+        self.pace = Some(USUAL_PACE);
         while self.position < target {
             let sample = match self.reader.next() {
                 Some(Ok(sample)) => sample,
@@ -121,19 +129,21 @@ impl Player<'_> {
             };
             self.position += 1;
             if let Some(before) = self.watch.last_uptime_ms() {
-                pace = Duration::from_millis(sample.uptime_ms.saturating_sub(before)).min(LONGEST_PAUSE);
+                let gap = Duration::from_millis(sample.uptime_ms.saturating_sub(before));
+                self.pace = Some(gap.min(LONGEST_PAUSE));
             }
-            self.line.send(Event::Look(Arc::new(interpret(&mut self.watch, sample))))?;
+            self.link.send(Event::Look(Arc::new(interpret(&mut self.watch, sample))))?;
         }
-        Some(Some(pace))
+        Ok(())
     }
 
-    fn end(&self, fault: Option<Fault>) -> Option<Option<Duration>> {
-        self.line.send(Event::RecordingEnded(fault)).map(|()| None)
+    fn end(&mut self, fault: Option<Fault>) -> Result<(), Closed> {
+        self.pace = None;
+        self.link.send(Event::RecordingEnded(fault))
     }
 
     /// Going back reads the file again, which keeps memory constant however long it is.
-    fn seek(&mut self, target: usize) -> Option<Option<Duration>> {
+    fn seek(&mut self, target: usize) -> Result<(), Closed> {
         if target < self.position {
             self.reader = match self.origin.open() {
                 Ok(reader) => reader,
@@ -141,7 +151,7 @@ impl Player<'_> {
             };
             self.watch = Watch::default();
             self.position = self.reader.pass_over(target.saturating_sub(trends::LENGTH));
-            self.line.send(Event::Rewound)?;
+            self.link.send(Event::Rewound)?;
         }
         self.advance_to(target)
     }

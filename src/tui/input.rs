@@ -6,13 +6,10 @@ use crossterm::event::{KeyCode, KeyEvent, MouseButton, MouseEvent, MouseEventKin
 
 use super::feed::Control;
 use super::keys::{self, Command};
-use super::state::{Access, Effect, Mode, Page, Playback, State};
-use super::table::Line;
-use super::work::Task;
-use crate::action::kill::{Manner, SIGNALS, TERM};
-use crate::diagnose::{Kind, Look};
-use crate::report::columns::Column;
-use crate::sample::Pid;
+use super::propose::propose;
+use super::state::{Effect, Mode, Page, Playback, State};
+use super::task::Task;
+use crate::action::kill::{Manner, SIGNALS};
 use crate::text::Text;
 
 /// No page is longer, and no command wider.
@@ -52,19 +49,19 @@ pub fn point(state: &mut State, mouse: MouseEvent) {
         MouseEventKind::Down(MouseButton::Left) if is_on_table => {
             match usize::from(mouse.row - hits.table.y).checked_sub(1) {
                 Some(offset) => state.choose(hits.first + offset),
-                None => {
-                    if let Some(&(column, _)) =
-                        hits.column_ends.iter().find(|(_, end)| usize::from(mouse.column) < *end)
-                    {
-                        state.table.is_reversed = state.table.sort == column && !state.table.is_reversed;
-                        state.table.sort = column;
-                        state.arrange();
-                    }
-                }
+                None => sort_by_heading(state, mouse.column.into()),
             }
         }
         _ => {}
     }
+}
+
+/// A second click on the same heading reverses the order.
+fn sort_by_heading(state: &mut State, x: usize) {
+    let Some(&(column, _)) = state.hits.column_ends.iter().find(|&&(_, end)| x < end) else { return };
+    state.table.is_reversed = state.table.sort == column && !state.table.is_reversed;
+    state.table.sort = column;
+    state.arrange();
 }
 
 fn scroll(state: &mut State, by: isize) {
@@ -84,10 +81,7 @@ fn scroll(state: &mut State, by: isize) {
 fn edit_filter(state: &mut State, code: KeyCode) {
     match code {
         KeyCode::Char(typed) => state.table.filter += &Text::from(typed.to_string()),
-        KeyCode::Backspace => state
-            .table
-            .filter
-            .truncate(state.table.filter.char_indices().last().map_or(0, |(place, _)| place)),
+        KeyCode::Backspace => _ = state.table.filter.pop(),
         KeyCode::Esc => (state.table.filter, state.mode) = (String::new(), Mode::Table),
         _ => state.mode = Mode::Table,
     }
@@ -124,7 +118,7 @@ fn answer(state: &mut State, code: KeyCode, command: Option<Command>) -> Option<
         _ => None,
     };
     state.mode = Mode::Table;
-    Some(start(state, task?))
+    Some(state.start(task?))
 }
 
 fn obey(state: &mut State, command: Command) -> Option<Effect> {
@@ -132,7 +126,7 @@ fn obey(state: &mut State, command: Command) -> Option<Effect> {
     match command {
         Command::Move(by) => scroll(state, by),
         Command::Shift(by) => table.shift = moved(table.shift, by, MOST_SHIFT),
-        Command::Sort(by) => (table.sort, table.is_reversed) = (Column::after(table.sort, by), false),
+        Command::Sort(by) => (table.sort, table.is_reversed) = (table.sort.after(by), false),
         Command::Reverse => table.is_reversed ^= true,
         Command::Tag => {
             let tag = table.selected()?.tag(state.look.as_ref()?);
@@ -181,64 +175,4 @@ fn obey(state: &mut State, command: Command) -> Option<Effect> {
         state.arrange();
     }
     None
-}
-
-/// The first half of an action, which changes nothing.
-fn propose(state: &mut State, command: Command) -> Option<Effect> {
-    let refusal = match state.access {
-        Access::Full if std::mem::take(&mut state.table.has_lost_tags) => {
-            Some("The tagged processes have gone from the table, so nothing was done.")
-        }
-        Access::Full => None,
-        Access::ReadOnly if matches!(command, Command::Holders | Command::Environment) => None,
-        Access::ReadOnly => Some("Actions are off, because vramscope was started with --readonly."),
-        Access::Recording { .. } => {
-            Some("This is a recording, so it has no actions. Its processes are not on this machine.")
-        }
-    };
-    if let Some(refusal) = refusal {
-        state.notify("No actions", refusal.into());
-        return None;
-    }
-    // The page of GPUs shows no selection to act on.
-    let line = state.table.selected().filter(|_| !matches!(state.page, Page::Gpus { .. }))?;
-    let look = Arc::clone(state.look.as_ref()?);
-    let targets = if state.page == Page::Details { vec![line] } else { state.table.targets(&look) };
-    let pids_of = |each: &dyn Fn(&Line) -> Vec<Pid>| {
-        Vec::from_iter(targets.iter().flat_map(|line| each(line)).collect::<std::collections::BTreeSet<_>>())
-    };
-    let pids = pids_of(&|line| victims(&look, line));
-    let task = match command {
-        Command::Kill => Task::PlanKill(look, pids, Manner::End),
-        Command::Terminate => Task::PlanKill(look, pids, Manner::Only(&TERM)),
-        Command::Signals => {
-            state.mode = Mode::Signals { look, pids, cursor: 0 };
-            return None;
-        }
-        Command::Holders => Task::Holders { pid: line.pid, look, garbage: false },
-        Command::Environment => Task::Environment(Box::new(line.subject(&look).process?.clone())),
-        _ => Task::Predict(look, pids_of(&|line| vec![line.pid])),
-    };
-    Some(start(state, task))
-}
-
-/// For an orphan its whole family, since ending part of one may return nothing.
-fn victims(look: &Look, line: &Line) -> Vec<Pid> {
-    let mut findings = line.subject(look).row.into_iter().flat_map(|row| look.findings_on(row));
-    let family = findings.find(|finding| finding.kind == Kind::Orphan && !finding.pids.is_empty());
-    family.map_or(vec![line.pid], |finding| finding.pids.clone())
-}
-
-fn start(state: &mut State, task: Task) -> Effect {
-    let (doing, can_leave) = match task {
-        Task::Predict(..) => ("Asking the job what it would return", true),
-        Task::PlanKill(..) => ("Checking who holds the memory", true),
-        Task::Holders { .. } => ("Asking the job what holds its memory", true),
-        Task::Environment(_) => ("Reading its environment", true),
-        Task::Empty(..) => ("Emptying the cache", false),
-        Task::Kill(..) => ("Waiting to see what comes back", false),
-    };
-    state.mode = Mode::Busy { doing, can_leave };
-    state.ticket += 1;
-    Effect::Work(state.ticket, task)
 }

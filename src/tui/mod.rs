@@ -4,12 +4,15 @@
 mod feed;
 mod input;
 mod keys;
+mod propose;
 mod state;
 mod table;
+mod task;
 mod terminal;
 #[cfg(test)]
 mod tests;
 mod theme;
+mod tree;
 mod trends;
 mod update;
 mod view;

@@ -1,4 +1,4 @@
-//! Everything that the screen shows. Only `update` and `input` change it.
+//! Everything that the screen shows. Only `update`, and what it calls, changes it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,9 +8,9 @@ use ratatui::layout::Rect;
 use super::Ending;
 use super::feed::Control;
 use super::table::Table;
+use super::task::Task;
 use super::theme::Theme;
 use super::trends::Trends;
-use super::work::Task;
 use crate::diagnose::Look;
 use crate::model::Row;
 use crate::report::columns::Column;
@@ -168,6 +168,16 @@ impl State {
         if !is_still_there && self.page == Page::Details {
             self.page = Page::Overview;
         }
+    }
+
+    pub fn start(&mut self, task: Task) -> Effect {
+        self.mode = task.busy();
+        self.ticket += 1;
+        Effect::Work(self.ticket, task)
+    }
+
+    pub fn is_recording(&self) -> bool {
+        matches!(self.access, Access::Recording { .. })
     }
 
     pub fn notify(&mut self, title: &'static str, message: String) {

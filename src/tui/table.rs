@@ -1,15 +1,13 @@
 //! Which lines the process table has, in what order, and which of them are chosen.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
+use super::tree;
 use crate::diagnose::Look;
-use crate::model::{Presence, Row, role};
+use crate::model::Row;
 use crate::report::columns::{Column, Subject};
 use crate::report::selection::Selection;
-use crate::sample::{Pid, Process};
-
-/// A tree starts below these, since they lead to everyone's processes.
-const LOGINS: [&str; 9] = ["bash", "sh", "zsh", "fish", "dash", "sshd", "tmux", "screen", "sudo"];
+use crate::sample::Pid;
 
 #[derive(Clone, Debug)]
 pub struct Line {
@@ -36,10 +34,14 @@ pub struct Table {
     pub lines: Vec<Line>,
     pub cursor: usize,
     /// The PID and GPU that the cursor follows. Until it has been moved, it stays at the top.
-    pub chosen: Option<(Pid, Option<u32>)>,
+    chosen: Option<(Pid, Option<u32>)>,
 }
 
 impl Line {
+    pub fn new(pid: Pid, row: Option<usize>) -> Self {
+        Self { pid, row, branches: String::new() }
+    }
+
     pub fn subject<'a>(&self, look: &'a Look) -> Subject<'a> {
         match self.row.and_then(|place| look.model.rows.get(place)) {
             Some(row) => Subject::of(look, row),
@@ -98,15 +100,13 @@ impl Table {
             .iter()
             .enumerate()
             .filter(|(_, row)| self.selection.admits(look, row) && matches(row));
-        self.lines = rows
-            .map(|(place, row)| Line { pid: row.pid, row: Some(place), branches: String::new() })
-            .collect();
+        self.lines = rows.map(|(place, row)| Line::new(row.pid, Some(place))).collect();
         self.lines.sort_by_cached_key(|line| self.sort.rank(look, line.subject(look)));
         if self.is_reversed {
             self.lines.reverse();
         }
         if self.is_tree {
-            self.lines = tree(look, std::mem::take(&mut self.lines));
+            self.lines = tree::of(look, &self.lines);
         }
         if !self.tagged.is_empty() {
             // What is not on the table must not be acted on.
@@ -132,58 +132,4 @@ impl Table {
             self.lines.iter().filter(|line| self.tagged.contains(&line.tag(look))).collect();
         if tagged.is_empty() { self.selected().into_iter().collect() } else { tagged }
     }
-}
-
-/// Puts the lines under their launchers, with their forked workers beneath them.
-fn tree(look: &Look, rows: Vec<Line>) -> Vec<Line> {
-    let sample = &look.model.sample;
-    let belongs = |process: &&Process| {
-        let is_login = LOGINS.contains(&process.name.split([':', '-']).next().unwrap_or_default());
-        role::is_python(process)
-            || process.variable("TORCHELASTIC_RUN_ID").is_some()
-            || !(is_login || role::is_adopter(process))
-    };
-    // Each PID's parent in the tree, in the order of first mention.
-    let (mut parents, mut order) = (BTreeMap::<Pid, Option<Pid>>::new(), Vec::new());
-    let mut add = |pid: Pid, parent: Option<Pid>| {
-        if parents.insert(pid, parent.or(parents.get(&pid).copied().flatten())).is_none() {
-            order.push(pid);
-        }
-    };
-    let mut own: BTreeMap<Pid, Vec<Line>> = BTreeMap::new();
-    for (line, row) in rows.iter().filter_map(|line| Some((line, line.subject(look).row?))) {
-        let ancestors = look
-            .model
-            .process(row)
-            .into_iter()
-            .flat_map(|process| sample.ancestors_of(process))
-            .take_while(belongs);
-        let chain: Vec<Pid> = [row.pid].into_iter().chain(ancestors.map(|process| process.pid)).collect();
-        (0..chain.len()).for_each(|place| add(chain[place], chain.get(place + 1).copied()));
-        row.held_by.iter().for_each(|&holder| add(holder, Some(row.pid)));
-        own.entry(row.pid).or_default().push(line.clone());
-    }
-    let is_living = |pid: Pid| {
-        own.contains_key(&pid) && look.model.rows_of(pid).any(|row| row.presence == Presence::Living)
-    };
-    for fork in sample.processes.values().filter(|process| process.forked && is_living(process.parent)) {
-        add(fork.pid, Some(fork.parent));
-    }
-
-    let mut children: BTreeMap<Option<Pid>, Vec<Pid>> = BTreeMap::new();
-    order.iter().for_each(|pid| children.entry(parents[pid]).or_default().push(*pid));
-    let mut lines = Vec::new();
-    let roots = children.remove(&None).unwrap_or_default();
-    let mut waiting: Vec<_> =
-        roots.into_iter().rev().map(|pid| (pid, String::new(), String::new())).collect();
-    while let Some((pid, mut branches, below)) = waiting.pop() {
-        for line in own.remove(&pid).unwrap_or(vec![Line { pid, row: None, branches: String::new() }]) {
-            lines.push(Line { branches: std::mem::replace(&mut branches, below.clone()), ..line });
-        }
-        for (from_last, child) in children.remove(&Some(pid)).into_iter().flatten().rev().enumerate() {
-            let (here, under) = if from_last == 0 { ("└─ ", "   ") } else { ("├─ ", "│  ") };
-            waiting.push((child, format!("{below}{here}"), format!("{below}{under}")));
-        }
-    }
-    lines
 }

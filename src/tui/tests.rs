@@ -7,9 +7,9 @@ use ratatui::prelude::*;
 use unicode_width::UnicodeWidthStr;
 
 use super::state::{Access, Dialog, Effect, Mode, State, Tone};
+use super::task::Task;
 use super::theme::Theme;
 use super::update::{Event, update};
-use super::work::Task;
 use crate::scene::Scene;
 
 /// Two ranks, one with a stray context; a job that is not attached; and a dead job's workers.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crossterm::event::{Event as Input, KeyEventKind};
 
 use super::feed::Control;
-use super::state::{Access, Effect, Hits, Mode, Playback, State};
+use super::state::{Effect, Hits, Mode, Playback, State};
 use super::trends::Trends;
 use super::{Ending, input};
 use crate::collect::NoDriver;
@@ -35,8 +35,8 @@ pub fn update(state: &mut State, event: Event) -> Option<Effect> {
         Event::Drawn(hits) => state.hits = hits,
         Event::Input(_) => {}
         Event::Look(look) => {
-            let is_recording = matches!(state.access, Access::Recording { .. });
-            if is_recording || state.playback != Playback::Paused {
+            // A paused recording sends a look only when it seeks.
+            if state.is_recording() || state.playback != Playback::Paused {
                 state.trends.note(&look.model);
                 state.look = Some(look);
                 state.arrange();

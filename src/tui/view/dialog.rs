@@ -12,12 +12,14 @@ use crate::tui::theme::{self, Theme};
 const WIDTH: u16 = 84;
 /// The border and the padding, across and down.
 const FRAME: Size = Size::new(6, 4);
+/// What follows each key's hint.
+pub const HINT_GAP: &str = "   ";
 
 pub fn key_hints(theme: Theme, hints: &[(&'static str, &'static str)]) -> Line<'static> {
     let hint = |&(key, meaning): &(&'static str, &str)| {
         [
             Span::styled(key, theme.bold(theme::ACCENT)),
-            Span::styled(format!(" {meaning}   "), theme.ink(theme::MUTED)),
+            Span::styled(format!(" {meaning}{HINT_GAP}"), theme.ink(theme::MUTED)),
         ]
     };
     hints.iter().flat_map(hint).collect()
@@ -33,7 +35,7 @@ pub fn open(screen: Rect, buffer: &mut Buffer, inside: Size, title: Span, mut ke
     let (width, height) = (inside.width + FRAME.width, inside.height.saturating_add(FRAME.height));
     let area = screen.centered(Constraint::Length(width), Constraint::Length(height));
     if !keys.spans.is_empty() {
-        keys.spans.insert(0, "   ".into());
+        keys.spans.insert(0, HINT_GAP.into());
     }
     let block = Block::bordered()
         .border_type(BorderType::Rounded)

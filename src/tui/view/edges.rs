@@ -68,21 +68,19 @@ pub fn footer(area: Rect, buffer: &mut Buffer, state: &State, wants_legend: bool
         ]);
     }
 
-    let is_recording = matches!(state.access, Access::Recording { .. });
     let applies = |command: Command| match command {
         Command::Empty | Command::Kill => state.access == Access::Full,
-        Command::Holders => !is_recording,
+        Command::Holders => !state.is_recording(),
         Command::Details | Command::Filter | Command::Tree | Command::Gpus => state.page == Page::Overview,
         Command::Back => state.page != Page::Overview || !line.spans.is_empty(),
-        Command::Pause | Command::Seek(_) => is_recording,
+        Command::Pause | Command::Seek(_) => state.is_recording(),
         _ => true,
     };
     let bindings = BINDINGS.iter().filter(|binding| applies(binding.command()));
     let mut hints: Vec<_> = bindings.filter_map(|binding| Some((binding.label, binding.hint?))).collect();
     // Help and quit come last, and are the last to be dropped.
-    while hints.len() > 2
-        && line.width() + dialog::key_hints(theme, &hints).width() > usize::from(area.width) + 3
-    {
+    let room = usize::from(area.width) + dialog::HINT_GAP.len();
+    while hints.len() > 2 && line.width() + dialog::key_hints(theme, &hints).width() > room {
         hints.remove(hints.len() - 3);
     }
     line.extend(dialog::key_hints(theme, &hints));
