@@ -15,8 +15,11 @@ pub const BAD: Color = Color::Indexed(167);
 pub const MUTED: Color = Color::Indexed(245);
 pub const FAINT: Color = Color::Indexed(240);
 pub const ACTIVITY: Color = Color::Indexed(60);
+pub const LIVE: Color = Color::Indexed(32);
+pub const RELEASABLE: Color = GOOD;
+pub const OTHER: Color = Color::Indexed(140);
 /// In the order of `Stack::parts`.
-pub const PARTS: [Color; 6] = [Color::Indexed(32), GOOD, WARNING, Color::Indexed(140), BAD, MUTED];
+pub const PARTS: [Color; 6] = [LIVE, RELEASABLE, WARNING, OTHER, BAD, MUTED];
 
 impl Theme {
     pub fn from_environment(is_ascii: bool) -> Self {
@@ -40,13 +43,17 @@ impl Theme {
         }
     }
 
+    /// Faint if there is no value.
+    pub fn reading(self, value: Option<u32>) -> Style {
+        if value.is_some() { Style::new() } else { self.ink(FAINT) }
+    }
+
     /// Plain below `warning`, and then in ever stronger colour.
     pub fn level(self, value: Option<u32>, warning: u32, bad: u32) -> Style {
         match value {
-            None => self.ink(FAINT),
             Some(value) if value >= bad => self.ink(BAD),
             Some(value) if value >= warning => self.ink(WARNING),
-            Some(_) => Style::new(),
+            _ => self.reading(value),
         }
     }
 }

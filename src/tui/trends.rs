@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::model::{Model, Stack};
+use crate::model::{Model, Row, Stack};
 use crate::sample::Pid;
+use crate::units::Bytes;
 
 /// How many samples are kept.
 pub const LENGTH: usize = 300;
@@ -40,12 +41,21 @@ impl Trends {
             push(self.gpus.entry(gpu.index).or_default(), point);
             for row in model.rows_on(gpu.index) {
                 let mut series = before.remove(&(row.pid, row.gpu)).unwrap_or_default();
-                let stack = is_fresh.then(|| Stack::of([row]).filled_to(row.used.unwrap_or_default()));
+                let stack = is_fresh.then(|| stack_of(row));
                 push(&mut series, Point { stack, utilization: row.sm, ..point });
                 self.rows.insert((row.pid, row.gpu), series);
             }
         }
     }
+}
+
+pub fn stack_of(row: &Row) -> Stack {
+    Stack::of([row]).filled_to(row.used.unwrap_or_default())
+}
+
+/// The most that was seen in use.
+pub fn peak(series: &Series) -> Option<Bytes> {
+    series.iter().filter_map(|point| Some(point.stack?.total())).max()
 }
 
 fn push(series: &mut Series, point: Point) {

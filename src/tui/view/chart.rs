@@ -10,7 +10,7 @@ use crate::report::bar;
 use crate::sample::Gpu;
 use crate::tui::state::State;
 use crate::tui::theme::{self, Theme};
-use crate::tui::trends::{Point, Series};
+use crate::tui::trends::{self, Point, Series};
 use crate::units::{Bytes, span};
 
 /// A graph spans at least this many samples, so that its scale holds still at the start.
@@ -81,7 +81,7 @@ fn of_gpu(area: Rect, buffer: &mut Buffer, state: &State, gpu: &Gpu) {
         let share = f64::from(point.utilization?) / 100.0;
         Some(vec![Band { share, color: theme::ACTIVITY, glyph: NINE_LEVELS.full }])
     };
-    plot(right, buffer, state.theme, ("Utilisation", "100%"), series, &bands);
+    plot(right, buffer, state.theme, "Utilisation", "100%", series, &bands);
 }
 
 /// With no `total`, the scale fits the series.
@@ -93,7 +93,7 @@ pub fn memory(
     series: &Series,
     total: Option<Bytes>,
 ) {
-    let peak = series.iter().filter_map(|point| Some(point.stack?.total())).max().unwrap_or_default();
+    let peak = trends::peak(series).unwrap_or_default();
     // Halved while the series would still fit, so that a small job's shape shows too.
     let full = total.unwrap_or(peak + Bytes(peak.0 / 8)).max(peak).max(Bytes(1));
     let top = (1..=4).map(|halvings| Bytes(full.0 >> halvings)).rfind(|&top| top > peak).unwrap_or(full);
@@ -105,14 +105,15 @@ pub fn memory(
                 .collect(),
         )
     };
-    plot(area, buffer, theme, (title, &top.short()), series, &bands);
+    plot(area, buffer, theme, title, &top.short(), series, &bands);
 }
 
 fn plot(
     area: Rect,
     buffer: &mut Buffer,
     theme: Theme,
-    (title, top): (&str, &str),
+    title: &str,
+    top: &str,
     series: &Series,
     bands: &dyn Fn(&Point) -> Option<Vec<Band>>,
 ) {

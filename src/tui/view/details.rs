@@ -6,12 +6,12 @@ use ratatui::widgets::Paragraph;
 use super::{chart, findings, gpus, labelled, section, wrap};
 use crate::diagnose::Look;
 use crate::diagnose::verdict::verdict;
-use crate::model::{Row, Stack};
+use crate::model::Row;
 use crate::report::columns::{Column, Subject};
 use crate::text::list;
 use crate::tui::state::State;
 use crate::tui::theme::Theme;
-use crate::tui::trends::Series;
+use crate::tui::trends::{self, Series};
 use crate::units::Bytes;
 
 const MOST_COMMAND_LINES: usize = 4;
@@ -20,7 +20,7 @@ const MOST_CHART: u16 = 22;
 pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, row: &Row) {
     let theme = state.theme;
     let series = state.trends.rows.get(&(row.pid, row.gpu));
-    let stack = Stack::of([row]).filled_to(row.used.unwrap_or_default());
+    let stack = trends::stack_of(row);
     let area = section(area, buffer, theme, &format!("{} on GPU {}", row.pid, row.gpu), Line::default());
 
     let mut above: Vec<Line> = wrap(&Column::Command.cell(look, Subject::of(look, row)), area.width)
@@ -65,7 +65,7 @@ fn facts(theme: Theme, look: &Look, row: &Row) -> Line<'static> {
 
 fn peaks(theme: Theme, row: &Row, series: Option<&Series>) -> Line<'static> {
     let split = row.split();
-    let seen = series.into_iter().flatten().filter_map(|point| Some(point.stack?.total())).max();
+    let seen = series.and_then(trends::peak);
     let failures = split.and_then(|split| split.failures());
     labelled(
         theme,

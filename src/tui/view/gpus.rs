@@ -9,12 +9,14 @@ use crate::diagnose::Look;
 use crate::model::{Model, Stack};
 use crate::report::columns::{UNKNOWN, flush_left};
 use crate::report::{bar, gpu};
-use crate::sample::Gpu;
+use crate::sample::{Gpu, MigInstance};
 use crate::tui::state::State;
 use crate::tui::theme::{self, Theme};
 use crate::units::Bytes;
 
 const INDENT: usize = 4;
+/// The temperature, power and utilisation, between a GPU's name and its bar.
+const READINGS: usize = 19;
 
 /// How many lines each GPU gets. With more than its bar, the legend moves to the footer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,7 +45,7 @@ impl Widths {
             |width: &dyn Fn(&Gpu) -> usize| state.table.selection.gpus(look).map(width).max().unwrap_or(0);
         let name = widest(&|each| gpu::name(each).width()).min(width.div_ceil(6));
         let usage = widest(&|each| gpu::usage(&look.model, each).width()).max(15);
-        let label = name + 23;
+        let label = INDENT + name + READINGS;
         Self { name, label, usage, bar: width.saturating_sub(label + usage + 2) }
     }
 }
@@ -131,7 +133,7 @@ pub fn legend(theme: Theme) -> Line<'static> {
 }
 
 fn card(theme: Theme, model: &Model, each: &Gpu, widths: &Widths) -> Line<'static> {
-    let load = each.power_mw.zip(each.power_limit_mw).map(|(draw, limit)| draw / (limit / 100).max(1));
+    let percent_of_cap = |draw: u32| each.power_limit_mw.map_or(0, |limit| draw / (limit / 100).max(1));
     let mut spans = vec![
         Span::styled(format!("{:>2}", each.index), theme.bold(theme::ACCENT)),
         Span::styled(if gpu::warnings(each).is_empty() { "  " } else { "! " }, theme.bold(theme::WARNING)),
@@ -150,11 +152,11 @@ fn card(theme: Theme, model: &Model, each: &Gpu, widths: &Widths) -> Line<'stati
         ),
         Span::styled(
             format!(" {:>5}", gpu::watts(each.power_mw)),
-            theme.level(each.power_mw.map(|_| load.unwrap_or(0)), 95, 105),
+            theme.level(each.power_mw.map(percent_of_cap), 95, 105),
         ),
         Span::styled(
             format!(" {:>4}  ", gpu::with_unit(each.utilization, "%")),
-            theme.level(each.utilization, 101, 101),
+            theme.reading(each.utilization),
         ),
     ]);
     spans.extend(stacked(theme, &model.stack(each), gpu::capacity(each), widths.bar));
@@ -163,7 +165,7 @@ fn card(theme: Theme, model: &Model, each: &Gpu, widths: &Widths) -> Line<'stati
 }
 
 fn instances(theme: Theme, model: &Model, each: &Gpu, widths: &Widths) -> Vec<Line<'static>> {
-    let line = |instance: &crate::sample::MigInstance| {
+    let line = |instance: &MigInstance| {
         let name = instance.name.as_deref().map_or("", |name| name.rsplit(' ').next().unwrap_or(name));
         let label = flush_left(&format!("    MIG {}  {name}", instance.index), widths.label);
         let stack = Stack::of(model.rows_on(each.index).iter().filter(|row| row.mig_uuid == instance.uuid));

@@ -50,10 +50,8 @@ fn written(theme: Theme, entries: Vec<Entry>, width: u16) -> Vec<Line<'static>> 
             Role::Part => theme.ink(theme::MUTED),
         };
         for words in wrap(&words, width.saturating_sub(SIZE_WIDTH as u16 + 4)) {
-            let size = Span::styled(
-                format!("{:>SIZE_WIDTH$}  ", std::mem::take(&mut size)),
-                theme.ink(theme::PARTS[0]),
-            );
+            let size =
+                Span::styled(format!("{:>SIZE_WIDTH$}  ", std::mem::take(&mut size)), theme.ink(theme::LIVE));
             lines.push(Line::from(vec!["  ".into(), size, Span::styled(words, style)]));
         }
     }

@@ -79,9 +79,9 @@ fn text_of(look: &Look, line: &table::Line, column: Column, shift: usize) -> Str
 /// The columns of the split wear their parts' colours.
 fn color_of(column: Column) -> Option<Color> {
     match column {
-        Column::Live => Some(theme::PARTS[0]),
-        Column::Releasable => Some(theme::PARTS[1]),
-        Column::Other => Some(theme::PARTS[3]),
+        Column::Live => Some(theme::LIVE),
+        Column::Releasable => Some(theme::RELEASABLE),
+        Column::Other => Some(theme::OTHER),
         _ => None,
     }
 }
