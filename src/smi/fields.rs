@@ -6,7 +6,7 @@ use nvml_wrapper::enum_wrappers::device::{
 };
 use nvml_wrapper::sys_exports::field_id::*;
 
-use super::gpu::{Gap, Gpu, Reading, enabled, mib, operation_mode, plain, watts, yes};
+use super::gpu::{Gap, Gpu, Reading, enabled, operation_mode, plain, watts, yes};
 use super::processes::Process;
 use super::raw;
 use super::split::{self, Part};
@@ -343,11 +343,11 @@ pub const GPU: &[Field<OfGpu>] = &[
     field("gsp.mode.default", "", "Whether it is by default.",
         |gpu| enabled(gpu.device.gsp_firmware_mode()?.default)),
     field("protected_memory.total", "MiB", "The memory set aside for confidential computing.",
-        |gpu| Ok(mib(raw::protected_memory(gpu.device)?[0]))),
+        |gpu| plain(gpu.protected_memory()?.total)),
     field("protected_memory.used", "MiB", "The part of it in use.",
-        |gpu| Ok(mib(raw::protected_memory(gpu.device)?[1]))),
+        |gpu| plain(gpu.protected_memory()?.used)),
     field("protected_memory.free", "MiB", "The rest of it.",
-        |gpu| Ok(mib(raw::protected_memory(gpu.device)?[2]))),
+        |gpu| plain(gpu.protected_memory()?.free)),
 ];
 
 pub const APP: &[Field<OfApp>] = &[

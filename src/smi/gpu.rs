@@ -52,6 +52,14 @@ impl From<NvmlError> for Gap {
     }
 }
 
+/// A lesser memory, in MiB.
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    pub total: u64,
+    pub used: u64,
+    pub free: u64,
+}
+
 pub struct Gpu<'a> {
     pub session: &'a Session,
     pub index: u32,
@@ -73,11 +81,16 @@ impl Gpu<'_> {
         if memory.total == 0 { Err(Gap::Unavailable) } else { Ok(mib(part(memory))) }
     }
 
-    /// Total, used and free. nvidia-smi makes these add up, unlike those of the main memory.
-    pub fn bar1(&self) -> Result<[u64; 3], Gap> {
+    /// nvidia-smi makes these add up, unlike those of the main memory.
+    pub fn bar1(&self) -> Result<Sizes, Gap> {
         let bar1 = self.device.bar1_memory_info()?;
         let (total, used) = (bar1.total.div_ceil(MIB), bar1.used / MIB);
-        Ok([total, used, total.saturating_sub(used)])
+        Ok(Sizes { total, used, free: total.saturating_sub(used) })
+    }
+
+    pub fn protected_memory(&self) -> Result<Sizes, Gap> {
+        let [total, free, used] = raw::protected_memory(self.device)?.map(|bytes| bytes.div_ceil(MIB));
+        Ok(Sizes { total, used, free })
     }
 
     pub fn power(&self, id: u32, scope: u32) -> Reading {
@@ -152,6 +165,10 @@ pub fn mib(bytes: u64) -> String {
 
 pub fn watts(milliwatts: impl Into<f64>) -> String {
     format!("{:.2}", milliwatts.into() / 1_000.0)
+}
+
+pub fn or_unavailable(number: Option<u32>) -> String {
+    number.map_or_else(|| Gap::Unavailable.to_string(), |number| number.to_string())
 }
 
 /// Drops the fraction, as the table and dmon do.

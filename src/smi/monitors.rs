@@ -25,7 +25,7 @@ const DMON: &[Column<OfGpu>] = &[
     ('c', "mclk", "MHz", |gpu| gpu.read("clocks.mem")),
     ('c', "pclk", "MHz", |gpu| gpu.read("clocks.sm")),
     ('m', "fb", "MB", |gpu| gpu.read("memory.used")),
-    ('m', "bar1", "MB", |gpu| plain(gpu.bar1()?[1])),
+    ('m', "bar1", "MB", |gpu| plain(gpu.bar1()?.used)),
     ('m', "ccpm", "MB", |gpu| gpu.read("protected_memory.used")),
     ('e', "sbecc", "errs", |gpu| gpu.read("ecc.errors.corrected.volatile.total")),
     ('e', "dbecc", "errs", |gpu| gpu.read("ecc.errors.uncorrected.volatile.total")),
@@ -61,19 +61,23 @@ pub fn pmon_groups(groups: Option<String>) -> Result<String, Failure> {
 }
 
 fn check<R>(columns: &[Column<R>], groups: String) -> Result<String, Failure> {
-    match groups.chars().find(|&group| columns.iter().all(|column| column.0 != group)) {
+    match groups.chars().find(|&group| columns.iter().all(|&(letter, ..)| letter != group)) {
         Some(group) => Err(Failure::lacking(format!("`-s {group}`"))),
         None => Ok(groups),
     }
 }
 
 fn cells<R>(columns: &[Column<R>], groups: &str, cell: impl Fn(&Column<R>) -> Reading) -> String {
-    let chosen = groups.chars().flat_map(|group| columns.iter().filter(move |column| column.0 == group));
+    let chosen =
+        groups.chars().flat_map(|group| columns.iter().filter(move |&&(letter, ..)| letter == group));
     chosen.map(|column| format!("{:>6} ", cell(column).unwrap_or_else(|_| "-".into()))).collect()
 }
 
 fn titles<R>(columns: &[Column<R>], groups: &str) -> (String, String) {
-    (cells(columns, groups, |column| plain(column.1)), cells(columns, groups, |column| plain(column.2)))
+    (
+        cells(columns, groups, |(_, title, ..)| plain(title)),
+        cells(columns, groups, |(_, _, unit, _)| plain(unit)),
+    )
 }
 
 pub fn dmon_header(groups: &str) -> String {
@@ -82,7 +86,7 @@ pub fn dmon_header(groups: &str) -> String {
 }
 
 pub fn dmon(groups: &str, gpus: &[Gpu]) -> String {
-    let line = |gpu: &Gpu| format!("{:>5} {}\n", gpu.index, cells(DMON, groups, |column| column.3(gpu)));
+    let line = |gpu: &Gpu| format!("{:>5} {}\n", gpu.index, cells(DMON, groups, |(.., read)| read(gpu)));
     gpus.iter().map(line).collect()
 }
 
@@ -108,7 +112,7 @@ pub fn pmon(groups: &str, gpus: &[Gpu], since_us: u64) -> String {
             let own = samples.iter().filter(|sample| sample.pid == process.pid);
             let latest = own.max_by_key(|sample| sample.timestamp);
             let path = process.name().unwrap_or_else(|_| "-".into());
-            let cells = cells(PMON, groups, |column| column.3(gpu, process, latest));
+            let cells = cells(PMON, groups, |(.., read)| read(gpu, process, latest));
             line(&process.pid.to_string(), &process.kind, cells, path.rsplit('/').next().unwrap_or("-"));
         }
     }

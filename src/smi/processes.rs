@@ -47,10 +47,6 @@ impl Process {
     }
 }
 
-pub fn instance_id(id: Option<u32>) -> String {
-    id.map_or_else(|| Gap::Unavailable.to_string(), |id| id.to_string())
-}
-
 pub fn computing(gpu: &Gpu) -> Vec<Process> {
     gather(gpu, &[MPS, COMPUTE])
 }

@@ -99,13 +99,12 @@ pub fn temperature_margin(device: &Device) -> Result<i32, Gap> {
     Ok(margin[1])
 }
 
-/// Total, used and free bytes of confidential computing's memory.
+/// Total, free and used bytes of confidential computing's memory.
 pub fn protected_memory(device: &Device) -> Result<[u64; 3], Gap> {
     let mut memory = [0_u64; 3];
     // SAFETY: the handle is live, and the array is laid out as `nvmlMemory_t`.
     unsafe { call!(device, nvmlDeviceGetConfComputeProtectedMemoryUsage, memory.as_mut_ptr().cast()) }?;
-    let [total, free, used] = memory;
-    Ok([total, used, free])
+    Ok(memory)
 }
 
 /// The standard library knows no time zones.

@@ -5,7 +5,7 @@ use nvml_wrapper::sys_exports::field_id::*;
 
 use super::failure::Failure;
 use super::fields::MEMORY_SCOPE;
-use super::gpu::{Gap, Gpu, Reading, plain, shown, watts};
+use super::gpu::{Gap, Gpu, Reading, Sizes, or_unavailable, plain, shown, watts};
 use super::{processes, raw};
 use crate::channel::unix_ms;
 
@@ -19,7 +19,10 @@ const SECTIONS: [(&str, Section); 5] = [
     ("POWER", power),
     ("PIDS", pids),
 ];
-const SIZES: [&str; 3] = ["Total", "Used", "Free"];
+/// The values of `nvmlSamplingType_t`.
+const POWER_SAMPLES: u32 = 0;
+const UTILIZATION_SAMPLES: [(&str, u32); 6] =
+    [("GPU", 1), ("Memory", 2), ("ENC", 3), ("DEC", 4), ("JPG", 8), ("OFA", 9)];
 
 pub fn parse(display: Option<String>) -> Result<Vec<Section>, Failure> {
     let all = "-q without -d MEMORY, UTILIZATION, TEMPERATURE, POWER or PIDS";
@@ -44,6 +47,13 @@ impl Log {
 
     fn item(&mut self, label: &str, reading: Reading, unit: &str) {
         self.line(&format!("        {label}"), &shown(reading, unit));
+    }
+
+    fn sizes(&mut self, title: &str, sizes: Result<Sizes, Gap>) {
+        self.title(title);
+        self.item("Total", sizes.and_then(|sizes| plain(sizes.total)), " MiB");
+        self.item("Used", sizes.and_then(|sizes| plain(sizes.used)), " MiB");
+        self.item("Free", sizes.and_then(|sizes| plain(sizes.free)), " MiB");
     }
 
     fn samples(&mut self, gpu: &Gpu, title: &str, sampled: u32, show: fn(f64) -> String) {
@@ -101,15 +111,8 @@ fn memory(log: &mut Log, gpu: &Gpu) {
     for label in ["Total", "Reserved", "Used", "Free"] {
         log.item(label, gpu.read(&format!("memory.{}", label.to_lowercase())), " MiB");
     }
-    log.title("BAR1 Memory Usage");
-    let bar1 = gpu.bar1();
-    for (place, label) in SIZES.iter().enumerate() {
-        log.item(label, bar1.and_then(|sizes| plain(sizes[place])), " MiB");
-    }
-    log.title("Conf Compute Protected Memory Usage");
-    for label in SIZES {
-        log.item(label, gpu.read(&format!("protected_memory.{}", label.to_lowercase())), " MiB");
-    }
+    log.sizes("BAR1 Memory Usage", gpu.bar1());
+    log.sizes("Conf Compute Protected Memory Usage", gpu.protected_memory());
 }
 
 fn utilization(log: &mut Log, gpu: &Gpu) {
@@ -117,7 +120,7 @@ fn utilization(log: &mut Log, gpu: &Gpu) {
     for label in ["GPU", "Memory", "Encoder", "Decoder", "JPEG", "OFA"] {
         log.item(label, gpu.read(&format!("utilization.{}", label.to_lowercase())), " %");
     }
-    for (name, sampled) in [("GPU", 1), ("Memory", 2), ("ENC", 3), ("DEC", 4), ("JPG", 8), ("OFA", 9)] {
+    for (name, sampled) in UTILIZATION_SAMPLES {
         log.samples(gpu, &format!("{name} Utilization Samples"), sampled, |used| {
             format!("{} %", used as u32)
         });
@@ -152,7 +155,7 @@ fn degrees(gpu: &Gpu, threshold: TemperatureThreshold) -> Reading {
 
 fn power(log: &mut Log, gpu: &Gpu) {
     log.power_readings(gpu, "GPU Power Readings", "");
-    log.samples(gpu, "Power Samples", 0, |milliwatts| watts(milliwatts) + " W");
+    log.samples(gpu, "Power Samples", POWER_SAMPLES, |milliwatts| watts(milliwatts) + " W");
     log.title("GPU Memory Power Readings ");
     log.item("Average Power Draw", gpu.power(NVML_FI_DEV_POWER_AVERAGE, MEMORY_SCOPE), " W");
     log.item("Instantaneous Power Draw", gpu.power(NVML_FI_DEV_POWER_INSTANT, MEMORY_SCOPE), " W");
@@ -167,8 +170,8 @@ fn pids(log: &mut Log, gpu: &Gpu) {
     log.title("Processes");
     for process in processes {
         for (label, value) in [
-            ("GPU instance ID", processes::instance_id(process.gpu_instance)),
-            ("Compute instance ID", processes::instance_id(process.compute_instance)),
+            ("GPU instance ID", or_unavailable(process.gpu_instance)),
+            ("Compute instance ID", or_unavailable(process.compute_instance)),
             ("Process ID", process.pid.to_string()),
             ("    Type", process.kind.clone()),
             ("    Name", process.name().unwrap_or_default()),

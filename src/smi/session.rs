@@ -6,12 +6,11 @@ use std::ffi::OsStr;
 use nvml_wrapper::{Device, Nvml};
 
 use super::failure::Failure;
-use super::gpu::{Gap, Gpu, Reading};
+use super::gpu::{Gap, Gpu, Reading, plain};
 use super::split::Splits;
-use crate::text::Text;
 
 pub struct Session {
-    pub nvml: &'static Nvml,
+    nvml: &'static Nvml,
     pub count: u32,
     pub splits: Splits,
     devices: Vec<(u32, Device<'static>)>,
@@ -69,7 +68,7 @@ impl Session {
     }
 
     pub fn driver(&self) -> Reading {
-        Ok(Text::from(self.nvml.sys_driver_version()?).to_string())
+        plain(self.nvml.sys_driver_version()?)
     }
 
     pub fn cuda(&self) -> Reading {

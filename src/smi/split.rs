@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::time::Duration;
 
-use super::gpu::{Gap, Gpu, MIB, Reading, mib};
+use super::gpu::{Gap, Gpu, Reading, mib};
 use crate::collect::{Care, Setup};
 use crate::model::{Model, Row};
 use crate::monitor::Monitor;
@@ -57,7 +57,7 @@ pub fn of_process(gpu: &Gpu, listed: Pid, part: Part) -> Reading {
 }
 
 fn sum(rows: &[Row], part: Part) -> Option<String> {
-    let (mut total, mut is_exact) = (Bytes(0), true);
+    let (mut total, mut is_exact) = (Bytes::ZERO, true);
     for row in rows {
         // A cell has no room for a figure's age.
         let split = row.split().filter(|split| split.stale_ms.is_none())?;
@@ -68,5 +68,6 @@ fn sum(rows: &[Row], part: Part) -> Option<String> {
         };
         (total, is_exact) = (total + size, is_exact && exact);
     }
-    Some(if is_exact || total.0 == 0 { mib(total.0) } else { format!("<={}", total.0.div_ceil(MIB)) })
+    let bound = if is_exact || total == Bytes::ZERO { "" } else { "<=" };
+    Some(format!("{bound}{}", mib(total.0)))
 }

@@ -4,10 +4,9 @@ use nvml_wrapper::Device;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 use unicode_width::UnicodeWidthStr;
 
-use super::gpu::{Gap, Gpu, Reading, mib, plain, shown, whole};
-use super::processes::{self, instance_id};
-use super::raw;
+use super::gpu::{Gap, Gpu, Reading, mib, or_unavailable, plain, shown, whole};
 use super::session::Session;
+use super::{processes, raw};
 use crate::channel::unix_ms;
 
 const RULE: &str =
@@ -52,7 +51,7 @@ pub fn list(gpus: &[Gpu]) -> String {
         let [name, uuid] = ["name", "uuid"].map(|field| shown(gpu.read(field), ""));
         text += &format!("GPU {}: {name} (UUID: {uuid})\n", gpu.index);
         for (index, instance) in gpu.instances() {
-            let [name, uuid] = [instance.name(), instance.uuid()].map(|text| cell(number(text), ""));
+            let [name, uuid] = [instance.name(), instance.uuid()].map(|text| cell(reading(text), ""));
             let profile = name.rsplit("MIG ").next().unwrap_or_default();
             text += &format!("  MIG {profile:<11} Device {index:>2}: (UUID: {uuid})\n");
         }
@@ -73,14 +72,15 @@ pub fn table(gpus: &[Gpu]) -> String {
     }
     text.extend(["\n", RULE, PROCESS_HEAD]);
     let rows: String = gpus.iter().map(process_rows).collect();
-    text + &if rows.is_empty() { wide(" No running processes found") } else { rows } + RULE
+    text += &if rows.is_empty() { wide(" No running processes found") } else { rows };
+    text + RULE
 }
 
 fn wide(words: &str) -> String {
     format!("| {words:<88}|\n")
 }
 
-fn number(value: Result<impl std::fmt::Display, impl Into<Gap>>) -> Reading {
+fn reading(value: Result<impl std::fmt::Display, impl Into<Gap>>) -> Reading {
     plain(value.map_err(Into::into)?)
 }
 
@@ -126,10 +126,10 @@ fn mig_rows(gpu: &Gpu) -> String {
     };
     let rows = |(place, device): (u32, Device)| {
         let [gi, ci] =
-            [raw::gpu_instance(&device), raw::compute_instance(&device)].map(|id| instance_id(id.ok()));
+            [raw::gpu_instance(&device), raw::compute_instance(&device)].map(|id| or_unavailable(id.ok()));
         let memory = usage(device.memory_info().ok().map(|memory| (memory.used, memory.total)));
         let bar1 = usage(device.bar1_memory_info().ok().map(|memory| (memory.used, memory.total)));
-        let ecc = cell(number(device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile)), "");
+        let ecc = cell(reading(device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile)), "");
         let engines = device.attributes().map(|has| {
             [
                 has.multiprocessor_count,
@@ -141,7 +141,7 @@ fn mig_rows(gpu: &Gpu) -> String {
             ]
             .map(Some)
         });
-        let [sm, copy, enc, dec, ofa, jpg] = engines.unwrap_or_default().map(instance_id);
+        let [sm, copy, enc, dec, ofa, jpg] = engines.unwrap_or_default().map(or_unavailable);
         format!(
             "|{0:>3}{gi:>5}{ci:>4}{place:>4}  |{memory:>30}    |{sm:>3}{ecc:>7} \
              |{copy:>3}{enc:>4}{dec:>5}{ofa:>5}{jpg:>5} |\n|{1:18}|{bar1:>30}    |{1:11}|{1:23}|\n{MIG_RULE}",
@@ -156,7 +156,7 @@ fn process_rows(gpu: &Gpu) -> String {
     for process in processes::all(gpu) {
         // nvidia-smi leaves out a process that it cannot name, such as a dead one.
         let Ok(name) = process.name().map(|name| tail(&name)) else { continue };
-        let [gi, ci] = [process.gpu_instance, process.compute_instance].map(instance_id);
+        let [gi, ci] = [process.gpu_instance, process.compute_instance].map(or_unavailable);
         let used = process.used().map_or_else(|gap| format!("{gap}     "), |used| used + "MiB");
         let (index, pid, kind) = (gpu.index, process.pid, &process.kind);
         text += &format!("|{index:>5}{gi:>6}{ci:>5}{pid:>16}{kind:>7}   {name}{used:>14} |\n");
