@@ -16,8 +16,13 @@ use crate::text::Text;
 
 const PATIENCE: Duration = Duration::from_secs(4);
 
-/// One round's text, and the failure to end with.
-type Answer = (String, Option<Failure>);
+struct Round {
+    text: String,
+    /// The failure to end with, once every round has been printed.
+    trouble: Option<Failure>,
+}
+
+type Answer = Result<Round, Failure>;
 
 pub fn run(Request { report, ids, file, every, count }: Request) -> Result<(), Failure> {
     let mut output: Box<dyn Write> = match file {
@@ -39,36 +44,31 @@ pub fn run(Request { report, ids, file, every, count }: Request) -> Result<(), F
     let ((ask, asked), (answer, answers)) = (mpsc::channel(), mpsc::channel());
     let work = move || {
         if let Err(failure) = serve(&report, ids.as_deref(), &asked, &answer) {
-            let _ = answer.send((String::new(), Some(failure)));
+            let _ = answer.send(Err(failure));
         }
     };
     let thread = std::thread::Builder::new().name("nvml".into()).spawn(work);
     thread.map_err(|error| Failure::ours(OTHER, format!("no thread could be started ({error})")))?;
 
     let mut trouble = None;
-    for round in 1.. {
+    for number in 1.. {
         let began = Instant::now();
         // A thread that has ended left its reason among the answers.
         let _ = ask.send(());
-        let (text, failure) = wait(&answers)?;
-        if text.is_empty()
-            && let Some(failure) = failure
-        {
-            return Err(failure);
-        }
-        trouble = trouble.or(failure);
-        output.write_all(text.as_bytes()).and_then(|()| output.flush())?;
-        let Some(every) = every.filter(|_| count != Some(round)) else { break };
+        let round = wait(&answers)?;
+        trouble = trouble.or(round.trouble);
+        output.write_all(round.text.as_bytes()).and_then(|()| output.flush())?;
+        let Some(every) = every.filter(|_| count != Some(number)) else { break };
         std::thread::sleep(every.saturating_sub(began.elapsed()));
     }
     trouble.map_or(Ok(()), Err)
 }
 
-fn wait(answers: &Receiver<Answer>) -> Result<Answer, Failure> {
+fn wait(answers: &Receiver<Answer>) -> Answer {
     let (mut opened, mut progressed) = (0, Instant::now());
     while progressed.elapsed() < PATIENCE {
         match answers.recv_timeout(Duration::from_millis(200)) {
-            Ok(answer) => return Ok(answer),
+            Ok(answer) => return answer,
             Err(RecvTimeoutError::Disconnected) => break,
             Err(RecvTimeoutError::Timeout) => {}
         }
@@ -96,7 +96,7 @@ fn serve(
         let now_us = unix_ms() * 1_000;
         text += &body(report, &mut session, since_us);
         since_us = now_us;
-        let _ = answer.send((std::mem::take(&mut text), session.trouble.take()));
+        let _ = answer.send(Ok(Round { text: std::mem::take(&mut text), trouble: session.trouble.take() }));
     }
     Ok(())
 }

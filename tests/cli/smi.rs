@@ -161,6 +161,19 @@ fn only_the_needed_calls_are_made_and_a_hung_one_is_given_up() {
 }
 
 #[test]
+fn a_loop_outlasts_a_lost_gpu_when_its_first_round_is_empty() {
+    within("two-gpus", |world| {
+        world.add("fault call=* gpu=0 result=15");
+        let query = "--query-compute-apps=used_memory --format=noheader";
+        let mut looping = Job::start(&mut vramscope(&format!("{query},nounits -lms 10")));
+        wait_until(|| !world.events(looping.pid).is_empty());
+        run(query).fails(15, &["GPU 0"]);
+        world.add(&format!("process gpu=1 pid=99999 used={}", 4 * MIB));
+        assert_eq!(looping.read(), 4);
+    });
+}
+
+#[test]
 fn a_loop_has_one_header_and_ends_quietly() {
     within("h100", |_| {
         let mut looping = vramscope("--query-gpu=index -lms 10");
