@@ -107,7 +107,13 @@ impl Player<'_> {
                 _ => Duration::MAX,
             };
             match self.link.wait(time)? {
-                Some(Control::Pause(paused)) => is_paused = paused,
+                Some(Control::Pause(paused)) => {
+                    is_paused = paused;
+                    // A seek may have reached the end during the pause.
+                    if !paused && self.pace.is_none() {
+                        self.end(None)?;
+                    }
+                }
                 Some(Control::Seek(by)) => self.seek(self.position.saturating_add_signed(by).max(1))?,
                 Some(Control::Refresh | Control::Workers(_)) => {}
                 None => self.advance_to(self.position + 1)?,

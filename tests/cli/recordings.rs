@@ -72,6 +72,22 @@ fn a_truncated_recording_plays_up_to_the_cut_and_says_so() {
 }
 
 #[test]
+fn a_replay_that_reached_its_end_while_paused_says_so_when_resumed() {
+    within("two-gpus", |_| {
+        run("record file --count 3 --interval 0.01").ok();
+        // The notice of the cut shows when the seek has reached the end.
+        let whole = std::fs::read("file").unwrap();
+        std::fs::write("file", &whole[..whole.len() - 40]).unwrap();
+        let mut terminal = Terminal::open("replay file --interval 9999");
+        terminal.shows("No GPU processes");
+        terminal.press("p]");
+        terminal.shows("truncated in line 4");
+        terminal.press("np");
+        terminal.shows("recording, ended");
+    });
+}
+
+#[test]
 fn a_file_that_is_not_a_usable_recording_is_named() {
     within("two-gpus", |world| {
         let header = "{\"vramscope_recording\":1}\n";
