@@ -12,8 +12,7 @@ use super::task::Task;
 use crate::action::kill::{Manner, SIGNALS};
 use crate::text::Text;
 
-/// No page is longer, and no command wider.
-const MOST_SCROLL: usize = 60;
+/// No command is wider.
 const MOST_SHIFT: usize = 16 << 10;
 
 fn moved(place: usize, by: isize, length: usize) -> usize {
@@ -70,9 +69,9 @@ fn scroll(state: &mut State, by: isize) {
             Page::Gpus { first } => *first = moved(*first, by, state.trends.gpus.len()),
             _ => state.choose(state.table.cursor.saturating_add_signed(by)),
         },
-        Mode::Help { scroll } => *scroll = moved(*scroll, by, MOST_SCROLL),
+        Mode::Help { scroll } => *scroll = scroll.saturating_add_signed(by),
         Mode::Holders(page) => page.cursor = moved(page.cursor, by, page.report.holders.len()),
-        Mode::Dialog(dialog) => dialog.scroll = moved(dialog.scroll, by, dialog.listing.len()),
+        Mode::Dialog(dialog) => dialog.scroll = dialog.scroll.saturating_add_signed(by),
         Mode::Signals { cursor, .. } => *cursor = moved(*cursor, by, SIGNALS.len()),
         Mode::Busy { .. } => {}
     }

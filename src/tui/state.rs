@@ -45,13 +45,15 @@ pub enum Effect {
     Quit,
 }
 
-/// Where the last frame put the table, for the mouse.
+/// What the last frame found out: where the table is, for the mouse, and how far a box scrolls.
 #[derive(Clone, Debug, Default)]
 pub struct Hits {
     pub table: Rect,
     /// The line at its top.
     pub first: usize,
     pub column_ends: Vec<(Column, usize)>,
+    /// The scroll that shows the last line of the help or of a dialog's listing.
+    pub most_scroll: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -168,6 +170,16 @@ impl State {
         if !is_still_there && self.page == Page::Details {
             self.page = Page::Overview;
         }
+    }
+
+    /// Takes back any scrolling past the end, which the next keys would otherwise have to undo.
+    pub fn note_drawn(&mut self, hits: Hits) {
+        match &mut self.mode {
+            Mode::Help { scroll } => *scroll = hits.most_scroll.min(*scroll),
+            Mode::Dialog(dialog) => dialog.scroll = hits.most_scroll.min(dialog.scroll),
+            _ => {}
+        }
+        self.hits = hits;
     }
 
     pub fn start(&mut self, task: Task) -> Effect {

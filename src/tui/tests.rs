@@ -112,6 +112,23 @@ fn help() {
 }
 
 #[test]
+fn up_moves_at_once_from_the_end_of_what_scrolls() {
+    let listing = (0..40).map(|number| format!("line {number}")).collect();
+    let long = Dialog { listing, ..Dialog::notice("Environment", Tone::Plain, Vec::new()) };
+    for mode in [Mode::Help { scroll: 0 }, Mode::Dialog(Box::new(long))] {
+        let mut state = State { mode, ..showing(&busy_machine()) };
+        let [at_end, above] = [KeyCode::End, KeyCode::Up].map(|key| {
+            press(&mut state, key);
+            let mut buffer = Buffer::empty(Rect::new(0, 0, 80, 24));
+            let hits = super::view::draw(buffer.area, &mut buffer, &state);
+            update(&mut state, Event::Drawn(hits));
+            buffer
+        });
+        assert!(at_end != above, "{:?}", state.mode);
+    }
+}
+
+#[test]
 fn no_size_panics() {
     for scene in [busy_machine(), one_job_each(0), one_job_each(1), one_job_each(8), one_job_each(16)] {
         for keys in ["", "?", "E", "\n", "g", "ts"] {

@@ -32,7 +32,7 @@ pub fn update(state: &mut State, event: Event) -> Option<Effect> {
             return input::press(state, key);
         }
         Event::Input(Input::Mouse(mouse)) => input::point(state, mouse),
-        Event::Drawn(hits) => state.hits = hits,
+        Event::Drawn(hits) => state.note_drawn(hits),
         Event::Input(_) => {}
         Event::Look(look) => {
             // A paused recording sends a look only when it seeks.

@@ -69,7 +69,8 @@ pub fn signals(screen: Rect, buffer: &mut Buffer, theme: Theme, cursor: usize) {
     Paragraph::new((0..SIGNALS.len()).map(line).collect::<Vec<_>>()).render(inner, buffer);
 }
 
-pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, dialog: &Dialog) {
+/// Returns how far its listing can scroll.
+pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, dialog: &Dialog) -> usize {
     let room = room(screen, WIDTH);
     let mut prose: Vec<Line> = Vec::new();
     for (place, text) in dialog.lines.iter().enumerate() {
@@ -78,7 +79,8 @@ pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, dialog: &Dialog) {
         prose.extend(wrap(text, room.width).into_iter().map(|line| Line::styled(line, style)));
     }
     let fits = usize::from(room.height).saturating_sub(prose.len() + 1).max(1);
-    let first = dialog.scroll.min(dialog.listing.len().saturating_sub(fits));
+    let hidden = dialog.listing.len().saturating_sub(fits);
+    let first = dialog.scroll.min(hidden);
     let mut lines: Vec<Line> = dialog
         .listing
         .iter()
@@ -86,7 +88,7 @@ pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, dialog: &Dialog) {
         .take(fits)
         .map(|line| clip(&line.chars().skip(dialog.shift).collect::<String>(), room.width.into()).into())
         .collect();
-    if dialog.listing.len() > fits {
+    if hidden > 0 {
         let more = format!(
             "{} to {} of {}; the arrows show the rest",
             first + 1,
@@ -113,4 +115,5 @@ pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, dialog: &Dialog) {
     let inner =
         open(screen, buffer, inside, Span::styled(dialog.title, theme.bold(color)), key_hints(theme, hints));
     Paragraph::new(lines).render(inner, buffer);
+    hidden
 }

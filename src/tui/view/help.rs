@@ -19,7 +19,8 @@ const MEANINGS: [&str; 6] = [
     "in a process whose split is unknown, or in none that we see",
 ];
 
-pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, scroll: usize) {
+/// Returns how far it can scroll.
+pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, scroll: usize) -> usize {
     let entry = |label: String, color: Color, meaning: &'static str| {
         Line::from(vec![Span::styled(format!("{label:<14}"), theme.bold(color)), meaning.into()])
     };
@@ -32,10 +33,11 @@ pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, scroll: usize) {
     lines.extend(BINDINGS.iter().map(|binding| entry(binding.label.into(), theme::ACCENT, binding.help)));
 
     let room = dialog::room(screen, WIDTH);
-    let hidden = (lines.len() as u16).saturating_sub(room.height);
+    let hidden = lines.len().saturating_sub(room.height.into());
     let hints = [("↑ ↓", "scroll"), ("any key", "closes")];
     let keys = dialog::key_hints(theme, &hints[usize::from(hidden == 0)..]);
     let title = Span::styled("Help", theme.bold(theme::ACCENT));
     let inner = dialog::open(screen, buffer, Size::new(room.width, lines.len() as u16), title, keys);
-    Paragraph::new(lines).scroll(((scroll as u16).min(hidden), 0)).render(inner, buffer);
+    Paragraph::new(lines.split_off(scroll.min(hidden))).render(inner, buffer);
+    hidden
 }

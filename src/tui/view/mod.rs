@@ -40,9 +40,9 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State) -> Hits {
         Mode::Table | Mode::Filter => {}
         Mode::Signals { cursor, .. } => dialog::signals(area, buffer, state.theme, *cursor),
         Mode::Holders(page) => holders::draw(body, bottom, buffer, state.theme, page),
-        Mode::Help { scroll } => help::draw(area, buffer, state.theme, *scroll),
+        Mode::Help { scroll } => hits.most_scroll = help::draw(area, buffer, state.theme, *scroll),
         Mode::Busy { doing, can_leave } => dialog::busy(area, buffer, state.theme, doing, *can_leave),
-        Mode::Dialog(shown) => dialog::draw(area, buffer, state.theme, shown),
+        Mode::Dialog(shown) => hits.most_scroll = dialog::draw(area, buffer, state.theme, shown),
     }
     if state.theme.is_ascii {
         for cell in buffer.content.iter_mut().filter(|cell| !cell.symbol().is_ascii()) {

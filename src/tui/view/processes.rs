@@ -65,7 +65,7 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) -> Hits
         *end += width + GAP;
         Some((column, *end))
     });
-    Hits { table: area, first, column_ends: ends.collect() }
+    Hits { table: area, first, column_ends: ends.collect(), most_scroll: 0 }
 }
 
 fn text_of(look: &Look, line: &table::Line, column: Column, shift: usize) -> String {
