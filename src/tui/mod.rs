@@ -4,12 +4,15 @@
 mod feed;
 mod input;
 mod keys;
+mod propose;
 mod state;
 mod table;
+mod task;
 mod terminal;
 #[cfg(test)]
 mod tests;
 mod theme;
+mod tree;
 mod trends;
 mod update;
 mod view;
@@ -49,7 +52,9 @@ pub enum Ending {
 
 pub fn run(feed: Feed, settings: Settings) -> std::io::Result<Ending> {
     let access = match &feed {
-        Feed::Recording { origin, note, .. } => Access::Recording { name: origin.name(), note: note.clone() },
+        Feed::Recording { origin, reader } => {
+            Access::Recording { name: origin.name(), note: reader.note.clone() }
+        }
         Feed::Live(_) if settings.readonly => Access::ReadOnly,
         Feed::Live(_) => Access::Full,
     };

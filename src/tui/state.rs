@@ -1,4 +1,4 @@
-//! Everything that the screen shows. Only `update` and `input` change it.
+//! Everything that the screen shows. Only `update`, and what it calls, changes it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,13 +8,13 @@ use ratatui::layout::Rect;
 use super::Ending;
 use super::feed::Control;
 use super::table::Table;
+use super::task::Task;
 use super::theme::Theme;
 use super::trends::Trends;
-use super::work::Task;
-use crate::action::holders::Report;
 use crate::diagnose::Look;
 use crate::model::Row;
 use crate::report::columns::Column;
+use crate::report::holders::Report;
 use crate::report::selection::Selection;
 use crate::sample::Pid;
 use crate::text::Text;
@@ -45,13 +45,15 @@ pub enum Effect {
     Quit,
 }
 
-/// Where the last frame put the table, for the mouse.
+/// What the last frame found out: where the table is, for the mouse, and how far a box scrolls.
 #[derive(Clone, Debug, Default)]
 pub struct Hits {
     pub table: Rect,
     /// The line at its top.
     pub first: usize,
     pub column_ends: Vec<(Column, usize)>,
+    /// The scroll that shows the last line of the help or of a dialog's listing.
+    pub most_scroll: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -168,6 +170,26 @@ impl State {
         if !is_still_there && self.page == Page::Details {
             self.page = Page::Overview;
         }
+    }
+
+    /// Takes back any scrolling past the end, which the next keys would otherwise have to undo.
+    pub fn note_drawn(&mut self, hits: Hits) {
+        match &mut self.mode {
+            Mode::Help { scroll } => *scroll = hits.most_scroll.min(*scroll),
+            Mode::Dialog(dialog) => dialog.scroll = hits.most_scroll.min(dialog.scroll),
+            _ => {}
+        }
+        self.hits = hits;
+    }
+
+    pub fn start(&mut self, task: Task) -> Effect {
+        self.mode = task.busy();
+        self.ticket += 1;
+        Effect::Work(self.ticket, task)
+    }
+
+    pub fn is_recording(&self) -> bool {
+        matches!(self.access, Access::Recording { .. })
     }
 
     pub fn notify(&mut self, title: &'static str, message: String) {

@@ -7,9 +7,9 @@ use ratatui::prelude::*;
 use unicode_width::UnicodeWidthStr;
 
 use super::state::{Access, Dialog, Effect, Mode, State, Tone};
+use super::task::Task;
 use super::theme::Theme;
 use super::update::{Event, update};
-use super::work::Task;
 use crate::scene::Scene;
 
 /// Two ranks, one with a stray context; a job that is not attached; and a dead job's workers.
@@ -109,6 +109,23 @@ fn help() {
     let mut state = showing(&busy_machine());
     typed(&mut state, "?");
     insta::assert_snapshot!(frame(&state, 80, 24));
+}
+
+#[test]
+fn up_moves_at_once_from_the_end_of_what_scrolls() {
+    let listing = (0..40).map(|number| format!("line {number}")).collect();
+    let long = Dialog { listing, ..Dialog::notice("Environment", Tone::Plain, Vec::new()) };
+    for mode in [Mode::Help { scroll: 0 }, Mode::Dialog(Box::new(long))] {
+        let mut state = State { mode, ..showing(&busy_machine()) };
+        let [at_end, above] = [KeyCode::End, KeyCode::Up].map(|key| {
+            press(&mut state, key);
+            let mut buffer = Buffer::empty(Rect::new(0, 0, 80, 24));
+            let hits = super::view::draw(buffer.area, &mut buffer, &state);
+            update(&mut state, Event::Drawn(hits));
+            buffer
+        });
+        assert!(at_end != above, "{:?}", state.mode);
+    }
 }
 
 #[test]

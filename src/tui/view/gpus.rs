@@ -7,14 +7,16 @@ use unicode_width::UnicodeWidthStr;
 use super::{labelled, scrolled, section};
 use crate::diagnose::Look;
 use crate::model::{Model, Stack};
-use crate::report::columns::{Column, UNKNOWN};
+use crate::report::columns::{UNKNOWN, flush_left};
 use crate::report::{bar, gpu};
-use crate::sample::Gpu;
+use crate::sample::{Gpu, MigInstance};
 use crate::tui::state::State;
 use crate::tui::theme::{self, Theme};
 use crate::units::Bytes;
 
 const INDENT: usize = 4;
+/// The temperature, power and utilisation, between a GPU's name and its bar.
+const READINGS: usize = 19;
 
 /// How many lines each GPU gets. With more than its bar, the legend moves to the footer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,7 +45,7 @@ impl Widths {
             |width: &dyn Fn(&Gpu) -> usize| state.table.selection.gpus(look).map(width).max().unwrap_or(0);
         let name = widest(&|each| gpu::name(each).width()).min(width.div_ceil(6));
         let usage = widest(&|each| gpu::usage(&look.model, each).width()).max(15);
-        let label = name + 23;
+        let label = INDENT + name + READINGS;
         Self { name, label, usage, bar: width.saturating_sub(label + usage + 2) }
     }
 }
@@ -77,11 +79,7 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, detail:
         lines.extend(instances(theme, model, each, &widths));
     }
     if lines.is_empty() {
-        let why = if model.sample.gpus.is_empty() {
-            "The driver reports no GPUs."
-        } else {
-            "No GPU has that index."
-        };
+        let why = if model.sample.gpus.is_empty() { gpu::NO_GPUS } else { "No GPU has that index." };
         lines.push(Line::styled(why, theme.ink(theme::MUTED)));
     }
     let first = scrolled(cursor, lines.len(), area.height.into());
@@ -135,11 +133,11 @@ pub fn legend(theme: Theme) -> Line<'static> {
 }
 
 fn card(theme: Theme, model: &Model, each: &Gpu, widths: &Widths) -> Line<'static> {
-    let load = each.power_mw.zip(each.power_limit_mw).map(|(draw, limit)| draw / (limit / 100).max(1));
+    let percent_of_cap = |draw: u32| each.power_limit_mw.map_or(0, |limit| draw / (limit / 100).max(1));
     let mut spans = vec![
         Span::styled(format!("{:>2}", each.index), theme.bold(theme::ACCENT)),
         Span::styled(if gpu::warnings(each).is_empty() { "  " } else { "! " }, theme.bold(theme::WARNING)),
-        Span::raw(Column::Command.fit(gpu::name(each), widths.name)).bold(),
+        Span::raw(flush_left(gpu::name(each), widths.name)).bold(),
     ];
     if let Some(error) = &each.error {
         spans.push(Span::styled(format!("  {error}"), theme.bold(theme::BAD)));
@@ -154,23 +152,22 @@ fn card(theme: Theme, model: &Model, each: &Gpu, widths: &Widths) -> Line<'stati
         ),
         Span::styled(
             format!(" {:>5}", gpu::watts(each.power_mw)),
-            theme.level(each.power_mw.map(|_| load.unwrap_or(0)), 95, 105),
+            theme.level(each.power_mw.map(percent_of_cap), 95, 105),
         ),
         Span::styled(
             format!(" {:>4}  ", gpu::with_unit(each.utilization, "%")),
-            theme.level(each.utilization, 101, 101),
+            theme.reading(each.utilization),
         ),
     ]);
-    let total = Model::memory(each).map(|memory| memory.total).unwrap_or_default();
-    spans.extend(stacked(theme, &model.stack(each), total, widths.bar));
+    spans.extend(stacked(theme, &model.stack(each), gpu::capacity(each), widths.bar));
     spans.push(Span::raw(format!("  {:>width$}", gpu::usage(model, each), width = widths.usage)).bold());
     spans.into()
 }
 
 fn instances(theme: Theme, model: &Model, each: &Gpu, widths: &Widths) -> Vec<Line<'static>> {
-    let line = |instance: &crate::sample::MigInstance| {
+    let line = |instance: &MigInstance| {
         let name = instance.name.as_deref().map_or("", |name| name.rsplit(' ').next().unwrap_or(name));
-        let label = Column::Command.fit(&format!("    MIG {}  {name}", instance.index), widths.label);
+        let label = flush_left(&format!("    MIG {}  {name}", instance.index), widths.label);
         let stack = Stack::of(model.rows_on(each.index).iter().filter(|row| row.mig_uuid == instance.uuid));
         let memory = instance.memory.unwrap_or_default();
         let mut spans = vec![Span::styled(label, theme.ink(theme::MUTED))];
@@ -182,13 +179,9 @@ fn instances(theme: Theme, model: &Model, each: &Gpu, widths: &Widths) -> Vec<Li
 }
 
 pub fn stacked(theme: Theme, stack: &Stack, total: Bytes, width: usize) -> Vec<Span<'static>> {
-    let cells = bar::cells(stack, total, width);
-    let parts = (0..cells.len()).map(|place| {
-        Span::styled(bar::PARTS[place].glyph.repeat(cells[place]), theme.ink(theme::PARTS[place]))
-    });
-    parts
-        .chain([Span::styled(bar::FREE.repeat(width - cells.iter().sum::<usize>()), theme.ink(theme::FAINT))])
-        .collect()
+    let (parts, free) = bar::runs(stack, total, width);
+    let runs = parts.into_iter().zip(theme::PARTS).chain([(free, theme::FAINT)]);
+    runs.map(|(run, color)| Span::styled(run, theme.ink(color))).collect()
 }
 
 pub fn figures(theme: Theme, stack: &Stack) -> Line<'static> {

@@ -6,7 +6,7 @@ use ratatui::widgets::Paragraph;
 use super::{scrolled, wrap};
 use crate::diagnose::verdict::verdict;
 use crate::diagnose::{Look, Severity};
-use crate::report::columns::{self, Column, GAP, Subject, UNKNOWN};
+use crate::report::columns::{self, ATTACHED, Column, GAP, PEEKED, Subject, UNKNOWN};
 use crate::tui::state::{Hits, State};
 use crate::tui::table;
 use crate::tui::theme::{self, Theme};
@@ -65,7 +65,7 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) -> Hits
         *end += width + GAP;
         Some((column, *end))
     });
-    Hits { table: area, first, column_ends: ends.collect() }
+    Hits { table: area, first, column_ends: ends.collect(), most_scroll: 0 }
 }
 
 fn text_of(look: &Look, line: &table::Line, column: Column, shift: usize) -> String {
@@ -79,9 +79,9 @@ fn text_of(look: &Look, line: &table::Line, column: Column, shift: usize) -> Str
 /// The columns of the split wear their parts' colours.
 fn color_of(column: Column) -> Option<Color> {
     match column {
-        Column::Live => Some(theme::PARTS[0]),
-        Column::Releasable => Some(theme::PARTS[1]),
-        Column::Other => Some(theme::PARTS[3]),
+        Column::Live => Some(theme::LIVE),
+        Column::Releasable => Some(theme::RELEASABLE),
+        Column::Other => Some(theme::OTHER),
         _ => None,
     }
 }
@@ -93,7 +93,7 @@ fn style_of(theme: Theme, look: &Look, subject: Subject, column: Column, text: &
         Column::Used => Style::new().bold(),
         Column::Flags => match look.findings_on(row).next().map(|finding| finding.severity) {
             Some(Severity::Problem) => theme.bold(theme::BAD),
-            None if text == "attached" || text == "peeked" => theme.ink(theme::MUTED),
+            None if text == ATTACHED || text == PEEKED => theme.ink(theme::MUTED),
             _ => theme.ink(theme::WARNING),
         },
         _ => color_of(column).map(|color| theme.ink(color)).unwrap_or_default(),
