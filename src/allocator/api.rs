@@ -8,12 +8,10 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, DeviceRepr, ValidAsZeroBits};
 
-use super::cuda::{self, RawStream};
-use super::devices::{Device, Devices};
-use super::fork::Origin;
-use super::publish::Reporter;
+use super::devices::Devices;
+use super::handles::RawStream;
+use super::shared::Shared;
 use super::{Buffer, Error, Stats};
-use crate::channel::server::Server;
 
 /// A caching allocator for any number of devices, streams and threads.
 ///
@@ -22,22 +20,12 @@ use crate::channel::server::Server;
 #[derive(Clone)]
 pub struct Allocator(Arc<Shared>);
 
-struct Shared {
-    /// Its thread shares `devices`. A forked child lacks that thread, so there they are never dropped.
-    _server: Server,
-    devices: Arc<Devices>,
-    origin: Origin,
-}
-
 impl Allocator {
     /// Loads the driver and starts the thread that answers the monitor. It creates no context.
     ///
     /// Call this before cudarc, which panics where this gives [`Error::NoDriver`].
     pub fn new() -> Result<Self, Error> {
-        cuda::init()?;
-        let devices = Arc::new(Devices::default());
-        let server = Server::start(Reporter(Arc::clone(&devices))).map_err(Error::Channel)?;
-        Ok(Self(Arc::new(Shared { _server: server, devices, origin: Origin::here() })))
+        Ok(Self(Arc::new(Shared::start()?)))
     }
 
     /// Allocates `len` elements on the stream's device, ready for work on that stream.
@@ -55,9 +43,9 @@ impl Allocator {
         if RawStream::of(stream).is_per_thread() {
             return Err(Error::PerThreadStream);
         }
-        let device = self.devices()?.get_or_add(stream.context())?;
+        let device = self.0.devices()?.get_or_add(stream.context())?;
         let block = (bytes > 0).then(|| device.allocate(stream, bytes)).transpose()?;
-        Ok(Buffer::new(self.clone(), device.place, Arc::clone(stream), block, len))
+        Ok(Buffer::new(Arc::clone(&self.0), device.place, Arc::clone(stream), block, len))
     }
 
     /// Allocates `len` elements and queues their zeroing on the stream.
@@ -77,7 +65,7 @@ impl Allocator {
     /// The figures for the device with this CUDA ordinal: all zero if nothing was allocated there,
     /// or in a forked child.
     pub fn stats(&self, ordinal: usize) -> Stats {
-        let devices = self.devices().map(Devices::all).unwrap_or_default();
+        let devices = self.0.devices().map(Devices::all).unwrap_or_default();
         let chosen = devices.iter().filter(|device| device.context().ordinal() == ordinal);
         chosen.map(|device| device.cache.stats()).fold(Stats::default(), Stats::plus)
     }
@@ -86,7 +74,7 @@ impl Allocator {
     ///
     /// It first waits for work in flight. During a capture this gives [`Error::Capturing`].
     pub fn empty_cache(&self) -> Result<u64, Error> {
-        self.devices()?.empty_cache()
+        self.0.devices()?.empty_cache()
     }
 
     /// Makes ordinary cache of the dropped buffers that were used during a graph capture.
@@ -97,24 +85,9 @@ impl Allocator {
     ///
     /// No graph that uses a buffer dropped before this call may be running, or be launched again.
     pub unsafe fn release_graph_memory(&self) {
-        for device in self.devices().map(Devices::all).unwrap_or_default() {
+        for device in self.0.devices().map(Devices::all).unwrap_or_default() {
             device.cache.unpin();
         }
-    }
-
-    #[inline]
-    pub(super) fn is_inherited(&self) -> bool {
-        !self.0.origin.is_here()
-    }
-
-    #[inline]
-    pub(super) fn device(&self, place: usize) -> &Device {
-        self.0.devices.iter().nth(place).expect("devices are never removed")
-    }
-
-    #[inline]
-    pub(super) fn devices(&self) -> Result<&Devices, Error> {
-        if self.is_inherited() { Err(Error::Forked) } else { Ok(&self.0.devices) }
     }
 }
 

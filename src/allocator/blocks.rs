@@ -11,7 +11,7 @@ use std::ops::Range;
 use super::bins::{Bins, class_of};
 use super::driver::{Owner, PAGE, PoolKey, StreamId};
 
-pub use paging::{Arena, Piece};
+pub use paging::Piece;
 
 /// Every block's size and offset is a multiple of this, which suits any CUDA type or library.
 pub const ALIGNMENT: u64 = 512;
@@ -19,6 +19,14 @@ pub const ALIGNMENT: u64 = 512;
 pub const LARGEST_SMALL_BLOCK: u64 = 1 << 20;
 /// How many blocks of a class a hit compares. A miss looks at every block before it grows the pool.
 const CANDIDATES: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arena {
+    pub base: u64,
+    pub size: u64,
+    /// False for a plain segment, which is backed whole and freed whole.
+    pub paged: bool,
+}
 
 /// A range that is taken. It cannot be copied, so it cannot be given back twice.
 #[derive(Debug)]

@@ -12,13 +12,14 @@ use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, LaunchArgs, PushKernelArg, SyncOnDrop,
 };
 
-use super::Allocator;
 use super::blocks::Block;
-use super::cuda::RawStream;
 use super::devices::Device;
+use super::handles::RawStream;
+use super::shared::Shared;
 use super::uses::{Access, Afterwards, Uses};
 
-/// Device memory from an [`Allocator`]. Dropping it returns the memory to the cache, without waiting.
+/// Device memory from an [`Allocator`](super::Allocator). Dropping it returns the memory to the
+/// cache, without waiting.
 ///
 /// Pass it to cudarc's copies and launches as you would a `CudaSlice`: `&buffer` to read it, and
 /// `&mut buffer` to write it. Any stream may use it. Each use is ordered after the earlier uses
@@ -32,13 +33,13 @@ pub struct Buffer<T> {
     stream: Arc<CudaStream>,
     /// Its place among the allocator's devices. A counted reference would cost two atomic steps a buffer.
     device: usize,
-    allocator: Allocator,
+    allocator: Arc<Shared>,
     element: PhantomData<fn() -> T>,
 }
 
 impl<T> Buffer<T> {
     pub(super) fn new(
-        allocator: Allocator,
+        allocator: Arc<Shared>,
         device: usize,
         stream: Arc<CudaStream>,
         block: Option<Block>,

@@ -3,17 +3,13 @@
 //! Where blocks lie is the pool's business. The lock that an allocation needs is never held across
 //! a driver call, so a slow free on one thread does not stop cache hits on another.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use super::blocks::{ALIGNMENT, Arena, Block, Piece, Pool};
 use super::driver::{Driver, Owner, PAGE, PoolKey, StreamId};
-use super::replay::Traffic;
+use super::stats::Traffic;
+use super::sync::lock;
 use super::{Error, Stats, sizing};
-
-/// Locks even after another thread's panic: buffers are dropped during unwinding, and must not abort.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// What must happen before a dropped buffer's block is reused.
 pub struct Hold<E> {

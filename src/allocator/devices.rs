@@ -8,8 +8,9 @@ use uuid::Uuid;
 use super::Error;
 use super::blocks::Block;
 use super::cache::Cache;
-use super::cuda::{Cuda, RawStream};
+use super::cuda::Cuda;
 use super::driver::StreamId;
+use super::handles::RawStream;
 use super::streams::Streams;
 
 #[derive(Default)]

@@ -17,8 +17,9 @@
 //! `docs/allocator.md` gives the rules for streams, graphs and forks.
 
 // From the bottom up: `blocks` is bookkeeping on addresses; `cache` adds locking, waiting and
-// retrying over the `driver` trait; `cuda` and `vmm` implement that trait; `devices` holds one cache
-// per context; `buffer`, `api` and `raw` face the job, and `publish` faces the monitor.
+// retrying over the `driver` trait; `cuda` implements that trait with `handles`, `streams` and `vmm`;
+// `devices` holds one cache per context; `publish` faces the monitor; `shared` starts those two; and
+// `buffer`, `api` and `raw` face the job.
 mod api;
 mod bins;
 mod blocks;
@@ -30,13 +31,16 @@ mod driver;
 mod error;
 mod fork;
 mod graphs;
+mod handles;
 mod publish;
 pub(crate) mod raw;
 #[doc(hidden)]
 pub mod replay;
+mod shared;
 mod sizing;
 mod stats;
 mod streams;
+mod sync;
 mod uses;
 mod vmm;
 

@@ -12,18 +12,20 @@ use cudarc::driver::DriverError;
 use cudarc::driver::sys::{CUresult, CUstream};
 
 use super::blocks::Block;
-use super::cache::{Hold, lock};
-use super::cuda::{self, Event, RawStream, Signal};
+use super::cache::Hold;
 use super::devices::Device;
 use super::driver::{Owner, PoolKey, StreamId};
 use super::graphs::{GraphPools, PoolId};
-use super::{Allocator, Error, Stats};
+use super::handles::{Event, RawStream, Signal, keeping_context};
+use super::shared::Shared;
+use super::sync::lock;
+use super::{Error, Stats};
 
 const MAX_DEVICES: usize = 64;
 
 pub(crate) struct Raw {
     ledgers: [OnceLock<Ledger>; MAX_DEVICES],
-    allocator: Allocator,
+    shared: Shared,
 }
 
 /// What has been lent on one device.
@@ -67,7 +69,7 @@ impl Hasher for AddressHasher {
 impl Raw {
     /// Loads the driver and opens the channel to the monitor. It creates no context.
     pub fn new() -> Result<Self, Error> {
-        Ok(Self { ledgers: [const { OnceLock::new() }; MAX_DEVICES], allocator: Allocator::new()? })
+        Ok(Self { ledgers: [const { OnceLock::new() }; MAX_DEVICES], shared: Shared::start()? })
     }
 
     /// The address of `size` bytes, ready for work on `stream`. Size 0 gives address 0.
@@ -129,7 +131,7 @@ impl Raw {
     /// Returns every device's releasable memory to the driver, and gives the number of bytes.
     pub fn empty_cache(&self) -> Result<u64, Error> {
         self.ledgers().for_each(Ledger::retry_deferred);
-        self.allocator.empty_cache()
+        self.shared.devices()?.empty_cache()
     }
 
     pub fn stats(&self, ordinal: usize) -> Stats {
@@ -177,7 +179,7 @@ impl Raw {
 
     /// A forked child has none: its locks may belong to threads that it lacks.
     fn ledger(&self, ordinal: usize) -> Option<&Ledger> {
-        self.ledgers.get(ordinal)?.get().filter(|_| !self.allocator.is_inherited())
+        self.ledgers.get(ordinal)?.get().filter(|_| !self.shared.is_inherited())
     }
 
     fn ledgers(&self) -> impl Iterator<Item = &Ledger> {
@@ -188,9 +190,9 @@ impl Raw {
         if let Some(ledger) = self.ledger(ordinal) {
             return Ok(ledger);
         }
-        let devices = self.allocator.devices()?;
+        let devices = self.shared.devices()?;
         let place = self.ledgers.get(ordinal).ok_or(DriverError(CUresult::CUDA_ERROR_INVALID_DEVICE))?;
-        let device = cuda::keeping_context(|| {
+        let device = keeping_context(|| {
             let context = cudarc::driver::CudaContext::new(ordinal)?;
             devices.get_or_add(&context).cloned()
         })?;

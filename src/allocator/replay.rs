@@ -10,16 +10,10 @@ use super::blocks::Block;
 use super::cache::{Cache, Hold};
 use super::devices::Device;
 use super::driver::{Driver, PAGE, StreamId};
-use super::{Allocator, Error, Stats};
+use super::shared::Shared;
+use super::{Error, Stats};
 
-/// What the cache has asked of the driver.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Traffic {
-    /// Bytes unmapped in one place to pay for growth in another.
-    pub remapped: u64,
-    /// One for each page mapped or unmapped, range or segment taken or returned, and wait.
-    pub driver_calls: u64,
-}
+pub use super::stats::Traffic;
 
 /// Serves a trace's allocations.
 pub struct Replay(Target);
@@ -29,12 +23,7 @@ pub struct Allocation(Block);
 
 enum Target {
     Simulated(Box<Cache<Simulated>>),
-    Gpu {
-        context: Arc<CudaContext>,
-        streams: Vec<Arc<CudaStream>>,
-        device: Arc<Device>,
-        _publisher: Allocator,
-    },
+    Gpu { context: Arc<CudaContext>, streams: Vec<Arc<CudaStream>>, device: Arc<Device>, _publisher: Shared },
 }
 
 impl Replay {
@@ -45,10 +34,10 @@ impl Replay {
 
     /// On the first CUDA device.
     pub fn gpu() -> Result<Self, Error> {
-        let allocator = Allocator::new()?;
+        let shared = Shared::start()?;
         let context = CudaContext::new(0)?;
-        let device = Arc::clone(allocator.devices()?.get_or_add(&context)?);
-        Ok(Self(Target::Gpu { context, streams: Vec::new(), device, _publisher: allocator }))
+        let device = Arc::clone(shared.devices()?.get_or_add(&context)?);
+        Ok(Self(Target::Gpu { context, streams: Vec::new(), device, _publisher: shared }))
     }
 
     /// Streams are numbered from 0. No bytes give no allocation.

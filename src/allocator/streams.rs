@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{CudaStream, DriverError};
 
-use super::cache::lock;
-use super::cuda::{Event, RawStream};
 use super::driver::StreamId;
+use super::handles::{Event, RawStream};
+use super::sync::lock;
 
 #[derive(Default)]
 pub struct Streams {

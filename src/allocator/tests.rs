@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 
-use device::Device;
+use device::{CAPACITY, Device, overlap};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -16,7 +16,6 @@ use super::cache::{Cache, Hold};
 use super::driver::{Driver, Owner, PoolKey, StreamId};
 
 const MIB: u64 = 1 << 20;
-const CAPACITY: u64 = 160 * MIB;
 const STREAM: Owner = Owner { stream: StreamId(0), pool: None };
 
 #[derive(Clone, Debug)]
@@ -48,10 +47,6 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         2 => Just(Step::EmptyCache),
     ];
     prop::collection::vec(step, 1..150)
-}
-
-fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
-    a.start < b.end && b.start < a.end
 }
 
 /// The cache, beside what the test knows without looking inside it.

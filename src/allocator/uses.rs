@@ -11,7 +11,8 @@ use std::thread::ThreadId;
 use cudarc::driver::{CudaStream, DriverError};
 
 use super::cache::Hold;
-use super::cuda::{Cuda, Marker, RawStream, Signal};
+use super::cuda::Cuda;
+use super::handles::{Marker, RawStream, Signal};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {

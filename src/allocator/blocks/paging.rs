@@ -5,15 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Bins, Block, LARGEST_SMALL_BLOCK, Lane, Node, Owner, PAGE, Pool, State};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Arena {
-    pub base: u64,
-    pub size: u64,
-    /// False for a plain segment, which is backed whole and freed whole.
-    pub paged: bool,
-}
+use super::{Arena, Bins, Block, LARGEST_SMALL_BLOCK, Lane, Node, Owner, PAGE, Pool, State};
 
 /// A block that is taken for the driver to map or release.
 pub struct Piece {

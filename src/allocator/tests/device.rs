@@ -8,9 +8,10 @@ use std::rc::Rc;
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::CUresult;
 
-use super::{CAPACITY, overlap};
 use crate::allocator::Error;
 use crate::allocator::driver::{Driver, PAGE, StreamId};
+
+pub const CAPACITY: u64 = 160 << 20;
 
 #[derive(Default)]
 pub struct Device {
@@ -37,6 +38,10 @@ impl Device {
     pub fn held(&self) -> u64 {
         self.segments.borrow().values().sum()
     }
+}
+
+pub fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
+    a.start < b.end && b.start < a.end
 }
 
 fn place(taken: &RefCell<BTreeMap<u64, u64>>, bytes: u64) -> u64 {

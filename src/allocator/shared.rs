@@ -1,0 +1,41 @@
+//! What an allocator's clones and buffers keep alive: the caches, and the channel that reports on them.
+
+use std::sync::Arc;
+
+use super::devices::{Device, Devices};
+use super::fork::Origin;
+use super::publish::Reporter;
+use super::{Error, cuda};
+use crate::channel::server::Server;
+
+pub struct Shared {
+    /// Its thread shares `devices`. A forked child lacks that thread, so there they are never dropped.
+    _server: Server,
+    devices: Arc<Devices>,
+    origin: Origin,
+}
+
+impl Shared {
+    /// Loads the driver and starts the thread that answers the monitor. It creates no context.
+    pub fn start() -> Result<Self, Error> {
+        cuda::init()?;
+        let devices = Arc::new(Devices::default());
+        let server = Server::start(Reporter(Arc::clone(&devices))).map_err(Error::Channel)?;
+        Ok(Self { _server: server, devices, origin: Origin::here() })
+    }
+
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        !self.origin.is_here()
+    }
+
+    #[inline]
+    pub fn device(&self, place: usize) -> &Device {
+        self.devices.iter().nth(place).expect("devices are never removed")
+    }
+
+    #[inline]
+    pub fn devices(&self) -> Result<&Devices, Error> {
+        if self.is_inherited() { Err(Error::Forked) } else { Ok(&self.devices) }
+    }
+}
