@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, DeviceRepr, ValidAsZeroBits};
 
-use super::devices::Devices;
+use super::devices::{Device, Devices};
 use super::handles::RawStream;
 use super::shared::Shared;
 use super::{Buffer, Error, Stats};
@@ -65,8 +65,7 @@ impl Allocator {
     /// The figures for the device with this CUDA ordinal: all zero if nothing was allocated there,
     /// or in a forked child.
     pub fn stats(&self, ordinal: usize) -> Stats {
-        let devices = self.0.devices().map(Devices::all).unwrap_or_default();
-        let chosen = devices.iter().filter(|device| device.context().ordinal() == ordinal);
+        let chosen = self.devices().filter(|device| device.context().ordinal() == ordinal);
         chosen.map(|device| device.cache.stats()).fold(Stats::default(), Stats::plus)
     }
 
@@ -85,9 +84,14 @@ impl Allocator {
     ///
     /// No graph that uses a buffer dropped before this call may be running, or be launched again.
     pub unsafe fn release_graph_memory(&self) {
-        for device in self.0.devices().map(Devices::all).unwrap_or_default() {
+        for device in self.devices() {
             device.cache.unpin();
         }
+    }
+
+    /// A forked child has none.
+    fn devices(&self) -> impl Iterator<Item = &Arc<Device>> {
+        self.0.devices().into_iter().flat_map(Devices::iter)
     }
 }
 

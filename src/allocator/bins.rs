@@ -29,19 +29,26 @@ impl Bins {
     pub fn set_head(&mut self, class: usize, head: Option<u32>) {
         self.heads[class] = head;
         let (word, bit) = (class / 64, class % 64);
-        self.occupied[word] = self.occupied[word] & !(1 << bit) | u64::from(head.is_some()) << bit;
-        self.occupied_words =
-            self.occupied_words & !(1 << word) | u64::from(self.occupied[word] != 0) << word;
+        self.occupied[word] = with_bit(self.occupied[word], bit, head.is_some());
+        self.occupied_words = with_bit(self.occupied_words, word, self.occupied[word] != 0);
     }
 
     /// The head of the first occupied class above this one.
     pub fn head_above(&self, class: usize) -> Option<u32> {
         let mut word = class / 64;
-        let mut bits = self.occupied[word] & (!1 << (class % 64));
+        let mut bits = bits_above(self.occupied[word], class % 64);
         if bits == 0 {
-            word = (self.occupied_words & (!1 << word)).trailing_zeros() as usize;
+            word = bits_above(self.occupied_words, word).trailing_zeros() as usize;
             bits = *self.occupied.get(word)?;
         }
         self.heads[word * 64 + bits.trailing_zeros() as usize]
     }
+}
+
+fn with_bit(bits: u64, place: usize, set: bool) -> u64 {
+    (bits & !(1 << place)) | (u64::from(set) << place)
+}
+
+fn bits_above(bits: u64, place: usize) -> u64 {
+    bits & (!1 << place)
 }

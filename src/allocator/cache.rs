@@ -185,7 +185,7 @@ impl<D: Driver> Cache<D> {
         // Taken before the wait, so that no work queued after it can touch them.
         let mut pieces = lock(&self.books).pool.claim_spare(chosen, wanted);
         let outcome = self.surrender(&mut pieces);
-        let returned = pieces.iter().map(|piece| piece.block.size() - piece.backed).sum();
+        let returned = pieces.iter().map(Piece::unbacked).sum();
         let mut books = lock(&self.books);
         pieces.into_iter().for_each(|piece| books.pool.restore(piece));
         let empty = books.pool.detach_empty();
@@ -256,7 +256,7 @@ impl<D: Driver> Cache<D> {
 
     /// Maps what the room lacks. False if the device is full.
     fn back(&self, owner: Owner, size: u64, room: &mut [Piece]) -> Result<bool, Error> {
-        self.make_way(owner, size, room.iter().map(|piece| piece.block.size() - piece.backed).sum())?;
+        self.make_way(owner, size, room.iter().map(Piece::unbacked).sum())?;
         for piece in room.iter_mut().filter(|piece| piece.backed == 0) {
             piece.backed = self.driver.map(piece.block.range())?;
             lock(&self.books).gain(piece.backed, piece.backed / PAGE);

@@ -44,17 +44,13 @@ impl Devices {
         std::iter::successors(self.first.get(), |device| device.next.get())
     }
 
-    pub fn all(&self) -> Vec<Arc<Device>> {
-        self.iter().cloned().collect()
-    }
-
     pub fn releasable(&self) -> u64 {
-        self.all().iter().map(|device| device.cache.stats().releasable).sum()
+        self.iter().map(|device| device.cache.stats().releasable).sum()
     }
 
     pub fn empty_cache(&self) -> Result<u64, Error> {
         let mut returned = 0;
-        for device in self.all() {
+        for device in self.iter() {
             returned += device.cache.release()?;
             device.forget(&self.streams.abandoned(device.context().cu_ctx() as usize));
         }

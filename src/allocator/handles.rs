@@ -12,10 +12,17 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus};
-use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DriverError, LaunchArgs, SyncOnDrop, result};
+use cudarc::driver::{
+    CudaContext, CudaSlice, CudaStream, DevicePtr, DriverError, LaunchArgs, SyncOnDrop, result,
+};
 
 use super::Error;
 use super::driver::StreamId;
+
+// The driver's fixed handles. Null and `CU_STREAM_LEGACY` both name the legacy default stream.
+const NULL: StreamId = StreamId(0);
+const LEGACY: StreamId = StreamId(1);
+const PER_THREAD: StreamId = StreamId(2);
 
 /// Runs something of cudarc's that makes a context current, and puts back the one that was.
 pub fn keeping_context<T>(action: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
@@ -35,6 +42,12 @@ pub struct RawStream {
 impl RawStream {
     pub fn of(stream: &CudaStream) -> Self {
         Self { context: stream.context().cu_ctx() as usize, id: StreamId(stream.cu_stream() as usize) }
+    }
+
+    /// A caller's bare handle. The legacy stream gets one id, by whichever name it comes.
+    pub fn borrowed(context: &CudaContext, handle: sys::CUstream) -> Self {
+        let id = StreamId(handle as usize);
+        Self { context: context.cu_ctx() as usize, id: if id == LEGACY { NULL } else { id } }
     }
 
     /// The stream that a launch is being built for.
@@ -59,21 +72,23 @@ impl RawStream {
 
     /// The same stream with the context that it really belongs to. Default streams keep theirs.
     pub fn at_home(self) -> Self {
+        if self.is_legacy() || self.is_per_thread() {
+            return self;
+        }
         let mut context = null_mut();
         // SAFETY: the caller borrows the stream, and `context` is a place for the answer.
-        let is_known =
-            self.id.0 > 2 && unsafe { sys::cuStreamGetCtx(self.handle(), &mut context) }.result().is_ok();
+        let is_known = unsafe { sys::cuStreamGetCtx(self.handle(), &mut context) }.result().is_ok();
         if is_known { Self { context: context as usize, ..self } } else { self }
     }
 
     /// The legacy default stream, which lasts as long as its context and cannot be captured.
     pub fn is_legacy(self) -> bool {
-        self.id.0 <= 1
+        matches!(self.id, NULL | LEGACY)
     }
 
     /// This one handle means a different stream on each thread.
     pub fn is_per_thread(self) -> bool {
-        self.id.0 == 2
+        self.id == PER_THREAD
     }
 
     pub fn is_capturing(self) -> Result<bool, DriverError> {

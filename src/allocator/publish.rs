@@ -21,7 +21,7 @@ impl Publisher for Reporter {
     fn pools(&mut self) -> Vec<Pool> {
         // A device with several contexts still has one record.
         let mut totals = BTreeMap::new();
-        for device in self.0.all() {
+        for device in self.0.iter() {
             let total: &mut Stats = totals.entry((device.context().ordinal(), device.uuid)).or_default();
             *total = total.plus(device.cache.stats());
         }

@@ -8,13 +8,13 @@ use std::hash::{BuildHasherDefault, Hasher};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use cudarc::driver::DriverError;
 use cudarc::driver::sys::{CUresult, CUstream};
+use cudarc::driver::{CudaContext, DriverError};
 
 use super::blocks::Block;
 use super::cache::Hold;
 use super::devices::Device;
-use super::driver::{Owner, PoolKey, StreamId};
+use super::driver::{Owner, PoolKey};
 use super::graphs::{GraphPools, PoolId};
 use super::handles::{Event, RawStream, Signal, keeping_context};
 use super::shared::Shared;
@@ -104,9 +104,9 @@ impl Raw {
     pub fn free(&self, address: u64, ordinal: usize) {
         let Some(ledger) = self.ledger(ordinal) else { return };
         let Some(loan) = lock(&ledger.loans).remove(&address) else { return };
-        let open =
-            ledger.pool_is_open.load(Ordering::Acquire).then(|| lock(&ledger.graphs).current()).flatten();
-        if let Some(pool) = open.filter(|_| loan.owner.pool.is_none()) {
+        if let Some(pool) = ledger.open_pool()
+            && loan.owner.pool.is_none()
+        {
             ledger.device.cache.count_freed(&loan.block);
             return lock(&ledger.parked).push((pool, loan));
         }
@@ -193,11 +193,10 @@ impl Raw {
         let devices = self.shared.devices()?;
         let place = self.ledgers.get(ordinal).ok_or(DriverError(CUresult::CUDA_ERROR_INVALID_DEVICE))?;
         let device = keeping_context(|| {
-            let context = cudarc::driver::CudaContext::new(ordinal)?;
+            let context = CudaContext::new(ordinal)?;
             devices.get_or_add(&context).cloned()
         })?;
-        let (loans, graphs, pool_is_open, deferred, parked) = Default::default();
-        Ok(place.get_or_init(|| Ledger { device, loans, graphs, pool_is_open, deferred, parked }))
+        Ok(place.get_or_init(|| Ledger::new(device)))
     }
 
     fn with_loan<T>(&self, address: u64, action: impl Fn(&Ledger, &mut Loan) -> T) -> Option<T> {
@@ -213,10 +212,24 @@ impl Raw {
 }
 
 impl Ledger {
+    fn new(device: Arc<Device>) -> Self {
+        Self {
+            device,
+            loans: Mutex::default(),
+            graphs: Mutex::default(),
+            pool_is_open: AtomicBool::new(false),
+            deferred: Mutex::default(),
+            parked: Mutex::default(),
+        }
+    }
+
     fn stream(&self, handle: CUstream) -> RawStream {
-        // Null and 1 both name the legacy stream.
-        let id = StreamId(if handle as usize == 1 { 0 } else { handle as usize });
-        RawStream { context: self.device.context().cu_ctx() as usize, id }
+        RawStream::borrowed(self.device.context(), handle)
+    }
+
+    /// The pool that a capture is allocating from.
+    fn open_pool(&self) -> Option<PoolKey> {
+        if self.pool_is_open.load(Ordering::Acquire) { lock(&self.graphs).current() } else { None }
     }
 
     fn change_pools<T>(&self, change: impl FnOnce(&mut GraphPools) -> T) -> T {

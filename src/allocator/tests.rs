@@ -192,13 +192,17 @@ impl Model {
     }
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 400,
+fn repeatable(cases: u32) -> ProptestConfig {
+    ProptestConfig {
+        cases,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
-    })]
+    }
+}
+
+proptest! {
+    #![proptest_config(repeatable(400))]
 
     #[test]
     fn the_cache_agrees_with_the_model_and_leaks_nothing(steps in steps(), paging: bool) {
@@ -216,7 +220,7 @@ proptest! {
 }
 
 fn free_now(cache: &Cache<Rc<Device>>, block: Block) {
-    cache.free(block, Hold { events: Vec::new(), pinned: false });
+    cache.free(block, Hold::NONE);
 }
 
 #[test]
@@ -262,12 +266,7 @@ fn a_private_pool_is_kept_apart_until_it_is_dissolved() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 50,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(repeatable(50))]
 
     #[test]
     fn a_steady_loop_stops_calling_the_driver(turns in prop::collection::vec((0..5usize, 1..16 * MIB), 1..40)) {

@@ -30,7 +30,7 @@ pub enum Failure {
 }
 
 impl Failure {
-    pub fn status(&self) -> Status {
+    fn status(&self) -> Status {
         match self {
             Self::Allocator(Error::OutOfMemory { .. }) => Status::OutOfMemory,
             Self::Allocator(Error::TooLong | Error::PerThreadStream) | Self::Invalid(_) => Status::Invalid,

@@ -124,9 +124,10 @@ pub fn seal(file: &File) -> io::Result<()> {
 
 fn own_start() -> io::Result<u64> {
     let stat = std::fs::read("/proc/self/stat")?;
+    // Field 2 is the command, which may hold anything. What follows its `)` begins at field 3.
     String::from_utf8_lossy(&stat)
         .rsplit_once(')')
-        .and_then(|(_, fields)| fields.split_whitespace().nth(19)?.parse().ok())
+        .and_then(|(_, fields)| fields.split_whitespace().nth(22 - 3)?.parse().ok())
         .ok_or_else(|| io::Error::other("/proc/self/stat has no start time"))
 }
 
@@ -153,11 +154,12 @@ impl<P: Publisher> Service<P> {
         self.state.pools = self.publisher.pools();
         for pool in &mut self.state.pools {
             self.floors.entry(pool.device).or_default().note(now, pool.live);
-            let last = self.last_allocation.entry(pool.device).or_insert((pool.allocations, now));
-            if last.0 != pool.allocations {
-                *last = (pool.allocations, now);
+            let (count, changed_ms) =
+                self.last_allocation.entry(pool.device).or_insert((pool.allocations, now));
+            if *count != pool.allocations {
+                (*count, *changed_ms) = (pool.allocations, now);
             }
-            pool.idle_ms = now - last.1;
+            pool.idle_ms = now - *changed_ms;
         }
         self.state.history.clear();
         for (&device, floors) in &self.floors {

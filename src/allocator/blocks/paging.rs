@@ -16,6 +16,12 @@ pub struct Piece {
     pub backed: u64,
 }
 
+impl Piece {
+    pub fn unbacked(&self) -> u64 {
+        self.block.size - self.backed
+    }
+}
+
 impl Pool {
     /// Adds an arena for blocks like this one.
     pub fn attach(&mut self, arena: Arena, owner: Owner, block_size: u64) {
@@ -52,8 +58,8 @@ impl Pool {
     pub fn claim_room(&mut self, owner: Owner, size: u64) -> Option<Vec<Piece>> {
         let lane = &self.lanes[self.lane_of(owner, size)?];
         let starts = lane.arenas.iter().flat_map(|&(_, first)| self.upwards(first));
-        let (_, first) =
-            starts.filter_map(|id| Some((self.missing(id, size)?, id))).min_by_key(|room| room.0)?;
+        let rooms = starts.filter_map(|id| Some((id, self.missing(id, size)?)));
+        let (first, _) = rooms.min_by_key(|&(_, missing)| missing)?;
         let end = self.node(first).address + size;
         let ids: Vec<_> = self.upwards(first).take_while(|&id| self.node(id).address < end).collect();
         let claim = |id| {
