@@ -6,14 +6,17 @@
 // Launching a kernel and allocating without zeroing are unsafe.
 #![allow(unsafe_code)]
 
+mod support {
+    pub mod outcome;
+}
+
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, DeviceSlice, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
+use support::outcome::{Result, exit_code, say};
 use vramscope::allocator::{Allocator, Buffer};
-
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "usage: job [--hold] [--device N]";
 const MIB: usize = 1 << 20;
@@ -25,13 +28,7 @@ fn main() -> ExitCode {
         eprintln!("{USAGE}");
         return ExitCode::from(2);
     };
-    match run(hold, device) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("job: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    exit_code(run(hold, device))
 }
 
 fn arguments() -> Option<(bool, usize)> {
@@ -51,16 +48,15 @@ fn run(hold: bool, device: usize) -> Result<()> {
     let job = Job::new(device)?;
     job.compute()?;
     if !hold {
-        println!("ok: {LENGTH} results are right, across two streams");
-        return Ok(());
+        return say(format_args!("ok: {LENGTH} results are right, across two streams"));
     }
     let kept = job.fragment()?;
-    job.report();
+    job.report()?;
     for line in std::io::stdin().lines() {
         line?;
         job.verify(&kept)?;
         job.compute()?;
-        job.report();
+        job.report()?;
     }
     Ok(())
 }
@@ -95,7 +91,8 @@ impl Job {
         self.main.synchronize()?;
 
         let step = |value: u32, factor, index| value.wrapping_mul(factor).wrapping_add(index);
-        let expected = pattern(0, input.len()).into_iter().zip(0..).map(|(x, i)| step(step(x, 3, i), 5, i));
+        let inputs = pattern(0, input.len()).into_iter().zip(0..);
+        let expected = inputs.map(|(value, index)| step(step(value, 3, index), 5, index));
         if expected.eq(results) { Ok(()) } else { Err("the kernel's results are wrong".into()) }
     }
 
@@ -140,11 +137,11 @@ impl Job {
         Ok(())
     }
 
-    fn report(&self) {
+    fn report(&self) -> Result<()> {
         let stats = self.allocator.stats(self.main.context().ordinal());
         let (pid, live, cached, releasable) =
             (std::process::id(), stats.live, stats.cached, stats.releasable);
-        println!(r#"{{"pid":{pid},"live":{live},"cached":{cached},"releasable":{releasable}}}"#);
+        say(format_args!(r#"{{"pid":{pid},"live":{live},"cached":{cached},"releasable":{releasable}}}"#))
     }
 }
 

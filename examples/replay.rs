@@ -2,11 +2,15 @@
 //!
 //! A trace's lines are `a ID BYTES STREAM` and `f ID`. The result is one line of JSON.
 
+mod support {
+    pub mod outcome;
+}
+
 use std::collections::HashMap;
-use std::error::Error;
 use std::process::ExitCode;
 
 use serde_json::{Value, json};
+use support::outcome::{Result, exit_code, say};
 use vramscope::allocator::replay::{Allocation, Replay};
 
 struct Player<'a> {
@@ -18,7 +22,7 @@ struct Player<'a> {
 }
 
 impl<'a> Player<'a> {
-    fn play(&mut self, line: &'a str) -> Result<(), Box<dyn Error>> {
+    fn play(&mut self, line: &'a str) -> Result<()> {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             [] => {}
             [first, ..] if first.starts_with('#') => {}
@@ -46,7 +50,7 @@ impl<'a> Player<'a> {
     }
 }
 
-fn run(path: &str, gpu: bool) -> Result<Value, Box<dyn Error>> {
+fn run(path: &str, gpu: bool) -> Result<Value> {
     let text = std::fs::read_to_string(path).map_err(|error| match error.kind() {
         std::io::ErrorKind::InvalidData => format!("{path} is not text: decompress it first"),
         _ => format!("{path}: {error}"),
@@ -78,12 +82,5 @@ fn main() -> ExitCode {
         eprintln!("usage: replay [--gpu] TRACE");
         return ExitCode::from(2);
     }
-    match run(&paths[0], !flags.is_empty()) {
-        Ok(figures) => println!("{figures}"),
-        Err(error) => {
-            eprintln!("replay: {error}");
-            return ExitCode::FAILURE;
-        }
-    }
-    ExitCode::SUCCESS
+    exit_code(run(&paths[0], !flags.is_empty()).and_then(say))
 }

@@ -3,21 +3,29 @@
 // Zeroing would time the driver instead.
 #![allow(unsafe_code)]
 
-mod support;
+mod support {
+    pub mod outcome;
+    pub mod random;
+}
 
-use std::error::Error;
+use std::process::ExitCode;
 use std::time::Instant;
 
 use cudarc::driver::CudaContext;
 use serde_json::json;
-use support::Random;
+use support::outcome::{Result, exit_code, say};
+use support::random::Random;
 use vramscope::allocator::Allocator;
 
 const MIB: usize = 1 << 20;
 const TURNS: usize = 200_000;
 const ROUNDS: usize = 9;
 
-fn main() -> Result<(), Box<dyn Error>> {
+fn main() -> ExitCode {
+    exit_code(run())
+}
+
+fn run() -> Result<()> {
     let allocator = Allocator::new()?;
     let stream = CudaContext::new(0)?.new_stream()?;
     // SAFETY: nothing reads the buffers.
@@ -38,15 +46,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
         // The median leaves out the rounds that warm the cache.
         times.sort_unstable();
-        println!("{}", json!({"case": case, "ns": times[ROUNDS / 2]}));
+        say(json!({"case": case, "ns": times[ROUNDS / 2]}))?;
     }
 
     allocator.empty_cache()?;
-    drop((0..4).map(|_| alloc(1000 * MIB)).collect::<Result<Vec<_>, _>>()?);
-    let buffers = (0..200).map(|_| alloc(1 + random.below(30 * MIB))).collect::<Result<Vec<_>, _>>()?;
+    drop((0..4).map(|_| Ok(alloc(1000 * MIB)?)).collect::<Result<Vec<_>>>()?);
+    let buffers = (0..200).map(|_| Ok(alloc(1 + random.below(30 * MIB))?)).collect::<Result<Vec<_>>>()?;
     let _kept: Vec<_> = buffers.into_iter().step_by(9).collect();
     let (cached, returned) = (allocator.stats(0).cached, allocator.empty_cache()?);
     let share = returned as f64 / cached as f64;
-    println!("{}", json!({"case": "returned", "cached": cached, "returned": returned, "share": share}));
-    Ok(())
+    say(json!({"case": "returned", "cached": cached, "returned": returned, "share": share}))
 }

@@ -2,23 +2,25 @@
 //!
 //! An overlap spoils a pattern, and an early unmap faults.
 
-mod support;
+mod support {
+    pub mod outcome;
+    pub mod random;
+}
 
-use std::error::Error;
+use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::{CudaContext, CudaStream};
 use serde_json::json;
-use support::Random;
+use support::outcome::{Result, exit_code, say};
+use support::random::Random;
 use vramscope::allocator::Allocator;
 
 const THREADS: u64 = 6;
 const TURNS: u64 = 300;
 
-type Outcome = Result<(), Box<dyn Error + Send + Sync>>;
-
-fn work(allocator: &Allocator, shared: &Arc<CudaStream>, thread: u64) -> Outcome {
+fn work(allocator: &Allocator, shared: &Arc<CudaStream>, thread: u64) -> Result<()> {
     let streams = [Arc::clone(shared), shared.context().new_stream()?, shared.context().new_stream()?];
     let mut random = Random(thread);
     let mut live = Vec::new();
@@ -30,7 +32,8 @@ fn work(allocator: &Allocator, shared: &Arc<CudaStream>, thread: u64) -> Outcome
         let mut buffer = allocator.alloc_zeros::<u64>(owner, pattern.len())?;
         writer.memcpy_htod(&pattern, &mut buffer)?;
         live.push((buffer, pattern));
-        while live.len() > if turn + 1 < TURNS { 8 } else { 0 } {
+        let most_live = if turn + 1 < TURNS { 8 } else { 0 };
+        while live.len() > most_live {
             let (buffer, pattern) = live.swap_remove(random.below(live.len()));
             let found = reader.clone_dtoh(&buffer)?;
             reader.synchronize()?;
@@ -42,11 +45,15 @@ fn work(allocator: &Allocator, shared: &Arc<CudaStream>, thread: u64) -> Outcome
     Ok(())
 }
 
-fn main() -> Outcome {
+fn main() -> ExitCode {
+    exit_code(run())
+}
+
+fn run() -> Result<()> {
     let allocator = &Allocator::new()?;
     let shared = &CudaContext::new(0)?.new_stream()?;
     let mut returned = 0;
-    std::thread::scope(|scope| -> Outcome {
+    std::thread::scope(|scope| -> Result<()> {
         let workers: Vec<_> =
             (0..THREADS).map(|id| scope.spawn(move || work(allocator, shared, id))).collect();
         while !workers.iter().all(|worker| worker.is_finished()) {
@@ -59,6 +66,5 @@ fn main() -> Outcome {
     allocator.empty_cache()?;
     let stats = allocator.stats(0);
     let held = stats.live + stats.cached;
-    println!("{}", json!({"verified": THREADS * TURNS, "returned": returned, "held_at_end": held}));
-    Ok(())
+    say(json!({"verified": THREADS * TURNS, "returned": returned, "held_at_end": held}))
 }

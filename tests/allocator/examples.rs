@@ -1,11 +1,15 @@
 //! The examples, on the stand-in driver, and the recorded traces through them.
 
 use std::path::Path;
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
 
 fn run(name: &str, arguments: &[&str], trace: &[u8]) -> Output {
+    run_into(Stdio::piped(), name, arguments, trace)
+}
+
+fn run_into(stdout: Stdio, name: &str, arguments: &[&str], trace: &[u8]) -> Output {
     let path = std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(name);
     assert!(path.exists(), "plain `cargo test` builds the examples, and so does `cargo build --examples`");
     let directory = tempfile::tempdir().unwrap();
@@ -18,6 +22,7 @@ fn run(name: &str, arguments: &[&str], trace: &[u8]) -> Output {
         .env("STANDIN_DIR", directory.path())
         .env("LD_LIBRARY_PATH", crate::standins::libraries(&[]))
         .env_remove("CUDA_VISIBLE_DEVICES")
+        .stdout(stdout)
         .output()
         .unwrap()
 }
@@ -57,4 +62,16 @@ fn a_bad_trace_is_refused_by_line() {
 fn patterns_survive_threads_streams_and_emptying() {
     let result = figures(run("stress", &[], b""));
     assert!(result["returned"] != 0 && result["held_at_end"] == 0, "{result}");
+}
+
+#[test]
+fn a_closed_pipe_is_success() {
+    for line in ["job", "job --hold", "replay trace", "speed", "stress"] {
+        let words: Vec<_> = line.split(' ').collect();
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let output = run_into(writer.into(), words[0], &words[1..], b"a 1 8 0\n");
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert_eq!((output.status.code(), &*said), (Some(0), ""), "{line}");
+    }
 }
