@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 /// The name given to `memfd_create`.
 pub const NAME: &str = "vramscope";
 pub const SIZE: u64 = 1 << 20;
-pub const VERSION: u32 = 1;
+const VERSION: u32 = 1;
 const MAGIC: [u8; 8] = *b"VRAMSCOP";
 const HEADER_LEN: usize = 64;
 const FRAME_PREFIX: usize = 8;
