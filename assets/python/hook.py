@@ -30,7 +30,8 @@ def _attach() -> None:
     try:
         if "vramscope" not in sys.modules:
             # A script of the job's that happens to have this name must not be run.
-            _load(_find_agent(sys.path[sys.path.index(_first_entry) if _first_entry in sys.path else 0 :]))
+            start = sys.path.index(_first_entry) if _first_entry in sys.path else 0
+            _load(_find_agent(sys.path[start:]))
         sys.modules["vramscope"].attach()
     except Exception:
         pass  # A job must start whatever is wrong with its monitor.

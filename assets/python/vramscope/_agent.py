@@ -90,10 +90,8 @@ class _Agent:
         self._served = request.id
         if time.time() > request.deadline:
             return
-        self._channel.reply(
-            request,
-            {"working": "walking its objects" if request.ask == _channel.HOLDERS else "waiting for the GPU"},
-        )
+        work = "walking its objects" if request.ask == _channel.HOLDERS else "waiting for the GPU"
+        self._channel.reply(request, {"working": work})
         try:
             answer = self._answer(request)
             self._publish(watched=False)

@@ -30,6 +30,7 @@ _REQUEST = (64, 4 << 10)
 _STATE = (4 << 10, 256 << 10)
 _REPLY = (256 << 10, _SIZE)
 _HEARTBEAT, _IDENTITY, _POOL, _HISTORY, _FAULT = 1, 2, 3, 4, 5
+_RELEASABLE_EXACT, _CAN_RELEASE, _EXPANDABLE = 1, 2, 4
 _TEXT_LIMIT = 1024
 _NO_RANK = 0xFFFFFFFF
 
@@ -135,7 +136,11 @@ class Channel:
 
 
 def pool_section(pool: Pool, idle_ms: int) -> bytes:
-    flags = pool.releasable_exact + 2 * pool.can_release + 4 * pool.expandable
+    flags = (
+        pool.releasable_exact * _RELEASABLE_EXACT
+        + pool.can_release * _CAN_RELEASE
+        + pool.expandable * _EXPANDABLE
+    )
     which = (pool.device, pool.backend.encode(), flags, pool.ordinal)
     sizes = (pool.live, pool.cached, pool.releasable, pool.peak_live, pool.peak_held)
     counts = (pool.retries, pool.ooms, pool.allocations, idle_ms)
@@ -161,7 +166,8 @@ def _rank() -> int:
 
 def _start_time() -> int:
     with open("/proc/self/stat", "rb") as stat:
-        return int(stat.read().rpartition(b")")[2].split()[19])
+        # Field 2 is the command, which may hold anything. What follows its `)` begins at field 3.
+        return int(stat.read().rpartition(b")")[2].split()[22 - 3])
 
 
 def _memfd_create() -> int:

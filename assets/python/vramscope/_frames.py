@@ -16,6 +16,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
+# In 3.11 and 3.12, the words of an `_PyInterpreterFrame` that come before its variables.
+_FRAME_HEADER_WORDS = 9
 
 
 def of_other_threads() -> dict[int, FrameType]:
@@ -50,7 +52,10 @@ def _slots(frame: FrameType, kind: Any) -> tuple[Any, int]:
     it is safe even if the function returns and its variables move in the meantime.
     """
     if sys.version_info >= (3, 11):
-        return ctypes.POINTER(kind).from_address(id(frame) + object.__basicsize__ + _WORD), 9
+        # The frame object's second field points at the interpreter's frame.
+        field = id(frame) + object.__basicsize__ + _WORD
+        return ctypes.POINTER(kind).from_address(field), _FRAME_HEADER_WORDS
+    # The variables begin in the frame object's last word.
     return ctypes.cast(id(frame), ctypes.POINTER(kind)), FrameType.__basicsize__ // _WORD - 1
 
 

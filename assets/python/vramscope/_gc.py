@@ -15,33 +15,22 @@ import time
 
 # Never reached, and not a number that a job would choose.
 _NEVER = 2_000_000_011
-_YOUNG, _FULL = 0, 2
-_saved = [0, 0, 0]
-
-
-def _hold(generation: int) -> None:
-    young, middle, full = gc.get_threshold()
-    value = full if generation else young
-    if value != _NEVER:
-        _saved[generation] = value
-        gc.set_threshold(young if generation else _NEVER, middle, _NEVER if generation else full)
-
-
-def _release(generation: int) -> None:
-    young, middle, full = gc.get_threshold()
-    # A job that has set a threshold of its own in the meantime keeps it.
-    if (full if generation else young) == _NEVER:
-        gc.set_threshold(
-            young if generation else _saved[_YOUNG], middle, _saved[_FULL] if generation else full
-        )
+# The job's own thresholds. One that it sets while ours is in place is kept.
+_saved_young = _saved_full = 0
 
 
 def pause() -> None:
-    _hold(_YOUNG)
+    global _saved_young
+    young, middle, full = gc.get_threshold()
+    if young != _NEVER:
+        _saved_young = young
+        gc.set_threshold(_NEVER, middle, full)
 
 
 def resume() -> None:
-    _release(_YOUNG)
+    young, middle, full = gc.get_threshold()
+    if young == _NEVER:
+        gc.set_threshold(_saved_young, middle, full)
 
 
 def sleep(seconds: float) -> None:
@@ -52,11 +41,17 @@ def sleep(seconds: float) -> None:
 
 def defer_full() -> None:
     """Keep our allocations from bringing on a full collection, which stalls a large job."""
-    _hold(_FULL)
+    global _saved_full
+    young, middle, full = gc.get_threshold()
+    if full != _NEVER:
+        _saved_full = full
+        gc.set_threshold(young, middle, _NEVER)
 
 
 def allow_full() -> None:
-    _release(_FULL)
+    young, middle, full = gc.get_threshold()
+    if full == _NEVER:
+        gc.set_threshold(young, middle, _saved_full)
 
 
 os.register_at_fork(after_in_child=resume)

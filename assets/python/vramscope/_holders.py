@@ -22,7 +22,10 @@ Groups = Dict[FrozenSet[Name], Set[int]]
 _WALK_SHARE, _NAMING_SHARE = 0.6, 0.85
 # These keep a reply well inside its frame.
 _MOST_ROWS, _MOST_PATHS, _MOST_PARTS = 60, 24, 12
-_SMALLEST_PINNED = 1 << 20
+# A storage counts as pinned by its views if it is this large, and this many times what they show.
+_SMALLEST_PINNED, _PINNED_RATIO = 1 << 20, 4
+# A group is a trifle if deleting its names would free more than this many times its own bytes.
+_TRIFLE_RATIO = 5
 
 
 def explain(
@@ -82,6 +85,9 @@ class _Report:
     def _bytes(self, addresses: set[int]) -> int:
         return sum(map(self._sizes.__getitem__, addresses))
 
+    def _is_pinned(self, address: int) -> bool:
+        return self._sizes[address] >= max(_PINNED_RATIO * self._viewed[address], _SMALLEST_PINNED)
+
     def of(self, names: list[Name], unreachable: set[int] | None) -> dict[str, object]:
         groups = self._groups(names)
         named: set[int] = set().union(*groups.values())
@@ -125,7 +131,8 @@ class _Report:
             self._pacer.tick()
             within = [other for other in sizes if other <= group]
             freed = sum(map(sizes.__getitem__, within))
-            if 5 * sizes[group] >= freed or sizes[group] == max(map(sizes.__getitem__, within)):
+            is_trifle = freed > _TRIFLE_RATIO * sizes[group]
+            if not is_trifle or sizes[group] == max(map(sizes.__getitem__, within)):
                 offers.append((freed, group, within))
         rows: Groups = {}
         for _, group, within in sorted(offers, key=lambda offer: -offer[0]):
@@ -141,9 +148,7 @@ class _Report:
             reaching = [name for name in names if address in name.parts]
             nearest = next((name for name in reaching if address in name.direct), reaching[0])
             parts[nearest.parts[address]] += self._sizes[address]
-        pinned = {
-            each for each in direct if self._sizes[each] >= max(4 * self._viewed[each], _SMALLEST_PINNED)
-        }
+        pinned = set(filter(self._is_pinned, direct))
         paths = list(dict.fromkeys(name.text() for name in names))
         return {
             "paths": paths[:_MOST_PATHS],

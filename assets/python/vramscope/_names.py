@@ -7,7 +7,7 @@ list share one name.
 from __future__ import annotations
 
 from collections import deque
-from typing import Dict, Iterable, Iterator, List, Tuple, cast
+from typing import Dict, Iterable, Iterator, List, Tuple
 
 from ._objects import Label
 from ._pacer import Pacer
@@ -69,7 +69,8 @@ def _of_root(
     # Each route to a container is a name that must go. A route that comes back on itself is not.
     routes: dict[int, set[str]] = {}
     is_tangled = False
-    waiting = deque([(text, text, first, cast("tuple[int, ...]", ()))])
+    # A path as a pattern and exactly, the node that it leads to, and the nodes on the way.
+    waiting: deque[tuple[str, str, int, tuple[int, ...]]] = deque([(text, text, first, ())])
     while waiting:
         pacer.tick()
         pattern, exact, node, above = waiting.popleft()

@@ -37,7 +37,6 @@ class Pacer:
     def rest(self) -> None:
         # Merely being pre-empted would not do: a job gives up the lock at every kernel launch,
         # and would then wait a whole switch interval to get it back.
-        _gc.sleep(
-            _SPRINT_REST_SECONDS if time.monotonic() < self._started + _SPRINT_SECONDS else _SLICE_SECONDS
-        )
+        is_sprinting = time.monotonic() < self._started + _SPRINT_SECONDS
+        _gc.sleep(_SPRINT_REST_SECONDS if is_sprinting else _SLICE_SECONDS)
         self._slice_ends = time.monotonic() + _SLICE_SECONDS

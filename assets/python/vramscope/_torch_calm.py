@@ -22,7 +22,8 @@ _IN_PLACE = {
 }
 _BACKWARD_CALLS = ("_engine_run_backward", "backward", "grad")
 _SETTERS = ("setattr", "delattr", "__setattr__", "__delattr__", "__set__", "set_", "resize_", "detach_")
-_LOADS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_LOADS = ("LOAD_NAME", "LOAD_GLOBAL", *_ATTRIBUTE_LOADS)
 # In all, for one walk. A server may always be in a forward pass.
 _PATIENCE_SECONDS = 2
 
@@ -36,6 +37,7 @@ def _is_setter(name: str) -> bool:
 
 
 def _is_in_place(name: str) -> bool:
+    """Such as `add_`, but neither `_` nor `__init__`."""
     return name.endswith("_") and name[-2:-1] not in ("", "_")
 
 
@@ -61,7 +63,8 @@ class _Calls:
         for this, following in zip(instructions, instructions[1:]):
             line = starts.get(this.offset, line)
             # In `queue_.get()`, which may wait for ever, the name is not what is called.
-            if this.opname in _LOADS and self._is_of_kind(this.argval) and following.opname not in _LOADS[2:]:
+            is_last_name = this.opname in _LOADS and following.opname not in _ATTRIBUTE_LOADS
+            if is_last_name and self._is_of_kind(this.argval):
                 yield line
 
 

@@ -31,7 +31,7 @@ class Blocks:
     def size_of(self, address: int, asked: int) -> int:
         """What a storage adds to live memory: nothing, if it is gone or is not the allocator's."""
         if not self._is_known:
-            return -(-asked // _BLOCK_UNIT) * _BLOCK_UNIT
+            return _round_up(asked, _BLOCK_UNIT)
         size, _ = self._blocks.get(address, (0, 0))
         return size if asked <= size else 0
 
@@ -59,8 +59,11 @@ def releasable(segment: Mapping[str, Any], abandoned_pools: Collection[tuple[int
 
 
 def _whole_pages(start: int, end: int, page: int) -> int:
-    first = -(-start // page)
-    return max(end // page - first, 0) * page
+    return max(end // page * page - _round_up(start, page), 0)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return (size + unit - 1) // unit * unit
 
 
 def _large_page() -> int:

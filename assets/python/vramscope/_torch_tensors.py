@@ -123,8 +123,10 @@ class Tensors:
                     edges.append(("", getattr(each, "data", None)))
         with contextlib.suppress(RuntimeError):
             for child, _ in following(node):
-                is_leaf = type(child) is self._torch._C._functions.AccumulateGrad
-                edges.append(("", child.variable if is_leaf else None if child is None else GraphNode(child)))
+                if type(child) is self._torch._C._functions.AccumulateGrad:
+                    edges.append(("", child.variable))
+                else:
+                    edges.append(("", None if child is None else GraphNode(child)))
         while edges:
             yield edges.pop()
 

@@ -96,7 +96,8 @@ class Walk:
         if root is not None:
             self.graph.roots.append((*root, first))
         way_down = self._way_down
-        way_down += [] if edges is None else [(first, edges)]
+        if edges is not None:
+            way_down.append((first, edges))
         while way_down:
             parent, siblings = way_down[-1]
             for label, child in siblings:
