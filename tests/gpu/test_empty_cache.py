@@ -44,9 +44,8 @@ def through_the_command(job):
     fell = before - smi_used()[job.pid]
     for size in (result["predicted"], result["returned"], result["driver_returned"], fell):
         assert abs(size - foretold["predicted"]) <= 2 * MIB, (foretold, result, fell)
-    return result[
-        "returned"
-    ], f"predicted {mib(foretold['predicted'])}, returned {mib(result['returned'])}, driver fell {mib(fell)}"
+    predicted, returned = foretold["predicted"], result["returned"]
+    return returned, f"predicted {mib(predicted)}, returned {mib(returned)}, driver fell {mib(fell)}"
 
 
 def through_the_screen(job, screen):
@@ -93,21 +92,30 @@ def test_the_rust_job_returns_what_it_predicts(start, screen, measured):
     assert first.step()["live"] == own["live"]
 
 
+def compare_losses(start, measured, job, script, requests, environment=None):
+    """Empties a training job's cache again and again, and checks its losses against a plain run of its script.
+
+    Returns how many of the requests returned bytes, and what the job printed.
+    """
+    results = [document("empty-cache", job.pid, "--timeout", 30)["results"][0] for _ in range(requests)]
+    report = job.step()
+    steps, captures = len(report["losses"]), report.get("captures", 0)
+    alone = start(script, steps, attached=False, environment=environment)
+    alone.read()
+    identical = alone.read()["losses"] == report["losses"]
+    fruitful = sum(result["returned"] > 0 for result in results)
+    measured(
+        f"{requests} requests, {fruitful} returned bytes; {steps} steps, {captures} captures; bit-identical: {identical}"
+    )
+    assert identical
+    return fruitful, report
+
+
 @pytest.mark.parametrize("environment", [{}, EXPANDABLE], ids=["default", "expandable"])
 def test_requests_during_captures_change_no_loss(start, measured, environment):
     script = SCRIPTS / "graph_training.py"
     job = start(script, environment=environment)
     job.read()
-    results = [document("empty-cache", job.pid, "--timeout", 30)["results"][0] for _ in range(200)]
-    disturbed = job.step()
-    steps = len(disturbed["losses"])
-    alone = start(script, steps, attached=False, environment=environment)
-    alone.read()
-    identical = alone.read()["losses"] == disturbed["losses"]
-    fruitful = sum(result["returned"] > 0 for result in results)
-    measured(
-        f"200 requests, {fruitful} returned bytes; {steps} steps, {disturbed['captures']} captures; bit-identical: {identical}"
-    )
-    assert identical
+    fruitful, report = compare_losses(start, measured, job, script, 200, environment)
     assert fruitful >= 100
-    assert disturbed["captures"] >= 20
+    assert report["captures"] >= 20

@@ -3,19 +3,8 @@
 import sys
 
 import pytest
-from harness import (
-    BUILT,
-    MIB,
-    ROOT,
-    SCRIPTS,
-    VRAMSCOPE,
-    Job,
-    document,
-    entry,
-    mib,
-    smi_used,
-    wait_for,
-)
+from harness import BUILT, MIB, ROOT, SCRIPTS, VRAMSCOPE, Job, document, entry, mib, smi_used, wait_for
+from test_empty_cache import compare_losses
 
 HELPERS = """
 import torch
@@ -48,19 +37,9 @@ def test_losses_are_bit_identical_while_requests_arrive(start, measured, script)
     job = start(plugged(SCRIPTS / script))
     job.read()
     wait_for(lambda: (entry(job.pid) or {}).get("source") == "allocator")
-    results = [document("empty-cache", job.pid, "--timeout", 30)["results"][0] for _ in range(80)]
-    ours = job.step()
-    steps = len(ours["losses"])
-    alone = start(SCRIPTS / script, steps, attached=False)
-    alone.read()
-    identical = alone.read()["losses"] == ours["losses"]
-    fruitful = sum(result["returned"] > 0 for result in results)
-    measured(
-        f"80 requests, {fruitful} returned bytes; {steps} steps, {ours.get('captures', 0)} captures; bit-identical: {identical}"
-    )
-    assert identical
+    fruitful, report = compare_losses(start, measured, job, SCRIPTS / script, 80)
     assert fruitful >= 20
-    assert steps >= 40
+    assert len(report["losses"]) >= 40
 
 
 def test_out_of_memory_is_caught_and_the_job_goes_on(job, measured):
