@@ -78,17 +78,25 @@ def _imported(name: str) -> None:
 class _ImportWatcher:
     """A finder that finds nothing itself, and calls `_imported` after an awaited module has run."""
 
+    def __init__(self) -> None:
+        # A finder that we ask may ask all the others in its turn, and so ask us again.
+        self._finding: set[str] = set()
+
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name not in _awaited:
+        if name not in _awaited or name in self._finding:
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
-                _call_back_after(spec.loader, name)
-                return spec
-        return None
+        self._finding.add(name)
+        try:
+            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+                spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                if spec is not None:
+                    _call_back_after(spec.loader, name)
+                    return spec
+            return None
+        finally:
+            self._finding.discard(name)
 
 
 def _call_back_after(loader: "Any", name: str) -> None:
