@@ -20,7 +20,7 @@ _this = sys.modules.pop("sitecustomize")
 _hidden = [
     (_place, _entry)
     for _place, _entry in enumerate(sys.path)
-    if os.path.basename(_entry).startswith("vramscope-agent-")
+    if _entry == os.path.dirname(__file__) or os.path.basename(_entry).startswith("vramscope-agent-")
 ]
 for _place, _entry in reversed(_hidden):
     del sys.path[_place]
