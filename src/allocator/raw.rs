@@ -8,22 +8,24 @@ use std::hash::{BuildHasherDefault, Hasher};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use cudarc::driver::DriverError;
 use cudarc::driver::sys::{CUresult, CUstream};
+use cudarc::driver::{CudaContext, DriverError};
 
 use super::blocks::Block;
-use super::cache::{Hold, lock};
-use super::cuda::{self, Event, RawStream, Signal};
+use super::cache::Hold;
 use super::devices::Device;
-use super::driver::{Owner, PoolKey, StreamId};
+use super::driver::{Owner, PoolKey};
 use super::graphs::{GraphPools, PoolId};
-use super::{Allocator, Error, Stats};
+use super::handles::{Event, RawStream, Signal, keeping_context};
+use super::shared::Shared;
+use super::sync::lock;
+use super::{Error, Stats};
 
 const MAX_DEVICES: usize = 64;
 
 pub(crate) struct Raw {
     ledgers: [OnceLock<Ledger>; MAX_DEVICES],
-    allocator: Allocator,
+    shared: Shared,
 }
 
 /// What has been lent on one device.
@@ -67,7 +69,7 @@ impl Hasher for AddressHasher {
 impl Raw {
     /// Loads the driver and opens the channel to the monitor. It creates no context.
     pub fn new() -> Result<Self, Error> {
-        Ok(Self { ledgers: [const { OnceLock::new() }; MAX_DEVICES], allocator: Allocator::new()? })
+        Ok(Self { ledgers: [const { OnceLock::new() }; MAX_DEVICES], shared: Shared::start()? })
     }
 
     /// The address of `size` bytes, ready for work on `stream`. Size 0 gives address 0.
@@ -102,9 +104,9 @@ impl Raw {
     pub fn free(&self, address: u64, ordinal: usize) {
         let Some(ledger) = self.ledger(ordinal) else { return };
         let Some(loan) = lock(&ledger.loans).remove(&address) else { return };
-        let open =
-            ledger.pool_is_open.load(Ordering::Acquire).then(|| lock(&ledger.graphs).current()).flatten();
-        if let Some(pool) = open.filter(|_| loan.owner.pool.is_none()) {
+        if let Some(pool) = ledger.open_pool()
+            && loan.owner.pool.is_none()
+        {
             ledger.device.cache.count_freed(&loan.block);
             return lock(&ledger.parked).push((pool, loan));
         }
@@ -129,7 +131,7 @@ impl Raw {
     /// Returns every device's releasable memory to the driver, and gives the number of bytes.
     pub fn empty_cache(&self) -> Result<u64, Error> {
         self.ledgers().for_each(Ledger::retry_deferred);
-        self.allocator.empty_cache()
+        self.shared.devices()?.empty_cache()
     }
 
     pub fn stats(&self, ordinal: usize) -> Stats {
@@ -177,7 +179,7 @@ impl Raw {
 
     /// A forked child has none: its locks may belong to threads that it lacks.
     fn ledger(&self, ordinal: usize) -> Option<&Ledger> {
-        self.ledgers.get(ordinal)?.get().filter(|_| !self.allocator.is_inherited())
+        self.ledgers.get(ordinal)?.get().filter(|_| !self.shared.is_inherited())
     }
 
     fn ledgers(&self) -> impl Iterator<Item = &Ledger> {
@@ -188,14 +190,13 @@ impl Raw {
         if let Some(ledger) = self.ledger(ordinal) {
             return Ok(ledger);
         }
-        let devices = self.allocator.devices()?;
+        let devices = self.shared.devices()?;
         let place = self.ledgers.get(ordinal).ok_or(DriverError(CUresult::CUDA_ERROR_INVALID_DEVICE))?;
-        let device = cuda::keeping_context(|| {
-            let context = cudarc::driver::CudaContext::new(ordinal)?;
+        let device = keeping_context(|| {
+            let context = CudaContext::new(ordinal)?;
             devices.get_or_add(&context).cloned()
         })?;
-        let (loans, graphs, pool_is_open, deferred, parked) = Default::default();
-        Ok(place.get_or_init(|| Ledger { device, loans, graphs, pool_is_open, deferred, parked }))
+        Ok(place.get_or_init(|| Ledger::new(device)))
     }
 
     fn with_loan<T>(&self, address: u64, action: impl Fn(&Ledger, &mut Loan) -> T) -> Option<T> {
@@ -211,10 +212,24 @@ impl Raw {
 }
 
 impl Ledger {
+    fn new(device: Arc<Device>) -> Self {
+        Self {
+            device,
+            loans: Mutex::default(),
+            graphs: Mutex::default(),
+            pool_is_open: AtomicBool::new(false),
+            deferred: Mutex::default(),
+            parked: Mutex::default(),
+        }
+    }
+
     fn stream(&self, handle: CUstream) -> RawStream {
-        // Null and 1 both name the legacy stream.
-        let id = StreamId(if handle as usize == 1 { 0 } else { handle as usize });
-        RawStream { context: self.device.context().cu_ctx() as usize, id }
+        RawStream::borrowed(self.device.context(), handle)
+    }
+
+    /// The pool that a capture is allocating from.
+    fn open_pool(&self) -> Option<PoolKey> {
+        if self.pool_is_open.load(Ordering::Acquire) { lock(&self.graphs).current() } else { None }
     }
 
     fn change_pools<T>(&self, change: impl FnOnce(&mut GraphPools) -> T) -> T {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 
-use device::Device;
+use device::{CAPACITY, Device, overlap};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -16,7 +16,6 @@ use super::cache::{Cache, Hold};
 use super::driver::{Driver, Owner, PoolKey, StreamId};
 
 const MIB: u64 = 1 << 20;
-const CAPACITY: u64 = 160 * MIB;
 const STREAM: Owner = Owner { stream: StreamId(0), pool: None };
 
 #[derive(Clone, Debug)]
@@ -48,10 +47,6 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         2 => Just(Step::EmptyCache),
     ];
     prop::collection::vec(step, 1..150)
-}
-
-fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
-    a.start < b.end && b.start < a.end
 }
 
 /// The cache, beside what the test knows without looking inside it.
@@ -197,13 +192,17 @@ impl Model {
     }
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 400,
+fn repeatable(cases: u32) -> ProptestConfig {
+    ProptestConfig {
+        cases,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
-    })]
+    }
+}
+
+proptest! {
+    #![proptest_config(repeatable(400))]
 
     #[test]
     fn the_cache_agrees_with_the_model_and_leaks_nothing(steps in steps(), paging: bool) {
@@ -221,7 +220,7 @@ proptest! {
 }
 
 fn free_now(cache: &Cache<Rc<Device>>, block: Block) {
-    cache.free(block, Hold { events: Vec::new(), pinned: false });
+    cache.free(block, Hold::NONE);
 }
 
 #[test]
@@ -267,12 +266,7 @@ fn a_private_pool_is_kept_apart_until_it_is_dissolved() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 50,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(repeatable(50))]
 
     #[test]
     fn a_steady_loop_stops_calling_the_driver(turns in prop::collection::vec((0..5usize, 1..16 * MIB), 1..40)) {

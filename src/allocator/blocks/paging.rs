@@ -5,15 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Bins, Block, LARGEST_SMALL_BLOCK, Lane, Node, Owner, PAGE, Pool, State};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Arena {
-    pub base: u64,
-    pub size: u64,
-    /// False for a plain segment, which is backed whole and freed whole.
-    pub paged: bool,
-}
+use super::{Arena, Bins, Block, LARGEST_SMALL_BLOCK, Lane, Node, Owner, PAGE, Pool, State};
 
 /// A block that is taken for the driver to map or release.
 pub struct Piece {
@@ -22,6 +14,12 @@ pub struct Piece {
     pub paged: bool,
     /// How many of its bytes, from its start, have memory behind them.
     pub backed: u64,
+}
+
+impl Piece {
+    pub fn unbacked(&self) -> u64 {
+        self.block.size - self.backed
+    }
 }
 
 impl Pool {
@@ -60,8 +58,8 @@ impl Pool {
     pub fn claim_room(&mut self, owner: Owner, size: u64) -> Option<Vec<Piece>> {
         let lane = &self.lanes[self.lane_of(owner, size)?];
         let starts = lane.arenas.iter().flat_map(|&(_, first)| self.upwards(first));
-        let (_, first) =
-            starts.filter_map(|id| Some((self.missing(id, size)?, id))).min_by_key(|room| room.0)?;
+        let rooms = starts.filter_map(|id| Some((id, self.missing(id, size)?)));
+        let (first, _) = rooms.min_by_key(|&(_, missing)| missing)?;
         let end = self.node(first).address + size;
         let ids: Vec<_> = self.upwards(first).take_while(|&id| self.node(id).address < end).collect();
         let claim = |id| {
