@@ -1,21 +1,17 @@
 //! Throws C++ exceptions, which are the only failures that PyTorch accepts from an allocator.
 //!
 //! It goes through the libraries that PyTorch has loaded, so building needs no C++ compiler.
+//! A function here that throws may own nothing that needs dropping: `torch::or_throw` says why.
 
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::NonNull;
 
-const RTLD_LAZY: c_int = 1;
-const RTLD_NOLOAD: c_int = 4;
+use libc::{RTLD_LAZY, RTLD_NOLOAD, dlopen, dlsym};
+
 /// Room for a `c10::Error`, which takes under 200 bytes.
 const ERROR_BYTES: usize = 1024;
-
-unsafe extern "C" {
-    fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
-    fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
-}
 
 /// Never closed: an exception in flight points into it.
 #[derive(Clone, Copy)]
@@ -51,9 +47,14 @@ pub unsafe fn throw_runtime_error(message: *const c_char) -> ! {
         {
             throw(message);
         }
-        // With no C++ runtime the caller is not PyTorch, and nothing could catch an exception.
-        eprintln!("vramscope: {}", CStr::from_ptr(message).to_string_lossy());
+        give_up(CStr::from_ptr(message))
     }
+}
+
+/// With no C++ runtime the caller is not PyTorch, and nothing could catch an exception.
+#[inline(never)]
+fn give_up(message: &CStr) -> ! {
+    eprintln!("vramscope: {}", message.to_string_lossy());
     std::process::abort()
 }
 

@@ -5,7 +5,7 @@
 // SAFETY of `no_mangle`: every name has the library's own prefix, so none can clash.
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 
 use cudarc::driver::sys::CUstream;
@@ -19,14 +19,26 @@ use crate::allocator::Error;
 #[repr(C)]
 pub struct PoolId(u64, u64);
 
-/// Call this only from a hook itself, outside `guarded`, with nothing left to drop.
-fn throw_unless_ok(status: Status) {
-    // SAFETY: the message is a C string that the thread owns, and the frames above are PyTorch's.
+/// The whole body of a hook that may throw.
+///
+/// An exception must pass through no function with anything to drop or catch. A manylinux build has
+/// an unwinder of its own, which crashes when C++'s unwinder calls on it. So `work` runs behind a
+/// call that is never inlined, and has returned by the time of the throw.
+#[inline(never)]
+fn or_throw(work: &mut dyn FnMut() -> Status) {
+    #[inline(never)]
+    fn apart(work: &mut dyn FnMut() -> Status) -> (Status, *const c_char) {
+        match work() {
+            Status::Ok => (Status::Ok, std::ptr::null()),
+            failed => (failed, status::message()),
+        }
+    }
+    // SAFETY: the message is a C string that the thread owns, and the frames above the hook are PyTorch's.
     unsafe {
-        match status {
-            Status::Ok => {}
-            Status::OutOfMemory => cxx::throw_out_of_memory(status::message()),
-            _ => cxx::throw_runtime_error(status::message()),
+        match apart(work) {
+            (Status::Ok, _) => {}
+            (Status::OutOfMemory, message) => cxx::throw_out_of_memory(message),
+            (_, message) => cxx::throw_runtime_error(message),
         }
     }
 }
@@ -53,11 +65,11 @@ fn describe(failure: &Failure, device: c_int) -> String {
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn vramscope_torch_alloc(bytes: usize, device: c_int, stream: CUstream) -> u64 {
     let mut address = 0;
-    let allocate = || {
+    let mut allocate = || {
         address = started()?.alloc(bytes, ordinal(device)?, stream)?;
         Ok(())
     };
-    throw_unless_ok(guarded_with(allocate, |failure| describe(failure, device)));
+    or_throw(&mut || guarded_with(&mut allocate, |failure| describe(failure, device)));
     address
 }
 
@@ -68,23 +80,23 @@ pub extern "C" fn vramscope_torch_free(buffer: u64, _bytes: usize, device: c_int
 
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn vramscope_torch_record_stream(buffer: u64, stream: CUstream) {
-    throw_unless_ok(plain::vramscope_record_stream(buffer, stream));
+    or_throw(&mut || plain::vramscope_record_stream(buffer, stream));
 }
 
 /// During a capture it does nothing, as PyTorch's own does.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn vramscope_torch_empty_cache() {
-    match plain::vramscope_empty_cache(None) {
-        Status::Capturing => {}
-        status => throw_unless_ok(status),
-    }
+    or_throw(&mut || match plain::vramscope_empty_cache(None) {
+        Status::Capturing => Status::Ok,
+        status => status,
+    });
 }
 
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn vramscope_torch_base_allocation(address: u64, bytes: Out<usize>) -> u64 {
     let (mut start, mut unwanted) = (MaybeUninit::new(0), MaybeUninit::uninit());
     let bytes = bytes.unwrap_or(&mut unwanted);
-    throw_unless_ok(plain::vramscope_base_allocation(address, Some(&mut start), Some(bytes)));
+    or_throw(&mut || plain::vramscope_base_allocation(address, Some(&mut start), Some(&mut *bytes)));
     // SAFETY: it was initialised above, and has only been overwritten with an address.
     unsafe { start.assume_init() }
 }
@@ -93,7 +105,7 @@ pub extern "C-unwind" fn vramscope_torch_base_allocation(address: u64, bytes: Ou
 /// accepts the streams of its capture, which the allocator learns from the driver.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn vramscope_torch_begin_pool(device: c_int, pool: PoolId, _filter: *const c_void) {
-    throw_unless_ok(guarded(|| Ok(started()?.begin_pool(ordinal(device)?, (pool.0, pool.1))?)));
+    or_throw(&mut || guarded(|| Ok(started()?.begin_pool(ordinal(device)?, (pool.0, pool.1))?)));
 }
 
 #[unsafe(no_mangle)]

@@ -40,9 +40,9 @@ static void use(size_t bytes, Stream stream = nullptr) {
     vramscope_torch_free(buffer, bytes, 0, stream);
 }
 
-static void throws(size_t bytes, int device, const char *words) {
+static void throws(std::function<void()> call, const char *words) {
     try {
-        vramscope_torch_alloc(bytes, device, nullptr);
+        call();
     } catch (const std::runtime_error &error) {
         CHECK(std::strstr(error.what(), words));
         return;
@@ -51,9 +51,12 @@ static void throws(size_t bytes, int device, const char *words) {
 }
 
 int main() {
+    static char stranger;
     for (int round = 0; round < 3; round++) {
-        throws(size_t(1) << 40, 0, "CUDA out of memory. Tried to allocate 1024.00 GiB");
-        throws(1, -1, "vramscope");
+        throws([] { vramscope_torch_alloc(size_t(1) << 40, 0, nullptr); }, "CUDA out of memory. Tried to allocate 1024.00 GiB");
+        throws([] { vramscope_torch_alloc(1, -1, nullptr); }, "vramscope");
+        throws([] { vramscope_torch_base_allocation(&stranger, nullptr); }, "");
+        throws([] { vramscope_torch_begin_pool(-1, {1, 2}, nullptr); }, "");
         use(64 * MIB);
     }
     CHECK(left_after_emptying() == 0);
