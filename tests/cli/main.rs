@@ -32,3 +32,4 @@ mod serve;
 mod smi;
 mod strays;
 mod users;
+mod wheel;

@@ -19,23 +19,23 @@ fn plugged() -> Command {
     command
 }
 
-fn build_and_run(compiler: &str, source: &str) {
+pub fn build_and_run(compiler: &str, source: &str, library: &Path) {
     let mut build = Command::new(compiler);
     build.args(["-Wall", "-Werror", "-o", "caller", &format!("-I{ROOT}/include")]);
     let driver = Path::new(&std::env::var_os("LD_LIBRARY_PATH").unwrap()).join("libcuda.so.1");
-    Ran::of(build.arg(format!("{ROOT}/tests/callers/{source}")).args([library(), driver])).ok();
+    Ran::of(build.arg(format!("{ROOT}/tests/callers/{source}")).args([library, &driver])).ok();
     Ran::of(&mut Command::new("./caller")).ok();
 }
 
 #[test]
 fn a_c_program_gets_buffers_figures_and_error_codes() {
-    within("two-gpus", |_| build_and_run("cc", "buffers.c"));
+    within("two-gpus", |_| build_and_run("cc", "buffers.c", &library()));
 }
 
 #[test]
 #[ignore = "needs a C++ compiler"]
 fn cxx_catches_out_of_memory_and_graph_pools_hold_their_memory() {
-    within("two-gpus", |_| build_and_run("c++", "hooks.cpp"));
+    within("two-gpus", |_| build_and_run("c++", "hooks.cpp", &library()));
 }
 
 #[test]
