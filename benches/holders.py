@@ -8,7 +8,7 @@ import sys
 import time
 
 sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[1] / "tests" / "gpu"))
-from harness import ROOT, SCRIPTS, Job, document
+from harness import PUPPET, SCRIPTS, Job, document
 
 STALL_METER = """
 import gc, threading, time, torch
@@ -43,7 +43,7 @@ def main() -> None:
     print(f"ResNet-50, training: median {statistics.median(times):.2f} s, longest {max(times):.2f} s")
     job.end()
 
-    job = Job.python(ROOT / "tests" / "jobs" / "puppet.py")
+    job = Job.python(PUPPET)
     job(STALL_METER)
     print(f"5 million objects: {timed(job):.1f} s, longest stall {job('longest') * 1000:.0f} ms")
     job.end()

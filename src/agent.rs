@@ -49,7 +49,7 @@ fn unpack(base: &Path) -> io::Result<PathBuf> {
     let mut digest = crc32fast::Hasher::new();
     files.iter().for_each(|(_, text)| digest.update(text.as_bytes()));
 
-    // `sitecustomize.py` knows its own directory by this prefix.
+    // `sitecustomize.py` knows other versions' directories by this prefix.
     let directory = base.join(format!("vramscope-agent-{:08x}", digest.finalize()));
     make_private(&directory)?;
     make_private(&directory.join("vramscope"))?;

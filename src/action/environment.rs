@@ -30,7 +30,7 @@ pub fn lines(process: &Process) -> Result<Vec<String>, String> {
     let variables = procfs::environment(pid, |_| true).map_err(|error| {
         format!("cannot read the environment of {pid}: {error}; another user's needs sudo")
     })?;
-    if procfs::stat(pid).is_none_or(|stat| stat.start != process.start) {
+    if procfs::stat_of(process.identity()).is_none() {
         return Err(format!("{pid} has exited"));
     }
     Ok(variables

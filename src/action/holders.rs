@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{askable, mailbox};
 use crate::channel::mailbox::Ask;
 use crate::diagnose::Look;
-pub use crate::report::holders::Report;
+use crate::report::holders::Report;
 use crate::sample::{Pid, Source};
 
 /// The agent spends at most 85% of this, and says so if that was not enough.

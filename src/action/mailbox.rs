@@ -58,7 +58,7 @@ pub fn ask<T: DeserializeOwned>(
                     .map_err(|_| "its reply makes no sense; upgrade vramscope".into());
             }
         }
-        if procfs::stat(process.pid).is_none_or(|stat| stat.start != process.start || stat.state == 'Z') {
+        if procfs::stat_of(process.identity()).is_none_or(|stat| stat.state == 'Z') {
             break Err(gone());
         }
         if Instant::now() >= deadline {

@@ -27,7 +27,7 @@ impl Handle {
 
     /// `None` once the process has ended. A zombie whose threads still run has not.
     pub fn stat(&self) -> Option<Stat> {
-        let stat = procfs::stat(self.identity.pid).filter(|stat| stat.start == self.identity.start)?;
+        let stat = procfs::stat_of(self.identity)?;
         (!matches!(stat.state, 'Z' | 'X') || stat.thread_count > 1).then_some(stat)
     }
 

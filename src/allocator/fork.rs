@@ -4,17 +4,10 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::c_int;
 use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
-
-type Handler = Option<extern "C" fn()>;
-
-unsafe extern "C" {
-    fn pthread_atfork(prepare: Handler, parent: Handler, child: Handler) -> c_int;
-}
 
 extern "C" fn count_fork() {
     FORKS.fetch_add(1, Ordering::Relaxed);
@@ -28,7 +21,7 @@ impl Origin {
     pub fn here() -> Self {
         static REGISTER: Once = Once::new();
         // SAFETY: the handler only adds to an atomic, which is allowed after a fork.
-        REGISTER.call_once(|| _ = unsafe { pthread_atfork(None, None, Some(count_fork)) });
+        REGISTER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) });
         Self(FORKS.load(Ordering::Relaxed))
     }
 

@@ -3,13 +3,12 @@
 //! It works in each device's primary context, and leaves the thread's current context as it was.
 //! A stream that is passed here must outlive the allocator, which has no way to keep it alive.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasherDefault, Hasher};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::sys::{CUresult, CUstream};
 use cudarc::driver::{CudaContext, DriverError};
+use rustc_hash::FxHashMap;
 
 use super::blocks::Block;
 use super::cache::Hold;
@@ -31,7 +30,7 @@ pub(crate) struct Raw {
 /// What has been lent on one device.
 struct Ledger {
     device: Arc<Device>,
-    loans: Mutex<HashMap<u64, Loan, BuildHasherDefault<AddressHasher>>>,
+    loans: Mutex<FxHashMap<u64, Loan>>,
     graphs: Mutex<GraphPools>,
     /// Mirrors `graphs`, to spare ordinary allocations its lock.
     pool_is_open: AtomicBool,
@@ -45,25 +44,6 @@ struct Loan {
     block: Block,
     owner: Owner,
     visitors: Vec<RawStream>,
-}
-
-/// The keys are the allocator's own addresses, so one multiplication mixes them enough.
-#[derive(Default)]
-struct AddressHasher(u64);
-
-impl Hasher for AddressHasher {
-    fn write(&mut self, bytes: &[u8]) {
-        bytes.iter().for_each(|&byte| self.write_u64(self.0 ^ u64::from(byte)));
-    }
-
-    fn write_u64(&mut self, address: u64) {
-        let product = u128::from(address) * 0x9e37_79b9_7f4a_7c15;
-        self.0 = (product >> 64) as u64 ^ product as u64;
-    }
-
-    fn finish(&self) -> u64 {
-        self.0
-    }
 }
 
 impl Raw {

@@ -7,6 +7,7 @@ mod failure;
 mod hook;
 mod library;
 mod manuals;
+mod output;
 mod pick;
 mod record;
 mod run;
@@ -15,13 +16,13 @@ mod show;
 mod values;
 mod view;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
 
 use self::args::{Arguments, Command};
 use self::failure::{Done, Failure};
+use self::output::{complain, conclude, print, print_json, sleep_while_read};
 use crate::collect::recording::Origin;
 
 pub fn main() -> ExitCode {
@@ -67,30 +68,4 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         Command::Record(request) => record::record(&options, &request),
         Command::Replay { file, view: own } => show::replay(&Origin::File(file), &options, &own.or(view)),
     }
-}
-
-/// Writes to standard output. Unlike `print!`, it survives a closed pipe.
-fn print(text: &str) -> Done {
-    let mut output = std::io::stdout().lock();
-    Ok(output.write_all(text.as_bytes()).and_then(|()| output.flush())?)
-}
-
-/// One line for a program to read, and indented for a person.
-fn print_json(value: &impl serde::Serialize) -> Done {
-    let is_terminal = std::io::IsTerminal::is_terminal(&std::io::stdout());
-    let json = if is_terminal { serde_json::to_string_pretty(value) } else { serde_json::to_string(value) };
-    print(&(json.map_err(std::io::Error::from)? + "\n"))
-}
-
-/// A closed pipe must not hide that the command itself failed.
-fn conclude(printed: Done, succeeded: bool) -> Done {
-    match printed {
-        Ok(()) | Err(Failure::PipeClosed) if !succeeded => Err(Failure::Reported),
-        printed => printed,
-    }
-}
-
-fn complain(message: &dyn std::fmt::Display) {
-    // With standard error gone there is nobody to tell.
-    let _ = writeln!(std::io::stderr(), "vramscope: {message}");
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use serde::Serialize;
 
 use super::args::{Options, Pick};
-use super::show::sleep_while_read;
+use super::sleep_while_read;
 use super::{Done, Failure, print, print_json};
 use crate::collect::{Care, Collector, Setup};
 use crate::sample::Gpu;

@@ -3,11 +3,9 @@
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-
 use super::args::Options;
 use super::view::View;
-use super::{Done, Failure, print, print_json};
+use super::{Done, Failure, print, print_json, sleep_while_read};
 use crate::collect::Care;
 use crate::collect::recording::{Fault, Origin};
 use crate::diagnose::Look;
@@ -83,15 +81,6 @@ pub fn live(options: &Options, view: &View) -> Done {
             }
         }
         output => output.print(&options.monitor()?.settled_look(), view),
-    }
-}
-
-/// Sleeps, but ends the command as soon as the output's reader has gone.
-pub fn sleep_while_read(time: Duration) -> Done {
-    let output = std::io::stdout();
-    match poll(&mut [PollFd::new(&output, PollFlags::empty())], Timespec::try_from(time).ok().as_ref()) {
-        Ok(1..) => Err(Failure::PipeClosed),
-        _ => Ok(()),
     }
 }
 

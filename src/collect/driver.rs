@@ -115,7 +115,7 @@ fn load(patience: Duration) -> Result<Library, String> {
             Err(RecvTimeoutError::Disconnected) => return Err("the NVIDIA driver failed to start".into()),
             Err(RecvTimeoutError::Timeout) => {}
         }
-        let now_open = procfs::descriptors(std::process::id()).map_or(0, |own| own.devices.len());
+        let now_open = procfs::own_devices();
         if now_open <= opened {
             let waited = span(patience.as_millis() as u64);
             return Err(format!(

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use nvml_wrapper::enum_wrappers::device::{ComputeMode, TemperatureSensor};
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
-use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use nvml_wrapper::{Device, Nvml};
 
 use super::activity::Activity;
+use super::lists::List;
 use super::sensors;
 use super::traffic::Meter;
 use crate::sample::{Gpu, Listing, Memory, MigInstance, Sensors};
@@ -19,8 +19,6 @@ use crate::text::Text;
 use crate::units::Bytes;
 
 const LIBRARY: &str = "libnvidia-ml.so.1";
-/// How often to fetch a process list again when it grew after it was counted.
-const LIST_ATTEMPTS: usize = 8;
 /// The driver keeps about 5 MiB for each process.
 const UNEXPLAINED: Bytes = Bytes::mib(64);
 const SELDOM: Duration = Duration::from_secs(10);
@@ -32,17 +30,24 @@ pub struct Library {
     pub cuda: Option<Text>,
 }
 
+/// It is never shut down: a thread that is stuck in a call may hold it until the process ends.
+pub fn start() -> Result<&'static Nvml, NvmlError> {
+    Ok(Box::leak(Box::new(Nvml::builder().lib_path(OsStr::new(LIBRARY)).init()?)))
+}
+
+/// `13.0`.
+pub fn cuda_version(nvml: &Nvml) -> Option<String> {
+    nvml.sys_cuda_driver_version().ok().map(|version| format!("{}.{}", version / 1000, version % 1000 / 10))
+}
+
 /// The error names the cause and the remedy.
 pub fn load() -> Result<Library, String> {
-    let nvml = Nvml::builder().lib_path(OsStr::new(LIBRARY)).init().map_err(|error| explain(&error))?;
-    // Never shut down: a thread that is stuck in a call may hold it until the process ends.
-    let nvml: &Nvml = Box::leak(Box::new(nvml));
-    let cuda = nvml.sys_cuda_driver_version().ok();
+    let nvml = start().map_err(|error| explain(&error))?;
     Ok(Library {
         nvml,
         count: nvml.device_count().map_err(|error| explain(&error))?,
         driver: nvml.sys_driver_version().ok().map(Into::into),
-        cuda: cuda.map(|version| format!("{}.{}", version / 1000, version % 1000 / 10).into()),
+        cuda: cuda_version(nvml).map(Into::into),
     })
 }
 
@@ -190,33 +195,11 @@ fn memory(info: nvml_wrapper::struct_wrappers::device::MemoryInfo) -> Option<Mem
     })
 }
 
-type List<'a> = &'a dyn Fn() -> Result<Vec<ProcessInfo>, NvmlError>;
-
-/// Tries each version of a list in turn, as older drivers lack the newer ones.
-fn fetch(versions: &[List]) -> Result<Option<Vec<ProcessInfo>>, NvmlError> {
-    for list in versions {
-        for _ in 0..LIST_ATTEMPTS {
-            match list() {
-                Err(NvmlError::InsufficientSize(_)) => {}
-                Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => break,
-                result => return answer(result),
-            }
-        }
-    }
-    Ok(None)
-}
-
 /// The compute list, with the MPS and graphics lists if `all`; and whether those two had anything.
-fn listings(device: &Device, all: bool) -> Result<Option<(Vec<Listing>, bool)>, NvmlError> {
-    let compute =
-        fetch(&[&|| device.running_compute_processes(), &|| device.running_compute_processes_v2()])?;
-    let Some(compute) = compute else { return Ok(None) };
-    let (mut mps, mut graphics) = (None, None);
-    if all {
-        mps = fetch(&[&|| device.mps_running_compute_processes()])?;
-        graphics =
-            fetch(&[&|| device.running_graphics_processes(), &|| device.running_graphics_processes_v2()])?;
-    }
+fn listings(device: &Device<'static>, all: bool) -> Result<Option<(Vec<Listing>, bool)>, NvmlError> {
+    let fetch = |list: List| answer(list.fetch(device));
+    let Some(compute) = fetch(List::Compute)? else { return Ok(None) };
+    let (mps, graphics) = if all { (fetch(List::Mps)?, fetch(List::Graphics)?) } else { (None, None) };
     let has_others = mps.iter().chain(&graphics).any(|list| !list.is_empty());
 
     let mut merged = std::collections::BTreeMap::new();
@@ -235,7 +218,7 @@ fn listings(device: &Device, all: bool) -> Result<Option<(Vec<Listing>, bool)>, 
     Ok(Some((merged.into_values().collect(), has_others)))
 }
 
-fn read_instances(device: &Device, gpu: &mut Gpu) -> Result<(), NvmlError> {
+fn read_instances(device: &Device<'static>, gpu: &mut Gpu) -> Result<(), NvmlError> {
     for index in 0..answer(device.mig_device_count())?.unwrap_or(0).min(64) {
         let Some(instance) = answer(device.mig_device_by_index(index))? else { continue };
         let uuid = answer(instance.uuid())?.map(Text::from);

@@ -12,7 +12,7 @@ use std::os::unix::fs::MetadataExt;
 use rustix::fs::{AtFlags, Dir, Mode, OFlags};
 
 use crate::channel::layout;
-use crate::sample::{Libraries, Pid};
+use crate::sample::{Identity, Libraries, Pid};
 use crate::text::Text;
 
 const PF_EXITING: u64 = 0x4;
@@ -98,6 +98,11 @@ pub fn stat(pid: Pid) -> Option<Stat> {
     parse_stat(&read(pid, "stat", 4096).ok()?)
 }
 
+/// `None` once its PID is free or another process's.
+pub fn stat_of(process: Identity) -> Option<Stat> {
+    stat(process.pid).filter(|stat| stat.start == process.start)
+}
+
 pub(crate) fn parse_stat(bytes: &[u8]) -> Option<Stat> {
     // The name may hold anything, parentheses too, so it ends at the last one.
     let open = bytes.iter().position(|&byte| byte == b'(')?;
@@ -170,6 +175,11 @@ pub fn descriptors(pid: Pid) -> Option<Descriptors> {
     Some(found)
 }
 
+/// How many GPU device files this process has open. While the driver starts, a rise is progress.
+pub fn own_devices() -> usize {
+    descriptors(std::process::id()).map_or(0, |own| own.devices.len())
+}
+
 impl Descriptors {
     /// Whether a pipe runs between the two. Both holding the same end is mere inheritance.
     pub fn is_piped_to(&self, other: &Self) -> bool {
@@ -206,6 +216,12 @@ pub fn command(pid: Pid) -> Option<Text> {
         line.push('…');
     }
     (!line.is_empty()).then(|| line.into())
+}
+
+/// Blocking. The first word of the command line.
+pub fn program(pid: Pid) -> Option<Text> {
+    let line = read(pid, "cmdline", 4096).ok()?;
+    line.split(|&byte| byte == 0).next().filter(|word| !word.is_empty()).map(Text::from_bytes)
 }
 
 pub fn cgroups(pid: Pid) -> String {

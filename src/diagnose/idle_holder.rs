@@ -1,7 +1,7 @@
 //! `idle_holder`: a process has long done nothing with memory that emptying its cache would not return.
 
 use super::{Finding, Kind, Severity, by_process};
-use crate::model::{Model, Row};
+use crate::model::{Model, Row, Use};
 use crate::units::{Bytes, span};
 
 const IDLE_MS: u64 = 600_000;
@@ -15,7 +15,7 @@ pub fn find(model: &Model) -> Vec<Finding> {
         let idle_ms = model.rows_of(pid).map(|row| row.activity.idle_ms).min().unwrap_or(0);
         if idle_ms < IDLE_MS
             || rows.iter().map(kept).sum::<Bytes>() < LEAST
-            || rows.iter().any(|row| row.graphics)
+            || rows.iter().any(|row| row.kind == Use::Graphics)
         {
             continue;
         }

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Finding, Kind, Severity};
-use crate::model::{Model, Row, role};
+use crate::model::{Model, Row, Use, role};
 use crate::text::{agree, count, list};
 use crate::units::Bytes;
 
@@ -36,7 +36,7 @@ struct Stray<'a> {
 
 pub fn find(model: &Model) -> Vec<Finding> {
     let mut groups: BTreeMap<_, Vec<Stray>> = BTreeMap::new();
-    for row in model.sound_rows().filter(|row| !row.graphics) {
+    for row in model.sound_rows().filter(|row| row.kind != Use::Graphics) {
         let Some(process) = model.process(row) else { continue };
         if let Some((cause, works_on)) = judge(model, row).filter(|_| !role::is_infrastructure(process)) {
             let stray = Stray { row, works_on, age_ms: process.age_ms };

@@ -10,14 +10,13 @@ use uuid::Uuid;
 
 use super::recording::{damaged_json, show};
 use super::{config, damaged, is_plain, number, tokens};
-use crate::action::holders::Report;
 use crate::channel::layout::{Header, STATE};
 use crate::channel::mailbox::{Ask, Reply, Request};
 use crate::channel::server::{create, seal};
 use crate::channel::state::{History, Pool, State};
 use crate::collect::channel::Channel;
 use crate::model::Watch;
-use crate::report::holders;
+use crate::report::holders::{self, Report};
 use crate::sample::{Gpu, Listing, Process, Sample};
 use crate::units::Bytes;
 

@@ -150,7 +150,7 @@ impl Column {
             }
             (Self::Ram, _) => value.map(|value| Bytes(value).short()),
             (_, None) => Some(String::new()),
-            (Self::Type, Some(row)) => kind(look, row).map(Into::into),
+            (Self::Type, Some(row)) => Some(<&str>::from(row.kind).into()),
             (Self::Flags, Some(row)) => Some(flags(look, row).join(", ")),
             (Self::Releasable, Some(row)) if row.split().is_some_and(|split| !split.releasable_exact) => {
                 value.map(|value| format!("≤{}", Bytes(value).short()))
@@ -234,16 +234,6 @@ fn clock(seconds: u64) -> String {
         (0, hours, minutes, seconds) => format!("{hours}:{minutes:02}:{seconds:02}"),
         (days, hours, ..) => format!("{days}d {hours:02}h"),
     }
-}
-
-/// Compute, graphics or both.
-pub fn kind(look: &Look, row: &Row) -> Option<&'static str> {
-    let listings = look.model.gpu(row.gpu)?.listings();
-    Some(match listings.iter().find(|listing| listing.pid == row.pid) {
-        _ if row.graphics => "G",
-        Some(listing) if listing.graphics => "C+G",
-        _ => "C",
-    })
 }
 
 /// `slurm 42 docker:3f2a1b9c0d4e rank 3`.

@@ -2,7 +2,6 @@
 
 use serde::Serialize;
 
-use super::columns;
 use super::selection::Selection;
 use crate::diagnose::{Finding, Look};
 use crate::model::{Model, Row};
@@ -62,7 +61,7 @@ struct ProcessEntry<'a> {
     unknown_reason: Option<String>,
     stale_ms: Option<u64>,
     sm: Option<u32>,
-    r#type: Option<&'static str>,
+    r#type: &'static str,
     cpu_percent: Option<u32>,
     ram: Option<Bytes>,
     age_ms: Option<u64>,
@@ -93,7 +92,7 @@ pub fn document<'a>(look: &'a Look, selection: &'a Selection) -> Document<'a> {
         driver: &sample.host.driver,
         cuda: &sample.host.cuda,
         gpus: selection.gpus(look).map(|gpu| gpu_entry(model, gpu)).collect(),
-        processes: selection.rows(look).map(|row| process_entry(look, row)).collect(),
+        processes: selection.rows(look).map(|row| process_entry(model, row)).collect(),
         findings: selection.findings(look).collect(),
     }
 }
@@ -122,8 +121,8 @@ fn gpu_entry<'a>(model: &Model, gpu: &'a Gpu) -> GpuEntry<'a> {
     }
 }
 
-fn process_entry<'a>(look: &'a Look, row: &'a Row) -> ProcessEntry<'a> {
-    let (model, face) = (&look.model, look.model.face(row));
+fn process_entry<'a>(model: &'a Model, row: &'a Row) -> ProcessEntry<'a> {
+    let face = model.face(row);
     let (process, split) = (model.process(row), row.split());
     ProcessEntry {
         pid: row.pid,
@@ -138,7 +137,7 @@ fn process_entry<'a>(look: &'a Look, row: &'a Row) -> ProcessEntry<'a> {
         unknown_reason: row.why_unknown(),
         stale_ms: split.and_then(|split| split.stale_ms),
         sm: row.sm,
-        r#type: columns::kind(look, row),
+        r#type: row.kind.into(),
         cpu_percent: process.and_then(|process| process.cpu_percent),
         ram: process.and_then(|process| process.resident),
         age_ms: process.map(|process| process.age_ms),

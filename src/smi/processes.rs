@@ -1,27 +1,13 @@
 //! The driver's process lists, as nvidia-smi shows them.
 
-use std::io::Read;
-
 use nvml_wrapper::Device;
 use nvml_wrapper::enums::device::UsedGpuMemory;
-use nvml_wrapper::error::NvmlError;
-use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 
 use super::gpu::{Gap, Gpu, MIB, Reading, plain};
 use super::raw;
+use crate::collect::lists::List;
+use crate::collect::procfs;
 use crate::sample::Pid;
-use crate::text::Text;
-
-type Fetch = fn(&Device<'static>) -> Result<Vec<ProcessInfo>, NvmlError>;
-/// A list's letter, and the versions of its call, newest first.
-type List = (&'static str, &'static [Fetch]);
-
-const MPS: List = ("M", &[Device::mps_running_compute_processes]);
-const COMPUTE: List = ("C", &[Device::running_compute_processes, Device::running_compute_processes_v2]);
-const GRAPHICS: List = ("G", &[Device::running_graphics_processes, Device::running_graphics_processes_v2]);
-/// How often to fetch a list again when it grew after it was counted.
-const ATTEMPTS: usize = 8;
-const LONGEST_NAME: u64 = 4_096;
 
 pub struct Process {
     pub pid: Pid,
@@ -35,11 +21,7 @@ pub struct Process {
 impl Process {
     /// The first word of the command line. A dead process has none.
     pub fn name(&self) -> Reading {
-        let mut line = Vec::new();
-        let file = std::fs::File::open(format!("/proc/{}/cmdline", self.pid));
-        file.and_then(|file| file.take(LONGEST_NAME).read_to_end(&mut line)).map_err(|_| Gap::NotFound)?;
-        let first = line.split(|&byte| byte == 0).next().filter(|word| !word.is_empty());
-        Ok(Text::from_bytes(first.ok_or(Gap::NotFound)?).to_string())
+        Ok(procfs::program(self.pid).ok_or(Gap::NotFound)?.to_string())
     }
 
     pub fn used(&self) -> Reading {
@@ -48,11 +30,11 @@ impl Process {
 }
 
 pub fn computing(gpu: &Gpu) -> Vec<Process> {
-    gather(gpu, &[MPS, COMPUTE])
+    gather(gpu, &[List::Mps, List::Compute])
 }
 
 pub fn all(gpu: &Gpu) -> Vec<Process> {
-    let mut processes = gather(gpu, &[MPS, COMPUTE, GRAPHICS]);
+    let mut processes = gather(gpu, &[List::Mps, List::Compute, List::Graphics]);
     processes.sort_by_key(|process| (process.gpu_instance, process.pid));
     processes
 }
@@ -72,8 +54,13 @@ fn gather(gpu: &Gpu, lists: &[List]) -> Vec<Process> {
 
 fn merge(device: &Device<'static>, lists: &[List]) -> Vec<Process> {
     let mut processes: Vec<Process> = Vec::new();
-    for &(letter, versions) in lists {
-        for info in fetch(device, versions) {
+    for list in lists {
+        let letter = match list {
+            List::Compute => "C",
+            List::Graphics => "G",
+            List::Mps => "M",
+        };
+        for info in list.fetch(device).unwrap_or_default() {
             let used = match info.used_gpu_memory {
                 UsedGpuMemory::Used(bytes) => Some(bytes),
                 UsedGpuMemory::Unavailable => None,
@@ -94,17 +81,4 @@ fn merge(device: &Device<'static>, lists: &[List]) -> Vec<Process> {
         }
     }
     processes
-}
-
-fn fetch(device: &Device<'static>, versions: &[Fetch]) -> Vec<ProcessInfo> {
-    for version in versions {
-        for _ in 0..ATTEMPTS {
-            match version(device) {
-                Err(NvmlError::InsufficientSize(_)) => {}
-                Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => break,
-                result => return result.unwrap_or_default(),
-            }
-        }
-    }
-    Vec::new()
 }

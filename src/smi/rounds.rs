@@ -73,7 +73,7 @@ fn wait(answers: &Receiver<Answer>) -> Answer {
             Err(RecvTimeoutError::Timeout) => {}
         }
         // Without persistence mode each GPU takes seconds to open. That is slow, not hung.
-        let now_open = procfs::descriptors(std::process::id()).map_or(0, |own| own.devices.len());
+        let now_open = procfs::own_devices();
         if now_open > opened {
             (opened, progressed) = (now_open, Instant::now());
         }

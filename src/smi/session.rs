@@ -1,13 +1,13 @@
 //! The driver, and the GPUs that the user chose.
 
 use std::cell::OnceCell;
-use std::ffi::OsStr;
 
 use nvml_wrapper::{Device, Nvml};
 
 use super::failure::Failure;
 use super::gpu::{Gap, Gpu, Reading, plain};
 use super::split::Splits;
+use crate::collect::nvml;
 
 pub struct Session {
     nvml: &'static Nvml,
@@ -21,9 +21,7 @@ pub struct Session {
 impl Session {
     /// Opens no GPU yet, as each takes milliseconds.
     pub fn start() -> Result<Self, Failure> {
-        let nvml = Nvml::builder().lib_path(OsStr::new("libnvidia-ml.so.1")).init();
-        // Never shut down: that takes time, and the process is about to end.
-        let nvml: &Nvml = Box::leak(Box::new(nvml.map_err(|error| Failure::no_driver(&error))?));
+        let nvml = nvml::start().map_err(|error| Failure::no_driver(&error))?;
         let count = nvml.device_count().map_err(|error| Failure::no_driver(&error))?;
         Ok(Self { nvml, count, splits: Splits::default(), devices: Vec::new(), trouble: None })
     }
@@ -72,8 +70,7 @@ impl Session {
     }
 
     pub fn cuda(&self) -> Reading {
-        let version = self.nvml.sys_cuda_driver_version().map_err(|_| Gap::Unavailable)?;
-        Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
+        nvml::cuda_version(self.nvml).ok_or(Gap::Unavailable)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::model::{Model, Row, Stack};
+use crate::model::{Model, Stack};
 use crate::sample::Pid;
 use crate::units::Bytes;
 
@@ -41,16 +41,12 @@ impl Trends {
             push(self.gpus.entry(gpu.index).or_default(), point);
             for row in model.rows_on(gpu.index) {
                 let mut series = before.remove(&(row.pid, row.gpu)).unwrap_or_default();
-                let stack = is_fresh.then(|| stack_of(row));
+                let stack = is_fresh.then(|| row.stack());
                 push(&mut series, Point { stack, utilization: row.sm, ..point });
                 self.rows.insert((row.pid, row.gpu), series);
             }
         }
     }
-}
-
-pub fn stack_of(row: &Row) -> Stack {
-    Stack::of([row]).filled_to(row.used.unwrap_or_default())
 }
 
 /// The most that was seen in use.

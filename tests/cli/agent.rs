@@ -271,3 +271,30 @@ fn the_jobs_finalisers_never_run_on_the_agents_thread() {
         assert_eq!(job.run("gc.collect(); list(ran_on)"), json!(["MainThread"]));
     });
 }
+
+#[test]
+fn a_finder_that_asks_every_other_finder_does_not_break_an_import() {
+    within("two-gpus", |_| {
+        let script = "
+import sys
+class Finder:
+    def find_spec(self, *request):
+        specs = (other.find_spec(*request) for other in sys.meta_path if other is not self)
+        return next(filter(None, specs), None)
+sys.meta_path.insert(1, Finder())
+import torch
+torch.Tensor(8)
+print('vramscope._agent' in sys.modules)";
+        assert_eq!(Ran::of(vramscope("run --").args([&python(), "-c", script])).ok(), "True\n");
+    });
+}
+
+#[test]
+fn the_bootstrap_directory_works_under_any_name() {
+    within("two-gpus", |world| {
+        let own = world.write("site/sitecustomize.py", "print('customised')");
+        let path = format!("{ROOT}/assets/python:{}", own.parent().unwrap().display());
+        let ran = Ran::of(Command::new(python()).args(["-B", "-c", ""]).env("PYTHONPATH", path));
+        assert_eq!((ran.code, &*ran.out, &*ran.err), (0, "customised\n", ""));
+    });
+}

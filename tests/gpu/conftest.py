@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from harness import ROOT, Job, Screen
+from harness import PRELUDE, PUPPET, ROOT, Job, Screen
 
 
 def pytest_sessionstart(session):
@@ -31,9 +31,8 @@ def puppet(start):
     """Starts a job that has imported PyTorch and runs the code that it is given."""
 
     def puppet(**options):
-        job = start(ROOT / "tests" / "jobs" / "puppet.py", **options)
-        job("import torch; MIB = 1 << 20")
-        job("def block(size): return torch.empty(int(size), dtype=torch.uint8, device='cuda')")
+        job = start(PUPPET, **options)
+        job(PRELUDE)
         return job
 
     return puppet

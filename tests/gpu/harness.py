@@ -12,9 +12,15 @@ import time
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 BUILT = pathlib.Path(os.environ.get("VRAMSCOPE_BUILT", ROOT / "target" / "release")).resolve()
-VRAMSCOPE = str(BUILT / "vramscope")
+VRAMSCOPE = os.environ.get("VRAMSCOPE_INSTALLED", str(BUILT / "vramscope"))
+PUPPET = ROOT / "tests" / "jobs" / "puppet.py"
 SCRIPTS = pathlib.Path(__file__).resolve().parent / "scripts"
 MIB = 1 << 20
+PRELUDE = """
+import torch
+MIB = 1 << 20
+def block(size): return torch.empty(int(size), dtype=torch.uint8, device="cuda")
+"""
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
@@ -56,6 +62,25 @@ def smi_used():
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     rows = [line.split(",") for line in subprocess.check_output(query, text=True).splitlines()]
     return {int(pid): int(used) * MIB for pid, used in rows}
+
+
+def compare_losses(start, measured, job, script, requests, environment=None):
+    """Empties a training job's cache again and again, and checks its losses against a plain run of its script.
+
+    Returns how many of the requests returned bytes, and what the job printed.
+    """
+    results = [document("empty-cache", job.pid, "--timeout", 30)["results"][0] for _ in range(requests)]
+    report = job.step()
+    steps, captures = len(report["losses"]), report.get("captures", 0)
+    alone = start(script, steps, attached=False, environment=environment)
+    alone.read()
+    identical = alone.read()["losses"] == report["losses"]
+    fruitful = sum(result["returned"] > 0 for result in results)
+    measured(
+        f"{requests} requests, {fruitful} returned bytes; {steps} steps, {captures} captures; bit-identical: {identical}"
+    )
+    assert identical
+    return fruitful, report
 
 
 class Job:

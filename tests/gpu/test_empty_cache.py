@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import BUILT, EXPANDABLE, MIB, SCRIPTS, Job, document, entry, mib, smi_used
+from harness import BUILT, EXPANDABLE, MIB, SCRIPTS, Job, compare_losses, document, entry, mib, smi_used
 
 FREED = "big = [block(1000 * MIB) for _ in range(4)] + [block(1)]; del big"
 FRAGMENTED = """
@@ -90,25 +90,6 @@ def test_the_rust_job_returns_what_it_predicts(start, screen, measured):
     measured(f"E: {through_the_screen(second, screen)}")
     assert returned == own["releasable"] > 0
     assert first.step()["live"] == own["live"]
-
-
-def compare_losses(start, measured, job, script, requests, environment=None):
-    """Empties a training job's cache again and again, and checks its losses against a plain run of its script.
-
-    Returns how many of the requests returned bytes, and what the job printed.
-    """
-    results = [document("empty-cache", job.pid, "--timeout", 30)["results"][0] for _ in range(requests)]
-    report = job.step()
-    steps, captures = len(report["losses"]), report.get("captures", 0)
-    alone = start(script, steps, attached=False, environment=environment)
-    alone.read()
-    identical = alone.read()["losses"] == report["losses"]
-    fruitful = sum(result["returned"] > 0 for result in results)
-    measured(
-        f"{requests} requests, {fruitful} returned bytes; {steps} steps, {captures} captures; bit-identical: {identical}"
-    )
-    assert identical
-    return fruitful, report
 
 
 @pytest.mark.parametrize("environment", [{}, EXPANDABLE], ids=["default", "expandable"])

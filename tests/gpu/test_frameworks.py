@@ -1,14 +1,26 @@
 """CuPy and JAX against their own figures, attaching late, and the hook."""
 
+import importlib.util
 import json
 import os
 import subprocess
 import sys
 
 import pytest
-from harness import MIB, ROOT, VRAMSCOPE, Job, document, entry, mib, smi_used, vramscope, wait_for
+from harness import (
+    MIB,
+    PRELUDE,
+    PUPPET,
+    VRAMSCOPE,
+    Job,
+    document,
+    entry,
+    mib,
+    smi_used,
+    vramscope,
+    wait_for,
+)
 
-PUPPET = ROOT / "tests" / "jobs" / "puppet.py"
 AGENT_IS_LOADED = "import sys; 'vramscope._agent' in sys.modules"
 CUPY = """
     import cupy
@@ -116,8 +128,8 @@ def test_a_job_under_the_hook(start, shows, tmp_path):
     assert json.loads(installed)["site"].startswith(str(tmp_path))
     # This Python may be a venv itself, whose packages --system-site-packages would not reach.
     job = start(Job([python, str(PUPPET)], {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}))
-    job("import torch; MIB = 1 << 20")
-    job("def block(size): return torch.empty(size, dtype=torch.uint8, device='cuda')")
+    job(PRELUDE)
     assert job(AGENT_IS_LOADED) is False
     shows(job, *job(TORCH))
-    assert "_vramscope_hook" in job("sys.modules['vramscope'].__file__")
+    from_pip = importlib.util.find_spec("vramscope")
+    assert (from_pip.origin if from_pip else "_vramscope_hook") in job("sys.modules['vramscope'].__file__")

@@ -3,13 +3,22 @@
 import sys
 
 import pytest
-from harness import BUILT, MIB, ROOT, SCRIPTS, VRAMSCOPE, Job, document, entry, mib, smi_used, wait_for
-from test_empty_cache import compare_losses
+from harness import (
+    MIB,
+    PRELUDE,
+    PUPPET,
+    SCRIPTS,
+    VRAMSCOPE,
+    Job,
+    compare_losses,
+    document,
+    entry,
+    mib,
+    smi_used,
+    wait_for,
+)
 
 HELPERS = """
-import torch
-MIB = 1 << 20
-def block(size): return torch.empty(int(size), dtype=torch.uint8, device="cuda")
 def failure(code):
     try:
         exec(code)
@@ -20,14 +29,13 @@ def failure(code):
 
 
 def plugged(script):
-    command = [VRAMSCOPE, "run", "--allocator", "--", sys.executable, str(script)]
-    return Job(command, {"VRAMSCOPE_LIBRARY": str(BUILT / "libvramscope.so")})
+    return Job([VRAMSCOPE, "run", "--allocator", "--", sys.executable, str(script)], {})
 
 
 @pytest.fixture
 def job(start):
-    job = start(plugged(ROOT / "tests" / "jobs" / "puppet.py"))
-    job(HELPERS)
+    job = start(plugged(PUPPET))
+    job(PRELUDE + HELPERS)
     assert job("torch.cuda.get_allocator_backend()") == "pluggable"
     return job
 
@@ -111,9 +119,7 @@ def test_what_cannot_work_says_so(job):
 
 
 def test_memory_that_a_graph_points_at_outlasts_an_empty_cache(start):
-    job = start(
-        Job([VRAMSCOPE, "run", "--allocator", "--", sys.executable, str(ROOT / "tests/jobs/puppet.py")], {})
-    )
+    job = start(plugged(PUPPET))
     job("""
         import torch
         before, graph = torch.ones(64 << 20, device="cuda"), torch.cuda.CUDAGraph()

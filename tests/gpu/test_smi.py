@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import ROOT, VRAMSCOPE, Job, wait_for
+from harness import PUPPET, VRAMSCOPE, Job, wait_for
 
 OURS = [VRAMSCOPE, "smi"]
 REAL = ["nvidia-smi"]
@@ -60,7 +60,7 @@ def value(field):
 
 @pytest.fixture(scope="module", autouse=True)
 def quiet_job():
-    job = Job.python(ROOT / "tests" / "jobs" / "puppet.py", attached=False)
+    job = Job.python(PUPPET, attached=False)
     try:
         job("import torch; kept = torch.empty(1 << 30, dtype=torch.uint8, device='cuda')")
         # Utilisation lags behind the work, so the first zero may come before the job's start shows.

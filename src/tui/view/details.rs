@@ -20,7 +20,7 @@ const MOST_CHART: u16 = 22;
 pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, row: &Row) {
     let theme = state.theme;
     let series = state.trends.rows.get(&(row.pid, row.gpu));
-    let stack = trends::stack_of(row);
+    let stack = row.stack();
     let area = section(area, buffer, theme, &format!("{} on GPU {}", row.pid, row.gpu), Line::default());
 
     let mut above: Vec<Line> = wrap(&Column::Command.cell(look, Subject::of(look, row)), area.width)
