@@ -32,7 +32,11 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, row: &R
     above.extend(wrap(&verdict(row), area.width).into_iter().map(|line| Line::from(line).bold()));
     above.push(Line::default());
     above.push(gpus::stacked(theme, &stack, stack.total(), area.width.into()).into());
-    above.extend([gpus::figures(theme, &stack), peaks(theme, row, series), Line::default()]);
+    above.extend([
+        gpus::figures(theme, &stack, area.width.into()),
+        peaks(theme, row, series),
+        Line::default(),
+    ]);
     let below: Vec<Line> =
         look.findings_on(row).flat_map(|finding| findings::paragraph(theme, finding, area.width)).collect();
 

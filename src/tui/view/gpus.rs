@@ -67,9 +67,9 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, detail:
         }
         lines.push(card(theme, model, each, &widths));
         if detail >= Detail::Figures {
-            let line = figures(theme, &model.stack(each));
-            lines
-                .push(indented(widths.label.min(usize::from(area.width).saturating_sub(line.width())), line));
+            let line = figures(theme, &model.stack(each), area.width.into());
+            let spare = usize::from(area.width).saturating_sub(line.width());
+            lines.push(indented(widths.label.min(spare), line));
         }
         if detail == Detail::Sensors {
             let mut line = warnings(theme, each);
@@ -97,7 +97,7 @@ pub fn page(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, first: 
         let sensors = gpu::sensors(each).map(|(label, value)| (label, value.or(Some(UNKNOWN.into()))));
         let (clocks, rest) = sensors.split_at(sensors.len() / 2);
         let notes = [
-            figures(theme, &model.stack(each)),
+            figures(theme, &model.stack(each), usize::from(area.width).saturating_sub(INDENT)),
             warnings(theme, each),
             labelled(theme, clocks.to_vec()),
             labelled(theme, rest.to_vec()),
@@ -184,10 +184,28 @@ pub fn stacked(theme: Theme, stack: &Stack, total: Bytes, width: usize) -> Vec<S
     runs.map(|(run, color)| Span::styled(run, theme.ink(color))).collect()
 }
 
-pub fn figures(theme: Theme, stack: &Stack) -> Line<'static> {
-    let entry = |(place, size): (usize, String)| {
-        let name = Span::styled(format!(" {}  ", bar::PARTS[place].name), theme.ink(theme::MUTED));
-        [Span::styled(size, theme.ink(theme::PARTS[place])), name]
-    };
-    bar::figures(stack).flat_map(entry).collect()
+/// As many of the parts as fit in `width` whole.
+pub fn figures(theme: Theme, stack: &Stack, width: usize) -> Line<'static> {
+    let mut line = Line::default();
+    for (place, size) in bar::figures(stack) {
+        let name = bar::PARTS[place].name;
+        if line.width() + size.width() + 1 + name.width() > width {
+            break;
+        }
+        line.push_span(Span::styled(size, theme.ink(theme::PARTS[place])));
+        line.push_span(Span::styled(format!(" {name}  "), theme.ink(theme::MUTED)));
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_figure_that_does_not_fit_is_left_out_whole() {
+        let stack = Stack { live: Bytes::mib(100), other: Bytes::mib(518), ..Stack::default() };
+        let shown = |width| figures(Theme { has_color: false, is_ascii: false }, &stack, width).to_string();
+        assert_eq!([21, 20].map(shown), ["100M live  518M other  ", "100M live  "]);
+    }
 }
