@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import re
 import signal
 import subprocess
 import sys
@@ -159,22 +160,28 @@ class Screen:
 
     def line_with(self, words):
         """Waits for a line that has these words, and returns it without its frame."""
-        found = wait_for(lambda: [line for line in self.text().splitlines() if words in line], 30)[0]
+        try:
+            found = wait_for(lambda: [line for line in self.text().splitlines() if words in line], 30)[0]
+        except AssertionError:
+            raise AssertionError(f"no line has {words!r}:\n{self.text()}") from None
         return found.split("│")[1].strip() if "│" in found else found.strip()
 
+    def _table(self):
+        """The PIDs from top to bottom, and the one under the cursor."""
+        rows = re.findall(r"^\s*(▸?)\s*\d+\s+(\d+) ", self.text(), re.MULTILINE)
+        return [int(pid) for _, pid in rows], next((int(pid) for mark, pid in rows if mark), None)
+
     def select(self, pid):
+        """Other tests' jobs come and go meanwhile, so each key must show before the next is pressed."""
+
         def step():
-            rows = [line.replace("▸", "▸ ").split() for line in self.text().splitlines()]
-            cursor = [place for place, words in enumerate(rows) if words[:1] == ["▸"]]
-            wanted = [
-                place
-                for place, words in enumerate(rows)
-                if str(pid) in words[1:3] and words[0] in "▸0123456789"
-            ]
-            if cursor and wanted and cursor[0] != wanted[0]:
-                self.press("Down" if cursor < wanted else "Up")
-                return False
-            return cursor and wanted
+            pids, current = self._table()
+            if pid in pids and current not in (pid, None):
+                self.press("Down" if pids.index(current) < pids.index(pid) else "Up")
+                wait_for(lambda: self._table()[1] != current, 30)
+            elif current == pid == pids[0]:
+                self.press("Home")  # A cursor that was never moved stays at the top, whoever is there.
+            return current == pid
 
         wait_for(step, 30)
 
