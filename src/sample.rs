@@ -301,6 +301,10 @@ pub struct Floors {
 }
 
 impl Sample {
+    pub fn gpu(&self, index: u32) -> Option<&Gpu> {
+        self.gpus.iter().find(|gpu| gpu.index == index)
+    }
+
     pub fn parent_of(&self, process: &Process) -> Option<&Process> {
         // A "parent" that is younger took the PID after the child was read.
         self.processes.get(&process.parent).filter(|parent| parent.start <= process.start)

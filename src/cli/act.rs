@@ -14,17 +14,9 @@ use crate::monitor::Monitor;
 use crate::report::table;
 use crate::sample::{Identity, Pid};
 
-fn allow_action(options: &Options) -> Done {
-    if options.readonly {
-        Err(Failure::Failed("--readonly allows no actions; drop it to go ahead".into()))
-    } else {
-        Ok(())
-    }
-}
-
 pub fn empty_cache(options: &Options, request: &EmptyCache) -> Done {
     if !request.dry_run {
-        allow_action(options)?;
+        options.allow_actions()?;
     }
     let monitor = options.monitor()?;
     let mut look = monitor.look(Care::Routine);
@@ -53,7 +45,7 @@ pub fn empty_cache(options: &Options, request: &EmptyCache) -> Done {
 }
 
 pub fn kill(options: &Options, request: &Kill) -> Done {
-    allow_action(options)?;
+    options.allow_actions()?;
     let monitor = options.monitor()?;
     let mut look = monitor.look(Care::Thorough);
     if look.is_unsettled() {
@@ -67,7 +59,7 @@ pub fn kill(options: &Options, request: &Kill) -> Done {
 
 pub fn clean(options: &Options, request: &Clean) -> Done {
     if !request.dry_run {
-        allow_action(options)?;
+        options.allow_actions()?;
     }
     let monitor = options.monitor()?;
     let look = monitor.settled_look();

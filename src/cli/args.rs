@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
+use super::failure::{Done, Failure};
 use super::values::{DEFAULT_ADDRESS, address, interval, size, timeout, wait};
 use super::view::View;
 use crate::collect::{NoDriver, Setup};
@@ -214,6 +215,13 @@ pub struct Record {
 impl Options {
     pub fn pace(&self) -> Duration {
         self.interval.unwrap_or(Duration::from_secs(1))
+    }
+
+    pub fn allow_actions(&self) -> Done {
+        if self.readonly {
+            return Err(Failure::Failed("--readonly allows no actions; drop it to go ahead".into()));
+        }
+        Ok(())
     }
 
     pub fn setup(&self) -> Setup {

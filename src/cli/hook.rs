@@ -6,8 +6,8 @@ use crate::agent;
 use crate::hook::{self, Python, Status};
 
 pub fn hook(options: &Options, request: &Hook) -> Done {
-    if options.readonly && !matches!(request.verb, HookVerb::Status) {
-        return Err(Failure::Failed("--readonly allows no actions; drop it to go ahead".into()));
+    if !matches!(request.verb, HookVerb::Status) {
+        options.allow_actions()?;
     }
     let python = Python::find(request.python.as_deref()).map_err(Failure::Failed)?;
     let status = || hook::status(&python, request.user);

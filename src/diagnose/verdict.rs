@@ -1,8 +1,7 @@
 //! One plain sentence on what a row's memory is, and what would free it.
 
 use crate::model::{Row, Split};
-use crate::sample::Pool;
-use crate::sample::Source;
+use crate::sample::{Pool, Source};
 use crate::text::list;
 use crate::units::{Bytes, span};
 

@@ -59,13 +59,10 @@ impl Brood<'_> {
 }
 
 pub fn find(sample: &Sample, rows: &[Row], watch: &Watch) -> Vec<Family> {
-    let minor = |row: &Row| {
-        sample.gpus.iter().find(|gpu| gpu.index == row.gpu && gpu.error.is_none()).map(|gpu| gpu.minor)
-    };
     let mut dead: BTreeMap<Pid, Vec<Option<u32>>> = BTreeMap::new();
     for row in rows.iter().filter(|row| row.presence.may_be_dead() && row.pid != 0) {
-        if let Some(minor) = minor(row) {
-            dead.entry(row.pid).or_default().push(minor);
+        if let Some(gpu) = sample.gpu(row.gpu).filter(|gpu| gpu.error.is_none()) {
+            dead.entry(row.pid).or_default().push(gpu.minor);
         }
     }
     if dead.is_empty() {
@@ -79,18 +76,7 @@ pub fn find(sample: &Sample, rows: &[Row], watch: &Watch) -> Vec<Family> {
     let possible: Vec<_> = broods.iter().map(|brood| brood.links.clone()).collect();
     keep_best_links(&mut broods);
     eliminate(&mut broods);
-    // Something holds each dead PID's memory. If elimination left one with nobody, it was too hasty.
-    for &pid in dead.keys() {
-        if broods.iter().all(|brood| !brood.links.contains_key(&pid)) {
-            for (brood, possible) in broods.iter_mut().zip(&possible) {
-                if brood.links.values().all(|&link| link < Link::Inherited) {
-                    brood.links.extend(
-                        possible.get(&pid).filter(|&&link| link > Link::Possible).map(|&link| (pid, link)),
-                    );
-                }
-            }
-        }
-    }
+    dead.keys().for_each(|&pid| restore_if_unheld(&mut broods, &possible, pid));
     let mut families = merge(broods);
     for family in families.iter_mut().filter(|family| family.link == Link::Plausible) {
         // More origins than dead PIDs means that one of them is a bystander.
@@ -214,6 +200,19 @@ fn eliminate(broods: &mut [Brood]) {
             .collect();
         for brood in broods.iter_mut().filter(|brood| brood.links.keys().any(|pid| !taken.contains(pid))) {
             brood.links.retain(|pid, _| !taken.contains(pid));
+        }
+    }
+}
+
+/// Something holds each dead PID's memory. If elimination left one with nobody, it was too hasty.
+fn restore_if_unheld(broods: &mut [Brood], possible: &[BTreeMap<Pid, Link>], pid: Pid) {
+    if broods.iter().any(|brood| brood.links.contains_key(&pid)) {
+        return;
+    }
+    for (brood, possible) in broods.iter_mut().zip(possible) {
+        let is_open = brood.links.values().all(|&link| link < Link::Inherited);
+        if let Some(&link) = possible.get(&pid).filter(|&&link| is_open && link > Link::Possible) {
+            brood.links.insert(pid, link);
         }
     }
 }

@@ -82,7 +82,7 @@ impl Model {
     }
 
     pub fn gpu(&self, index: u32) -> Option<&Gpu> {
-        self.sample.gpus.iter().find(|gpu| gpu.index == index)
+        self.sample.gpu(index)
     }
 
     pub fn rows_on(&self, gpu: u32) -> &[Row] {

@@ -114,8 +114,9 @@ impl Watch {
         let mut before = std::mem::take(&mut self.followers);
         let Model { sample, rows, .. } = model;
         for row in rows.iter_mut().filter(|row| row.presence == Presence::Living) {
-            let gpu = sample.gpus.iter().find(|gpu| gpu.index == row.gpu);
-            let Some((gpu, process)) = gpu.zip(sample.processes.get(&row.pid)) else { continue };
+            let Some((gpu, process)) = sample.gpu(row.gpu).zip(sample.processes.get(&row.pid)) else {
+                continue;
+            };
             let key = (process.identity(), row.gpu, row.mig_uuid.clone());
             let mut follower = before.remove(&key).unwrap_or_default();
             row.activity = follower.follow(sample.uptime_ms, gpu, row);
