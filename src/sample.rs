@@ -11,6 +11,9 @@ use crate::units::Bytes;
 
 pub type Pid = u32;
 
+/// Unattributed memory of this size may be a process. The driver's own overhead stays far below it.
+pub const UNSEEN_PROCESS: Bytes = Bytes::mib(256);
+
 /// One process for all time. A PID alone may come to mean another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Identity {

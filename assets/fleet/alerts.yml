@@ -45,3 +45,13 @@ groups:
         annotations:
           summary: '{{ with $labels.gpu }}GPU {{ . }}{{ else }}The driver{{ end }} of {{ $labels.instance }} is lost or hung.'
           description: Look for NVRM and Xid lines in `dmesg`.
+
+      - alert: VramscopeDown
+        # With no usable driver the exporter exits. This needs the scrape job to have this name.
+        expr: up{job="vramscope"} == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: The exporter on {{ $labels.instance }} does not answer.
+          description: If the machine is up, `journalctl -u vramscope` names the cause, which is usually the driver.

@@ -226,10 +226,11 @@ impl Options {
 
     pub fn setup(&self) -> Setup {
         // A short wait for a job's answer is no reason to give up on the driver sooner.
+        let usual = Setup::default();
         Setup {
-            patience: self.timeout.unwrap_or_default().max(Duration::from_secs(4)),
+            patience: self.timeout.unwrap_or_default().max(usual.patience),
             peeks: !self.no_peek,
-            sensors: true,
+            ..usual
         }
     }
 

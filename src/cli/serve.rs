@@ -10,7 +10,7 @@ use super::args::Options;
 use super::{Done, Failure, complain};
 use crate::collect::{Care, Setup};
 use crate::monitor::Monitor;
-use crate::serve::Exporter;
+use crate::serve::{self, Exporter};
 
 pub fn serve(options: &Options, address: SocketAddr) -> Done {
     let failed = |error| Failure::Failed(format!("the server failed: {error}"));
@@ -28,6 +28,6 @@ pub fn serve(options: &Options, address: SocketAddr) -> Done {
     // A driver that hangs as it starts is news for Prometheus, and no reason to stop answering.
     let usual = options.setup();
     let patience = if options.timeout.is_some() { usual.patience } else { Duration::MAX };
-    let monitor = Monitor::start(Setup { patience, ..usual })?;
+    let monitor = Monitor::start(Setup { patience, reading_patience: serve::READING_PATIENCE, ..usual })?;
     Err(failed(exporter.feed(|| monitor.look(Care::Routine))))
 }

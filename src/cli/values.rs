@@ -40,8 +40,10 @@ pub fn size(text: &str) -> Result<Bytes, String> {
 pub fn address(text: &str) -> Result<SocketAddr, String> {
     let found = if let Ok(port) = text.parse() {
         Some(SocketAddr::new(DEFAULT_ADDRESS.ip(), port))
-    } else if let Ok(host) = text.parse() {
+    } else if let Ok(host) = text.trim_matches(['[', ']']).parse() {
         Some(SocketAddr::new(host, DEFAULT_ADDRESS.port()))
+    } else if text == "localhost" {
+        Some(DEFAULT_ADDRESS)
     } else if let Some(Ok(port)) = text.strip_prefix(':').map(str::parse) {
         Some(SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), port))
     } else {
@@ -63,7 +65,9 @@ mod tests {
             ("localhost:9000", "127.0.0.1:9000"),
             (":9000", "0.0.0.0:9000"),
             ("0.0.0.0", "0.0.0.0:9836"),
+            ("localhost", "127.0.0.1:9836"),
             ("::1", "[::1]:9836"),
+            ("[::1]", "[::1]:9836"),
             ("[::]:9000", "[::]:9000"),
         ] {
             assert_eq!(read(text).as_deref(), Some(expected));

@@ -7,14 +7,13 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use super::nvml::{self, Library, Reader};
-use super::procfs;
+use super::{Setup, procfs};
 use crate::sample::Gpu;
 use crate::text::Text;
 use crate::units::span;
 
 /// With nothing to show yet it is worth waiting longer.
 const FIRST_PATIENCE: Duration = Duration::from_secs(3);
-const PATIENCE: Duration = Duration::from_secs(1);
 
 /// There is no usable driver. The message names the cause and the remedy.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -24,6 +23,7 @@ pub struct NoDriver(String);
 pub struct Driver {
     pub version: Option<Text>,
     pub cuda: Option<Text>,
+    reading_patience: Duration,
     gpus: Vec<Slot>,
     readings: Receiver<Gpu>,
 }
@@ -38,7 +38,7 @@ struct Slot {
 
 impl Driver {
     /// Waits for the driver to start, for as long as it shows progress at least every `patience`.
-    pub fn start(patience: Duration, sensors: bool) -> Result<Self, NoDriver> {
+    pub fn start(Setup { patience, reading_patience, sensors, .. }: Setup) -> Result<Self, NoDriver> {
         let library = load(patience).map_err(NoDriver)?;
         let (report, readings) = mpsc::channel();
         let mut gpus = Vec::new();
@@ -55,7 +55,7 @@ impl Driver {
             let last = Gpu { index, ..Gpu::default() };
             gpus.push(Slot { ask, busy: false, last, answered: None, asked: Instant::now() });
         }
-        Ok(Self { version: library.driver, cuda: library.cuda, gpus, readings })
+        Ok(Self { version: library.driver, cuda: library.cuda, reading_patience, gpus, readings })
     }
 
     pub fn read(&mut self) -> Vec<Gpu> {
@@ -64,11 +64,11 @@ impl Driver {
             self.store(gpu);
         }
         let now = Instant::now();
-        let mut deadline = now + PATIENCE;
+        let mut deadline = now + self.reading_patience;
         for slot in self.gpus.iter_mut().filter(|slot| !slot.busy) {
             (slot.busy, slot.asked) = (slot.ask.send(()).is_ok(), now);
             if slot.answered.is_none() {
-                deadline = now + FIRST_PATIENCE;
+                deadline = deadline.max(now + FIRST_PATIENCE);
             }
         }
         while self.gpus.iter().any(|slot| slot.busy && slot.asked == now) {

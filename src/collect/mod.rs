@@ -31,22 +31,32 @@ use self::peeker::Peeker;
 use self::processes::{Interest, Processes};
 use self::search::{Depth, Found};
 use crate::channel::unix_ms;
-use crate::sample::{Gpu, Host, Pid, Sample};
-use crate::units::Bytes;
+use crate::sample::{Gpu, Host, Pid, Sample, UNSEEN_PROCESS};
 
 /// While a listed PID stays absent, the host is searched this often.
 const SEARCH_AGAIN: Duration = Duration::from_secs(30);
-/// The driver's own overhead stays far below this; the smallest context is above it.
-const UNEXPLAINED: Bytes = Bytes::mib(256);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
     /// How long the driver may show no progress in starting.
     pub patience: Duration,
+    /// How long a sample waits for a GPU's reading.
+    pub reading_patience: Duration,
     /// Whether other processes' memory may be read.
     pub peeks: bool,
     /// Whether to read the lesser sensors, whose first reading costs several milliseconds.
     pub sensors: bool,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            patience: Duration::from_secs(4),
+            reading_patience: Duration::from_secs(1),
+            peeks: true,
+            sensors: true,
+        }
+    }
 }
 
 /// How much a sample may rely on earlier ones.
@@ -64,7 +74,7 @@ pub enum Care {
 struct Unexplained {
     /// Listed PIDs with no process that holds the GPU.
     absent: BTreeSet<Pid>,
-    /// Unattributed memory, in steps of `UNEXPLAINED`.
+    /// Unattributed memory, in steps of `UNSEEN_PROCESS`.
     memory: u64,
     /// GPU processes of Slurm jobs that are not under a step.
     adrift: BTreeSet<Pid>,
@@ -83,7 +93,7 @@ pub struct Collector {
 
 impl Collector {
     pub fn start(setup: Setup) -> Result<Self, NoDriver> {
-        let driver = Driver::start(setup.patience, setup.sensors)?;
+        let driver = Driver::start(setup)?;
         let host = Host {
             name: sysinfo::System::host_name().unwrap_or_default().into(),
             driver: driver.version.clone(),
@@ -124,7 +134,7 @@ impl Collector {
 
         let absent = self.read_listed(&mut sample);
         let memory =
-            sample.gpus.iter().filter_map(Gpu::unattributed).map(|size| size.0 / UNEXPLAINED.0).sum();
+            sample.gpus.iter().filter_map(Gpu::unattributed).map(|size| size.0 / UNSEEN_PROCESS.0).sum();
         self.search(Unexplained { absent, memory, adrift: self.adrift.clone() }, care);
         self.found.holders.retain(|&pid| self.processes.read(pid, Interest::Holder).is_some());
         self.found.steps.retain(|&pid| self.processes.read(pid, Interest::Ancestor).is_some());

@@ -119,10 +119,10 @@ impl Model {
 
     /// With unified memory the driver has no figure, and used is the processes' sum.
     pub fn used(&self, gpu: &Gpu) -> Option<Bytes> {
-        let sum = || self.rows_on(gpu.index).iter().filter_map(|row| row.used).sum();
+        let sum = || self.rows_on(gpu.index).iter().map(|row| row.used).sum();
         Self::memory(gpu)
             .map(|memory| memory.used)
-            .or_else(|| (gpu.unified && gpu.listings.is_some()).then(sum))
+            .or_else(|| (gpu.unified && gpu.listings.is_some()).then(sum)?)
     }
 
     pub fn stack(&self, gpu: &Gpu) -> Stack {

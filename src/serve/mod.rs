@@ -16,6 +16,8 @@ use tokio::sync::watch;
 use crate::diagnose::Look;
 use crate::report::metrics;
 
+/// Nobody is watching a screen, so a driver that is only slow is waited for, and not called hung.
+pub const READING_PATIENCE: Duration = Duration::from_secs(5);
 /// A sample that is this much overdue is no longer served. A hung driver delays one by less.
 const OVERDUE: Duration = Duration::from_secs(10);
 /// How long the first scrapes are kept waiting for the first sample.
@@ -58,9 +60,13 @@ impl Exporter {
     /// Serves what `look` gives, again and again. Returns only if the server fails.
     pub fn feed(self, look: impl Fn() -> Look) -> io::Error {
         while !self.server.is_finished() {
-            let taken = Instant::now();
-            self.latest.send_replace(Some(Latest { look: look(), taken, page: OnceLock::new() }));
-            std::thread::sleep(self.pace.saturating_sub(taken.elapsed()));
+            let started = Instant::now();
+            self.latest.send_replace(Some(Latest {
+                look: look(),
+                taken: Instant::now(),
+                page: OnceLock::new(),
+            }));
+            std::thread::sleep(self.pace.saturating_sub(started.elapsed()));
         }
         self.server.join().ok().and_then(Result::err).unwrap_or(io::Error::other("its thread ended"))
     }

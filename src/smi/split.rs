@@ -7,11 +7,8 @@ use super::gpu::{Gap, Gpu, Reading, mib};
 use crate::collect::{Care, Setup};
 use crate::model::{Model, Row};
 use crate::monitor::Monitor;
-use crate::sample::Pid;
+use crate::sample::{Pid, UNSEEN_PROCESS};
 use crate::units::Bytes;
-
-/// The driver's own overhead stays below this, and the smallest context is above it.
-const UNSEEN_PROCESS: Bytes = Bytes::mib(256);
 
 #[derive(Clone, Copy)]
 pub enum Part {
@@ -32,8 +29,10 @@ impl Splits {
     }
 
     fn model(&self) -> Result<&Model, Gap> {
-        let start =
-            || Monitor::start(Setup { patience: Duration::from_secs(3), peeks: true, sensors: false }).ok();
+        let start = || {
+            Monitor::start(Setup { patience: Duration::from_secs(3), sensors: false, ..Setup::default() })
+                .ok()
+        };
         let look = || Some(self.monitor.get_or_init(start).as_ref()?.look(Care::Routine).model);
         self.model.get_or_init(look).as_ref().ok_or(Gap::Unavailable)
     }

@@ -123,10 +123,12 @@ fn a_real_prometheus_answers_every_query_and_raises_every_alert() {
         let labelled = prometheus.query("vramscope_process_memory_live_bytes{slurm_job!=\"\"}");
         assert_eq!(labelled[0]["metric"]["slurm_job"], "\"\\\\n{é}");
 
-        for exporter in exporters {
+        for exporter in &exporters {
             let page = std::fs::File::open(world.write("page", &exporter.scrape().0)).unwrap();
             let checked = promtool("check metrics").stdin(page).output().unwrap();
             assert!(checked.status.success(), "{}", String::from_utf8_lossy(&checked.stderr));
         }
+        signal(exporters[1].child.id(), rustix::process::Signal::TERM);
+        prometheus.query("ALERTS{alertname=\"VramscopeDown\"}");
     });
 }

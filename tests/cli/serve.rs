@@ -107,6 +107,18 @@ fn a_hung_gpu_loses_its_figures_and_gets_them_back() {
 }
 
 #[test]
+fn a_slow_gpu_keeps_its_figures() {
+    within("two-gpus", |world| {
+        let exporter = Exporter::start();
+        world.add("fault call=nvmlDeviceGetMemoryInfo_v2 result=0 delay=1200");
+        for size in [8 * MIB, 16 * MIB] {
+            let job = Job::attached(&format!("kept = Tensor({size})"));
+            exporter.when(|page| page.of(job.pid, "memory_live_bytes") == Some(size));
+        }
+    });
+}
+
+#[test]
 fn it_answers_while_the_driver_hangs_in_starting() {
     within("two-gpus", |world| {
         let hang = "fault call=nvmlInit_v2 result=hang";

@@ -12,14 +12,18 @@ use crate::world::*;
 const PYTHON: &str = "env/bin/python";
 const INSTALLED: &str = "env/bin/vramscope";
 
+fn wheel() -> String {
+    let (version, machine) = (env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
+    let tags = format!("py3-none-manylinux2014_{machine}.manylinux_2_17_{machine}");
+    let path = format!("{ROOT}/target/wheels/vramscope-{version}-{tags}.whl");
+    assert!(Path::new(&path).exists(), "there is no {path}; run scripts/build-wheel first");
+    path
+}
+
 /// Returns the directory of the installed package.
 fn install() -> PathBuf {
-    let wheels = Path::new(ROOT).join("target/wheels").read_dir();
-    let wheel = wheels.expect("run scripts/build-wheel first").next().unwrap().unwrap().path();
-    let name = wheel.to_string_lossy();
-    assert!(name.contains("-py3-none-") && name.contains("manylinux2014"), "{name}");
     Ran::of(Command::new(python()).args(["-m", "venv", "env"])).ok();
-    Ran::of(Command::new(PYTHON).args(["-m", "pip", "install", "--no-index", &name])).ok();
+    Ran::of(Command::new(PYTHON).args(["-m", "pip", "install", "--no-index", &wheel()])).ok();
     let asked = Ran::of(Command::new(PYTHON).args(["-c", "import vramscope; print(*vramscope.__path__)"]));
     asked.ok().trim().into()
 }
@@ -31,7 +35,8 @@ fn it_plays_the_demo_and_attaches_jobs_in_every_way() {
         assert!(install().join("py.typed").exists());
         let demo = Ran::of(Command::new(INSTALLED).args(["--demo", "--once"])).ok();
         assert!(demo.contains("recording") && demo.contains("RELEASABLE"), "{demo}");
-        assert_eq!(Ran::of(Command::new(PYTHON).args(["-m", "vramscope", "--demo", "--once"])).ok(), demo);
+        let as_module = [PYTHON, "-m", "vramscope", "--demo", "--once"];
+        assert_eq!(Ran::of(Command::new(PYTHON).args(["-m", "vramscope", "run"]).args(as_module)).ok(), demo);
 
         let work = "kept = Tensor(128 * MIB); Tensor(256 * MIB)";
         let imported =
@@ -64,5 +69,26 @@ fn its_library_serves_c_and_throws_to_cxx() {
         let library = install().join("libvramscope.so");
         build_and_run("cc", "buffers.c", &library);
         build_and_run("c++", "hooks.cpp", &library);
+    });
+}
+
+#[test]
+#[ignore = "needs the wheel"]
+fn installed_into_a_plain_directory_it_finds_its_parts() {
+    within("two-gpus", |world| {
+        Ran::of(Command::new(python()).args(["-m", "venv", "env"])).ok();
+        Ran::of(Command::new(PYTHON).args([
+            "-m",
+            "pip",
+            "install",
+            "--no-index",
+            "--target",
+            "site",
+            &wheel(),
+        ]))
+        .ok();
+        let arguments = "-m vramscope run --allocator printenv VRAMSCOPE_ALLOCATOR".split(' ');
+        let found = Ran::of(Command::new(PYTHON).args(arguments).env("PYTHONPATH", "site")).ok();
+        assert_eq!(Path::new(found.trim()), world.directory.join("site/vramscope/libvramscope.so"));
     });
 }

@@ -78,3 +78,18 @@ tests:
             exp_annotations: {summary: GPU 1 of a is lost or hung., description: Look for NVRM and Xid lines in `dmesg`.}
           - exp_labels: {instance: b, severity: critical}
             exp_annotations: {summary: The driver of b is lost or hung., description: Look for NVRM and Xid lines in `dmesg`.}
+
+  - name: an exporter that has exited fires, and another job's target does not
+    interval: 1m
+    input_series:
+      - {series: 'up{instance="a", job="vramscope"}', values: 0x10}
+      - {series: 'up{instance="b", job="vramscope"}', values: 1 0 1x10}
+      - {series: 'up{instance="c", job="node"}', values: 0x10}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: VramscopeDown
+        exp_alerts:
+          - exp_labels: {instance: a, job: vramscope, severity: critical}
+            exp_annotations:
+              summary: The exporter on a does not answer.
+              description: If the machine is up, `journalctl -u vramscope` names the cause, which is usually the driver.

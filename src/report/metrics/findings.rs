@@ -49,15 +49,17 @@ fn add_share(page: &mut Page, process: &Labels, finding: &Finding, row: &Row) {
     page.add("finding_bytes", "The memory that a finding is about, by process and GPU.", &labels, size);
 }
 
-/// The most that a row could give back while its work goes on: why, how much, and whether that is exact.
+/// What a row could give back with no work lost: why, how much, and whether that is exact.
 fn reclaimable(look: &Look, row: &Row) -> Option<(&'static str, Bytes, bool)> {
     let found = |kind| look.findings_on(row).find(|finding| finding.kind == kind);
-    if let Some(orphan) = found(Kind::Orphan) {
-        let reason = if orphan.certain == Some(true) { "orphan" } else { "probable_orphan" };
-        return Some((reason, row.used?, true));
+    // A mere note is a kernel that someone may come back to, or a guess from a context's size.
+    let problem = |kind| found(kind).filter(|finding| finding.severity == Severity::Problem);
+    if let Some(orphan) = problem(Kind::Orphan) {
+        // A probable orphan may be at work, and then none of its memory is to be had.
+        let is_certain = orphan.certain == Some(true);
+        return Some((if is_certain { "orphan" } else { "probable_orphan" }, row.used?, is_certain));
     }
-    // A stray context that is only a note is a guess from its size.
-    if found(Kind::StrayContext).is_some_and(|stray| stray.severity == Severity::Problem) {
+    if problem(Kind::StrayContext).is_some() {
         return Some(("stray_context", row.used?, true));
     }
     let reason = if found(Kind::IdleCache).is_some() { "idle_cache" } else { "cache" };

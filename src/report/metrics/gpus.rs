@@ -2,7 +2,7 @@
 
 use super::page::{Labels, Page, ratio};
 use crate::model::{Model, Presence, Row, Stack};
-use crate::sample::Gpu;
+use crate::sample::{Gpu, UNSEEN_PROCESS};
 use crate::units::Bytes;
 
 pub fn labels(gpu: &Gpu) -> Labels {
@@ -57,7 +57,8 @@ fn split(page: &mut Page, model: &Model, gpu: &Gpu, labels: &Labels) {
     let orphaned: Option<Bytes> = rows.iter().filter(is_dead).map(|row| row.used).sum();
     page.add("gpu_memory_orphaned_bytes", "Still charged to processes that have exited.", labels, orphaned);
     // A sum over none of the jobs would show unknown as 0.
-    if rows.iter().any(|row| is_known(&row)) || rows.iter().all(|row| is_dead(&row)) {
+    let has_no_jobs = rows.iter().all(|row| is_dead(&row)) && stack.unknown < UNSEEN_PROCESS;
+    if has_no_jobs || rows.iter().any(|row| is_known(&row)) {
         for (name, help, size) in [
             ("gpu_memory_live_bytes", "Live, in processes whose split is known.", stack.live),
             (

@@ -1,6 +1,7 @@
 //! What is on the page, and what is kept off it.
 
 use crate::scene::Scene;
+use crate::units::Bytes;
 
 /// The lines of the series whose names start with `name`, without it, sizes in MiB.
 fn series(scene: &Scene, name: &str) -> Vec<String> {
@@ -98,8 +99,36 @@ fn what_is_unknown_or_old_has_no_series() {
 }
 
 #[test]
-fn an_empty_gpu_has_nothing_live() {
-    assert_eq!(series(&Scene::new(1), "gpu_memory_live_bytes"), ["{gpu=0} 0"]);
+fn a_gpu_has_nothing_live_only_if_it_is_known_to_be_empty() {
+    let mut scene = Scene::new(2);
+    scene.0.gpus[1].memory.as_mut().unwrap().used = Bytes::mib(40_000);
+    assert_eq!(series(&scene, "gpu_memory_live_bytes"), ["{gpu=0} 0"]);
+}
+
+#[test]
+fn unified_memory_is_unknown_if_a_process_has_no_figure() {
+    let mut scene = Scene::new(1);
+    scene.process(100, 50, "python").uses(0, 700);
+    let gpu = &mut scene.0.gpus[0];
+    (gpu.unified, gpu.memory, gpu.listings.as_mut().unwrap()[0].used) = (true, None, None);
+    assert_eq!(series(&scene, "gpu_memory_"), [""; 0]);
+}
+
+#[test]
+fn an_orphan_that_may_be_wanted_is_at_most_a_bound() {
+    let mut scene = Scene::new(1);
+    scene
+        .process(100, 1, "python train.py")
+        .variable("TORCHELASTIC_RUN_ID", "a")
+        .leads_session()
+        .uses(0, 9_000);
+    scene.process(110, 1, "python -m ipykernel_launcher").uses(0, 5_000);
+    scene.0.gpus[0].listings.as_mut().unwrap()[0].sm = Some(97);
+    assert_eq!(series(&scene, "finding_bytes").len(), 2);
+    assert_eq!(
+        series(&scene, "reclaimable_bytes"),
+        ["{gpu=0,user=user1,reason=probable_orphan,exact=false} 9000"]
+    );
 }
 
 #[test]
