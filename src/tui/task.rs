@@ -43,14 +43,20 @@ impl Task {
     /// Blocks, and returns what the screen shows next.
     pub fn perform(self, monitor: &Monitor, patience: Option<Duration>) -> Mode {
         let dialog = match self {
-            Self::Holders { look, pid, garbage } => match holders::ask(&look, pid, garbage, patience) {
-                Ok(report) => {
-                    let page = Holders { look, pid, report, cursor: 0, expanded: BTreeSet::new() };
-                    return Mode::Holders(Box::new(page));
+            Self::Holders { look, pid, garbage } => {
+                let look = with_new_channels(monitor, look, &[pid]);
+                match holders::ask(&look, pid, garbage, patience) {
+                    Ok(report) => {
+                        let page = Holders { look, pid, report, cursor: 0, expanded: BTreeSet::new() };
+                        return Mode::Holders(Box::new(page));
+                    }
+                    Err(refusal) => refused("Holders", refusal),
                 }
-                Err(refusal) => refused("Holders", refusal),
-            },
-            Self::Predict(look, pids) => offer_to_empty(&empty::predict(&look, &pids, patience), look),
+            }
+            Self::Predict(look, pids) => {
+                let look = with_new_channels(monitor, look, &pids);
+                offer_to_empty(&empty::predict(&look, &pids, patience), look)
+            }
             Self::Empty(look, pids) => {
                 let outcomes = empty::empty(monitor, &look, &pids, patience);
                 let succeeded = outcomes.iter().all(|outcome| outcome.error.is_none());
@@ -76,6 +82,17 @@ impl Task {
         };
         Mode::Dialog(Box::new(dialog))
     }
+}
+
+/// A job may have attached since it was seen. A fresh look serves only if each PID is still the same process.
+fn with_new_channels(monitor: &Monitor, seen: Arc<Look>, pids: &[Pid]) -> Arc<Look> {
+    let was_attached = |pid| seen.model.sample.processes.get(pid).is_some_and(|job| !job.channels.is_empty());
+    if pids.iter().all(was_attached) {
+        return seen;
+    }
+    let now = monitor.look(Care::Thorough);
+    let identity = |look: &Look, pid| look.model.sample.processes.get(pid).map(Process::identity);
+    if pids.iter().all(|pid| identity(&seen, pid) == identity(&now, pid)) { Arc::new(now) } else { seen }
 }
 
 fn result(title: &'static str, succeeded: bool, lines: Vec<String>) -> Dialog {

@@ -209,3 +209,20 @@ fn filter_flags_narrow_every_output_and_leave_the_gpus_figures_whole() {
         run("--once --gpu 7").fails(2, &["no GPU 7"]);
     });
 }
+
+#[test]
+fn a_job_that_has_attached_since_the_last_sample_can_be_asked() {
+    within("two-gpus", |_| {
+        let mut job = Job::plain(CACHING);
+        let mut terminals = [(); 2].map(|()| Terminal::open("--interval 3600"));
+        terminals.iter_mut().for_each(|terminal| drop(terminal.shows("918M")));
+        job.run(&format!("sys.path.append(subprocess.getoutput('{VRAMSCOPE} python-path'))"));
+        job.run("import vramscope; vramscope.attach()");
+        for (terminal, (key, answer)) in
+            terminals.iter_mut().zip([("E", "would return 300 MiB"), ("w", "100 MiB  kept")])
+        {
+            terminal.press(key);
+            terminal.shows(answer);
+        }
+    });
+}
