@@ -115,10 +115,12 @@ fn a_real_prometheus_answers_every_query_and_raises_every_alert() {
         let queries = dashboard_queries();
         assert!(queries.len() > 10);
         for (title, query) in queries {
-            let series = prometheus.query(&query);
-            if title == "Could be reclaimed" {
-                assert_eq!(series[0]["value"][1], (CONTEXT + 4096 * MIB + (5 << 30)).to_string());
-            }
+            let expected = match &*title {
+                "Could be reclaimed" => format!(" == {}", CONTEXT + 4096 * MIB + (5 << 30)),
+                "Unreadable machines" => " == 1".into(),
+                _ => String::new(),
+            };
+            prometheus.query(&(query + &expected));
         }
         let labelled = prometheus.query("vramscope_process_memory_live_bytes{slurm_job!=\"\"}");
         assert_eq!(labelled[0]["metric"]["slurm_job"], "\"\\\\n{é}");
