@@ -324,6 +324,11 @@ impl Gpu {
         self.listings.as_deref().unwrap_or_default()
     }
 
+    /// Whether its list of processes is there and fresh, so that a PID's absence from it means something.
+    pub fn has_sound_listings(&self) -> bool {
+        self.error.is_none() && self.listings.is_some()
+    }
+
     /// Used memory that the driver charges to none of the processes that it lists.
     pub fn unattributed(&self) -> Option<Bytes> {
         let listed = self.listings.as_ref()?.iter().filter_map(|listing| listing.used).sum();

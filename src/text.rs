@@ -1,5 +1,6 @@
 //! Text that came from another process or a file, made safe to print; and small pieces of prose.
 
+use std::ffi::OsStr;
 use std::fmt::{self, Display};
 use std::ops::Deref;
 use std::sync::Arc;
@@ -15,6 +16,11 @@ pub struct Text(Arc<str>);
 impl Text {
     pub fn from_bytes(bytes: &[u8]) -> Self {
         Self::from(&*String::from_utf8_lossy(bytes))
+    }
+
+    /// From a path, an argument or a user's name.
+    pub fn from_os(raw: impl AsRef<OsStr>) -> Self {
+        Self::from(&*raw.as_ref().to_string_lossy())
     }
 }
 
@@ -93,6 +99,12 @@ pub fn count(number: usize, noun: &str) -> String {
 
 pub fn agree<'a>(number: usize, singular: &'a str, plural: &'a str) -> &'a str {
     if number == 1 { singular } else { plural }
+}
+
+/// The command that ends all of these, in backquotes.
+pub fn kill_command(pids: &[u32]) -> String {
+    let pids: Vec<String> = pids.iter().map(u32::to_string).collect();
+    format!("`vramscope kill {}`", pids.join(" "))
 }
 
 /// `GPU 0`, `GPUs 0, 1`.

@@ -154,7 +154,7 @@ fn survival(pid: Pid, state: char, was_forced: bool) -> String {
 fn at_stake(plan: &Plan, look: &Look) -> Option<Vec<Row>> {
     let mut rows = Vec::new();
     for planned in &plan.rows {
-        look.model.gpu(planned.gpu).filter(|gpu| gpu.error.is_none() && gpu.listings.is_some())?;
+        look.model.gpu(planned.gpu).filter(|gpu| gpu.has_sound_listings())?;
         let is_same = |row: &&Row| (row.gpu, &row.mig_uuid) == (planned.gpu, &planned.mig_uuid);
         // A new process may have been given the PID.
         let is_heir = |row: &&Row| {

@@ -12,7 +12,7 @@ use crate::collect::procfs;
 use crate::diagnose::Look;
 use crate::model::{Presence, Row, Unknown};
 use crate::sample::{Pid, Process};
-use crate::text::{agree, list};
+use crate::text::{agree, kill_command, list};
 
 /// The GPU process, or holder of a dead one's memory, that has this PID. The error gives the
 /// reason that there is none, and the remedy.
@@ -25,12 +25,11 @@ fn gpu_process(look: &Look, pid: Pid) -> Result<&Process, String> {
     }
     Err(match model.rows_of(pid).next() {
         Some(row) if row.presence == Presence::Dead && !row.held_by.is_empty() => {
-            let holders: Vec<String> = row.held_by.iter().map(Pid::to_string).collect();
             format!(
-                "it has exited, and {} {} its memory; run `vramscope kill {}`",
+                "it has exited, and {} {} its memory; run {}",
                 list(&row.held_by),
-                agree(holders.len(), "holds", "hold"),
-                holders.join(" ")
+                agree(row.held_by.len(), "holds", "hold"),
+                kill_command(&row.held_by)
             )
         }
         Some(row) => row.split.as_ref().err().map(ToString::to_string).unwrap_or_default(),

@@ -234,6 +234,12 @@ impl Options {
         }
     }
 
+    /// For a command that stays up: unless given a timeout, it waits for the driver for as long as that takes.
+    pub fn patient_setup(&self) -> Setup {
+        let usual = self.setup();
+        Setup { patience: self.timeout.map_or(Duration::MAX, |_| usual.patience), ..usual }
+    }
+
     pub fn monitor(&self) -> Result<Monitor, NoDriver> {
         // Only JSON and the screen show the lesser sensors.
         Monitor::start(Setup { sensors: self.json, ..self.setup() })

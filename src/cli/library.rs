@@ -9,9 +9,8 @@ const NAME: &str = "libvramscope.so";
 /// A path that holds wherever the job changes directory to.
 pub fn find() -> Result<PathBuf, String> {
     let whole = |path: PathBuf| path.canonicalize().ok().filter(|path| path.is_file());
-    let shown = |path: &Path| Text::from(&*path.to_string_lossy());
     if let Some(named) = std::env::var_os("VRAMSCOPE_LIBRARY").filter(|path| !path.is_empty()) {
-        let absent = format!("VRAMSCOPE_LIBRARY names {}, which is not a file", shown(named.as_ref()));
+        let absent = format!("VRAMSCOPE_LIBRARY names {}, which is not a file", Text::from_os(&named));
         return whole(named.into()).ok_or(format!("{absent}; set it to the path of {NAME}, or unset it"));
     }
     let executable = std::env::current_exe().unwrap_or_default();
@@ -22,7 +21,7 @@ pub fn find() -> Result<PathBuf, String> {
     near.into_iter().chain(in_python_package(&prefix)).find_map(whole).ok_or(format!(
         "--allocator needs {NAME}, which was not installed with {}; install vramscope with pip or uv, or run \
          `cargo build --release` in its source and set VRAMSCOPE_LIBRARY to target/release/{NAME}",
-        shown(&executable)
+        Text::from_os(&executable)
     ))
 }
 

@@ -13,7 +13,7 @@ use crate::collect::{Care, Collector};
 use crate::text::{Text, count};
 
 pub fn record(options: &Options, request: &Record) -> Done {
-    let name = Text::from(request.file.display().to_string());
+    let name = Text::from_os(&request.file);
     let failed = |error: io::Error| {
         let remedy = if error.kind() == io::ErrorKind::AlreadyExists {
             "; choose another name, or add --force"

@@ -31,6 +31,6 @@ pub fn run(words: &[OsString], allocator: bool) -> Done {
         ErrorKind::NotFound => (127, "check its name and PATH"),
         _ => (126, "name its interpreter, as in `vramscope run -- python train.py`"),
     };
-    let name = Text::from(&*words[0].to_string_lossy());
+    let name = Text::from_os(&words[0]);
     Err(Failure::NotStarted { message: format!("cannot run {name}: {error}; {remedy}"), code })
 }

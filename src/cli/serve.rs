@@ -2,7 +2,6 @@
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
-use std::time::Duration;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 
@@ -26,8 +25,7 @@ pub fn serve(options: &Options, address: SocketAddr) -> Done {
     let exporter = Exporter::start(listener, options.pace(), ready).map_err(failed)?;
 
     // A driver that hangs as it starts is news for Prometheus, and no reason to stop answering.
-    let usual = options.setup();
-    let patience = if options.timeout.is_some() { usual.patience } else { Duration::MAX };
-    let monitor = Monitor::start(Setup { patience, reading_patience: serve::READING_PATIENCE, ..usual })?;
+    let monitor =
+        Monitor::start(Setup { reading_patience: serve::READING_PATIENCE, ..options.patient_setup() })?;
     Err(failed(exporter.feed(|| monitor.look(Care::Routine))))
 }

@@ -1,7 +1,7 @@
 //! The commands that only look: the screen, `--once` and `--json`, live or from a recording.
 
 use std::io::IsTerminal;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::args::Options;
 use super::view::View;
@@ -64,14 +64,8 @@ fn output_width() -> usize {
 
 pub fn live(options: &Options, view: &View) -> Done {
     match Output::chosen(options, view) {
-        Output::Screen => {
-            // Someone who is looking can quit, so the screen waits for the driver until they do.
-            let mut setup = options.setup();
-            if options.timeout.is_none() {
-                setup.patience = Duration::MAX;
-            }
-            screen(Feed::Live(setup), options, view, None)
-        }
+        // Someone who is looking can quit, so the screen waits for the driver until they do.
+        Output::Screen => screen(Feed::Live(options.patient_setup()), options, view, None),
         output @ Output::JsonStream => {
             let monitor = options.monitor()?;
             loop {

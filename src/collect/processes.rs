@@ -233,10 +233,7 @@ impl Processes {
         }
         self.users.entry(uid).or_insert_with(|| {
             self.lookups.start(move || {
-                Answer::User(
-                    uid,
-                    uzers::get_user_by_uid(uid).map(|user| Text::from(&*user.name().to_string_lossy())),
-                )
+                Answer::User(uid, uzers::get_user_by_uid(uid).map(|user| Text::from_os(user.name())))
             });
             None
         });

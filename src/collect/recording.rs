@@ -75,7 +75,7 @@ impl Origin {
 
     pub fn name(&self) -> Text {
         match self {
-            Self::File(path) => path.display().to_string().into(),
+            Self::File(path) => Text::from_os(path),
             Self::Demo => "the demo".into(),
         }
     }

@@ -6,7 +6,7 @@ use super::{Finding, Kind, Severity, jobs, lineage};
 use crate::model::role::{self, Helper};
 use crate::model::{Family, LASTING_MS, Model, Presence, Row};
 use crate::sample::Pid;
-use crate::text::{agree, count, list};
+use crate::text::{agree, count, kill_command, list};
 
 pub fn find(model: &Model) -> Vec<Finding> {
     let families = model.families.iter().map(|family| forks(model, family));
@@ -110,9 +110,9 @@ fn helpers(model: &Model) -> Vec<Finding> {
 /// Adds the verdict, which also needs stillness, and the advice that goes with it.
 fn conclude(model: &Model, finding: Finding, is_proven: bool) -> Finding {
     let is_still = finding.pids.iter().all(|&pid| model.past(pid).still_ms >= LASTING_MS);
-    let pids: Vec<String> = finding.pids.iter().map(Pid::to_string).collect();
+    let pids = &finding.pids;
     let (they_are, them) = (agree(pids.len(), "it is", "they are"), agree(pids.len(), "it", "them"));
-    let command = format!("`vramscope kill {}`", pids.join(" "));
+    let command = kill_command(pids);
     let advice = match (is_proven, is_still) {
         (true, true) => format!("End {them} with {command}."),
         (true, false) => format!("Check that {they_are} not saving work, then run {command}."),

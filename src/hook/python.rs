@@ -39,7 +39,7 @@ impl Python {
         const REMEDY: &str = "name an interpreter with --python PATH";
         let candidates = named.map_or(vec![Path::new("python3"), Path::new("python")], |path| vec![path]);
         for program in candidates {
-            let name = Text::from(&*program.to_string_lossy());
+            let name = Text::from_os(program);
             let output = match command(program).args(["-c", PROBE]).output() {
                 Ok(output) => output,
                 Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => continue,

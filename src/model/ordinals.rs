@@ -51,8 +51,7 @@ pub fn pools_of(
     }
 
     // A GPU that does not list its processes could be where any of the memory is.
-    let is_unlisted =
-        |gpu: &Gpu| (gpu.listings.is_none() || gpu.error.is_some()) && process.holds(gpu.minor) == Some(true);
+    let is_unlisted = |gpu: &Gpu| !gpu.has_sound_listings() && process.holds(gpu.minor) == Some(true);
     let (busy, idle): (Vec<&Pool>, Vec<&Pool>) = pools.iter().partition(is_busy);
     let places = match rows {
         _ if pools.len() > 1 && sample.gpus.iter().any(is_unlisted) => None,

@@ -28,10 +28,7 @@ pub fn run(Request { report, ids, file, every, count }: Request) -> Result<(), F
     let mut output: Box<dyn Write> = match file {
         None => Box::new(io::stdout()),
         Some(path) => Box::new(File::create(&path).map_err(|error| {
-            Failure::ours(
-                USAGE,
-                format!("{} cannot be written: {error}", Text::from(&*path.to_string_lossy())),
-            )
+            Failure::ours(USAGE, format!("{} cannot be written: {error}", Text::from_os(&path)))
         })?),
     };
     if let Report::Help(text) = &report {

@@ -40,7 +40,7 @@ impl Splits {
 
 pub fn of_gpu(gpu: &Gpu, part: Part) -> Reading {
     let model = gpu.session.splits.model()?;
-    let seen = model.gpu(gpu.index).filter(|seen| seen.error.is_none() && seen.listings.is_some());
+    let seen = model.gpu(gpu.index).filter(|seen| seen.has_sound_listings());
     if seen.ok_or(Gap::Unavailable)?.unattributed().is_some_and(|size| size >= UNSEEN_PROCESS) {
         return Err(Gap::Unavailable);
     }
@@ -59,7 +59,7 @@ fn sum(rows: &[Row], part: Part) -> Option<String> {
     let (mut total, mut is_exact) = (Bytes::ZERO, true);
     for row in rows {
         // A cell has no room for a figure's age.
-        let split = row.split().filter(|split| split.stale_ms.is_none())?;
+        let split = row.fresh_split()?;
         let (size, exact) = match part {
             Part::Live => (split.live, true),
             Part::Cached => (split.cached, true),

@@ -20,10 +20,14 @@ fn wheel() -> String {
     path
 }
 
+fn pip_install(options: &[&str]) {
+    Ran::of(Command::new(python()).args(["-m", "venv", "env"])).ok();
+    Ran::of(Command::new(PYTHON).args(["-m", "pip", "install", "--no-index", &wheel()]).args(options)).ok();
+}
+
 /// Returns the directory of the installed package.
 fn install() -> PathBuf {
-    Ran::of(Command::new(python()).args(["-m", "venv", "env"])).ok();
-    Ran::of(Command::new(PYTHON).args(["-m", "pip", "install", "--no-index", &wheel()])).ok();
+    pip_install(&[]);
     let asked = Ran::of(Command::new(PYTHON).args(["-c", "import vramscope; print(*vramscope.__path__)"]));
     asked.ok().trim().into()
 }
@@ -76,17 +80,7 @@ fn its_library_serves_c_and_throws_to_cxx() {
 #[ignore = "needs the wheel"]
 fn installed_into_a_plain_directory_it_finds_its_parts() {
     within("two-gpus", |world| {
-        Ran::of(Command::new(python()).args(["-m", "venv", "env"])).ok();
-        Ran::of(Command::new(PYTHON).args([
-            "-m",
-            "pip",
-            "install",
-            "--no-index",
-            "--target",
-            "site",
-            &wheel(),
-        ]))
-        .ok();
+        pip_install(&["--target", "site"]);
         let arguments = "-m vramscope run --allocator printenv VRAMSCOPE_ALLOCATOR".split(' ');
         let found = Ran::of(Command::new(PYTHON).args(arguments).env("PYTHONPATH", "site")).ok();
         assert_eq!(Path::new(found.trim()), world.directory.join("site/vramscope/libvramscope.so"));

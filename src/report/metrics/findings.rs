@@ -29,12 +29,12 @@ pub fn add(page: &mut Page, look: &Look) {
 
 /// One row's share of a finding.
 fn add_share(page: &mut Page, process: &Labels, finding: &Finding, row: &Row) {
-    let mut labels = process.with("kind", finding.kind).with("severity", finding.severity);
-    if let Some(certain) = finding.certain {
-        labels = labels.with("certain", certain);
-    }
+    let labels = process
+        .with("kind", finding.kind)
+        .with("severity", finding.severity)
+        .maybe("certain", finding.certain)
+        .maybe("part", finding.growth.map(|growth| growth.part));
     if let Some(growth) = finding.growth {
-        labels = labels.with("part", growth.part);
         let part = process.with("part", growth.part);
         let rate = Bytes(growth.bytes_per_minute.0 / 60);
         page.add("process_memory_growth_bytes_per_second", "How fast a floor is rising.", &part, rate);

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
-use crate::text::Text;
 use crate::units::Bytes;
 
 /// A job chooses some of its own labels, and must not be able to swell the page with them.
@@ -22,8 +21,8 @@ impl Labels {
         Self(self.0.iter().cloned().chain(label).collect())
     }
 
-    pub fn maybe(&self, name: &'static str, value: Option<&Text>) -> Self {
-        self.with(name, value.map_or("", |value| value))
+    pub fn maybe(&self, name: &'static str, value: Option<impl ToString>) -> Self {
+        value.map_or_else(|| self.clone(), |value| self.with(name, value))
     }
 }
 

@@ -18,7 +18,7 @@ pub fn owner(model: &Model, row: &Row) -> Labels {
 /// A dead PID never appears in a label. Its first holder stands for it, if one is known.
 pub fn labels(model: &Model, row: &Row) -> Labels {
     let pid = if row.presence == Presence::Dead { row.held_by.first().copied() } else { Some(row.pid) };
-    pid.into_iter().fold(owner(model, row), |owner, pid| owner.with("pid", pid))
+    owner(model, row).maybe("pid", pid)
 }
 
 pub fn add(page: &mut Page, model: &Model) {
