@@ -8,6 +8,8 @@ Fails if that share, or the low end of the slowdown's interval, reaches 0.5%.
 Usage: python benches/agent_cost.py [path/to/vramscope]
 """
 
+from __future__ import annotations
+
 import json
 import os
 import pathlib
@@ -18,6 +20,7 @@ import sys
 import tempfile
 import threading
 import time
+from typing import Any, Callable
 
 PAIRS = 14
 # One look and four of the agent's own ticks.
@@ -30,14 +33,14 @@ VRAMSCOPE = sys.argv[1] if len(sys.argv) > 1 else str(ROOT / "target" / "release
 class Switch:
     """Parks the agent's thread where it would next go to sleep."""
 
-    def __init__(self, doorbell_class):
-        self.on, self._thread = threading.Event(), None
+    def __init__(self, doorbell_class: Any) -> None:
+        self.on, self._thread = threading.Event(), 0
         self.on.set()
         wait = doorbell_class.wait
 
-        def parked_wait(doorbell, seconds):
+        def parked_wait(doorbell: object, seconds: float) -> bool:
             self._thread = threading.get_native_id()
-            rang = wait(doorbell, seconds)
+            rang: bool = wait(doorbell, seconds)
             if not self.on.is_set():
                 _gc.resume()
                 self.on.wait()
@@ -46,7 +49,7 @@ class Switch:
 
         doorbell_class.wait = parked_wait
 
-    def cpu_seconds(self):
+    def cpu_seconds(self) -> float:
         try:
             return int(pathlib.Path(f"/proc/self/task/{self._thread}/schedstat").read_text().split()[0]) / 1e9
         except FileNotFoundError:
@@ -54,7 +57,7 @@ class Switch:
             return time.clock_gettime(~self._thread << 3 | 6)
 
 
-def mean_step(step, seconds):
+def mean_step(step: Callable[[], object], seconds: float) -> float:
     """The mean, because a median would hide the few steps that the agent interrupts."""
     started, steps = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - started) < seconds:

@@ -3,11 +3,14 @@
 It needs PyTorch, torchvision, transformers and g++. Arguments pick the parts whose names contain them.
 """
 
+from __future__ import annotations
+
 import pathlib
 import statistics
 import sys
 import threading
 import traceback
+from typing import Any, Callable, Iterator, List, Sequence
 
 HERE = pathlib.Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests" / "gpu"))
@@ -18,17 +21,20 @@ WARM_UP_ROUNDS, ROUNDS = 2, 9
 # A job that hangs is ended, so that the other parts are still measured.
 START_SECONDS, PART_SECONDS = 70, 30
 
+Measure = Callable[..., Sequence[str]]
+Start = Callable[[], List[Job]]
 
-def theirs(*arguments, environment=None):
+
+def theirs(*arguments: object, environment: dict[str, str] | None = None) -> Job:
     return Job.python(HERE / "allocator_jobs.py", *arguments, attached=False, environment=environment)
 
 
-def ours(*arguments):
+def ours(*arguments: object) -> Job:
     job = [sys.executable, str(HERE / "allocator_jobs.py"), *map(str, arguments)]
     return Job([VRAMSCOPE, "run", "--allocator", "--", *job], {"VRAMSCOPE_LIBRARY": str(LIBRARY)})
 
 
-def step_time(*jobs):
+def step_time(*jobs: Job) -> Sequence[str]:
     rounds = []
     for number in range(WARM_UP_ROUNDS + ROUNDS):
         # Each goes first in turn, so that neither always meets the warmer card.
@@ -43,27 +49,27 @@ def step_time(*jobs):
     return [*cells, f"{statistics.median(changes):+.1%} (rounds {changes[0]:+.1%} to {changes[-1]:+.1%})"]
 
 
-def allocate_and_free(job):
+def allocate_and_free(job: Job) -> Sequence[str]:
     rounds = [job.step() for _ in range(WARM_UP_ROUNDS + ROUNDS)][WARM_UP_ROUNDS:]
     mine, peer = map(statistics.median, zip(*rounds))
     return f"{mine:.0f} ns", f"{peer:.0f} ns", f"{peer / mine:.1f} times as quick"
 
 
-def peak_reserved(*jobs):
+def peak_reserved(*jobs: Job) -> Sequence[str]:
     (mine, requested), (peer, _) = (job.step() for job in jobs)
     cells = [f"{mib(peak)}, {peak / requested:.3f} of requested" for peak in (mine, peer)]
     return [*cells, f"{mine / peer - 1:+.1%}"]
 
 
-def share_returned(*jobs):
+def share_returned(*jobs: Job) -> Sequence[str]:
     mine, peer = (job.step() for job in jobs)
     return f"{mine:.1%}", f"{peer:.1%}", f"{(mine - peer) * 100:+.1f} points"
 
 
-def parts():
+def parts() -> Iterator[tuple[str, str, Measure, Start]]:
     """Each part's name, its peer, what measures it, and what starts its jobs."""
 
-    def pair(*arguments, environment=None):
+    def pair(*arguments: object, environment: dict[str, str] | None = None) -> Start:
         return lambda: [ours(*arguments), theirs(*arguments, environment=environment)]
 
     for path in sorted((ROOT / "tests" / "traces").glob("*.xz")):
@@ -85,7 +91,7 @@ def parts():
     yield "Step time, variable-length GPT-2", "default", step_time, pair("gpt2")
 
 
-def within(seconds, jobs, work):
+def within(seconds: float, jobs: list[Job], work: Callable[..., Any]) -> Any:
     """The result of `work`, or None if it fails or takes too long."""
     timer = threading.Timer(seconds, lambda: [job.process.kill() for job in jobs])
     timer.start()
@@ -98,7 +104,7 @@ def within(seconds, jobs, work):
         timer.cancel()
 
 
-def main():
+def main() -> int:
     chosen = [part for part in parts() if any(word in part[0] for word in sys.argv[1:] or [""])]
     # Importing takes longer than measuring, so all jobs start at once, and then all but one part's are idle.
     started = [start() for *_, start in chosen]

@@ -1,5 +1,7 @@
 """The jobs that `allocator.py` compares. Each prints a line when it is ready, then answers each line."""
 
+from __future__ import annotations
+
 import ctypes
 import json
 import lzma
@@ -9,17 +11,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from typing import Callable
 
 import torch
 
 HERE = pathlib.Path(__file__).resolve().parent
 MIB = 1 << 20
 
+Measure = Callable[[], object]
 
-def timed_training(model, loss_of_batch, steps):
+
+def timed_training(model: torch.nn.Module, loss_of_batch: Callable[[], torch.Tensor], steps: int) -> Measure:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
-    def seconds_per_step():
+    def seconds_per_step() -> list[float]:
         torch.cuda.synchronize()
         started = time.perf_counter()
         for _ in range(steps):
@@ -32,7 +37,7 @@ def timed_training(model, loss_of_batch, steps):
     return seconds_per_step
 
 
-def resnet():
+def resnet() -> Measure:
     import torchvision
 
     model = torchvision.models.resnet50().cuda()
@@ -41,13 +46,13 @@ def resnet():
     )
 
 
-def gpt2():
+def gpt2() -> Measure:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     with torch.device("cuda"):
         model = GPT2LMHeadModel(GPT2Config())
 
-    def loss():
+    def loss() -> torch.Tensor:
         # The lengths never repeat as a sequence, and are the same in both jobs.
         tokens = torch.randint(50257, (8, random.randrange(64, 768)), device="cuda")
         return model(tokens, labels=tokens).loss
@@ -55,15 +60,15 @@ def gpt2():
     return timed_training(model, loss, 6)
 
 
-def block(size):
+def block(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
-def trace(path):
+def trace(path: str) -> Measure:
     with lzma.open(path, "rt") as lines:
         events = [line.split() for line in lines if line[0] in "af"]
 
-    def replay():
+    def replay() -> list[int]:
         live, requested, peak = {}, 0, 0
         for kind, name, *rest in events:
             if kind == "a":
@@ -77,8 +82,8 @@ def trace(path):
     return replay
 
 
-def share():
-    def returned():
+def share() -> Measure:
+    def returned() -> float:
         big = [block(1000 * MIB) for _ in range(4)]
         del big
         kept = [block(random.randint(1, 30 * MIB)) for _ in range(200)][::9]
@@ -89,7 +94,7 @@ def share():
     return returned
 
 
-def loop(library):
+def loop(library: str) -> Measure:
     package = pathlib.Path(torch.__file__).parent
     # CUDA's headers come with PyTorch's wheels, with Triton's or with a toolkit.
     includes = [package / "include", HERE.parent / "include", *package.parent.glob("nvidia/*/include")]
@@ -102,7 +107,7 @@ def loop(library):
         built = ctypes.CDLL(f"{directory}/loop.so")
     built.time_ours.restype = built.time_pytorch.restype = ctypes.c_double
 
-    def nanoseconds():
+    def nanoseconds() -> list[float]:
         block(1)
         return [built.time_ours(), built.time_pytorch()]
 

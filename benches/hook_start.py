@@ -17,7 +17,7 @@ ROOT = pathlib.Path(__file__).resolve().parents[1]
 VRAMSCOPE = sys.argv[1] if len(sys.argv) > 1 else ROOT / "target" / "release" / "vramscope"
 
 
-def start_ms(python):
+def start_ms(python: str) -> float:
     started = time.perf_counter()
     subprocess.run([python, "-c", "pass"], check=True, env={})
     return (time.perf_counter() - started) * 1000

@@ -7,7 +7,7 @@ import torch
 
 
 class StuckStorage(torch.utils.data.IterableDataset):
-    def __iter__(self):
+    def __iter__(self) -> None:
         signal.pause()
 
 
