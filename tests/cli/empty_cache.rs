@@ -3,10 +3,8 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::job::Job;
+use crate::job::{CACHING, Job};
 use crate::world::*;
-
-const CACHING: &str = "kept = Tensor(100 * MIB); Tensor(300 * MIB)";
 
 fn cached(job: &mut Job) -> u64 {
     job.run("torch.cuda._sum(0, 'total_size') - torch.cuda._sum(0, 'allocated_size')").as_u64().unwrap()

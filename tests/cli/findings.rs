@@ -1,7 +1,7 @@
 //! Findings about living jobs and about GPUs.
 
 use rustix::process::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::job::Job;
 use crate::world::*;
@@ -9,10 +9,6 @@ use crate::world::*;
 /// Each reading of the agent's clock takes it on by a second, and adds to `losses`.
 pub const LEAK: &str = "ticks = iter(range(int(time.monotonic()) + 2, 1 << 60))\n\
     time.monotonic = lambda: losses.append(Tensor(20 * MIB)) or next(ticks)";
-
-fn finding_of(kind: &str) -> Value {
-    wait_for(|| look().findings(kind).first().copied().cloned())
-}
 
 #[test]
 fn one_look_sees_a_leak_in_the_jobs_own_history() {

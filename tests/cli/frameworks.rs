@@ -2,13 +2,11 @@
 
 use serde_json::{Value, json};
 
-use crate::job::Job;
+use crate::job::{CACHING, Job, THREADS};
 use crate::world::*;
 
-const THREADS: &str = "len(os.listdir('/proc/self/task'))";
 const CUPY: &str = "import cupy; array = cupy.empty(10 * MIB); cupy.empty(30 * MIB)";
 const JAX: &str = "import jax; jax.allocate(24 * MIB)";
-const TORCH: &str = "kept = Tensor(100 * MIB); Tensor(300 * MIB)";
 
 /// The job's memory, once it has these MiB live and cached.
 #[track_caller]
@@ -113,7 +111,7 @@ fn jax_shows_its_split_and_says_how_to_limit_it() {
 #[test]
 fn three_frameworks_add_up_and_those_that_can_release_do() {
     within("two-gpus", |_| {
-        let job = Job::attached(&[JAX, CUPY, TORCH].join("; "));
+        let job = Job::attached(&[JAX, CUPY, CACHING].join("; "));
         assert_eq!(shows(&job, 134, 1330)["other"], CONTEXT);
         let said = empty(&job).ok();
         assert!(said.contains("returned 330 MiB") && said.contains("JAX cannot release"), "{said}");
@@ -124,7 +122,7 @@ fn three_frameworks_add_up_and_those_that_can_release_do() {
 #[test]
 fn a_process_that_already_holds_memory_attaches_at_once() {
     within("two-gpus", |_| {
-        let mut job = Job::plain(&[JAX, CUPY, TORCH].join("; "));
+        let mut job = Job::plain(&[JAX, CUPY, CACHING].join("; "));
         job.run(
             "graph = torch.cuda.CUDAGraph(); graph.capture_begin(); Tensor(7 * MIB); graph.capture_end()",
         );

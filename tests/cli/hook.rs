@@ -6,11 +6,10 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::job::Job;
+use crate::job::{Job, THREADS};
 use crate::world::*;
 
 const PYTHON: &str = "env/bin/python";
-const THREADS: &str = "len(os.listdir('/proc/self/task'))";
 
 fn venv() {
     Ran::of(Command::new(python()).args(["-m", "venv", "--without-pip", "env"])).ok();

@@ -7,6 +7,10 @@ use serde_json::Value;
 
 use crate::world::{ROOT, VRAMSCOPE, python, vramscope};
 
+/// Code that leaves 100 MiB live and 300 MiB cached.
+pub const CACHING: &str = "kept = Tensor(100 * MIB); Tensor(300 * MIB)";
+pub const THREADS: &str = "len(os.listdir('/proc/self/task'))";
+
 pub struct Job {
     pub pid: u32,
     pub child: Child,

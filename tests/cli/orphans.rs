@@ -105,7 +105,7 @@ fn a_script_under_nohup_or_setsid_or_run_as_a_daemon_is_nothing() {
 }
 
 /// A launcher under torchrun's name, and a rank on each of two GPUs.
-pub fn torchrun() -> (Job, Vec<u32>) {
+fn torchrun() -> (Job, Vec<u32>) {
     let mut launcher = Job::plain("rename(b'torchrun')");
     let ranks = launcher.pids(
         "variables = dict(os.environ, TORCHELASTIC_RUN_ID='run', TORCHELASTIC_MAX_RESTARTS='3')\n\

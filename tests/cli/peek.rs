@@ -115,7 +115,7 @@ fn jobs_in_a_container_are_read_from_the_host() {
 fn findings_use_peeked_figures() {
     within("two-gpus", |_| {
         let _job = job("torch.cuda.set_device(0); use((0, 0), (100, 0))");
-        let finding = wait_for(|| look().findings("stray_context").first().copied().cloned());
+        let finding = finding_of("stray_context");
         says(&finding["evidence"], "no tensor was ever allocated");
     });
 }

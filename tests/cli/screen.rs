@@ -2,11 +2,9 @@
 
 use rustix::process::Signal;
 
-use crate::job::{Job, dead_family};
+use crate::job::{CACHING, Job, dead_family};
 use crate::terminal::Terminal;
 use crate::world::*;
-
-const CACHING: &str = "kept = Tensor(100 * MIB); Tensor(300 * MIB)";
 
 #[test]
 fn e_says_what_will_come_back_and_then_what_did() {

@@ -5,10 +5,6 @@ use serde_json::json;
 use crate::job::Job;
 use crate::world::*;
 
-fn stray_finding() -> serde_json::Value {
-    wait_for(|| look().findings("stray_context").first().copied().cloned())
-}
-
 #[test]
 fn seven_of_eight_ranks_on_gpu_0_are_one_finding_even_without_figures() {
     within("eight-gpus", |_| {
@@ -28,7 +24,7 @@ fn seven_of_eight_ranks_on_gpu_0_are_one_finding_even_without_figures() {
 fn q5_a_context_where_nothing_was_ever_allocated_points_to_set_device() {
     within("two-gpus", |_| {
         let job = Job::attached("torch.cuda.set_device(0); kept = Tensor(64 * MIB, 1)");
-        let finding = stray_finding();
+        let finding = finding_of("stray_context");
         assert_eq!(
             json!([finding["pids"], finding["gpus"], finding["bytes"]]),
             json!([[job.pid], [0], CONTEXT])
@@ -42,6 +38,6 @@ fn q5_a_context_where_nothing_was_ever_allocated_points_to_set_device() {
 fn a_context_that_tensors_passed_through_points_to_torch_load() {
     within("two-gpus", |_| {
         let _job = Job::attached("Tensor(64 * MIB, 0); kept = Tensor(64 * MIB, 1)");
-        says(&stray_finding()["advice"], "map_location");
+        says(&finding_of("stray_context")["advice"], "map_location");
     });
 }

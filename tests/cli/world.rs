@@ -184,6 +184,12 @@ pub fn entry_when(pid: u32, condition: impl Fn(&Value) -> bool) -> Value {
     wait_for(|| look().entries(pid).into_iter().find(|entry| condition(entry)).cloned())
 }
 
+/// Looks until there is a finding of this kind.
+#[track_caller]
+pub fn finding_of(kind: &str) -> Value {
+    wait_for(|| look().findings(kind).first().copied().cloned())
+}
+
 #[track_caller]
 pub fn says(value: &Value, words: &str) {
     assert!(value.as_str().is_some_and(|text| text.contains(words)), "{value} lacks {words:?}");
