@@ -1,7 +1,11 @@
 """vramscope's figures against the driver's and PyTorch's own."""
 
+import contextlib
+import os
+import pathlib
+
 import pytest
-from harness import EXPANDABLE, document, entry, smi_used
+from harness import EXPANDABLE, document, entry, smi_used, wait_for
 
 
 @pytest.mark.parametrize("environment", [{}, EXPANDABLE], ids=["default", "expandable"])
@@ -40,8 +44,18 @@ def test_the_monitor_is_never_listed(puppet, screen, measured):
         assert "libnvidia-ml" in maps.read()
 
 
+def heartbeats(pid):
+    """How often the job's agent has published. A job with no context has no row that would say."""
+    for descriptor in pathlib.Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "memfd:vramscope" in os.readlink(descriptor):
+                return int.from_bytes(descriptor.read_bytes()[4112:4120], "little")
+    return 0
+
+
 def test_attaching_creates_no_context(puppet):
     job = puppet()
-    job("torch.cuda.init(); import time; time.sleep(0.6)")
+    job("torch.cuda.init()")
+    wait_for(lambda: heartbeats(job.pid) > 3)
     assert job.pid not in smi_used()
     assert job.pid not in [process["pid"] for process in document()["processes"]]
