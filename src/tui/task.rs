@@ -91,8 +91,13 @@ fn with_new_channels(monitor: &Monitor, seen: Arc<Look>, pids: &[Pid]) -> Arc<Lo
         return seen;
     }
     let now = monitor.look(Care::Thorough);
-    let identity = |look: &Look, pid| look.model.sample.processes.get(pid).map(Process::identity);
-    if pids.iter().all(|pid| identity(&seen, pid) == identity(&now, pid)) { Arc::new(now) } else { seen }
+    if first_changed(&seen, &now, pids).is_none() { Arc::new(now) } else { seen }
+}
+
+/// The first of these PIDs that no longer means what it did in `seen`.
+fn first_changed(seen: &Look, now: &Look, pids: &[Pid]) -> Option<Pid> {
+    let identity = |look: &Look, pid: &Pid| look.model.sample.processes.get(pid).map(Process::identity);
+    pids.iter().copied().find(|pid| identity(seen, pid) != identity(now, pid))
 }
 
 fn result(title: &'static str, succeeded: bool, lines: Vec<String>) -> Dialog {
@@ -133,8 +138,7 @@ fn offer_to_empty(outcomes: &[empty::Outcome], look: Arc<Look>) -> Dialog {
 }
 
 fn offer_to_kill(seen: &Look, now: Look, pids: &[Pid], manner: Manner) -> Dialog {
-    let start = |look: &Look, pid: &Pid| look.model.sample.processes.get(pid).map(|process| process.start);
-    let plan = match pids.iter().find(|pid| start(seen, pid) != start(&now, pid)) {
+    let plan = match first_changed(seen, &now, pids) {
         Some(pid) => Err(format!("cannot end {pid}: it has exited already")),
         None => Plan::new(&now, pids),
     };
