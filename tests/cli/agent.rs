@@ -5,13 +5,13 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::job::Job;
+use crate::job::{CACHING, Job};
 use crate::world::*;
 
 #[test]
 fn an_unmodified_job_shows_its_split() {
     within("two-gpus", |_| {
-        let job = Job::attached("kept = Tensor(100 * MIB); Tensor(300 * MIB)");
+        let job = Job::attached(CACHING);
         let entry = entry_when(job.pid, |entry| {
             entry["memory"]["releasable_exact"] == true && entry["memory"]["cached"] != 0
         });

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::job::Job;
+use crate::job::{CACHING, Job};
 use crate::terminal::Terminal;
 use crate::world::*;
 
@@ -150,7 +150,7 @@ fn a_missing_memory_query_is_not_taken_for_unified_memory() {
 #[test]
 fn memory_that_the_driver_cannot_tell_is_unknown_and_the_jobs_own_figures_stay() {
     within("two-gpus", |world| {
-        let job = Job::attached("kept = Tensor(100 * MIB); Tensor(300 * MIB)");
+        let job = Job::attached(CACHING);
         // The stand-in lists whatever is in its ledger, with a figure.
         std::fs::remove_dir_all("ledger").unwrap();
         world.add(&format!("process gpu=0 pid={} used={}", job.pid, u64::MAX));

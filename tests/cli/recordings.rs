@@ -3,14 +3,14 @@
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::job::{Job, dead_family};
+use crate::job::{CACHING, Job, dead_family};
 use crate::terminal::Terminal;
 use crate::world::*;
 
 #[test]
 fn a_replay_shows_what_was_live_even_after_the_jobs_have_gone() {
     within("two-gpus", |_| {
-        let mut job = Job::attached("kept = Tensor(100 * MIB); Tensor(300 * MIB)");
+        let mut job = Job::attached(CACHING);
         dead_family(Job::attached);
         entry_when(job.pid, |entry| {
             entry["memory"]["releasable_exact"] == true && entry["memory"]["cached"] != 0

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use rustix::process::Signal;
 
 use crate::exporter::{Exporter, SERVE};
-use crate::job::{Job, dead_family};
+use crate::job::{CACHING, Job, dead_family};
 use crate::users::copy_for_nobody;
 use crate::world::*;
 
@@ -15,7 +15,7 @@ fn a_jobs_series_are_exact_and_go_with_it() {
     within("two-gpus", |_| {
         let mut command = vramscope("run --");
         command.arg(python()).env("SLURM_JOB_ID", "4\"2\\").env("TOKEN", "hunter2");
-        let mut job = Job::puppet(&mut command, "kept = Tensor(100 * MIB); Tensor(300 * MIB)");
+        let mut job = Job::puppet(&mut command, CACHING);
         job.run("torch.cuda._totals[0]['ooms'] = 3");
         let exporter = Exporter::start();
         let page = exporter.when(|page| page.of(job.pid, "ooms_total") == Some(3));
@@ -156,7 +156,7 @@ fn the_units_capabilities_show_every_users_split_and_none_is_spare() {
         let granted = unit.lines().find_map(|line| line.strip_prefix("AmbientCapabilities=")).unwrap();
         let granted: Vec<_> =
             granted.split(' ').map(|name| name.to_lowercase().replace("cap_", "+")).collect();
-        let attached = Job::attached("kept = Tensor(100 * MIB); Tensor(300 * MIB)");
+        let attached = Job::attached(CACHING);
         let peeked = crate::peek::job("use((64, 32))");
         copy_for_nobody(world);
         let serve = |capabilities: &str| {

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use crate::job::Job;
+use crate::job::{CACHING, Job};
 use crate::world::*;
 
 /// A process with this name, which the driver lists as the rest of the scenario line says.
@@ -110,7 +110,7 @@ fn the_table_shows_graphics_and_mig_and_names_stay_plain() {
 #[test]
 fn the_split_is_exact_or_unknown() {
     within("two-gpus", |world| {
-        let _job = Job::attached("kept = Tensor(100 * MIB); Tensor(300 * MIB)");
+        let _job = Job::attached(CACHING);
         let query = |of| run(&format!("--query-{of}=live_memory,releasable_memory --format=noheader")).ok();
         wait_until(|| query("gpu") == "100 MiB, 300 MiB\n0 MiB, 0 MiB\n");
         let _other = listed(world, "other", "gpu=0 used=4194304");
