@@ -15,6 +15,8 @@ mod cli;
 #[cfg(feature = "monitor")]
 mod collect;
 #[cfg(feature = "monitor")]
+mod debug_log;
+#[cfg(feature = "monitor")]
 mod diagnose;
 #[cfg(all(test, feature = "monitor"))]
 mod fuzz;
@@ -45,5 +47,8 @@ mod units;
 #[cfg(feature = "monitor")]
 #[doc(hidden)]
 pub fn main() -> std::process::ExitCode {
+    if let Err(why) = debug_log::start() {
+        eprintln!("vramscope: {why}");
+    }
     smi::main(&std::env::args_os().collect::<Vec<_>>()).unwrap_or_else(cli::main)
 }
