@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::collect::{Care, Collector, NoDriver, Setup};
 use crate::diagnose::Look;
-use crate::model::{LASTING_MS, Watch};
+use crate::model::{LASTING_MS, Watch, orphans};
 use crate::sample::Sample;
 
 /// The live machine. The screen and an action can share one; their looks take turns.
@@ -13,7 +13,7 @@ pub struct Monitor(Mutex<(Collector, Watch)>);
 
 impl Monitor {
     pub fn start(setup: Setup) -> Result<Self, NoDriver> {
-        Ok(Self(Mutex::new((Collector::start(setup)?, Watch::default()))))
+        Ok(Self(Mutex::new((collector(setup)?, Watch::default()))))
     }
 
     pub fn look(&self, care: Care) -> Look {
@@ -28,8 +28,14 @@ impl Monitor {
             return first;
         }
         std::thread::sleep(Duration::from_millis(LASTING_MS + 100));
-        self.look(Care::Routine)
+        // An orphan's verdict must not rest on connections that were traced a while ago.
+        self.look(if first.model.orphans.is_empty() { Care::Routine } else { Care::Thorough })
     }
+}
+
+/// A collector that traces the connections of the processes that the model suspects.
+pub fn collector(setup: Setup) -> Result<Collector, NoDriver> {
+    Collector::start(setup, orphans::suspects)
 }
 
 /// The path that live samples and recorded ones share.

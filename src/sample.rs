@@ -2,10 +2,13 @@
 //!
 //! Field names are the recording format: add fields with defaults, and rename none.
 
+mod connections;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::connections::{Connection, Connections, Endpoint, FarEnd};
 use crate::text::Text;
 use crate::units::Bytes;
 
@@ -51,7 +54,9 @@ pub struct Host {
     pub in_namespace: bool,
     /// The last search of the host met forks whose descriptors it was not allowed to read.
     pub unreadable_forks: bool,
-    /// The Slurm jobs that have a step on this node, where that could be established.
+    /// The connections of suspected orphans are traced. Recordings of the first release have none.
+    pub traces_connections: bool,
+    /// The Slurm jobs that have a step on this node, by number or SLUID, where that could be established.
     pub slurm_jobs: Option<BTreeSet<Text>>,
     pub cpu_percent: Option<u32>,
     pub memory: Option<Memory>,
@@ -172,6 +177,14 @@ pub struct Process {
     pub container: Option<Text>,
     /// By its control group, or failing that its environment.
     pub slurm_job: Option<Text>,
+    /// What its control group calls its Slurm job: the number, or from Slurm 26.05 an opaque SLUID.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slurm_cgroup: Option<Text>,
+    /// The rank of its nearest ancestor that has one. The model fills this in.
+    #[serde(skip)]
+    pub inherited_rank: Option<u32>,
+    /// It ignores SIGHUP, as under `nohup`.
+    pub ignores_hangup: bool,
     /// It came from `fork` and has not called `exec`.
     pub forked: bool,
     pub exiting: bool,
@@ -179,6 +192,9 @@ pub struct Process {
     pub image: Option<u32>,
     /// `None` when its descriptors cannot be read.
     pub files: Option<Files>,
+    /// Traced only for suspected orphans, and for the processes that those are connected to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub connections: Option<Connections>,
     /// Read only for processes whose role is in question.
     pub libraries: Option<Libraries>,
     pub channels: Vec<Channel>,
@@ -227,6 +243,10 @@ pub struct Files {
     /// Beyond standard input and output, it reads from one pipe and writes to another, as every
     /// child of `multiprocessing` does.
     pub outside_pipe: bool,
+    /// Beyond standard input and output, it writes to a pipe that it may have been handed across `exec`.
+    pub handed_pipe: bool,
+    /// Beyond standard input and output, it has a socket.
+    pub socket: bool,
     /// Beyond standard input and output, a pipe runs between it and its parent.
     pub parent_pipe: Option<bool>,
     /// The writers of channels that it inherited, by their own idea of their PID.
@@ -308,6 +328,10 @@ impl Sample {
         self.gpus.iter().find(|gpu| gpu.index == index)
     }
 
+    pub fn process(&self, pid: Pid) -> Option<&Process> {
+        self.processes.get(&pid)
+    }
+
     pub fn parent_of(&self, process: &Process) -> Option<&Process> {
         // A "parent" that is younger took the PID after the child was read.
         self.processes.get(&process.parent).filter(|parent| parent.start <= process.start)
@@ -356,9 +380,20 @@ impl Process {
 
     pub fn rank(&self) -> Option<u32> {
         let published = self.channels.iter().find_map(|channel| channel.rank);
-        published.or_else(|| {
-            ["RANK", "SLURM_PROCID"].into_iter().find_map(|name| self.variable(name)?.parse().ok())
-        })
+        let named =
+            || ["RANK", "SLURM_PROCID"].into_iter().find_map(|name| self.variable(name)?.parse().ok());
+        published.or_else(named).or(self.inherited_rank)
+    }
+
+    /// None, unless they were traced.
+    pub fn connections(&self) -> impl Iterator<Item = &Connection> {
+        self.connections.iter().flat_map(|traced| &traced.list)
+    }
+
+    /// The job in the title of a Slurm step, such as `slurmstepd: [4242.batch]`.
+    pub fn job_of_step(&self) -> Option<Text> {
+        let (_, step) = self.command.as_ref()?.strip_prefix("slurmstepd")?.split_once('[')?;
+        step.split(['.', ']']).next().map(Into::into)
     }
 
     /// Its command line, or failing that its name.

@@ -4,7 +4,9 @@
 use crate::diagnose::Look;
 use crate::model::Watch;
 use crate::monitor::interpret;
-use crate::sample::{Channel, Files, Gpu, Host, Listing, Memory, Pid, Pool, Process, Sample};
+use crate::sample::{
+    Channel, Connection, Endpoint, FarEnd, Files, Gpu, Host, Listing, Memory, Pid, Pool, Process, Sample,
+};
 use crate::units::Bytes;
 
 #[derive(Clone)]
@@ -40,6 +42,7 @@ impl Scene {
             name: "node7".into(),
             driver: Some("580.178.04".into()),
             cuda: Some("13.0".into()),
+            traces_connections: true,
             ..Host::default()
         };
         let mut scene = Self(Sample { host, gpus: (0..gpus).map(gpu).collect(), ..Sample::default() });
@@ -67,6 +70,7 @@ impl Scene {
             thread_count: 1,
             image: Some(pid),
             files: Some(Files::default()),
+            connections: Some(Default::default()),
             ..Process::default()
         };
         self.0.processes.insert(pid, process);
@@ -81,9 +85,13 @@ impl Scene {
         })
     }
 
+    pub fn actor(&mut self, pid: Pid) -> Actor<'_> {
+        Actor { sample: &mut self.0, pid }
+    }
+
     /// An entry in the driver's list, with or without a process behind it.
     pub fn list(&mut self, pid: Pid, gpu: u32, mib: u64) {
-        Actor { sample: &mut self.0, pid }.list(gpu, mib);
+        self.actor(pid).list(gpu, mib);
     }
 
     /// The second of two looks, a second apart, between which nothing changed.
@@ -109,7 +117,21 @@ impl Actor<'_> {
     }
 
     pub fn variable(self, name: &str, value: &str) -> Self {
-        self.with(|process| drop(process.environment.insert(name.into(), value.into())))
+        self.with(|process| {
+            process.environment.insert(name.into(), value.into());
+            process.slurm_job = process.variable("SLURM_JOB_ID").cloned();
+        })
+    }
+
+    /// Has a pipe or a socket, which it opened itself.
+    pub fn connected(self, endpoint: Endpoint, far_end: FarEnd, peers: &[Pid]) -> Self {
+        let connection = Connection { endpoint, far_end, peers: peers.into(), ..Connection::default() };
+        self.with(|process| process.connections.as_mut().unwrap().list.push(connection))
+    }
+
+    /// The connection that was added last is not closed by `exec`.
+    pub fn inheritable(self) -> Self {
+        self.with(|process| process.connections.as_mut().unwrap().list.last_mut().unwrap().inheritable = true)
     }
 
     pub fn holds(self, gpu: u32) -> Self {

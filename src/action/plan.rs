@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use super::signal::Handle;
 use super::{gpu_process, not_yours};
-use crate::diagnose::{Finding, Kind, Look, lineage};
-use crate::model::{Model, Row, role};
+use crate::diagnose::{Finding, Kind, Look};
+use crate::model::orphans::{lineage, role};
+use crate::model::{Model, Row};
 use crate::sample::{Pid, Process};
 use crate::text::{agree, count, list};
 use crate::units::{Bytes, span};

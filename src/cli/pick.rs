@@ -39,7 +39,7 @@ struct Choice<'a> {
 
 pub fn pick(options: &Options, request: &Pick) -> Done {
     let wanted = usize::from(request.number.or(request.count).unwrap_or(1));
-    let mut collector = Collector::start(Setup { peeks: false, ..options.setup() })?;
+    let mut collector = Collector::start(Setup { peeks: false, ..options.setup() }, |_| Default::default())?;
     let deadline = request.wait.flatten().map(|limit| Instant::now() + limit);
     loop {
         let gpus = collector.sample(Care::Routine).gpus;

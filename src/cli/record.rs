@@ -8,8 +8,9 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::args::{Options, Record};
 use super::{Done, Failure, complain};
+use crate::collect::Care;
 use crate::collect::recording::Writer;
-use crate::collect::{Care, Collector};
+use crate::monitor;
 use crate::text::{Text, count};
 
 pub fn record(options: &Options, request: &Record) -> Done {
@@ -26,7 +27,7 @@ pub fn record(options: &Options, request: &Record) -> Done {
     let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
     std::thread::spawn(move || signals.forever().try_for_each(|_| stop.send(())));
 
-    let mut collector = Collector::start(options.setup())?;
+    let mut collector = monitor::collector(options.setup())?;
     let mut writer =
         Writer::create(&request.file, request.force, request.note.clone().map(Into::into)).map_err(failed)?;
     let mut written = 0;

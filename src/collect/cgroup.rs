@@ -24,9 +24,18 @@ pub fn container(cgroups: &str) -> Option<Text> {
     })
 }
 
+/// The job's number, or the SLUID by which Slurm 26.05 and later name a job's directory.
 pub fn slurm_job(cgroups: &str) -> Option<Text> {
-    let mut parts = cgroups.lines().filter(|line| line.contains("slurm")).flat_map(|line| line.split('/'));
-    parts.find_map(|part| part.strip_prefix("job_")).map(Into::into)
+    cgroups.lines().filter(|line| line.contains("slurm")).find_map(|line| {
+        let number = line.split('/').find_map(|part| part.strip_prefix("job_"));
+        let sluid = || {
+            let directory = line.split_once("slurmstepd.scope/")?.1.split('/').next()?;
+            let is_base32 =
+                |id: &str| id.bytes().all(|digit| digit.is_ascii_digit() || digit.is_ascii_uppercase());
+            directory.strip_prefix('s').is_some_and(is_base32).then_some(directory)
+        };
+        number.or_else(sluid).map(Into::into)
+    })
 }
 
 #[cfg(test)]
@@ -60,5 +69,12 @@ mod tests {
             assert_eq!(slurm_job(path).as_deref(), Some("42"));
         }
         assert_eq!(slurm_job("0::/mine/job_42"), None);
+    }
+
+    #[test]
+    fn a_sluid_names_a_job_and_slurms_own_directory_does_not() {
+        let job = |path: &str| slurm_job(&format!("0::/system.slice/node1_slurmstepd.scope/{path}"));
+        assert_eq!(job("sEKNKTV3WPV500/step_0/user/task_0").as_deref(), Some("sEKNKTV3WPV500"));
+        assert_eq!(job("system"), None);
     }
 }

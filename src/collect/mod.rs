@@ -3,6 +3,7 @@
 mod activity;
 mod cgroup;
 pub mod channel;
+mod connections;
 mod driver;
 mod jobs;
 mod kcmp;
@@ -19,11 +20,14 @@ mod relations;
 mod search;
 mod sensors;
 mod slow;
+mod sockets;
 mod traffic;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+pub use self::connections::Suspects;
+use self::connections::Tracer;
 use self::driver::Driver;
 pub use self::driver::NoDriver;
 use self::load::Load;
@@ -89,10 +93,11 @@ pub struct Collector {
     found: Found,
     last_search: Option<(Unexplained, Depth, Instant)>,
     adrift: BTreeSet<Pid>,
+    tracer: Tracer,
 }
 
 impl Collector {
-    pub fn start(setup: Setup) -> Result<Self, NoDriver> {
+    pub fn start(setup: Setup, suspects: Suspects) -> Result<Self, NoDriver> {
         let driver = Driver::start(setup)?;
         let host = Host {
             name: sysinfo::System::host_name().unwrap_or_default().into(),
@@ -100,6 +105,7 @@ impl Collector {
             cuda: driver.cuda.clone(),
             uid: rustix::process::geteuid().as_raw(),
             in_namespace: procfs::in_pid_namespace(),
+            traces_connections: true,
             ..Host::default()
         };
         let (processes, found) = (Processes::new(), Found::default());
@@ -112,18 +118,22 @@ impl Collector {
             found,
             last_search: None,
             adrift: BTreeSet::new(),
+            tracer: Tracer::new(suspects),
         })
     }
 
     pub fn sample(&mut self, care: Care) -> Sample {
         let gpus = self.driver.read();
-        let sample = self.join(gpus, care);
+        let mut sample = self.join(gpus, care);
         // Whether a process is under a Slurm step shows only once its environment has been read.
         let adrift = adrift(&sample);
-        if std::mem::replace(&mut self.adrift, adrift) == self.adrift {
-            return sample;
+        let has_new_adrift = std::mem::replace(&mut self.adrift, adrift) != self.adrift;
+        self.tracer.update(&sample, care == Care::Thorough);
+        if has_new_adrift || self.tracer.pids().any(|pid| !sample.processes.contains_key(&pid)) {
+            sample = self.join(sample.gpus, care);
         }
-        self.join(sample.gpus, care)
+        self.tracer.fill(&mut sample);
+        sample
     }
 
     fn join(&mut self, gpus: Vec<Gpu>, care: Care) -> Sample {
@@ -138,18 +148,21 @@ impl Collector {
         self.search(Unexplained { absent, memory, adrift: self.adrift.clone() }, care);
         self.found.holders.retain(|&pid| self.processes.read(pid, Interest::Holder).is_some());
         self.found.steps.retain(|&pid| self.processes.read(pid, Interest::Ancestor).is_some());
+        for pid in self.tracer.pids() {
+            self.processes.read(pid, Interest::Ancestor);
+        }
         self.processes.read_ancestors();
         sample.processes = self.processes.finish();
         if let Some(peeker) = &mut self.peeker {
             peeker.fill(&mut sample);
         }
 
-        let titles = self.found.steps.iter().map(|pid| sample.processes.get(pid)?.command.as_ref());
+        let steps = self.found.steps.iter().map(|&pid| sample.process(pid));
         // Seeing no step proves something only to a monitor that could see one.
         let sees_steps = self.found.has_slurmd || (!self.host.in_namespace && procfs::stat(1).is_some());
         sample.host = Host {
             unreadable_forks: self.found.unreadable_forks,
-            slurm_jobs: search::slurm_jobs(titles).filter(|_| sees_steps && !self.adrift.is_empty()),
+            slurm_jobs: search::slurm_jobs(steps).filter(|_| sees_steps && !self.adrift.is_empty()),
             ..self.host.clone()
         };
         self.load.fill(&mut sample.host);
@@ -216,7 +229,10 @@ impl Collector {
 
 /// GPU processes that started in a Slurm job and have no step among their ancestors.
 fn adrift(sample: &Sample) -> BTreeSet<Pid> {
-    let in_jobs = sample.processes.values().filter(|process| process.variable("SLURM_JOB_ID").is_some());
+    let in_jobs = sample
+        .processes
+        .values()
+        .filter(|process| process.slurm_job.is_some() || process.slurm_cgroup.is_some());
     in_jobs
         .filter(|process| process.holds(None) == Some(true))
         .filter(|process| {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use super::procfs::{self, Descriptors, Ends, Stat, Status};
+use super::procfs::{self, Descriptors, Stat, Status};
 use super::slow::Lookups;
 use super::{cgroup, jobs, relations};
 use crate::sample::{Files, Identity, Libraries, Pid, Process};
@@ -16,9 +16,11 @@ const REFRESH: Duration = Duration::from_secs(15);
 const CPU_WINDOW_MS: u64 = 400;
 
 /// The only variables that are kept. Others may be secrets, and samples go into recordings.
-const VARIABLES: [&str; 7] = [
+const VARIABLES: [&str; 9] = [
     "CUDA_DEVICE_ORDER",
     "CUDA_VISIBLE_DEVICES",
+    "LOCAL_RANK",
+    "MASTER_PORT",
     "RANK",
     "SLURM_JOB_ID",
     "SLURM_PROCID",
@@ -43,19 +45,23 @@ struct Details {
     environment: BTreeMap<Text, Text>,
     container: Option<Text>,
     slurm_job: Option<Text>,
+    slurm_cgroup: Option<Text>,
 }
 
 impl Details {
     /// Blocking.
     fn read(pid: Pid) -> Self {
-        let environment = procfs::environment(pid, |name| VARIABLES.contains(&name)).unwrap_or_default();
+        let is_kept = |name: &str| VARIABLES.contains(&name) || name.starts_with("SLURM_JOB_ID_HET_GROUP_");
+        let environment = procfs::environment(pid, is_kept).unwrap_or_default();
         let cgroups = procfs::cgroups(pid);
+        let slurm_cgroup = cgroup::slurm_job(&cgroups);
         Self {
             command: procfs::command(pid),
             executable: procfs::executable(pid),
             container: cgroup::container(&cgroups),
-            slurm_job: cgroup::slurm_job(&cgroups)
+            slurm_job: (slurm_cgroup.clone().filter(|job| job.parse::<u64>().is_ok()))
                 .or_else(|| environment.get(&"SLURM_JOB_ID".into()).cloned()),
+            slurm_cgroup,
             environment,
         }
     }
@@ -77,6 +83,7 @@ struct Entry {
     status: Status,
     descriptors: Option<Descriptors>,
     descriptor_count: u64,
+    has_handed_pipe: bool,
     details: Details,
     libraries: Option<Libraries>,
     /// A look-up that has not come back is not started again.
@@ -202,6 +209,7 @@ impl Processes {
             process.environment = entry.details.environment.clone();
             process.container = entry.details.container.clone();
             process.slurm_job = entry.details.slurm_job.clone();
+            process.slurm_cgroup = entry.details.slurm_cgroup.clone();
             process.libraries = entry.libraries;
             process.user = self.users.get(&process.uid).cloned().flatten();
         }
@@ -210,12 +218,16 @@ impl Processes {
 
     fn refresh(&mut self, identity: Identity, signature: Signature, status: Status) {
         let (pid, uid) = (identity.pid, status.uid);
+        let (descriptor_count, descriptors) = (procfs::descriptor_count(pid), procfs::descriptors(pid));
+        let pipes = descriptors.iter().flat_map(|found| found.pipes.values());
+        let mut only_written = pipes.filter(|ends| ends.read.is_none()).filter_map(|ends| ends.write);
         let mut entry = Entry {
             signature,
             read: Instant::now(),
             status,
-            descriptor_count: procfs::descriptor_count(pid),
-            descriptors: procfs::descriptors(pid),
+            descriptor_count,
+            has_handed_pipe: only_written.any(|descriptor| procfs::is_inheritable(pid, descriptor)),
+            descriptors,
             details: Details::default(),
             libraries: None,
             lookups_out: 0,
@@ -246,9 +258,16 @@ impl Processes {
         let files = entry.descriptors.as_ref().map(|found| {
             let mut devices = BTreeMap::new();
             found.devices.iter().for_each(|&(_, minor)| *devices.entry(minor).or_default() += 1);
-            let holds_only = |read, write| found.pipes.values().any(|&ends| ends == Ends { read, write });
-            let outside_pipe = holds_only(true, false) && holds_only(false, true);
-            Files { devices, dxg: found.dxg, outside_pipe, ..Files::default() }
+            let pipes = || found.pipes.values();
+            Files {
+                devices,
+                dxg: found.dxg,
+                outside_pipe: pipes().any(|ends| ends.read.is_none())
+                    && pipes().any(|ends| ends.write.is_none()),
+                handed_pipe: entry.has_handed_pipe,
+                socket: !found.sockets.is_empty(),
+                ..Files::default()
+            }
         });
         Process {
             pid: identity.pid,
@@ -259,6 +278,7 @@ impl Processes {
             session: stat.session,
             inner_pid: entry.status.inner_pid,
             uid: entry.status.uid,
+            ignores_hangup: entry.status.ignores_hangup,
             name: stat.name,
             state: stat.state,
             thread_count: stat.thread_count,

@@ -3,6 +3,8 @@
 //! `stat`, `status` and the descriptor links answer at once. The functions marked as blocking take
 //! the target's memory lock, which a process stuck in the driver can hold for ever.
 
+mod ends;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
@@ -11,6 +13,7 @@ use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{AtFlags, Dir, Mode, OFlags};
 
+pub use self::ends::*;
 use crate::channel::layout;
 use crate::sample::{Identity, Libraries, Pid};
 use crate::text::Text;
@@ -49,6 +52,7 @@ pub struct Status {
     pub process: Pid,
     pub uid: u32,
     pub inner_pid: Pid,
+    pub ignores_hangup: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -60,15 +64,22 @@ pub struct Descriptors {
     pub channels: Vec<i32>,
     /// For each pipe beyond standard input and output, by inode, the ends that are held.
     pub pipes: BTreeMap<u64, Ends>,
+    /// A descriptor for each socket beyond standard input and output, by inode.
+    pub sockets: BTreeMap<u64, i32>,
+    /// The inodes of the pipes and sockets that are its standard input, output and error.
+    pub streams: Vec<u64>,
+    /// Descriptors beyond standard input and output on other files. Some may be named pipes.
+    pub files: Vec<i32>,
 }
 
+/// A descriptor for each end of a pipe that a process holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ends {
-    pub read: bool,
-    pub write: bool,
+    pub read: Option<i32>,
+    pub write: Option<i32>,
 }
 
-fn read(pid: Pid, file: &str, limit: usize) -> io::Result<Vec<u8>> {
+pub(super) fn read(pid: Pid, file: &str, limit: usize) -> io::Result<Vec<u8>> {
     // These files report no size, so a buffer that is large from the start saves several reads.
     let mut bytes = Vec::with_capacity(limit.min(4096));
     File::open(format!("/proc/{pid}/{file}"))?.take(limit as u64).read_to_end(&mut bytes)?;
@@ -142,6 +153,8 @@ pub(crate) fn parse_status(bytes: &[u8]) -> Option<Status> {
         process,
         uid: values("Uid:")?.next()?.parse().ok()?,
         inner_pid: values("NStgid:").and_then(|ids| ids.last()?.parse().ok()).unwrap_or(process),
+        ignores_hangup: (values("SigIgn:").and_then(|mut mask| u64::from_str_radix(mask.next()?, 16).ok()))
+            .is_some_and(|mask| mask & 1 != 0),
     })
 }
 
@@ -175,6 +188,13 @@ pub fn descriptors(pid: Pid) -> Option<Descriptors> {
     Some(found)
 }
 
+/// One small file, such as `comm`, for each of a process's threads.
+pub fn of_threads(pid: Pid, file: &str) -> impl Iterator<Item = Text> {
+    numbered(&format!("/proc/{pid}/task")).into_iter().map(move |thread| {
+        Text::from_bytes(read(pid, &format!("task/{thread}/{file}"), 128).unwrap_or_default().trim_ascii())
+    })
+}
+
 /// How many GPU device files this process has open. While the driver starts, a rise is progress.
 pub fn own_devices() -> usize {
     descriptors(std::process::id()).map_or(0, |own| own.devices.len())
@@ -184,26 +204,33 @@ impl Descriptors {
     /// Whether a pipe runs between the two. Both holding the same end is mere inheritance.
     pub fn is_piped_to(&self, other: &Self) -> bool {
         let meets = |(pipe, ours): (&u64, &Ends)| {
-            other
-                .pipes
-                .get(pipe)
-                .is_some_and(|theirs| (ours.read && theirs.write) || (ours.write && theirs.read))
+            let theirs = other.pipes.get(pipe).copied().unwrap_or_default();
+            ours.read.and(theirs.write).or(ours.write.and(theirs.read)).is_some()
         };
         self.pipes.iter().any(meets)
     }
 
     fn add(&mut self, number: i32, link: &str, is_for_writing: impl Fn() -> bool) {
         let link = link.strip_suffix(" (deleted)").unwrap_or(link);
-        let pipe = link.strip_prefix("pipe:[").and_then(|rest| rest.strip_suffix(']')?.parse().ok());
+        let inode = |kind: &str| link.strip_prefix(kind)?.strip_suffix(']')?.parse::<u64>().ok();
+        let (pipe, socket) = (inode("pipe:["), inode("socket:["));
         if let Some(minor) = link.strip_prefix("/dev/nvidia").and_then(|minor| minor.parse().ok()) {
             self.devices.push((number, minor));
         } else if link == "/dev/dxg" {
             self.dxg = true;
         } else if link.strip_prefix("/memfd:") == Some(layout::NAME) {
             self.channels.push(number);
-        } else if let Some(inode) = pipe.filter(|_| number > 2) {
+        } else if number <= 2 {
+            self.streams.extend(pipe.or(socket));
+        } else if pipe.or(socket).is_some_and(|inode| self.streams.contains(&inode)) {
+            // Descriptors are listed in order, so this is a copy of a standard stream.
+        } else if let Some(inode) = pipe {
             let ends = self.pipes.entry(inode).or_default();
-            *if is_for_writing() { &mut ends.write } else { &mut ends.read } = true;
+            *if is_for_writing() { &mut ends.write } else { &mut ends.read } = Some(number);
+        } else if let Some(inode) = socket {
+            self.sockets.insert(inode, number);
+        } else if link.starts_with('/') && !link.starts_with("/dev/nvidia") {
+            self.files.push(number);
         }
     }
 }
@@ -273,7 +300,7 @@ mod tests {
     #[test]
     fn status_gives_the_innermost_pid() {
         let status = parse_status(b"Name:\tx\nTgid:\t40\nUid:\t1000\t0\t0\t0\nNStgid:\t40\t2\n").unwrap();
-        assert_eq!(status, Status { process: 40, uid: 1000, inner_pid: 2 });
+        assert_eq!(status, Status { process: 40, uid: 1000, inner_pid: 2, ignores_hangup: false });
     }
 
     #[test]
@@ -284,7 +311,7 @@ mod tests {
         (0..).zip(links).for_each(|(number, link)| found.add(number, link, || true));
         assert_eq!(
             (found.devices, found.pipes),
-            (vec![(3, 3)], [(6, Ends { read: false, write: true })].into())
+            (vec![(3, 3)], [(6, Ends { read: None, write: Some(4) })].into())
         );
     }
 }

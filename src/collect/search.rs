@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use super::procfs;
-use crate::sample::Pid;
+use crate::sample::{Pid, Process};
 use crate::text::Text;
 
 /// How much of the host to open.
@@ -48,8 +48,12 @@ pub fn search(depth: Depth) -> Found {
     found
 }
 
-/// The jobs named in titles such as `slurmstepd: [4242.batch]`. `None` if any title is unknown.
-pub fn slurm_jobs<'a>(titles: impl Iterator<Item = Option<&'a Text>>) -> Option<BTreeSet<Text>> {
-    let job = |title: &Text| Some(title.split_once('[')?.1.split(['.', ']']).next()?.into());
-    Some(titles.collect::<Option<Vec<_>>>()?.into_iter().filter_map(job).collect())
+/// The jobs of these steps, by their control groups and titles. `None` if any title is unknown.
+pub fn slurm_jobs<'a>(steps: impl Iterator<Item = Option<&'a Process>>) -> Option<BTreeSet<Text>> {
+    let mut jobs = BTreeSet::new();
+    for step in steps {
+        let step = step.filter(|step| step.command.is_some())?;
+        jobs.extend(step.job_of_step().into_iter().chain(step.slurm_cgroup.clone()));
+    }
+    Some(jobs)
 }

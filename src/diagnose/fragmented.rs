@@ -1,6 +1,6 @@
 //! `fragmented`: much of the cache can be neither returned nor used for a large tensor.
 
-use super::{Finding, Kind, Severity, jobs};
+use super::{Finding, Kind, Severity};
 use crate::model::{Model, Row, Split};
 
 /// With no allocation for this long, a job is between steps.
@@ -8,7 +8,8 @@ const AT_REST_MS: u64 = 2_000;
 const LASTING_MS: u64 = 30_000;
 
 pub fn find(model: &Model) -> Vec<Finding> {
-    jobs(model)
+    model
+        .jobs()
         .filter_map(|(row, _)| {
             Some(describe(model, row, row.split().filter(|split| is_fragmented(row, split))?))
         })

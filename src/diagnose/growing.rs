@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::rise::{self, Rise};
-use super::{Finding, Kind, Severity, jobs};
+use super::{Finding, Kind, Severity};
 use crate::model::{Model, Row};
 use crate::units::{Bytes, span};
 
@@ -28,7 +28,7 @@ pub enum Part {
 
 pub fn find(model: &Model) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for (row, _) in jobs(model) {
+    for (row, _) in model.jobs() {
         let Some(split) = row.fresh_split() else { continue };
         let live = if split.history.is_empty() { &row.activity.live } else { &split.history };
         for (part, rings, now) in

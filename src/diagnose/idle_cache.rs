@@ -1,6 +1,6 @@
 //! `idle_cache`: a job that is doing nothing keeps cache that it could give back.
 
-use super::{Finding, Kind, Severity, jobs};
+use super::{Finding, Kind, Severity};
 use crate::model::Model;
 use crate::units::{Bytes, span};
 
@@ -8,7 +8,7 @@ const IDLE_MS: u64 = 60_000;
 const LEAST: Bytes = Bytes::mib(1_024);
 
 pub fn find(model: &Model) -> Vec<Finding> {
-    let idle = jobs(model).map(|(row, _)| row).filter(|row| row.activity.idle_ms >= IDLE_MS);
+    let idle = model.jobs().map(|(row, _)| row).filter(|row| row.activity.idle_ms >= IDLE_MS);
     idle.filter_map(|row| {
         let (split, releasable) = (row.split()?, row.releasable().filter(|&size| size >= LEAST)?);
         let evidence = format!(

@@ -7,7 +7,6 @@ mod gpu_error;
 mod growing;
 mod idle_cache;
 mod idle_holder;
-pub mod lineage;
 mod orphan;
 mod rise;
 mod stopped;
@@ -21,7 +20,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::model::{Model, Row, role};
+use crate::model::{Model, Row};
 use crate::sample::{Pid, Process};
 use crate::units::Bytes;
 
@@ -148,15 +147,9 @@ impl Finding {
     }
 }
 
-/// The sound rows of living processes, other than infrastructure and those on their way out.
-fn jobs(model: &Model) -> impl Iterator<Item = (&Row, &Process)> {
-    let living = model.sound_rows().filter_map(|row| Some((row, model.process(row)?)));
-    living.filter(|(_, process)| !process.is_leaving() && !role::is_infrastructure(process))
-}
-
 fn by_process(model: &Model, is_wanted: impl Fn(&Process) -> bool) -> BTreeMap<Pid, Vec<&Row>> {
     let mut rows: BTreeMap<Pid, Vec<&Row>> = BTreeMap::new();
-    for (row, _) in jobs(model).filter(|(_, process)| is_wanted(process)) {
+    for (row, _) in model.jobs().filter(|(_, process)| is_wanted(process)) {
         rows.entry(row.pid).or_default().push(row);
     }
     rows

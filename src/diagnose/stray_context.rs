@@ -6,7 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Finding, Kind, Severity};
-use crate::model::{Model, Row, Use, role};
+use crate::model::orphans::role;
+use crate::model::{Model, Row, Use};
 use crate::text::{agree, count, list};
 use crate::units::Bytes;
 

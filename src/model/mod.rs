@@ -1,10 +1,9 @@
 //! What a sample means: whose each listing is, and what its bytes are made of. No I/O, no clock.
 
 mod activity;
-mod family;
 mod ordinals;
+pub mod orphans;
 mod presence;
-pub mod role;
 mod row;
 mod split;
 mod stack;
@@ -13,7 +12,8 @@ mod watch;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::activity::Activity;
-pub use self::family::Family;
+use self::orphans::family::{self, Family};
+use self::orphans::{Orphans, role, slurm};
 pub use self::presence::Presence;
 pub use self::row::{LASTING_MS, Row, Use};
 pub use self::split::{Split, Unknown};
@@ -30,6 +30,7 @@ pub struct Model {
     pub rows: Vec<Row>,
     /// Forks that keep dead processes' memory allocated.
     pub families: Vec<Family>,
+    pub orphans: Vec<Orphans>,
     pub past: BTreeMap<Pid, Past>,
 }
 
@@ -43,7 +44,8 @@ pub struct Past {
 }
 
 impl Model {
-    fn new(sample: Sample, watch: &Watch) -> Self {
+    fn new(mut sample: Sample, watch: &Watch) -> Self {
+        inherit_jobs(&mut sample);
         let mut rows = Vec::new();
         let translates = presence::driver_translates(&sample);
         for gpu in &sample.gpus {
@@ -68,7 +70,7 @@ impl Model {
                 row.held_by = family.members.clone();
             }
         }
-        Self { sample, rows, families, past: BTreeMap::new() }
+        Self { sample, rows, families, orphans: Vec::new(), past: BTreeMap::new() }
     }
 
     /// The process behind a row, if it is known to be that process.
@@ -102,6 +104,12 @@ impl Model {
         self.sample.gpus.iter().filter(|gpu| gpu.error.is_none()).flat_map(|gpu| self.rows_on(gpu.index))
     }
 
+    /// The sound rows of living processes, other than infrastructure and those on their way out.
+    pub fn jobs(&self) -> impl Iterator<Item = (&Row, &Process)> {
+        let living = self.sound_rows().filter_map(|row| Some((row, self.process(row)?)));
+        living.filter(|(_, process)| !process.is_leaving() && !role::is_infrastructure(process))
+    }
+
     pub fn past(&self, pid: Pid) -> Past {
         self.past.get(&pid).copied().unwrap_or_default()
     }
@@ -127,6 +135,18 @@ impl Model {
 
     pub fn stack(&self, gpu: &Gpu) -> Stack {
         Stack::of(self.rows_on(gpu.index)).filled_to(self.used(gpu).unwrap_or_default())
+    }
+}
+
+/// A process that sets its title overwrites its environment, so its Slurm job and rank come from above.
+fn inherit_jobs(sample: &mut Sample) {
+    let inherit = |process: &Process| {
+        let job = process.slurm_job.clone().or_else(|| slurm::inferred_job(sample, process));
+        (job, sample.ancestors_of(process).find_map(Process::rank))
+    };
+    let inherited: Vec<_> = sample.processes.values().map(inherit).collect();
+    for (process, (job, rank)) in sample.processes.values_mut().zip(inherited) {
+        (process.slurm_job, process.inherited_rank) = (job, rank);
     }
 }
 

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::activity::Follower;
-use super::{Model, Past, Presence, Unknown};
+use super::{Model, Past, Presence, Unknown, orphans};
 use crate::sample::{Identity, Pid, Process, Sample};
 use crate::text::Text;
 
-/// The thread that serves a channel wakes even in an idle job. It takes far less than one part in
-/// this many of a core.
+/// The threads that serve a channel or watch over collectives wake even in an idle job. They take
+/// less than one part in this many of a core.
 const CHANNEL_SHARE: u64 = 100;
 /// CPU time is counted in ticks, and its user and system halves may each round up at once.
 const TWO_TICKS_MS: u64 = 20;
@@ -54,10 +54,10 @@ impl Seen {
         // Idle time earns no credit, or an hour's rest would excuse a burst of work.
         let excess_ms =
             self.excess_ms.saturating_add(spent).saturating_sub(elapsed_ms.div_ceil(CHANNEL_SHARE));
-        let uses_cpu = if process.channels.is_empty() {
+        let uses_cpu = if process.channels.is_empty() && !orphans::runs_collectives(process) {
             spent > 0
         } else {
-            // The state is the main thread's, which never serves the channel.
+            // The state is the main thread's, which is none of those.
             excess_ms > TWO_TICKS_MS || process.state == 'R'
         };
         // State D is usually a write to disk: perhaps a checkpoint.
@@ -82,6 +82,7 @@ impl Watch {
         model.past = self.follow_processes(&model, elapsed_ms);
         self.follow_activity(&mut model);
         self.follow_rows(&mut model);
+        model.orphans = orphans::find(&model);
         model
     }
 

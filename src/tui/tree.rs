@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use super::table::Line;
 use crate::diagnose::Look;
-use crate::model::{Presence, role};
+use crate::model::Presence;
+use crate::model::orphans::role;
 use crate::sample::{Pid, Process};
 
 /// A tree starts below these, since they lead to everyone's processes.

@@ -9,8 +9,11 @@ use crate::job::{Job, dead_family};
 use crate::terminal::Terminal;
 use crate::world::*;
 
+/// What the driver charges each worker of these tests.
+pub const HELD: u64 = CONTEXT + 8 * MIB;
+
 #[track_caller]
-fn assert_no_orphans() {
+pub fn assert_no_orphans() {
     assert_eq!(look().findings("orphan"), Vec::<&serde_json::Value>::new());
 }
 
@@ -104,16 +107,45 @@ fn a_script_under_nohup_or_setsid_or_run_as_a_daemon_is_nothing() {
     });
 }
 
-/// A launcher under torchrun's name, and a rank on each of two GPUs.
+/// A launcher under torchrun's name, and a rank on each of two GPUs that has joined its store.
 fn torchrun() -> (Job, Vec<u32>) {
-    let mut launcher = Job::plain("rename(b'torchrun')");
-    let ranks = launcher.pids(
-        "variables = dict(os.environ, TORCHELASTIC_RUN_ID='run', TORCHELASTIC_MAX_RESTARTS='3')\n\
-         command = [sys.executable, '-c', 'from antics import *; hold(8 * MIB, device=int(os.environ[\"RANK\"]))']\n\
-         ranks = [subprocess.Popen(command, env=dict(variables, RANK=rank), stdout=-1, start_new_session=True) for rank in '01']\n\
-         [int(rank.stdout.readline()) for rank in ranks]",
-    );
+    let mut launcher = Job::plain("from launchers import *; rename(b'torchrun')");
+    let ranks = launcher
+        .pids("launch('01', new_sessions=True, TORCHELASTIC_RUN_ID='run', TORCHELASTIC_MAX_RESTARTS='3')");
     (launcher, ranks)
+}
+
+/// Waits for the one orphan finding to be certain, and sees `clean` end those processes.
+#[track_caller]
+pub fn assert_cleaned(pids: &[u32], bytes: u64) {
+    let finding = wait_for(|| {
+        look().findings("orphan").into_iter().find(|finding| finding["certain"] == true).cloned()
+    });
+    assert_eq!(
+        json!([finding["pids"], finding["bytes"], finding["severity"]]),
+        json!([pids, bytes, "problem"])
+    );
+    let outcome =
+        wait_for(|| Some(run("clean --yes --json").json()).filter(|outcome| outcome["ended"] != json!([])));
+    assert_eq!(json!([outcome["ended"], outcome["returned"]]), json!([pids, bytes]));
+    assert!(!pids.iter().copied().any(is_running));
+}
+
+/// `clean` ends nothing, and these processes run on.
+#[track_caller]
+pub fn assert_spared(pids: &[u32]) {
+    let said = run("clean --yes").ok();
+    assert!(said.ends_with("no certain orphans to end.\n") && pids.iter().copied().all(is_running), "{said}");
+}
+
+/// One problem names these processes, and `clean` leaves them alone. Returns its advice.
+#[track_caller]
+pub fn assert_only_reported(pids: &[u32]) -> serde_json::Value {
+    let ran = run("doctor --json");
+    let finding = Document(ran.json()).finding("orphan").clone();
+    assert_eq!(json!([ran.code, finding["pids"], finding["certain"]]), json!([1, pids, false]));
+    assert_spared(pids);
+    finding["advice"].clone()
 }
 
 #[test]
@@ -127,6 +159,7 @@ fn ranks_are_orphans_only_once_their_launcher_is_gone() {
             json!([document.finding("orphan")["pids"], document.finding("orphan")["gpus"]]),
             json!([ranks, [0, 1]])
         );
+        assert_cleaned(&ranks, 2 * HELD);
     });
 }
 
@@ -262,5 +295,123 @@ fn a_living_servers_fork_that_opened_the_gpu_itself_joins_no_family() {
         let mut server = Job::plain("");
         server.run("forks(1, b'python', lambda: globals().update(device=open('/dev/nvidia0')))");
         assert_eq!(look().finding("orphan")["pids"], json!(workers));
+    });
+}
+
+#[test]
+fn ranks_that_rank_0_started_are_orphans_once_it_is_killed() {
+    within("eight-gpus", |_| {
+        let mut first = Job::plain("from launchers import *; kept = Tensor(8 * MIB)");
+        let ranks = first.pids("launch('12')");
+        assert_no_orphans();
+        first.kill();
+        assert_cleaned(&ranks, 2 * HELD);
+    });
+}
+
+#[test]
+fn ranks_are_orphans_although_the_forks_of_rank_0_keep_its_store_open() {
+    within("eight-gpus", |_| {
+        let mut first = Job::plain("from launchers import *; kept = Tensor(8 * MIB)");
+        let mut left = first.pids("launch('12')");
+        left.extend(first.pids("forks(2, work=signal.pause)"));
+        first.kill();
+        assert_eq!(run("clean --yes --json").json()["ended"], json!(left));
+    });
+}
+
+#[test]
+fn ranks_with_no_variables_are_reported_once_their_store_is_gone() {
+    within("eight-gpus", |_| {
+        let mut launcher = Job::plain("from launchers import *");
+        let ranks = launcher.pids("launch('12', with_variables=False)");
+        assert_no_orphans();
+        launcher.kill();
+        assert_only_reported(&ranks);
+    });
+}
+
+#[test]
+fn a_spawned_worker_is_known_under_any_title_and_takes_its_job_and_rank_from_above() {
+    within("two-gpus", |_| {
+        let mut command = Command::new(python());
+        let mut server =
+            Job::puppet(command.envs([("SLURM_JOB_ID", "42"), ("RANK", "3")]), "from launchers import *");
+        let worker = server.pids("[start('spawn', retitle, b'my-engine')]")[0];
+        let document = look();
+        let entry = document.entry(worker);
+        assert_eq!(
+            json!([entry["command"], entry["slurm_job"], entry["rank"]]),
+            json!(["my-engine", "42", 3])
+        );
+        assert_no_orphans();
+        server.kill();
+        assert_cleaned(&[worker], HELD);
+    });
+}
+
+#[test]
+fn the_workers_of_an_orphan_are_orphans_with_it() {
+    within("two-gpus", |_| {
+        let mut server = Job::plain("from launchers import *");
+        server.run("start('spawn', start, 'spawn')");
+        let pids: Vec<u32> = look().0["processes"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|each| each["pid"].as_u64().unwrap() as u32)
+            .collect();
+        server.kill();
+        assert_eq!(pids.len(), 2);
+        assert_eq!(run("clean --yes --json").json()["ended"], json!(pids));
+    });
+}
+
+#[test]
+fn the_workers_of_a_forking_pool_are_a_problem() {
+    within("two-gpus", |_| {
+        let mut parent = Job::plain("from launchers import *");
+        let workers = parent.pids("[start('fork'), start('fork')]");
+        assert_no_orphans();
+        parent.kill();
+        assert_only_reported(&workers);
+    });
+}
+
+#[test]
+fn the_workers_of_a_sweeps_dead_trial_are_certain_although_the_sweep_adopts_them() {
+    within("two-gpus", |_| {
+        let mut sweep = Job::plain("from launchers import *; become_subreaper()");
+        for (count, through_multiprocessing) in [(1, "False"), (2, "False"), (2, "True")] {
+            let workers = sweep.pids(&format!("dead_trial({count}, {through_multiprocessing})"));
+            assert_cleaned(&workers, CONTEXT + 4096 * MIB);
+        }
+        assert!(is_running(sweep.pid));
+    });
+}
+
+#[test]
+fn a_prefork_servers_workers_are_reported_and_a_healthy_daemon_is_not() {
+    within("two-gpus", |_| {
+        Job::plain("from launchers import *; daemon(lambda: (take(), listen()))").kill();
+        let mut master = Job::plain("from launchers import *; listener = listen()");
+        let workers = master.pids("forks(2, b'python', take, listener.accept)");
+        assert_no_orphans();
+        master.kill();
+        assert_only_reported(&workers);
+    });
+}
+
+#[test]
+fn a_socket_that_a_dead_jobs_forks_inherited_counts_only_if_they_wait_on_it() {
+    within("two-gpus", |_| {
+        let leave = |work: &str| {
+            let mut job = Job::plain("from launchers import *; take(); listener = listen()");
+            let workers = job.pids(&format!("forks(2, work={work})"));
+            job.kill();
+            workers
+        };
+        assert_cleaned(&leave("signal.pause"), HELD);
+        says(&assert_only_reported(&leave("listener.accept")), "still listens on port");
     });
 }

@@ -1,6 +1,6 @@
-//! A small machine for one test: PID and mount namespaces of its own, with stand-in GPUs.
+//! A small machine for one test: PID, mount and network namespaces of its own, with stand-in GPUs.
 //!
-//! The test runs again inside as PID 1, so it adopts orphans, nothing outside can be seen or
+//! The test runs again inside as PID 1, so it adopts orphans, nothing outside can be seen, reached or
 //! signalled, and whatever it leaves running ends with it.
 
 use std::cell::RefCell;
@@ -35,6 +35,9 @@ pub fn within(scenario: &str, test: impl FnOnce(&World)) {
     if std::process::id() == 1 && std::env::var_os("STANDIN_DIR").is_some() {
         let world = World { directory: std::env::current_dir().unwrap(), scenario: RefCell::default() };
         world.add(&std::fs::read_to_string(format!("{ROOT}/tests/scenarios/{scenario}.txt")).unwrap());
+        // Its only interface is loopback, which starts down.
+        let raise = "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 1))";
+        Ran::of(Command::new(python()).args(["-ISc", raise])).ok();
         test(&world);
         return std::fs::write(world.directory.join("passed"), "").unwrap();
     }
@@ -43,7 +46,7 @@ pub fn within(scenario: &str, test: impl FnOnce(&World)) {
     if !rustix::process::geteuid().is_root() {
         unshare.args(["--user", "--map-root-user"]);
     }
-    unshare.args(["--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", ENTER, "sh"]);
+    unshare.args(["--pid", "--fork", "--kill-child", "--mount-proc", "--net", "sh", "-c", ENTER, "sh"]);
     unshare.arg(std::env::current_exe().unwrap());
     unshare.args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--include-ignored"]);
     unshare.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", directory.path());

@@ -1,6 +1,5 @@
 //! Fragmented, idle, stopped and still jobs.
 
-use super::SPAWNED;
 use crate::diagnose::Kind::{self, *};
 use crate::diagnose::Look;
 use crate::diagnose::Severity::{self, *};
@@ -66,7 +65,7 @@ fn idleness_is_noted_of_a_kernel_and_a_ray_worker_but_not_of_services_or_orphans
     scene.process(100, 60, "python -m ipykernel_launcher").uses(0, 9_000);
     scene.process(101, 70, "ray::IDLE").uses(0, 9_000).with(|ray| ray.executable = Some("python3".into()));
     scene.process(102, 1, "Xorg").uses(0, 9_000);
-    scene.process(103, 1, SPAWNED).uses(0, 9_000);
+    scene.process(103, 1, "python -c from multiprocessing.spawn import spawn_main").uses(0, 9_000);
     let expected = [(Orphan, Problem), (IdleHolder, Note), (IdleHolder, Note)];
     assert_eq!(kinds(&watched(&scene, 600, |_, _| ())), expected);
     let bursts = |second, sample: &mut Sample| {
@@ -87,7 +86,7 @@ fn a_job_under_a_debugger_is_not_called_stopped() {
 #[test]
 fn an_agents_ticks_do_not_count_as_work_but_a_little_more_does() {
     let mut scene = Scene::new(1);
-    scene.process(100, 1, SPAWNED).pool(0, [100, 0, 0]);
+    scene.process(100, 1, "python -c from multiprocessing.spawn import spawn_main").pool(0, [100, 0, 0]);
     let is_certain = |cpu_ms: fn(u64) -> u64, allocations: fn(u64) -> u64| {
         let look = watched(&scene, 100, |second, sample| {
             let worker = sample.processes.get_mut(&100).unwrap();

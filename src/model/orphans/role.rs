@@ -1,4 +1,4 @@
-//! What a process is for, as far as its name, command and environment tell.
+//! What a process is for, as far as its name, command and environment tell. None of this is proof.
 
 use crate::sample::Process;
 
@@ -21,14 +21,9 @@ const INFRASTRUCTURE: [&str; 16] = [
     "vramscope",
     "slurm",
 ];
-const WORKER_TITLES: [&str; 5] =
-    ["pt_data_worker", "VLLM::EngineCor", "VLLM::Worker", "sglang::", "VLLM::DPCoord"];
-const WORKER_ARGUMENTS: [&str; 4] = [
-    "--multiprocessing-fork",
-    "multiprocessing.forkserver",
-    "loky.backend.popen_loky",
-    "_inductor/compile_worker",
-];
+/// How the titles of some servers' workers begin. This matters only where their connections say nothing.
+const WORKER_TITLES: [&str; 3] = ["pt_data_worker", "VLLM::", "sglang::"];
+const LOKY: &str = "loky.backend.popen_loky_posix";
 const LAUNCHERS: [&str; 6] = [
     "torchrun",
     "torch.distributed.run",
@@ -52,47 +47,70 @@ const ADOPTERS: [&str; 9] = [
 
 /// A role in which a process has no purpose without the one that started it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Helper {
-    /// Started by a Python parent, usually through `multiprocessing`.
+pub enum Role {
+    /// Started by `exec` or through a fork server, usually by `multiprocessing`.
     Worker,
-    /// A fork with a pipe to someone, as `multiprocessing` makes. A daemon may look the same.
+    /// Forked by a pool or a server.
     Fork,
-    RayWorker,
-    /// Started by `torchrun`.
     Rank,
-    /// A notebook kernel. Someone may still connect to it, so it is never a certain orphan.
+    /// A notebook kernel, to which someone may yet connect.
     Kernel,
 }
 
-impl Helper {
+impl Role {
     pub fn noun(self) -> &'static str {
         match self {
-            Self::Worker | Self::Fork | Self::RayWorker => "worker",
+            Self::Worker | Self::Fork => "worker",
             Self::Rank => "rank",
             Self::Kernel => "notebook kernel",
         }
     }
 }
 
-pub fn helper(process: &Process) -> Option<Helper> {
+/// The role that a Python process claims, and what it would work for.
+pub fn by_name(process: &Process) -> Option<(Role, &'static str)> {
     let titled = |title: &str| process.name.starts_with(title) || process.title().starts_with(title);
-    if !is_python(process) || is_infrastructure(process) {
+    let runs = |code: &str| entry_point(process).starts_with(code);
+    if !is_python(process) {
         None
     } else if WORKER_TITLES.into_iter().any(titled)
-        || WORKER_ARGUMENTS.iter().any(|word| process.title().contains(word))
+        || runs("-c from multiprocessing.spawn ")
+        || runs_loky(process)
     {
-        Some(Helper::Worker)
+        Some((Role::Worker, "parent"))
     } else if titled("ray::") {
-        Some(Helper::RayWorker)
-    } else if process.variable("TORCHELASTIC_RUN_ID").is_some() {
-        Some(Helper::Rank)
-    } else if process.title().contains("-m ipykernel") {
-        Some(Helper::Kernel)
-    } else if process.forked && process.files.as_ref().is_some_and(|files| files.outside_pipe) {
-        Some(Helper::Fork)
+        Some((Role::Worker, "raylet"))
     } else {
-        None
+        runs("-m ipykernel").then_some((Role::Kernel, "server"))
     }
+}
+
+pub fn is_tracker(process: &Process) -> bool {
+    let code = entry_point(process).strip_prefix("-c ").unwrap_or_default();
+    is_python(process)
+        && [".resource_tracker import", ".forkserver import"].iter().any(|words| code.contains(words))
+}
+
+pub fn runs_loky(process: &Process) -> bool {
+    let module = entry_point(process).strip_prefix("-m ").and_then(|rest| rest.split(' ').next());
+    module.is_some_and(|module| module.ends_with(LOKY))
+}
+
+/// A Python's command from its `-c`, `-m` or script on. Words after that are the job's own, and mean nothing.
+fn entry_point(process: &Process) -> &str {
+    let mut rest: &str = process.title();
+    while let Some((_, after)) = rest.split_once(' ') {
+        rest = after;
+        if !rest.starts_with('-') || rest.starts_with("-c ") || rest.starts_with("-m ") {
+            return rest;
+        }
+    }
+    ""
+}
+
+/// Every program that a rank starts has these too.
+pub fn has_rank_variables(process: &Process) -> bool {
+    ["RANK", "LOCAL_RANK", "TORCHELASTIC_RUN_ID"].into_iter().any(|name| process.variable(name).is_some())
 }
 
 /// By its executable, since workers change their titles. Only where that is unreadable, by its title.

@@ -7,8 +7,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::role::{self, Helper};
-use super::{Presence, Row, Watch};
+use super::role;
+use crate::model::{Presence, Row, Watch, presence};
 use crate::sample::{Pid, Process, Sample};
 
 #[derive(Clone, Debug)]
@@ -34,27 +34,39 @@ pub enum Link {
 }
 
 impl Family {
-    pub fn is_proven(&self) -> bool {
+    pub fn is_linked(&self) -> bool {
         self.link > Link::Possible
     }
 }
 
 /// Forks of one process, and the dead PIDs that it may have been.
-struct Brood<'a> {
+struct Siblings<'a> {
     members: Vec<&'a Process>,
     links: BTreeMap<Pid, Link>,
 }
 
-impl Brood<'_> {
-    /// A living parent with their memory layout most likely forked them, although it holds no GPU.
-    /// It may yet be a subreaper that forked their creator, so direct evidence still counts.
-    fn doubt_if_parented(mut self, sample: &Sample) -> Self {
+/// NVML opens a GPU's device file three times. A context takes many more.
+const NVML_DESCRIPTORS: u32 = 3;
+
+impl Siblings<'_> {
+    /// A living parent with their memory layout may have forked them, and they then opened the GPU
+    /// themselves. Or it is a subreaper that forked their creator, as a sweep forks a trial. That takes
+    /// direct evidence, or else a context that they cannot have made, having no CUDA threads.
+    fn doubt_if_parented(&mut self, sample: &Sample) {
         let eldest = self.members[0];
-        let parent = sample.parent_of(eldest).filter(|parent| !parent.has_ended());
-        if parent.is_some_and(|parent| parent.image.is_some() && parent.image == eldest.image) {
-            self.links.retain(|_, link| *link >= Link::Group);
-        }
-        self
+        let is_alike =
+            |parent: &&Process| !parent.has_ended() && parent.image.is_some() && parent.image == eldest.image;
+        let Some(parent) = sample.parent_of(eldest).filter(is_alike) else { return };
+        let has_context = eldest.libraries.is_some_and(|found| found.cuda)
+            && eldest
+                .files
+                .iter()
+                .flat_map(|files| files.devices.values())
+                .any(|&count| count > NVML_DESCRIPTORS);
+        let was_between = |dead: Pid| parent.pid < dead && presence::driver_translates(sample);
+        self.links.retain(|&dead, link| {
+            *link >= Link::Group || (*link == Link::Plausible && has_context && was_between(dead))
+        });
     }
 }
 
@@ -68,16 +80,16 @@ pub fn find(sample: &Sample, rows: &[Row], watch: &Watch) -> Vec<Family> {
     if dead.is_empty() {
         return Vec::new();
     }
-    let mut broods: Vec<Brood> = (parentless_forks(sample, rows).into_iter())
-        .map(|members| {
-            Brood { links: links(sample, &members, &dead, watch), members }.doubt_if_parented(sample)
-        })
+    let working = rows.iter().filter(|row| row.presence == Presence::Living).map(|row| row.pid).collect();
+    let mut groups: Vec<Siblings> = (parentless_forks(sample, &working).into_iter())
+        .map(|members| Siblings { links: links(sample, &members, &dead, watch), members })
         .collect();
-    let possible: Vec<_> = broods.iter().map(|brood| brood.links.clone()).collect();
-    keep_best_links(&mut broods);
-    eliminate(&mut broods);
-    dead.keys().for_each(|&pid| restore_if_unheld(&mut broods, &possible, pid));
-    let mut families = merge(broods);
+    groups.iter_mut().for_each(|group| group.doubt_if_parented(sample));
+    let possible: Vec<_> = groups.iter().map(|group| group.links.clone()).collect();
+    keep_best_links(&mut groups);
+    eliminate(&mut groups);
+    dead.keys().for_each(|&pid| restore_if_unheld(&mut groups, &possible, pid));
+    let mut families = merge(groups);
     for family in families.iter_mut().filter(|family| family.link == Link::Plausible) {
         // More origins than dead PIDs means that one of them is a bystander.
         let images: BTreeSet<_> =
@@ -90,9 +102,7 @@ pub fn find(sample: &Sample, rows: &[Row], watch: &Watch) -> Vec<Family> {
 }
 
 /// Unlisted forks that hold a GPU which no living process gave them, grouped by common origin.
-fn parentless_forks<'a>(sample: &'a Sample, rows: &[Row]) -> Vec<Vec<&'a Process>> {
-    let working: BTreeSet<Pid> =
-        rows.iter().filter(|row| row.presence == Presence::Living).map(|row| row.pid).collect();
+pub fn parentless_forks<'a>(sample: &'a Sample, working: &BTreeSet<Pid>) -> Vec<Vec<&'a Process>> {
     let is_candidate = |process: &Process| {
         let has_own_cuda = process.libraries.is_some_and(|found| found.cuda_threads);
         let is_monitor = process.libraries.is_some_and(|found| found.nvml && !found.cuda);
@@ -107,7 +117,7 @@ fn parentless_forks<'a>(sample: &'a Sample, rows: &[Row]) -> Vec<Vec<&'a Process
     };
     let living: Vec<&Process> = working.iter().filter_map(|pid| sample.processes.get(pid)).collect();
 
-    let mut broods: BTreeMap<_, Vec<&Process>> = BTreeMap::new();
+    let mut groups: BTreeMap<_, Vec<&Process>> = BTreeMap::new();
     'forks: for process in sample.processes.values().filter(|process| is_candidate(process)) {
         let mut eldest = process;
         for parent in sample.ancestors_of(process) {
@@ -120,10 +130,10 @@ fn parentless_forks<'a>(sample: &'a Sample, rows: &[Row]) -> Vec<Vec<&'a Process
         // A daemon that a living job forked off has no parent either.
         if !living.iter().any(|job| shares_origin(job, eldest)) {
             let origin = device_family(eldest).ok_or((eldest.image, eldest.group));
-            broods.entry(origin).or_default().push(process);
+            groups.entry(origin).or_default().push(process);
         }
     }
-    broods.into_values().collect()
+    groups.into_values().collect()
 }
 
 fn device_family(process: &Process) -> Option<Pid> {
@@ -150,7 +160,8 @@ fn links(
     let had_context = |minor: &Option<u32>| {
         minor.is_none_or(|minor| files.devices.get(&minor).is_some_and(|&n| n > most / 2))
     };
-    let is_worker = role::helper(eldest) == Some(Helper::Worker);
+    // A worker's name raises a suspicion where the order of the PIDs would not, as after they wrap.
+    let is_worker = role::by_name(eldest).is_some();
 
     let link = |pid: Pid, minors: &[Option<u32>]| {
         let in_our_namespace = eldest.inner_pid == eldest.pid;
@@ -165,7 +176,7 @@ fn links(
             Some(Link::Inherited)
         } else if eldest.group == pid {
             Some(Link::Group)
-        } else if pid < eldest.pid && (eldest.session <= pid || is_worker) {
+        } else if pid < eldest.pid && eldest.session <= pid {
             Some(Link::Plausible)
         } else {
             // In a container the PID may not be dead at all, only the host's.
@@ -175,56 +186,56 @@ fn links(
     dead.iter().filter_map(|(&pid, minors)| Some((pid, link(pid, minors)?))).collect()
 }
 
-/// A brood keeps only its best links, and then a dead PID keeps only its best broods.
-fn keep_best_links(broods: &mut [Brood]) {
+/// A group keeps only its best links, and then a dead PID keeps only its best groups.
+fn keep_best_links(groups: &mut [Siblings]) {
     let mut best_of_dead: BTreeMap<Pid, Link> = BTreeMap::new();
-    for brood in broods.iter_mut() {
-        let best = brood.links.values().copied().max();
-        brood.links.retain(|_, link| Some(*link) == best);
-        for (&pid, &link) in &brood.links {
+    for group in groups.iter_mut() {
+        let best = group.links.values().copied().max();
+        group.links.retain(|_, link| Some(*link) == best);
+        for (&pid, &link) in &group.links {
             best_of_dead.entry(pid).and_modify(|best| *best = link.max(*best)).or_insert(link);
         }
     }
-    for brood in broods {
-        brood.links.retain(|pid, link| *link == best_of_dead[pid]);
+    for group in groups {
+        group.links.retain(|pid, link| *link == best_of_dead[pid]);
     }
 }
 
-/// A dead PID that is one brood's only choice is no other's, as long as the other has a choice left.
-fn eliminate(broods: &mut [Brood]) {
-    for _ in 0..broods.len() {
-        let taken: BTreeSet<Pid> = broods
+/// A dead PID that is one group's only choice is no other's, as long as the other has a choice left.
+fn eliminate(groups: &mut [Siblings]) {
+    for _ in 0..groups.len() {
+        let taken: BTreeSet<Pid> = groups
             .iter()
-            .filter(|brood| brood.links.len() == 1)
-            .flat_map(|brood| brood.links.keys().copied())
+            .filter(|group| group.links.len() == 1)
+            .flat_map(|group| group.links.keys().copied())
             .collect();
-        for brood in broods.iter_mut().filter(|brood| brood.links.keys().any(|pid| !taken.contains(pid))) {
-            brood.links.retain(|pid, _| !taken.contains(pid));
+        for group in groups.iter_mut().filter(|group| group.links.keys().any(|pid| !taken.contains(pid))) {
+            group.links.retain(|pid, _| !taken.contains(pid));
         }
     }
 }
 
 /// Something holds each dead PID's memory. If elimination left one with nobody, it was too hasty.
-fn restore_if_unheld(broods: &mut [Brood], possible: &[BTreeMap<Pid, Link>], pid: Pid) {
-    if broods.iter().any(|brood| brood.links.contains_key(&pid)) {
+fn restore_if_unheld(groups: &mut [Siblings], possible: &[BTreeMap<Pid, Link>], pid: Pid) {
+    if groups.iter().any(|group| group.links.contains_key(&pid)) {
         return;
     }
-    for (brood, possible) in broods.iter_mut().zip(possible) {
-        let is_open = brood.links.values().all(|&link| link < Link::Inherited);
+    for (group, possible) in groups.iter_mut().zip(possible) {
+        let is_open = group.links.values().all(|&link| link < Link::Inherited);
         if let Some(&link) = possible.get(&pid).filter(|&&link| is_open && link > Link::Possible) {
-            brood.links.insert(pid, link);
+            group.links.insert(pid, link);
         }
     }
 }
 
-/// Broods that share a dead PID become one family.
-fn merge(broods: Vec<Brood>) -> Vec<Family> {
+/// Siblingss that share a dead PID become one family.
+fn merge(groups: Vec<Siblings>) -> Vec<Family> {
     let mut families: Vec<Family> = Vec::new();
-    for brood in broods {
-        let Some(link) = brood.links.values().copied().min() else { continue };
-        let members = brood.members.iter().map(|member| member.pid).collect();
-        let mut family = Family { members, dead: brood.links.keys().copied().collect(), link };
-        for kin in families.extract_if(.., |other| other.dead.iter().any(|pid| brood.links.contains_key(pid)))
+    for group in groups {
+        let Some(link) = group.links.values().copied().min() else { continue };
+        let members = group.members.iter().map(|member| member.pid).collect();
+        let mut family = Family { members, dead: group.links.keys().copied().collect(), link };
+        for kin in families.extract_if(.., |other| other.dead.iter().any(|pid| group.links.contains_key(pid)))
         {
             family.members.extend(kin.members);
             family.dead.extend(kin.dead);

@@ -1,0 +1,23 @@
+"""A Lightning job of three ranks, of which the first starts the others. All idle in their first step."""
+
+import lightning
+import torch
+from worker import idle, report, take_gpu
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+
+    def training_step(self, batch):
+        take_gpu()
+        report("worker" if self.global_rank else "parent")
+        idle()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+trainer = lightning.Trainer(accelerator="cpu", devices=3, strategy="ddp", barebones=True, max_steps=1)
+trainer.fit(Model(), torch.utils.data.DataLoader(torch.zeros(6, 1)))
