@@ -12,14 +12,11 @@ use uuid::Uuid;
 use super::driver::{Driver, StreamId};
 use super::handles::{Entered, Marker, RawStream, Signal};
 use super::streams::Streams;
-use super::{Error, vmm};
+use super::{Error, loader, vmm};
 
 /// Loads the driver, where cudarc would panic for lack of one. This creates no context.
 pub fn init() -> Result<(), Error> {
-    // SAFETY: this loads the library that cudarc's first call would load.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(Error::NoDriver);
-    }
+    loader::load_driver()?;
     Ok(result::init()?)
 }
 

@@ -17,9 +17,9 @@
 //! `docs/allocator.md` gives the rules for streams, graphs and forks.
 
 // From the bottom up: `blocks` is bookkeeping on addresses; `cache` adds locking, waiting and
-// retrying over the `driver` trait; `cuda` implements that trait with `handles`, `streams` and `vmm`;
-// `devices` holds one cache per context; `publish` faces the monitor; `shared` starts those two; and
-// `buffer`, `api` and `raw` face the job.
+// retrying over the `driver` trait; `cuda` implements that trait with `loader`, `handles`, `streams` and
+// `vmm`; `devices` holds one cache per context; `publish` faces the monitor; `shared` starts those
+// two; and `buffer`, `api` and `raw` face the job.
 mod api;
 mod bins;
 mod blocks;
@@ -32,6 +32,7 @@ mod error;
 mod fork;
 mod graphs;
 mod handles;
+mod loader;
 mod publish;
 pub(crate) mod raw;
 #[doc(hidden)]

@@ -9,7 +9,7 @@ use crate::job::Job;
 use crate::world::*;
 
 /// `cargo test` builds the library here, and only `cargo build` copies it beside the executable.
-fn library() -> PathBuf {
+pub fn library() -> PathBuf {
     Path::new(VRAMSCOPE).with_file_name("deps/libvramscope.so")
 }
 
@@ -30,6 +30,32 @@ pub fn build_and_run(compiler: &str, source: &str, library: &Path) {
 #[test]
 fn a_c_program_gets_buffers_figures_and_error_codes() {
     within("two-gpus", |_| build_and_run("cc", "buffers.c", &library()));
+}
+
+#[test]
+fn the_driver_is_used_when_the_toolkits_stub_comes_first_on_the_library_path() {
+    within("two-gpus", |world| {
+        // Like the toolkit's, it bears the driver's name inside and returns CUDA_ERROR_STUB_LIBRARY.
+        world.write("stubs/stub.c", "int cuInit(unsigned flags) { return 34; }");
+        let build = "-shared -fPIC -Wl,-soname,libcuda.so.1 -o stubs/libcuda.so stubs/stub.c";
+        Ran::of(Command::new("cc").args(build.split(' '))).ok();
+        let stubs = world.directory.join("stubs");
+        let path = format!("{}:{}", stubs.display(), std::env::var("LD_LIBRARY_PATH").unwrap());
+
+        let mut job = Job::puppet(plugged().env("LD_LIBRARY_PATH", &path), "kept = Tensor(8 * MIB)");
+        entry_when(job.pid, |entry| entry["source"] == "allocator" && entry["memory"]["live"] == 8 * MIB);
+        let maps = job.run("open('/proc/self/maps').read()");
+        let is_harm =
+            |line: &&str| line.contains("stubs/") || line.contains("[stack]") && line.contains("rwx");
+        assert_eq!(maps.as_str().unwrap().lines().find(is_harm), None);
+
+        let example = || Command::new(Path::new(VRAMSCOPE).with_file_name("examples/job"));
+        assert!(Ran::of(example().env("LD_LIBRARY_PATH", &path)).ok().starts_with("ok"));
+        // A file that cannot be loaded hides a real driver too.
+        world.write("stubs/libcuda.so.1", "");
+        let ran = Ran::of(example().env("LD_LIBRARY_PATH", &path));
+        assert!(ran.code == 1 && ran.err.contains("libcuda.so.1 was not found"), "{ran:?}");
+    });
 }
 
 #[test]
