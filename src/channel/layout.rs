@@ -111,7 +111,7 @@ impl Frame {
         Self { offset: start, capacity: (end - start) as usize - FRAME_PREFIX }
     }
 
-    pub fn write(self, file: &File, payload: &[u8]) -> io::Result<()> {
+    pub fn write(self, file: &impl FileExt, payload: &[u8]) -> io::Result<()> {
         if payload.len() > self.capacity {
             return Err(io::Error::other("the payload is larger than its frame"));
         }
@@ -123,7 +123,7 @@ impl Frame {
     }
 
     /// One attempt. A frame that was never written has an empty payload.
-    pub fn read(self, file: &File) -> Result<Vec<u8>, Damage> {
+    pub fn read(self, file: &impl FileExt) -> Result<Vec<u8>, Damage> {
         let mut prefix = [0; FRAME_PREFIX];
         file.read_exact_at(&mut prefix, self.offset)?;
         let mut fields = Fields(&prefix);

@@ -6,11 +6,17 @@
 // A build without the monitor writes the layout and never reads it back.
 #![cfg_attr(not(feature = "monitor"), allow(dead_code))]
 
+mod descriptor;
+mod doorbell;
 pub mod floors;
 pub mod layout;
 pub mod mailbox;
+mod mapping;
 pub mod server;
+mod signals;
 pub mod state;
+#[cfg(all(test, feature = "monitor"))]
+mod tests;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

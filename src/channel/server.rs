@@ -4,28 +4,28 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, Mode, SealFlags};
-use rustix::pipe::PipeFlags;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
+use super::descriptor::Descriptor;
+use super::doorbell::Pipe;
 use super::floors::Floors;
 use super::layout::{self, Doorbell, Header, REPLY, REQUEST, STATE, Writer};
 use super::mailbox::{Ask, Reply, Request};
+use super::mapping::Mapping;
+use super::signals::Blocked;
 use super::state::{History, Pool, State};
 use super::unix_ms;
 
 /// How often an unwatched job publishes, which is also how finely it sees its floor.
-const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
+const TICK: Duration = Duration::from_millis(250);
 
 /// The allocator behind a channel. Every method runs on the channel's thread.
 pub trait Publisher: Send + 'static {
@@ -52,20 +52,18 @@ pub struct Emptied {
 pub struct Server {
     pid: u32,
     stop: Arc<AtomicBool>,
-    /// The doorbell's write end. Holding it also keeps the read end from signalling end of file.
-    bell: File,
+    doorbell: Arc<Pipe>,
+    /// Held open only so that monitors can find the channel.
+    _file: Descriptor,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Server {
     pub fn start(publisher: impl Publisher) -> io::Result<Self> {
-        let (rung, bell) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        let (rung, bell) = (File::from(rung), File::from(bell));
-        // So that an exporter can ring without the right to write everything. `/proc` guards the way here.
-        let _ = rustix::fs::fchmod(&rung, Mode::from_raw_mode(0o622));
-        let doorbell = Doorbell { descriptor: rung.as_raw_fd(), inode: rung.metadata()?.ino() };
+        let doorbell = Arc::new(Pipe::new()?);
+        let file = create(Some(doorbell.address))?;
         let mut service = Service {
-            file: create(Some(doorbell))?,
+            memory: Mapping::new(&file)?,
             publisher,
             state: identity(),
             started: Instant::now(),
@@ -74,20 +72,20 @@ impl Server {
             served: None,
         };
         service.publish();
-        seal(&service.file)?;
+        seal(&file)?;
+        let file = Descriptor::new(file)?;
 
         let stop = Arc::new(AtomicBool::new(false));
-        let stopped = Arc::clone(&stop);
+        let (stopped, bell) = (Arc::clone(&stop), Arc::clone(&doorbell));
+        let _blocked = Blocked::all_but_faults();
         let thread = std::thread::Builder::new().name("vramscope".into()).spawn(move || {
             while !stopped.load(Ordering::Acquire) {
                 service.publish();
                 service.serve();
-                // An interrupted wait or an empty pipe only means an early tick.
-                let _ = poll(&mut [PollFd::new(&rung, PollFlags::IN)], Some(&TICK));
-                let _ = (&rung).read(&mut [0; 4096]);
+                bell.wait(TICK);
             }
         })?;
-        Ok(Self { pid: std::process::id(), stop, bell, thread: Some(thread) })
+        Ok(Self { pid: std::process::id(), stop, doorbell, _file: file, thread: Some(thread) })
     }
 }
 
@@ -99,7 +97,7 @@ impl Drop for Server {
             return std::mem::forget(thread);
         }
         self.stop.store(true, Ordering::Release);
-        let _ = self.bell.write(&[0]);
+        self.doorbell.ring();
         // The publisher may have held the last reference to whatever owns this server.
         if let Some(thread) = thread.filter(|t| t.thread().id() != std::thread::current().id()) {
             let _ = thread.join();
@@ -138,7 +136,7 @@ fn identity() -> State {
 }
 
 struct Service<P> {
-    file: File,
+    memory: Mapping,
     publisher: P,
     state: State,
     started: Instant,
@@ -170,11 +168,11 @@ impl<P: Publisher> Service<P> {
         self.state.sequence += 1;
         self.state.written_ms = unix_ms();
         // A failed write leaves an ageing heartbeat, which monitors show.
-        let _ = STATE.write(&self.file, &self.state.encode());
+        let _ = STATE.write(&self.memory, &self.state.encode());
     }
 
     fn serve(&mut self) {
-        let Ok(request) = REQUEST.read(&self.file).and_then(|bytes| Request::decode(&bytes)) else {
+        let Ok(request) = REQUEST.read(&self.memory).and_then(|bytes| Request::decode(&bytes)) else {
             return;
         };
         if self.served.replace(request.id) == Some(request.id) || unix_ms() > request.deadline_ms {
@@ -196,6 +194,6 @@ impl<P: Publisher> Service<P> {
 
     fn reply(&self, request: Request, body: Value) {
         // A monitor that gets no reply reports that at its deadline.
-        let _ = REPLY.write(&self.file, &Reply { id: request.id, body }.encode());
+        let _ = REPLY.write(&self.memory, &Reply { id: request.id, body }.encode());
     }
 }

@@ -1,5 +1,7 @@
 //! What the monitor sees and gets, with no help from the job's code.
 
+use std::os::fd::AsRawFd;
+
 use serde_json::json;
 
 use crate::monitor::{EMPTY_CACHE, Monitor, PATIENT, PREDICT};
@@ -49,5 +51,25 @@ fn the_job_allocates_while_a_slow_free_is_in_progress() {
         drop(gate);
         assert_eq!(monitor.outcome()["returned"], 30 * MIB);
         job.join().unwrap();
+    });
+}
+
+#[test]
+fn dropping_the_allocator_spares_files_that_took_its_descriptors() {
+    with_paging(|| {
+        // SAFETY: this only asks about a number.
+        let is_open = |number: &i32| unsafe { libc::fcntl(*number, libc::F_GETFD) } >= 0;
+        let file = tempfile::tempfile().unwrap();
+        let free: Vec<i32> = (0..64).filter(|number| !is_open(number)).collect();
+        let allocator = vramscope::allocator::Allocator::new().unwrap();
+        let taken: Vec<i32> = free.into_iter().filter(is_open).collect();
+        assert_eq!(taken.len(), 3);
+        for &number in &taken {
+            // SAFETY: the allocator must cope with losing its descriptors, and nothing else has these.
+            assert_eq!(unsafe { libc::dup2(file.as_raw_fd(), number) }, number);
+        }
+        drop(allocator);
+        assert!(taken.iter().all(is_open));
+        assert_eq!(file.metadata().unwrap().len(), 0);
     });
 }

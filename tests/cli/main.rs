@@ -33,3 +33,4 @@ mod smi;
 mod strays;
 mod users;
 mod wheel;
+mod writers;

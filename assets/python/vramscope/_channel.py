@@ -80,7 +80,8 @@ class Doorbell:
         return False
 
     def ring(self) -> None:
-        if self._is_ours(self._write_end):
+        # Without its reader, a write would raise SIGPIPE in the job.
+        if self._is_ours(self._write_end) and self._is_ours(self.descriptor):
             os.write(self._write_end, b"\0")
 
     def close(self) -> None:
@@ -97,6 +98,8 @@ class Channel:
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, _SIZE)
         self._memory = mmap.mmap(descriptor, _SIZE)
+        # Never freed: at exit it would close its copy of the descriptor, by then perhaps the job's file.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))
         self._sequence = 0
         self._identity = _section(_IDENTITY, struct.pack("<I", _rank()) + _text(" ".join(sys.argv)))
         who = (os.getpid(), doorbell.descriptor, _start_time(), doorbell.inode)
