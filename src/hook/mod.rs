@@ -1,4 +1,4 @@
-//! The hook: a `.pth` file and a copy of the agent, which attach every job of one Python environment.
+//! The hook: start-up files and a copy of the agent, which attach every job of one Python environment.
 //!
 //! This file chooses between the environment's own site and the user's.
 
@@ -50,7 +50,7 @@ pub fn install(python: &Python, user: bool) -> Result<&Path, String> {
     }
     let remedy = "`vramscope hook remove` clears what was written";
     site.install().map_err(|error| format!("cannot install the hook in {place}: {error}; {remedy}"))?;
-    if !python.compile(&site.copy()) {
+    if !python.compile(&site.packages()) {
         return Err(format!("{name} could not compile the hook in {place}; {remedy}"));
     }
     Ok(site.0)

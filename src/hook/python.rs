@@ -55,9 +55,9 @@ impl Python {
     }
 
     /// Without this, jobs that cannot write there would compile the agent at every start.
-    pub fn compile(&self, directory: &Path) -> bool {
+    pub fn compile(&self, directories: &[PathBuf]) -> bool {
         let compiled =
-            command(&self.executable).args(["-I", "-m", "compileall", "-qf"]).arg(directory).output();
+            command(&self.executable).args(["-I", "-m", "compileall", "-qf"]).args(directories).output();
         compiled.is_ok_and(|output| output.status.success())
     }
 }

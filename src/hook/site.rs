@@ -8,21 +8,31 @@ use rustix::fs::Access;
 
 use crate::agent::{self, PACKAGE};
 
-/// The package that `START` imports. The copy of the agent is inside it, apart from any of pip's.
+/// The package that `IMPORT_LINE` imports. The copy of the agent is inside it, apart from any of pip's.
 const COPY: &str = "_vramscope_hook";
 const LOADER: &str = include_str!("../../assets/python/hook.py");
 const PTH: &str = "vramscope-hook.pth";
 const CREATED: &str = "# Directories created for it: ";
 /// Python prints a traceback for a line that raises, and a line cannot hold a `try` of its own.
 /// A venv runs the line twice.
-const START: &str = r#"import sys; "_vramscope_hook" in sys.modules or exec("try: import _vramscope_hook\nexcept Exception: pass")"#;
+const IMPORT_LINE: &str = r#"import sys; "_vramscope_hook" in sys.modules or exec("try: import _vramscope_hook\nexcept Exception: pass")"#;
+/// Python 3.15 and later call the entry point in this file, and then skip the import line of the
+/// `.pth` file that has the same name. Earlier versions ignore it.
+const START: &str = "vramscope-hook.start";
+const ENTRY_POINT: &str = "_vramscope_start:start\n";
+const STARTER: &str = "_vramscope_start";
+const STARTER_SOURCE: &str = include_str!("../../assets/python/start.py");
 
 #[derive(Clone, Copy)]
 pub struct Site<'a>(pub &'a Path);
 
 impl Site<'_> {
-    pub fn copy(self) -> PathBuf {
+    fn copy(self) -> PathBuf {
         self.0.join(COPY)
+    }
+
+    pub fn packages(self) -> [PathBuf; 2] {
+        [self.0.join(STARTER), self.copy()]
     }
 
     pub fn is_writable(self) -> bool {
@@ -32,7 +42,7 @@ impl Site<'_> {
 
     /// Whether any part of the hook is here.
     pub fn has_hook(self) -> bool {
-        self.0.join(PTH).exists() || self.copy().exists()
+        [PTH, START, STARTER, COPY].iter().any(|name| self.0.join(name).exists())
     }
 
     /// Whether all of the hook is here, as this executable would write it.
@@ -40,6 +50,8 @@ impl Site<'_> {
         let package = self.copy().join("vramscope");
         agent::holds(&self.0.join(PTH), &pth(self.created()))
             && agent::holds(&self.copy().join("__init__.py"), LOADER)
+            && agent::holds(&self.0.join(START), ENTRY_POINT)
+            && agent::holds(&self.0.join(STARTER).join("__init__.py"), STARTER_SOURCE)
             && PACKAGE.iter().all(|(name, text)| agent::holds(&package.join(name), text))
     }
 
@@ -52,6 +64,10 @@ impl Site<'_> {
         fs::create_dir_all(&package)?;
         PACKAGE.iter().try_for_each(|(name, text)| agent::put(&package.join(name), text))?;
         agent::put(&self.copy().join("__init__.py"), LOADER)?;
+        fs::create_dir_all(self.0.join(STARTER))?;
+        agent::put(&self.0.join(STARTER).join("__init__.py"), STARTER_SOURCE)?;
+        // A Python that starts at any moment must never find the entry point without its module.
+        agent::put(&self.0.join(START), ENTRY_POINT)?;
         for entry in fs::read_dir(&package)? {
             let entry = entry?;
             if entry.file_type()?.is_dir() {
@@ -65,7 +81,8 @@ impl Site<'_> {
 
     pub fn remove(self) -> io::Result<()> {
         let created = self.created();
-        unless_absent(fs::remove_dir_all(self.copy()))?;
+        unless_absent(fs::remove_file(self.0.join(START)))?;
+        self.packages().iter().try_for_each(|package| unless_absent(fs::remove_dir_all(package)))?;
         unless_absent(fs::remove_file(self.0.join(PTH)))?;
         // One that has since gained other files is refused, and stays.
         let _ = self.0.ancestors().take(created).try_for_each(fs::remove_dir);
@@ -82,7 +99,7 @@ impl Site<'_> {
 fn pth(created: usize) -> String {
     format!(
         "# Attaches this environment's jobs to vramscope. `vramscope hook remove` undoes it.\n\
-         {CREATED}{created}\n{START}\n"
+         {CREATED}{created}\n{IMPORT_LINE}\n"
     )
 }
 

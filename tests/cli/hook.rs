@@ -98,6 +98,18 @@ fn installing_again_upgrades_and_removing_leaves_nothing() {
 }
 
 #[test]
+fn the_entry_point_for_newer_pythons_sets_off_the_hook_without_the_import_line() {
+    within("two-gpus", |_| {
+        let site = hooked();
+        fs::remove_file(site.join("vramscope-hook.pth")).unwrap();
+        let entry_point = fs::read_to_string(site.join("vramscope-hook.start")).unwrap();
+        let (module, function) = entry_point.trim().split_once(':').unwrap();
+        let code = format!("import os, {module}; {module}.{function}(); import torch; torch.Tensor(8)");
+        assert_eq!(shell(&format!("{PYTHON} -c \"{code}; print({THREADS})\"")), "2\n");
+    });
+}
+
+#[test]
 fn python_starts_silently_when_the_hooks_files_are_gone() {
     within("two-gpus", |_| {
         let copy = hooked().join("_vramscope_hook");

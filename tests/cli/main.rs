@@ -26,6 +26,7 @@ mod peek;
 mod peek_wheels;
 mod pick;
 mod plugged;
+mod real_hook;
 mod recordings;
 mod screen;
 mod serve;
