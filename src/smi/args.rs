@@ -28,6 +28,8 @@ const LACKING: &str = "-x --xml-format --dtd -u --unit -B --list-excluded-gpus -
     --query-supported-clocks --query-accounted-apps --query-retired-pages --query-remapped-rows \
     --help-query-supported-clocks --help-query-accounted-apps --help-query-retired-pages \
     --help-query-remapped-rows --gpm-metrics --gpm-options --get-hostname";
+/// Our own flags that also suit a query. Nothing here is an action, so `--readonly` always holds.
+const OURS: &str = "--no-peek --readonly";
 
 pub enum Report {
     Help(String),
@@ -49,6 +51,7 @@ pub struct Request {
     /// The time between rounds, if there is more than one.
     pub every: Option<Duration>,
     pub count: Option<u64>,
+    pub peeks: bool,
 }
 
 fn among(flags: &str, flag: &str) -> bool {
@@ -56,14 +59,15 @@ fn among(flags: &str, flag: &str) -> bool {
 }
 
 /// The arguments, if the command line is nvidia-smi's and not ours.
-pub fn claim(command_line: &[OsString]) -> Option<&[OsString]> {
+pub fn claim(command_line: &[OsString]) -> Option<Vec<OsString>> {
     let (program, arguments) = command_line.split_first()?;
     if Path::new(program).file_name().is_some_and(|name| name == "nvidia-smi") {
-        return Some(arguments);
+        return Some(arguments.to_vec());
     }
-    match arguments.first()?.to_str() {
-        Some("smi") => return Some(&arguments[1..]),
-        Some("dmon" | "pmon") => return Some(arguments),
+    let (ours, rest) = divide_ours(arguments);
+    match rest.first()?.to_str() {
+        Some("smi") => return Some([ours, &rest[1..]].concat()),
+        Some("dmon" | "pmon") => return Some(arguments.to_vec()),
         _ => {}
     }
     let mut may_be_value = false;
@@ -71,7 +75,7 @@ pub fn claim(command_line: &[OsString]) -> Option<&[OsString]> {
         let (flag, value) = divide(argument);
         // Monitors use -p to filter by PID, so alone it does not say that nvidia-smi is meant.
         if among(QUERIES, &flag) || (among(SETTINGS, &flag) && &*flag != "-p") {
-            return Some(arguments);
+            return Some(arguments.to_vec());
         }
         if &*flag == "--" || !(flag.starts_with('-') || may_be_value) {
             break;
@@ -79,6 +83,11 @@ pub fn claim(command_line: &[OsString]) -> Option<&[OsString]> {
         may_be_value = value.is_none() && among(VALUED, &flag);
     }
     None
+}
+
+/// Divides our own flags at the start from the rest.
+fn divide_ours(arguments: &[OsString]) -> (&[OsString], &[OsString]) {
+    arguments.split_at(arguments.iter().take_while(|word| among(OURS, &word.to_string_lossy())).count())
 }
 
 /// Divides `--flag=value`.
@@ -115,10 +124,12 @@ impl<'a> Flag<'a, '_> {
 }
 
 pub fn parse(arguments: &[OsString]) -> Result<Request, Failure> {
+    let (ours, arguments) = divide_ours(arguments);
+    let peeks = ours.iter().all(|flag| flag != "--no-peek");
     let mut rest = arguments.iter().peekable();
     let monitor = rest.next_if(|word| *word == "dmon" || *word == "pmon");
     let every = monitor.map(|_| Duration::from_secs(1));
-    let mut request = Request { report: Report::Table, ids: None, file: None, every, count: None };
+    let mut request = Request { report: Report::Table, ids: None, file: None, every, count: None, peeks };
     let (mut chosen, mut format, mut display, mut groups) = (Vec::new(), None, None, None);
     while let Some(argument) = rest.next() {
         let (name, joined) = divide(argument);
@@ -127,6 +138,8 @@ pub fn parse(arguments: &[OsString]) -> Result<Request, Failure> {
             ("-h" | "--help", _) => return Ok(answer(help::USAGE.into())),
             ("--help-query-gpu", false) => return Ok(answer(help::of(fields::GPU))),
             ("--help-query-compute-apps", false) => return Ok(answer(help::of(fields::APP))),
+            ("--no-peek", _) => request.peeks = false,
+            ("--readonly", _) => {}
             ("-i" | "--id", _) => request.ids = Some(flag.text()?),
             ("-f" | "--filename", _) => request.file = Some(flag.value()?.into()),
             ("-c" | "--count", true) => request.count = Some(flag.number()?),
@@ -164,7 +177,7 @@ pub fn parse(arguments: &[OsString]) -> Result<Request, Failure> {
 }
 
 fn answer(text: String) -> Request {
-    Request { report: Report::Help(text), ids: None, file: None, every: None, count: None }
+    Request { report: Report::Help(text), ids: None, file: None, every: None, count: None, peeks: false }
 }
 
 fn refuse(word: &str) -> Failure {

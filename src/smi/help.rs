@@ -24,6 +24,7 @@ Options:
   -lms, --loop-ms=MILLISECONDS  The same, in milliseconds
   -f, --filename=FILE           Write to this file
   -c COUNT, -d SECONDS          For dmon and pmon: how many rounds, and how far apart
+  --no-peek                     Do not read the memory of jobs that are not attached
 
 For anything else, use the real nvidia-smi.
 ";

@@ -22,6 +22,6 @@ use std::process::ExitCode;
 
 /// Runs the command line if it is meant for nvidia-smi.
 pub fn main(command_line: &[OsString]) -> Option<ExitCode> {
-    let outcome = args::parse(args::claim(command_line)?).and_then(rounds::run);
+    let outcome = args::parse(&args::claim(command_line)?).and_then(rounds::run);
     Some(outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS))
 }

@@ -24,7 +24,7 @@ struct Round {
 
 type Answer = Result<Round, Failure>;
 
-pub fn run(Request { report, ids, file, every, count }: Request) -> Result<(), Failure> {
+pub fn run(Request { report, ids, file, every, count, peeks }: Request) -> Result<(), Failure> {
     let mut output: Box<dyn Write> = match file {
         None => Box::new(io::stdout()),
         Some(path) => Box::new(File::create(&path).map_err(|error| {
@@ -40,7 +40,7 @@ pub fn run(Request { report, ids, file, every, count }: Request) -> Result<(), F
     }
     let ((ask, asked), (answer, answers)) = (mpsc::channel(), mpsc::channel());
     let work = move || {
-        if let Err(failure) = serve(&report, ids.as_deref(), &asked, &answer) {
+        if let Err(failure) = serve(&report, ids.as_deref(), peeks, &asked, &answer) {
             let _ = answer.send(Err(failure));
         }
     };
@@ -81,10 +81,12 @@ fn wait(answers: &Receiver<Answer>) -> Answer {
 fn serve(
     report: &Report,
     ids: Option<&str>,
+    peeks: bool,
     asked: &Receiver<()>,
     answer: &Sender<Answer>,
 ) -> Result<(), Failure> {
     let mut session = Session::start()?;
+    session.splits.peeks = peeks;
     if !matches!(report, Report::Version) {
         session.choose(ids)?;
     }

@@ -19,6 +19,7 @@ pub enum Part {
 
 #[derive(Default)]
 pub struct Splits {
+    pub peeks: bool,
     monitor: OnceCell<Option<Monitor>>,
     model: OnceCell<Option<Model>>,
 }
@@ -30,8 +31,13 @@ impl Splits {
 
     fn model(&self) -> Result<&Model, Gap> {
         let start = || {
-            Monitor::start(Setup { patience: Duration::from_secs(3), sensors: false, ..Setup::default() })
-                .ok()
+            Monitor::start(Setup {
+                patience: Duration::from_secs(3),
+                sensors: false,
+                peeks: self.peeks,
+                ..Setup::default()
+            })
+            .ok()
         };
         let look = || Some(self.monitor.get_or_init(start).as_ref()?.look(Care::Routine).model);
         self.model.get_or_init(look).as_ref().ok_or(Gap::Unavailable)

@@ -54,6 +54,19 @@ fn a_plain_job_shows_its_split_with_releasable_as_a_bound() {
 }
 
 #[test]
+fn no_peek_is_obeyed_wherever_it_stands_in_a_query() {
+    within("two-gpus", |_| {
+        let _job = job("use((100, 300))");
+        let query = "--query-compute-apps=live_memory --format=csv,noheader";
+        assert_eq!(run(&format!("--readonly {query}")).ok(), "100 MiB\n");
+        for arguments in ["--no-peek {}", "{} --no-peek", "smi --no-peek {}", "--readonly --no-peek smi {}"] {
+            assert_eq!(run(&arguments.replace("{}", query)).ok(), "[N/A]\n", "{arguments}");
+        }
+        run("--no-peek pmon -c 1").ok();
+    });
+}
+
+#[test]
 fn a_library_that_was_replaced_or_deleted_is_still_read() {
     within("two-gpus", |_| {
         let mut job = job("use((100, 300)); os.remove(path)");
