@@ -90,9 +90,10 @@ pub enum Rank {
 }
 
 pub const UNKNOWN: &str = "-";
-/// The flags of a row with nothing amiss.
+/// The flags that say where a row's figures come from.
 pub const ATTACHED: &str = "attached";
 pub const PEEKED: &str = "peeked";
+const GROWING: &str = "growing";
 pub const GAP: usize = 2;
 /// The command gets this much before the columns that matter most, and more before the others.
 const LEAST_COMMAND: usize = 14;
@@ -170,8 +171,35 @@ impl Column {
 
     /// Exactly `width` cells of `text`, aligned as this column is.
     pub fn fit(self, text: &str, width: usize) -> String {
-        if self.spec().numeric { flush_right(text, width) } else { flush_left(text, width) }
+        match divide_flags(text) {
+            Some((findings, source)) if self == Self::Flags && text.width() > width => {
+                match width.checked_sub(source.len() + 2).filter(|&room| room >= GROWING.len()) {
+                    Some(room) => flush_left(&format!("{}, {source}", clip(findings, room)), width),
+                    None => flush_left(findings, width),
+                }
+            }
+            _ if self.spec().numeric => flush_right(text, width),
+            _ => flush_left(text, width),
+        }
     }
+}
+
+/// Divides `stopped, attached` into the findings and the source of the figures.
+fn divide_flags(text: &str) -> Option<(&str, &str)> {
+    text.rsplit_once(", ").filter(|(_, last)| [ATTACHED, PEEKED].contains(last))
+}
+
+/// The width of the flags where room is short. A source then shows only beside `growing`, which
+/// may last for a job's whole life, and whose cause only an attached job can name.
+fn narrow_flags(look: &Look, subjects: &[Subject]) -> usize {
+    let width = |&subject: &Subject| {
+        let text = Column::Flags.cell(look, subject);
+        divide_flags(&text)
+            .filter(|_| !text.contains(GROWING))
+            .map_or(&*text, |(findings, _)| findings)
+            .width()
+    };
+    subjects.iter().map(width).fold(Column::Flags.title().len(), usize::max)
 }
 
 /// Cuts or pads `text` to exactly `width` cells.
@@ -210,6 +238,7 @@ pub fn layout(look: &Look, subjects: &[Subject], width: usize, kept: Option<Colu
         let counts_as = if kept == Some(column) { Column::Gpu } else { column };
         counts_as.spec().matters
     };
+    let narrow_flags = narrow_flags(look, subjects);
     while columns.len() > LEAST_COLUMNS
         && let Some(least) = (0..columns.len()).min_by_key(|&place| matters(columns[place].0))
     {
@@ -218,7 +247,11 @@ pub fn layout(look: &Look, subjects: &[Subject], width: usize, kept: Option<Colu
         if needed(&columns) + more_command <= width {
             break;
         }
-        columns.remove(least);
+        let is_major = matters(columns[least].0) >= matters(Column::User);
+        match columns.iter_mut().find(|(column, _)| *column == Column::Flags) {
+            Some((_, flags)) if is_major && *flags > narrow_flags => *flags = narrow_flags,
+            _ => _ = columns.remove(least),
+        }
     }
     let spare = width.saturating_sub(needed(&columns));
     if let Some((_, command)) = columns.last_mut() {
@@ -254,7 +287,7 @@ fn flags(look: &Look, row: &Row) -> Vec<String> {
             Kind::Orphan if row.held_by.len() > 1 => format!("orphan ×{}", row.held_by.len()),
             Kind::Orphan => "orphan".into(),
             Kind::StrayContext => "stray ctx".into(),
-            Kind::Growing => "growing".into(),
+            Kind::Growing => GROWING.into(),
             Kind::Fragmented => "fragmented".into(),
             Kind::IdleCache => "idle cache".into(),
             Kind::IdleHolder => "idle".into(),
@@ -267,8 +300,8 @@ fn flags(look: &Look, row: &Row) -> Vec<String> {
     let state = match &row.split {
         _ if row.disagreement().is_some() => Some("disagrees".into()),
         Ok(Split { stale_ms: Some(ms), .. }) => Some(format!("{} old", span(*ms))),
-        // A finding says more than these do.
-        Ok(_) | Err(Unknown::Dead) if !flags.is_empty() => None,
+        // The finding on a dead process already says that it has exited.
+        Err(Unknown::Dead) if !flags.is_empty() => None,
         Ok(Split { source: Source::Peek, .. }) => Some(PEEKED.into()),
         Ok(_) => Some(ATTACHED.into()),
         Err(Unknown::Dead) => Some("exited".into()),
@@ -286,6 +319,12 @@ fn flags(look: &Look, row: &Row) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn flags_that_do_not_fit_keep_the_source_unless_it_would_hide_the_finding() {
+        assert_eq!(Column::Flags.fit("stray ctx, attached", 9), "stray ctx");
+        assert_eq!(Column::Flags.fit("growing, fragmented, attached", 24), "growing, frag…, attached");
+    }
 
     #[test]
     fn each_spec_stands_at_its_columns_place() {

@@ -40,6 +40,19 @@ fn a_graphs_pool_is_noted_as_stuck() {
 }
 
 #[test]
+fn a_findings_flag_does_not_hide_where_the_figures_come_from() {
+    within("two-gpus", |_| {
+        let mut job = Job::attached("losses = [Tensor(2 * MIB)]");
+        job.run(LEAK);
+        wait_until(|| run("--once").ok().contains("growing, attached"));
+        job.kill();
+        let job = crate::peek::job("use((100, 300))");
+        signal(job.pid, Signal::STOP);
+        wait_until(|| run("--once").ok().contains("stopped, peeked"));
+    });
+}
+
+#[test]
 fn a_suspended_job_is_stopped_until_it_is_continued() {
     within("two-gpus", |_| {
         let job = Job::attached("kept = Tensor(8 * MIB)");
