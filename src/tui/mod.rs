@@ -64,8 +64,8 @@ pub fn run(feed: Feed, settings: Settings) -> std::io::Result<Ending> {
     let mut state = State::new(access, Theme::from_environment(settings.ascii), settings.selection.clone());
     let workers = Workers::start(feed, settings, sender);
     loop {
-        // If the terminal has gone, there is nobody left to tell.
-        let Ok(hits) = screen.draw(&state) else { return Ok(Ending::Quit) };
+        // Either a signal has ended the screen, or the terminal has gone and there is nobody to tell.
+        let Ok(hits) = screen.draw(&state) else { return Ok(state.ending) };
         update(&mut state, Event::Drawn(hits));
         let Ok(first) = events.recv() else { return Ok(state.ending) };
         for event in std::iter::once(first).chain(events.try_iter().take(1_000)) {
@@ -74,6 +74,7 @@ pub fn run(feed: Feed, settings: Settings) -> std::io::Result<Ending> {
             match update(&mut state, event) {
                 Some(Effect::Quit) => return Ok(state.ending),
                 Some(Effect::Suspend) => screen.suspend()?,
+                Some(Effect::Resume) => screen.resume()?,
                 Some(Effect::Repaint) => screen.repaint()?,
                 Some(Effect::Steer(control)) => workers.steer(control),
                 Some(Effect::Work(ticket, task)) => workers.work(ticket, task),

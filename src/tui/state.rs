@@ -41,6 +41,7 @@ pub enum Effect {
     Work(u64, Task),
     Steer(Control),
     Suspend,
+    Resume,
     Repaint,
     Quit,
 }

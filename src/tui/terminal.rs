@@ -2,7 +2,9 @@
 
 use std::io::{self, BufWriter, Stdout};
 use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::SyncSender;
+use std::time::Duration;
 
 use crossterm::style::Print;
 use crossterm::terminal::{self, EnterAlternateScreen, LeaveAlternateScreen};
@@ -10,7 +12,8 @@ use crossterm::{cursor, execute};
 use ratatui::Terminal;
 use ratatui::backend::CrosstermBackend;
 use rustix::event::{PollFd, PollFlags, poll};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
+use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
+use signal_hook::iterator::Signals;
 
 use super::state::{Hits, State};
 use super::update::Event;
@@ -19,6 +22,13 @@ use super::view;
 /// Clicks and the wheel alone. crossterm's own command also reports every movement.
 const MOUSE_ON: &str = "\x1b[?1000h\x1b[?1006h";
 const MOUSE_OFF: &str = "\x1b[?1006l\x1b[?1000l";
+/// How long after a signal to end we wait for a terminal that takes no output.
+const QUIT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A shell ends a stopped job with TERM and CONT together. This lets the TERM be noticed first.
+const SIGNAL_DELAY: Duration = Duration::from_millis(250);
+
+/// Set by a signal to end, after which the terminal is not taken again.
+static IS_ENDING: AtomicBool = AtomicBool::new(false);
 
 pub struct Screen {
     /// Never dropped: ratatui would print a complaint, and so panic, on a terminal that has gone.
@@ -29,7 +39,8 @@ pub struct Screen {
 impl Screen {
     /// Also starts the threads that turn keys, signals and a hang-up into events.
     pub fn open(events: SyncSender<Event>, mouse: bool) -> io::Result<Self> {
-        let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP])?;
+        let mut endings = Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT])?;
+        let mut job_control = Signals::new([SIGTSTP, SIGCONT])?;
         let report = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             leave();
@@ -42,10 +53,20 @@ impl Screen {
             Self { mouse, terminal: ManuallyDrop::new(Terminal::new(CrosstermBackend::new(output))?) };
         enter(mouse)?;
 
-        let (on_signal, on_hangup) = (events.clone(), events.clone());
+        let (on_ending, on_job_control, on_hangup) = (events.clone(), events.clone(), events.clone());
         std::thread::spawn(move || {
-            signals.forever().try_for_each(|signal| {
-                on_signal.send(if signal == SIGTSTP { Event::Suspend } else { Event::Quit }).ok()
+            endings.forever().next();
+            IS_ENDING.store(true, Ordering::Relaxed);
+            // A full queue wakes the screen by itself.
+            let _ = on_ending.try_send(Event::Quit);
+            std::thread::sleep(QUIT_TIMEOUT);
+            // The screen's thread is blocked in a write. The modes can be restored without one.
+            restore_modes();
+            signal_hook::low_level::exit(0)
+        });
+        std::thread::spawn(move || {
+            job_control.forever().try_for_each(|signal| {
+                on_job_control.send(if signal == SIGTSTP { Event::Suspend } else { Event::Resume }).ok()
             })
         });
         // crossterm spins without returning once the terminal has gone, so that is watched apart.
@@ -63,6 +84,9 @@ impl Screen {
     }
 
     pub fn draw(&mut self, state: &State) -> io::Result<Hits> {
+        if IS_ENDING.load(Ordering::Relaxed) {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
         let mut hits = Hits::default();
         self.terminal.draw(|frame| hits = view::draw(frame.area(), frame.buffer_mut(), state))?;
         Ok(hits)
@@ -78,6 +102,20 @@ impl Screen {
     pub fn suspend(&mut self) -> io::Result<()> {
         leave();
         signal_hook::low_level::emulate_default_handler(SIGTSTP)?;
+        self.resume()
+    }
+
+    /// Takes the terminal again, as a shell resets it and writes to it while the process is stopped.
+    /// In the background this stops the process until it is brought to the foreground.
+    pub fn resume(&mut self) -> io::Result<()> {
+        if is_in_background() {
+            std::thread::sleep(SIGNAL_DELAY);
+        }
+        if IS_ENDING.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        // crossterm sets the modes only if it believes that they are not set.
+        terminal::disable_raw_mode()?;
         enter(self.mouse)?;
         self.repaint()
     }
@@ -97,5 +135,16 @@ fn enter(mouse: bool) -> io::Result<()> {
 fn leave() {
     // Each step is tried whether or not the one before could be done.
     let _ = execute!(io::stdout(), Print(MOUSE_OFF), LeaveAlternateScreen, cursor::Show);
-    let _ = terminal::disable_raw_mode();
+    restore_modes();
+}
+
+fn restore_modes() {
+    // In the background the modes are the shell's, and setting them would stop this process.
+    if !is_in_background() {
+        let _ = terminal::disable_raw_mode();
+    }
+}
+
+fn is_in_background() -> bool {
+    rustix::termios::tcgetpgrp(io::stdout()).is_ok_and(|group| group != rustix::process::getpgrp())
 }

@@ -18,11 +18,13 @@ pub enum Event {
     Drawn(Hits),
     /// The task with this ticket has something to show.
     Finished(u64, Mode),
-    /// The looks that follow start earlier in the recording.
+    /// The looks that follow start earlier in the recording, or belong to the next of several.
     Rewound,
     RecordingEnded(Option<Fault>),
     NoDriver(NoDriver),
     Suspend,
+    /// The process was stopped, and has been continued.
+    Resume,
     Quit,
 }
 
@@ -68,6 +70,7 @@ pub fn update(state: &mut State, event: Event) -> Option<Effect> {
             return Some(Effect::Quit);
         }
         Event::Suspend => return Some(Effect::Suspend),
+        Event::Resume => return Some(Effect::Resume),
         Event::Quit => return Some(Effect::Quit),
     }
     None

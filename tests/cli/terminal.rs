@@ -96,6 +96,17 @@ impl Terminal {
             && screen.mouse_protocol_mode() == vt100::MouseProtocolMode::None
     }
 
+    /// Whether keys reach the program one at a time, and unechoed.
+    pub fn is_raw(&self) -> bool {
+        let modes = termios::tcgetattr(&self.slave).unwrap().local_modes;
+        !modes.intersects(LocalModes::ECHO | LocalModes::ICANON | LocalModes::ISIG)
+    }
+
+    /// Makes every write block, as when a connection stalls.
+    pub fn stop_reading(&self) {
+        termios::tcflow(&self.slave, termios::Action::OOff).unwrap();
+    }
+
     /// As when the window is closed, or the connection drops.
     pub fn hang_up(&mut self) {
         self.master = None;
