@@ -17,7 +17,9 @@ const SITECUSTOMIZE: &str = include_str!("../assets/python/sitecustomize.py");
 pub fn bootstrap() -> Result<PathBuf, String> {
     let variable = |name: &str| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
-    let temporary = std::env::temp_dir().join(format!("vramscope-{}", rustix::process::geteuid().as_raw()));
+    // An empty or relative TMPDIR would put the agent in the job's working directory.
+    let temporary = variable("TMPDIR").unwrap_or_else(|| "/tmp".into());
+    let temporary = temporary.join(format!("vramscope-{}", rustix::process::geteuid().as_raw()));
     let mut refusals = Vec::new();
     // Under sudo, HOME may be another user's, and must not gain files of root's.
     let cache = cache.filter(|cache| {

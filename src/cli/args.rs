@@ -9,7 +9,7 @@ use clap::{Args, Parser, Subcommand};
 
 use super::failure::{Done, Failure};
 use super::values::{DEFAULT_ADDRESS, address, interval, size, timeout, wait};
-use super::view::View;
+use super::view::{Filters, View};
 use crate::collect::{NoDriver, Setup};
 use crate::monitor::Monitor;
 use crate::sample::Pid;
@@ -52,6 +52,8 @@ pub enum Command {
         /// Watch this long first, to see growth in memory that a job keeps no history of
         #[arg(long, value_name = "SECONDS", value_parser = wait)]
         watch: Option<Duration>,
+        #[command(flatten)]
+        filters: Filters,
     },
     /// End certain orphans, and nothing else
     Clean(Clean),
@@ -73,7 +75,7 @@ pub enum Command {
     Record(Record),
     /// Play a recording on the screen, or print its last sample
     Replay {
-        /// A file made by `vramscope record`
+        /// A file made by `vramscope record`, or - for standard input
         file: PathBuf,
         #[command(flatten)]
         view: View,
@@ -199,7 +201,7 @@ pub struct Consent {
 
 #[derive(Debug, Args)]
 pub struct Record {
-    /// Where to write; a name that ends in .gz is compressed
+    /// Where to write, or - for standard output; a name that ends in .gz is compressed
     pub file: PathBuf,
     /// Stop after this many samples
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]

@@ -3,26 +3,29 @@
 use std::time::{Duration, Instant};
 
 use super::args::{Holders, Options};
+use super::view::require_gpus;
 use super::{Done, Failure, conclude, print, print_json};
 use crate::action::holders;
 use crate::collect::Care;
 use crate::diagnose::Severity;
+use crate::report::selection::Selection;
 use crate::report::{self, json, table};
 
-pub fn doctor(options: &Options, watch: Option<Duration>) -> Done {
+pub fn doctor(options: &Options, watch: Option<Duration>, selection: &Selection) -> Done {
     let monitor = options.monitor()?;
     let until = Instant::now() + watch.unwrap_or_default();
     while Instant::now() < until {
-        monitor.look(Care::Routine);
+        require_gpus(selection, &monitor.look(Care::Routine))?;
         std::thread::sleep(options.pace().min(until.saturating_duration_since(Instant::now())));
     }
     let look = monitor.settled_look();
+    require_gpus(selection, &look)?;
     let printed = if options.json {
-        print_json(&json::document(&look, &Default::default()))
+        print_json(&json::document(&look, selection))
     } else {
-        print(&table::diagnosis(&look))
+        print(&table::diagnosis(&look, selection))
     };
-    conclude(printed, look.findings.iter().all(|finding| finding.severity != Severity::Problem))
+    conclude(printed, selection.findings(&look).all(|finding| finding.severity != Severity::Problem))
 }
 
 pub fn holders(options: &Options, request: &Holders) -> Done {

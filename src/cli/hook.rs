@@ -1,7 +1,7 @@
 //! The commands that put the agent within a Python's reach.
 
 use super::args::{Hook, HookVerb, Options};
-use super::{Done, Failure, print, print_json};
+use super::{Done, Failure, print, print_exact, print_json};
 use crate::agent;
 use crate::hook::{self, Python, Status};
 
@@ -45,5 +45,5 @@ fn describe(status: &Status) -> String {
 }
 
 pub fn python_path() -> Done {
-    print(&format!("{}\n", agent::bootstrap().map_err(Failure::Failed)?.display()))
+    print_exact(&format!("{}\n", agent::bootstrap().map_err(Failure::Failed)?.display()))
 }

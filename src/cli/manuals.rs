@@ -4,13 +4,13 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 
 use super::args::Arguments;
-use super::{Done, print};
+use super::{Done, print_exact};
 
 pub fn completions(shell: Shell) -> Done {
     // The generator panics on a closed pipe, so it writes to memory.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "vramscope", &mut script);
-    print(&String::from_utf8_lossy(&script))
+    print_exact(&String::from_utf8_lossy(&script))
 }
 
 /// One page, with a section for each command in place of references to pages that do not exist.
@@ -37,5 +37,5 @@ pub fn man() -> Done {
         page.extend(lines.flat_map(|line| line.bytes().chain(*b"\n")));
     }
     top.render_extra_section(&mut page)?;
-    print(&String::from_utf8_lossy(&page))
+    print_exact(&String::from_utf8_lossy(&page))
 }

@@ -13,6 +13,7 @@ mod record;
 mod run;
 mod serve;
 mod show;
+mod sigpipe;
 mod values;
 mod view;
 
@@ -22,7 +23,7 @@ use clap::Parser;
 
 use self::args::{Arguments, Command};
 use self::failure::{Done, Failure};
-use self::output::{complain, conclude, print, print_json, sleep_while_read};
+use self::output::{complain, conclude, print, print_exact, print_json, sleep_while_read};
 use crate::collect::recording::Origin;
 
 pub fn main() -> ExitCode {
@@ -47,16 +48,20 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         ));
     }
     // Ignoring a filter would make an action reach further than was meant.
-    if view.narrows() && !matches!(command, Command::Replay { .. }) {
+    if view.filters.selection().narrows()
+        && !matches!(command, Command::Replay { .. } | Command::Doctor { .. })
+    {
         return Err(Failure::Usage(
-            "--gpu, --user and --pid narrow only what is shown, and no command; drop them".into(),
+            "--gpu, --user and --pid narrow only what is shown, and no command but doctor and replay; drop them".into(),
         ));
     }
     match command {
         Command::Run { allocator, command } => run::run(&command, allocator),
         Command::EmptyCache(request) => act::empty_cache(&options, &request),
         Command::Kill(request) => act::kill(&options, &request),
-        Command::Doctor { watch } => explain::doctor(&options, watch),
+        Command::Doctor { watch, filters } => {
+            explain::doctor(&options, watch, &filters.or(view.filters).selection())
+        }
         Command::Clean(request) => act::clean(&options, &request),
         Command::Holders(request) => explain::holders(&options, &request),
         Command::Pick(request) => pick::pick(&options, &request),
@@ -66,6 +71,6 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         Command::Hook(request) => hook::hook(&options, &request),
         Command::PythonPath => hook::python_path(),
         Command::Record(request) => record::record(&options, &request),
-        Command::Replay { file, view: own } => show::replay(&Origin::File(file), &options, &own.or(view)),
+        Command::Replay { file, view: own } => show::replay(&Origin::named(file), &options, &own.or(view)),
     }
 }

@@ -6,9 +6,15 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::failure::{Done, Failure};
+use crate::report::ascii;
+
+/// Prints text for a person, in characters that the locale has.
+pub fn print(text: &str) -> Done {
+    if ascii::is_needed() { print_exact(&ascii::plain(text)) } else { print_exact(text) }
+}
 
 /// Writes to standard output. Unlike `print!`, it survives a closed pipe.
-pub fn print(text: &str) -> Done {
+pub fn print_exact(text: &str) -> Done {
     let mut output = std::io::stdout().lock();
     Ok(output.write_all(text.as_bytes()).and_then(|()| output.flush())?)
 }
@@ -17,7 +23,7 @@ pub fn print(text: &str) -> Done {
 pub fn print_json(value: &impl serde::Serialize) -> Done {
     let is_terminal = std::io::stdout().is_terminal();
     let json = if is_terminal { serde_json::to_string_pretty(value) } else { serde_json::to_string(value) };
-    print(&(json.map_err(std::io::Error::from)? + "\n"))
+    print_exact(&(json.map_err(std::io::Error::from)? + "\n"))
 }
 
 /// A closed pipe must not hide that the command itself failed.

@@ -2,19 +2,26 @@
 
 use std::io;
 use std::sync::mpsc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::args::{Options, Record};
 use super::{Done, Failure, complain};
-use crate::collect::recording::Writer;
+use crate::collect::recording::{STANDARD_STREAM, Writer};
 use crate::collect::{Care, Collector};
 use crate::text::{Text, count};
 
+/// How long after a signal a write may stay blocked, as on a pipe that nobody reads.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+
 pub fn record(options: &Options, request: &Record) -> Done {
-    let name = Text::from_os(&request.file);
+    let is_stdout = request.file.as_os_str() == STANDARD_STREAM;
+    let name = if is_stdout { "standard output".into() } else { Text::from_os(&request.file) };
     let failed = |error: io::Error| {
+        if is_stdout {
+            return error.into();
+        }
         let remedy = if error.kind() == io::ErrorKind::AlreadyExists {
             "; choose another name, or add --force"
         } else {
@@ -24,7 +31,12 @@ pub fn record(options: &Options, request: &Record) -> Done {
     };
     let (stop, stopped) = mpsc::channel();
     let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
-    std::thread::spawn(move || signals.forever().try_for_each(|_| stop.send(())));
+    std::thread::spawn(move || {
+        let signal = signals.forever().next()?;
+        stop.send(()).ok()?;
+        std::thread::sleep(STOP_TIMEOUT);
+        signal_hook::low_level::emulate_default_handler(signal).ok()
+    });
 
     let mut collector = Collector::start(options.setup())?;
     let mut writer =

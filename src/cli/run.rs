@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 
-use super::{Done, Failure, library};
+use super::{Done, Failure, library, sigpipe};
 use crate::agent;
 use crate::text::Text;
 
@@ -26,6 +26,7 @@ pub fn run(words: &[OsString], allocator: bool) -> Done {
         Some(inherited) => path.extend([":".into(), inherited]),
         None => {}
     }
+    sigpipe::pass_on(&mut command);
     let error = command.args(&words[1..]).env("PYTHONPATH", path).exec();
     let (code, remedy) = match error.kind() {
         ErrorKind::NotFound => (127, "check its name and PATH"),

@@ -4,8 +4,8 @@ use std::io::IsTerminal;
 use std::time::Instant;
 
 use super::args::Options;
-use super::view::View;
-use super::{Done, Failure, print, print_json, sleep_while_read};
+use super::view::{View, require_gpus};
+use super::{Done, Failure, print, print_exact, print_json, sleep_while_read};
 use crate::collect::Care;
 use crate::collect::recording::{Fault, Origin};
 use crate::diagnose::Look;
@@ -37,15 +37,13 @@ impl Output {
     }
 
     fn print(self, look: &Look, view: &View) -> Done {
-        let selection = &view.selection();
-        if let Some(absent) = selection.gpus.iter().find(|&&index| look.model.gpu(index).is_none()) {
-            return Err(Failure::Usage(format!("there is no GPU {absent}; `vramscope --once` lists them")));
-        }
+        let selection = &view.filters.selection();
+        require_gpus(selection, look)?;
         match self {
             Self::Json => print_json(&json::document(look, selection)),
             Self::JsonStream => {
                 let line = serde_json::to_string(&json::document(look, selection));
-                print(&(line.map_err(std::io::Error::from)? + "\n"))
+                print_exact(&(line.map_err(std::io::Error::from)? + "\n"))
             }
             Self::Screen | Self::Table => {
                 let text = table::render(look, selection, output_width());
@@ -85,11 +83,13 @@ pub fn replay(origin: &Origin, options: &Options, view: &View) -> Done {
     if output == Output::Screen {
         return screen(Feed::Recording { origin: origin.clone(), reader }, options, view, Some(origin));
     }
-    let note = reader.note.take();
     let (mut watch, mut last, mut fault) = (Watch::default(), None, None);
-    for sample in reader {
+    while let Some(sample) = reader.next() {
         match sample {
             Ok(sample) => {
+                if reader.has_restarted {
+                    watch = Watch::default();
+                }
                 let look = last.insert(interpret(&mut watch, sample));
                 if output == Output::JsonStream {
                     output.print(look, view)?;
@@ -103,7 +103,7 @@ pub fn replay(origin: &Origin, options: &Options, view: &View) -> Done {
         Some(_) if output == Output::JsonStream => {}
         Some(look) => {
             if output == Output::Table {
-                let note = note.map(|note| format!(": {note}")).unwrap_or_default();
+                let note = reader.note.map(|note| format!(": {note}")).unwrap_or_default();
                 print(&format!("This is a recording ({}{note}).\n", origin.name()))?;
             }
             output.print(look, view)?;
@@ -121,8 +121,8 @@ fn screen(feed: Feed, options: &Options, view: &View, origin: Option<&Origin>) -
         interval: options.interval,
         readonly: options.readonly,
         job_patience: options.timeout,
-        selection: view.selection(),
-        ascii: view.ascii,
+        selection: view.filters.selection(),
+        ascii: view.ascii || ascii::is_needed(),
         mouse: !view.no_mouse,
     };
     match (tui::run(feed, settings), origin) {

@@ -3,6 +3,9 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
+use crate::report::selection::GpuId;
+use crate::sample::Pid;
+use crate::text::Text;
 use crate::units::Bytes;
 
 pub const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9836);
@@ -34,6 +37,38 @@ pub fn size(text: &str) -> Result<Bytes, String> {
     let number = number.trim().parse::<f64>().ok().filter(|&number| number >= 0.0);
     let bytes = number.zip(scale).map(|(number, scale)| Bytes((number * scale) as u64));
     bytes.ok_or("give a size with its unit, as in 20G, 1.5GiB or 500M".into())
+}
+
+/// The items of one argument. The name keeps clap from taking each item for an argument.
+pub type List<T> = Vec<T>;
+
+/// Blanks around an item and empty items are dropped. An empty list would select everything, so it is refused.
+fn list<T>(text: &str, separators: &[char], item: impl Fn(&str) -> Option<T>) -> Option<List<T>> {
+    let items = text.split(separators).map(str::trim).filter(|item| !item.is_empty());
+    items.map(item).collect::<Option<List<T>>>().filter(|items| !items.is_empty())
+}
+
+pub fn gpus(text: &str) -> Result<List<GpuId>, &'static str> {
+    let gpu = |item: &str| match item.split_once('-').unwrap_or((item, item)) {
+        (kind, rest)
+            if ["GPU", "MIG"].contains(&&*kind.to_uppercase()) && !rest.is_empty() && kind != item =>
+        {
+            Some(GpuId::Uuid(item.into()))
+        }
+        (first, last) => Some(first.parse().ok()?..=last.parse().ok()?)
+            .filter(|range| !range.is_empty())
+            .map(GpuId::Indices),
+    };
+    list(text, &[',', ' ', '\n'], gpu).ok_or("give indices, ranges or UUIDs, as in 0,3 or 0-3 or GPU-8f6c")
+}
+
+/// A name from a directory service may hold a space.
+pub fn users(text: &str) -> Result<List<Text>, &'static str> {
+    list(text, &[',', '\n'], |name| Some(name.into())).ok_or("give names or numbers, as in ada,1001")
+}
+
+pub fn pids(text: &str) -> Result<List<Pid>, &'static str> {
+    list(text, &[',', ' ', '\n'], |pid| pid.parse().ok()).ok_or("give process numbers, as in 4127,4128")
 }
 
 /// Besides `HOST:PORT`: a port alone is on loopback, and `:PORT` is on every interface, as with other exporters.

@@ -2,24 +2,21 @@
 
 use clap::Args;
 
-use crate::report::selection::Selection;
+use super::values::{List, gpus, pids, users};
+use super::{Done, Failure};
+use crate::diagnose::Look;
+use crate::report::selection::{GpuId, Selection};
 use crate::sample::Pid;
+use crate::text::Text;
 
 #[derive(Clone, Debug, Args)]
 pub struct View {
     /// Print one sample as a table; the default when output is not a terminal
     #[arg(long, short = '1')]
     pub once: bool,
-    /// Show only these GPUs, as in 0,3
-    #[arg(long, short, value_name = "INDEX", value_delimiter = ',')]
-    pub gpu: Vec<u32>,
-    /// Show only these users' processes
-    #[arg(long, short, value_name = "NAME", value_delimiter = ',')]
-    pub user: Vec<String>,
-    /// Show only these processes
-    #[arg(long, short, value_delimiter = ',')]
-    pub pid: Vec<Pid>,
-    /// Draw with ASCII alone
+    #[command(flatten)]
+    pub filters: Filters,
+    /// Draw with ASCII alone; the default in a locale that is not UTF-8
     #[arg(long)]
     pub ascii: bool,
     /// Leave the mouse to the terminal
@@ -27,24 +24,50 @@ pub struct View {
     pub no_mouse: bool,
 }
 
+#[derive(Clone, Debug, Args)]
+pub struct Filters {
+    /// Show only these GPUs: indices, ranges or UUIDs, as in 0,3 or 0-3
+    #[arg(long, short, value_name = "GPUS", value_parser = gpus)]
+    gpu: Vec<List<GpuId>>,
+    /// Show only these users' processes
+    #[arg(long, short, value_name = "NAME", value_parser = users)]
+    user: Vec<List<Text>>,
+    /// Show only these processes
+    #[arg(long, short, value_parser = pids)]
+    pid: Vec<List<Pid>>,
+}
+
 impl View {
     /// Its flags count both before and after a command's name.
     pub fn or(self, other: Self) -> Self {
         Self {
             once: self.once || other.once,
-            gpu: [self.gpu, other.gpu].concat(),
-            user: [self.user, other.user].concat(),
-            pid: [self.pid, other.pid].concat(),
+            filters: self.filters.or(other.filters),
             ascii: self.ascii || other.ascii,
             no_mouse: self.no_mouse || other.no_mouse,
         }
     }
+}
 
-    pub fn narrows(&self) -> bool {
-        !(self.gpu.is_empty() && self.user.is_empty() && self.pid.is_empty())
+impl Filters {
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            gpu: [self.gpu, other.gpu].concat(),
+            user: [self.user, other.user].concat(),
+            pid: [self.pid, other.pid].concat(),
+        }
     }
 
     pub fn selection(&self) -> Selection {
-        Selection { gpus: self.gpu.clone(), users: self.user.clone(), pids: self.pid.clone() }
+        Selection { gpus: self.gpu.concat(), users: self.user.concat(), pids: self.pid.concat() }
+    }
+}
+
+pub fn require_gpus(selection: &Selection, look: &Look) -> Done {
+    match selection.absent_gpu(look) {
+        Some(absent) => Err(Failure::Usage(format!(
+            "there is no GPU {absent}; `vramscope --once` lists them, and `vramscope smi -L` their UUIDs"
+        ))),
+        None => Ok(()),
     }
 }

@@ -4,6 +4,7 @@ mod activity;
 mod cgroup;
 pub mod channel;
 mod driver;
+mod gunzip;
 mod jobs;
 mod kcmp;
 pub mod lists;

@@ -19,7 +19,11 @@ use crate::sample::{MigInstance, Peek, Sample};
 pub fn show(watch: &mut Watch, sample: Sample) {
     let look = interpret(watch, sample);
     let document = serde_json::to_string(&json::document(&look, &Default::default())).unwrap();
-    for output in [table::render(&look, &Default::default(), 80), table::diagnosis(&look), document] {
+    for output in [
+        table::render(&look, &Default::default(), 80),
+        table::diagnosis(&look, &Default::default()),
+        document,
+    ] {
         assert!(is_plain(&output), "{output:?}");
     }
 }

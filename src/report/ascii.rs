@@ -5,6 +5,14 @@ use unicode_width::UnicodeWidthChar;
 const GLYPHS: &str = "█▓▒░▚▞·─│╭╮╰╯├└▸…≤≥×°→←↑↓▁▂▃▄▅▆▇▲▼●";
 const PLAIN: &str = "#=+:x?.-|..``|`>~<>x ><^v__..::#^v*";
 
+/// Whether the locale has a character set other than UTF-8, as with `LC_ALL=C`. Containers often set
+/// no locale at all, and their terminals show UTF-8.
+pub fn is_needed() -> bool {
+    let mut settings = ["LC_ALL", "LC_CTYPE", "LANG"].into_iter().filter_map(|name| std::env::var(name).ok());
+    let locale = settings.find(|locale| !locale.is_empty());
+    locale.is_some_and(|locale| !locale.to_ascii_lowercase().replace('-', "").contains("utf8"))
+}
+
 /// The same text in the same number of cells.
 pub fn plain(text: &str) -> String {
     let mut plain = String::with_capacity(text.len());

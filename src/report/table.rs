@@ -24,7 +24,7 @@ pub fn render(look: &Look, selection: &Selection, width: usize) -> String {
     let subjects: Vec<Subject> = selection.rows(look).map(|row| Subject::of(look, row)).collect();
     if subjects.is_empty() {
         let why = if model.sample.gpus.is_empty() { gpu::NO_GPUS } else { "No GPU processes." };
-        lines.push(why.into());
+        lines.push(selection.unmatched(look).unwrap_or(why.into()));
     } else {
         let layout = columns::layout(look, &subjects, width, None);
         let line = |cell: &dyn Fn(Column) -> String| {
@@ -46,17 +46,18 @@ pub fn render(look: &Look, selection: &Selection, width: usize) -> String {
 }
 
 /// The findings alone, what could not be examined, and a tally.
-pub fn diagnosis(look: &Look) -> String {
-    let problems = look.findings.iter().filter(|finding| finding.severity == Severity::Problem).count();
-    let tally = match (problems, look.findings.len() - problems) {
+pub fn diagnosis(look: &Look, selection: &Selection) -> String {
+    let findings = selection.findings(look);
+    let problems = findings.clone().filter(|finding| finding.severity == Severity::Problem).count();
+    let tally = match (problems, findings.clone().count() - problems) {
         (0, 0) => "No problems found".into(),
         (problems, notes) => format!("{} and {}", count(problems, "problem"), count(notes, "note")),
     };
-    let tally = format!("{tally} on {}.", count(look.model.sample.gpus.len(), "GPU"));
-    look.findings
-        .iter()
+    let tally = format!("{tally} on {}.", count(selection.gpus(look).count(), "GPU"));
+    findings
         .map(finding)
-        .chain(unknowns(look.model.rows.iter()))
+        .chain(unknowns(selection.rows(look)))
+        .chain(selection.unmatched(look))
         .chain([tally])
         .map(|line| line + "\n")
         .collect()

@@ -134,6 +134,10 @@ impl Player<'_> {
                 None => return self.end((self.position == 0).then_some(Fault::Empty)),
             };
             self.position += 1;
+            if self.reader.has_restarted {
+                self.watch = Watch::default();
+                self.link.send(Event::Rewound)?;
+            }
             if let Some(before) = self.watch.last_uptime_ms() {
                 let gap = Duration::from_millis(sample.uptime_ms.saturating_sub(before));
                 self.pace = Some(gap.min(LONGEST_PAUSE));
@@ -151,6 +155,9 @@ impl Player<'_> {
     /// Going back reads the file again, which keeps memory constant however long it is.
     fn seek(&mut self, target: usize) -> Result<(), Closed> {
         if target < self.position {
+            if !self.origin.can_reopen() {
+                return Ok(());
+            }
             self.reader = match self.origin.open() {
                 Ok(reader) => reader,
                 Err(fault) => return self.end(Some(fault)),

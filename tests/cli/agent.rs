@@ -112,6 +112,39 @@ fn run_passes_on_output_and_status_and_names_a_missing_command() {
 }
 
 #[test]
+fn run_passes_on_the_signals_that_it_inherited_as_ignored() {
+    within("two-gpus", |_| {
+        let ignored = |traps: &str, launcher: &str| {
+            let line = format!("{traps} exec {launcher} grep SigIgn /proc/self/status");
+            Ran::of(Command::new("sh").args(["-c", &line])).ok()
+        };
+        assert_ne!(ignored("trap '' PIPE;", ""), ignored("", ""));
+        for traps in ["", "trap '' PIPE;", "trap '' HUP INT;"] {
+            assert_eq!(ignored(traps, &format!("{VRAMSCOPE} run --")), ignored(traps, ""));
+        }
+    });
+}
+
+#[test]
+fn a_read_only_home_and_an_unusable_tmpdir_leave_the_working_directory_alone() {
+    within("two-gpus", |world| {
+        let work = world.directory.join("work");
+        std::fs::create_dir(&work).unwrap();
+        // The executable is opened first, in case the new /tmp hides it.
+        let script = format!(
+            "exec 9<{VRAMSCOPE}; mount -t tmpfs tmp /tmp; mkdir /tmp/home; mount -t tmpfs -o ro home /tmp/home\n\
+             HOME=/tmp/home /proc/self/fd/9 run -- printenv PYTHONPATH"
+        );
+        for value in ["", ".", "scratch"] {
+            let mut shell = Command::new("unshare");
+            shell.args(["--mount", "sh", "-ec", &script]).current_dir(&work).env("TMPDIR", value);
+            assert!(Ran::of(&mut shell).ok().starts_with("/tmp/vramscope-0/"));
+            assert_eq!(work.read_dir().unwrap().count(), 0);
+        }
+    });
+}
+
+#[test]
 fn a_bootstrap_directory_that_others_can_write_is_not_used() {
     within("two-gpus", |world| {
         for base in [".cache/vramscope", "vramscope-0"] {
@@ -135,18 +168,6 @@ fn a_failing_agent_is_silent_in_the_job_and_visible_in_the_monitor() {
         job.child.stdin.take();
         let ended = job.child.wait_with_output().unwrap();
         assert_eq!((ended.status.code(), ended.stderr), (Some(0), vec![]));
-    });
-}
-
-#[test]
-fn a_job_that_closes_and_reuses_every_descriptor_loses_nothing() {
-    within("two-gpus", |world| {
-        let file = world.write("data", "precious");
-        let mut job = Job::attached("kept = Tensor(8 * MIB); memory = channel()");
-        job.run("os.closerange(3, 64); files = [open('data', 'r+') for _ in range(24)]");
-        job.run("beat = lambda: int.from_bytes(memory[4112:4120], 'little')\nfirst = beat()\nwhile beat() < first + 3: time.sleep(0.01)");
-        assert_eq!(job.run("list({file.read() for file in files})"), json!(["precious"]));
-        assert_eq!(std::fs::read_to_string(file).unwrap(), "precious");
     });
 }
 

@@ -13,6 +13,7 @@ mod clean;
 mod driver;
 mod empty_cache;
 mod endurance;
+mod filters;
 mod findings;
 mod fleet;
 mod frameworks;

@@ -1,5 +1,9 @@
 //! `record`, `replay` and `--demo`.
 
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -50,6 +54,103 @@ fn recording_never_overwrites_unasked_and_ends_cleanly_on_ctrl_c() {
         signal(recorder.id(), Signal::INT);
         assert!(recorder.wait().unwrap().success());
         run("replay kept.gz").ok();
+    });
+}
+
+fn shell(line: &str) -> Ran {
+    Ran::of(Command::new("sh").args(["-c", &line.replace("vramscope", VRAMSCOPE)]))
+}
+
+#[test]
+fn a_file_that_is_replaced_becomes_private_and_a_pipe_keeps_its_mode() {
+    within("two-gpus", |world| {
+        let mode = |name| std::fs::metadata(name).unwrap().permissions().mode() & 0o777;
+        world.write("shared", &"old\n".repeat(100_000));
+        shell("chmod 644 shared; vramscope record shared --force --count 1").ok();
+        assert_eq!(mode("shared"), 0o600);
+        run("replay shared").ok();
+        shell("mkfifo -m 644 pipe; vramscope record pipe --force --count 1 & vramscope replay pipe").ok();
+        assert_eq!(mode("pipe"), 0o644);
+    });
+}
+
+#[test]
+fn a_dash_is_standard_output_or_input() {
+    within("two-gpus", |_| {
+        assert_eq!(run("record - --count 2 --interval 0.01").ok().lines().count(), 3);
+        assert!(!std::path::Path::new("-").exists());
+        let played =
+            shell("vramscope record - --count 2 --interval 0.01 | vramscope replay - --json --interval 1");
+        assert_eq!(played.ok().lines().count(), 2);
+        assert_eq!(shell("(vramscope record - --interval 0.01; echo $? >&2) | head -1").err, "0\n");
+
+        let mut terminal = Terminal::shell(
+            &format!("{VRAMSCOPE} record - --count 3 --interval 0.01 2>&- | {VRAMSCOPE} replay -"),
+            (130, 40),
+        );
+        terminal.shows("recording, ended");
+        terminal.press("[q");
+        assert_eq!(terminal.exits(), 0);
+    });
+}
+
+#[test]
+fn term_ends_a_recorder_whose_pipe_is_not_read() {
+    within("two-gpus", |_| {
+        let note = "n".repeat(100_000);
+        let mut recorder = vramscope("record - --note").arg(note).stdout(Stdio::piped()).spawn().unwrap();
+        wait_until(|| rustix::io::ioctl_fionread(recorder.stdout.as_ref().unwrap()).unwrap() > 0);
+        signal(recorder.id(), Signal::TERM);
+        assert!(!wait_for(|| recorder.try_wait().unwrap()).success());
+    });
+}
+
+#[test]
+fn joined_recordings_all_play_whichever_are_compressed() {
+    within("two-gpus", |world| {
+        run("record plain --count 2 --interval 0.01").ok();
+        run("record small.gz --count 3 --interval 0.01").ok();
+        for (parts, samples) in [("plain plain", 4), ("small.gz small.gz", 6), ("plain small.gz plain", 7)] {
+            shell(&format!("cat {parts} >joined")).ok();
+            assert_eq!(run("replay joined --json --interval 1").ok().lines().count(), samples, "{parts}");
+        }
+        Terminal::open("replay joined --interval 0.01").shows("recording, ended");
+        world.write("newer", "{\"vramscope_recording\":2}\n");
+        shell("cat plain newer | vramscope replay -").fails(1, &["version 2"]);
+    });
+}
+
+#[test]
+fn the_time_between_joined_recordings_does_not_count_as_watched() {
+    within("two-gpus", |world| {
+        let _job = Job::plain("kept = Tensor(4096 * MIB)");
+        let recorded = run("record - --count 1").ok();
+        let (header, sample) = recorded.split_once('\n').unwrap();
+        let mut later: Value = serde_json::from_str(sample).unwrap();
+        later["uptime_ms"] = json!(later["uptime_ms"].as_u64().unwrap() + 86_400_000);
+        let idle = |between: &str| {
+            world.write("file", &format!("{recorded}{between}\n{later}\n"));
+            Document(run("replay file --json").json()).findings("idle_holder").len()
+        };
+        assert_eq!([idle(""), idle(header)], [1, 0]);
+    });
+}
+
+#[test]
+fn a_sample_of_1100_processes_with_16_kib_commands_plays() {
+    within("two-gpus", |world| {
+        let (input, _kept_open) = std::io::pipe().unwrap();
+        let start = |_| {
+            Command::new("cat").arg0("x".repeat(16 << 10)).stdin(input.try_clone().unwrap()).spawn().unwrap()
+        };
+        let processes: Vec<_> = (0..1100).map(start).collect();
+        let listings =
+            processes.iter().map(|process| format!("process gpu=0 pid={} used={MIB}\n", process.id()));
+        world.add(&listings.collect::<String>());
+        run("record large --count 4 --interval 0.01").ok();
+        let recorded = std::fs::read_to_string("large").unwrap();
+        assert!(recorded.lines().any(|line| line.len() > 16 << 20));
+        assert_eq!(run("replay large --json").json()["processes"].as_array().unwrap().len(), 1100);
     });
 }
 
@@ -116,4 +217,27 @@ fn the_demo_needs_no_driver_and_shows_a_job_a_cache_and_leftovers() {
     assert!(largest("live") > Some(4 << 30) && largest("releasable") > Some(4 << 30));
     assert_eq!(document.finding("orphan")["certain"], json!(true));
     assert!(run("--demo").ok().starts_with("This is a recording"));
+}
+
+#[test]
+fn a_recording_by_release_0_1_0_plays_with_its_figures() {
+    let file = format!("{ROOT}/tests/data/recording-v1.jsonl");
+    let replay = |flags: &str| Ran::of(vramscope(flags).args(["replay", &file]));
+    assert_eq!(replay("--json --interval 1").ok().lines().count(), 3);
+    assert!(replay("--once").ok().contains("two jobs and a dead one"));
+    let document = Document(replay("--json").json());
+    let figures = |process: &Value| {
+        let memory = ["used", "live", "cached", "releasable"].map(|name| process["memory"][name].as_u64());
+        json!([process["gpu"], process["source"], process["alive"], memory.map(|bytes| Some(bytes? / MIB))])
+    };
+    let processes: Vec<Value> = document.0["processes"].as_array().unwrap().iter().map(figures).collect();
+    assert_eq!(
+        json!(processes),
+        json!([
+            [0, "agent", true, [918, 100, 300, 300]],
+            [0, null, false, [4614, null, null, null]],
+            [1, "allocator", true, [856, 12, 326, 322]],
+        ])
+    );
+    assert_eq!(document.finding("orphan")["bytes"], 4614 * MIB);
 }

@@ -111,6 +111,82 @@ fn ctrl_z_gives_the_terminal_back_until_it_is_continued() {
     });
 }
 
+/// The screen as a job of an interactive shell, and its PID.
+fn under_job_control() -> (Terminal, u32) {
+    let mut terminal = Terminal::shell("exec bash --norc -i", (130, 40));
+    terminal.press(&format!("sh -c 'echo $$ >pid; exec {VRAMSCOPE} --interval 9999'\r"));
+    terminal.shows("No GPU processes");
+    (terminal, std::fs::read_to_string("pid").unwrap().trim().parse().unwrap())
+}
+
+#[test]
+fn fg_restores_the_screen_after_a_stop_that_cannot_be_caught() {
+    within("two-gpus", |_| {
+        let (mut terminal, pid) = under_job_control();
+        for detour in ["", "bg; wait %1; "] {
+            signal(pid, Signal::STOP);
+            terminal.shows("Stopped");
+            terminal.press(&format!("clear; {detour}echo cleared$?; fg\r"));
+            terminal.wait(|text| text.contains("No GPU processes") && !text.contains("Stopped"));
+            assert!(terminal.is_raw() && !terminal.text().contains("cleared"));
+        }
+        terminal.press("q");
+        wait_until(|| !is_running(pid));
+    });
+}
+
+#[test]
+fn a_shells_kill_ends_a_suspended_screen() {
+    within("two-gpus", |_| {
+        let (mut terminal, pid) = under_job_control();
+        terminal.press("\x1a");
+        terminal.shows("Stopped");
+        terminal.press("kill %1\r");
+        wait_until(|| !is_running(pid));
+    });
+}
+
+#[test]
+fn term_ends_it_while_the_terminal_is_not_reading() {
+    within("two-gpus", |_| {
+        let mut terminal = Terminal::open("--interval 0.01");
+        terminal.shows("No GPU processes");
+        terminal.stop_reading();
+        signal(terminal.child.id(), Signal::TERM);
+        assert!(wait_for(|| terminal.child.try_wait().unwrap()).success());
+        assert!(!terminal.is_raw());
+    });
+}
+
+#[test]
+fn a_locale_that_is_not_utf_8_gets_ascii_except_in_json() {
+    within("two-gpus", |_| {
+        let code =
+            "graph = torch.cuda.CUDAGraph(); graph.capture_begin(); Tensor(2048 * MIB); graph.capture_end()";
+        let _job = Job::puppet(vramscope("run --").arg(python()).args(["-X", "é"]), code);
+        finding_of("fragmented");
+        for (locale, is_ascii) in [
+            ("LC_ALL=C LANG=en_US.UTF-8", true),
+            ("LC_CTYPE=POSIX", true),
+            ("LANG=de_DE.ISO-8859-1", true),
+            ("LC_ALL= LC_CTYPE=C.utf8 LANG=C", false),
+        ] {
+            let printed = |arguments: &str| {
+                let variables = locale.split(' ').map(|setting| setting.split_once('=').unwrap());
+                Ran::of(vramscope(arguments).envs(variables)).ok()
+            };
+            assert_eq!(
+                ["--once", "doctor"].map(|command| printed(command).is_ascii()),
+                [is_ascii; 2],
+                "{locale}"
+            );
+            assert!(printed("--json").contains('é'));
+            let mut terminal = Terminal::shell(&format!("{locale} exec {VRAMSCOPE}"), (130, 40));
+            assert_eq!(terminal.shows("fragmented").is_ascii(), is_ascii, "{locale}");
+        }
+    });
+}
+
 #[test]
 fn it_exits_when_the_terminal_closes_with_sighup_ignored() {
     within("two-gpus", |_| {

@@ -54,6 +54,7 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) -> Hits
     if table.lines.is_empty() {
         let why =
             if look.model.rows.is_empty() { "  No GPU processes." } else { "  No GPU process matches." };
+        let why = table.selection.unmatched(look).map_or(why.into(), |sentence| format!("  {sentence}"));
         lines.push(Line::styled(why, theme.ink(theme::MUTED)));
     }
     Paragraph::new(lines).render(area, buffer);
