@@ -67,6 +67,11 @@ impl Selection {
         })
     }
 
+    /// Whether `--user` or `--pid` was given, and leaves no row.
+    pub fn names_absent_processes(&self, look: &Look) -> bool {
+        !(self.users.is_empty() && self.pids.is_empty()) && self.rows(look).next().is_none()
+    }
+
     /// The sentence for filters that leave no row, so that a misspelt name never reads as an idle machine.
     pub fn unmatched(&self, look: &Look) -> Option<String> {
         fn flag(name: &str, values: &[impl Display]) -> String {

@@ -50,6 +50,8 @@ pub fn diagnosis(look: &Look, selection: &Selection) -> String {
     let findings = selection.findings(look);
     let problems = findings.clone().filter(|finding| finding.severity == Severity::Problem).count();
     let tally = match (problems, findings.clone().count() - problems) {
+        // A misspelt name must not read as a clean bill of health.
+        (0, 0) if selection.names_absent_processes(look) => "Nothing to examine".into(),
         (0, 0) => "No problems found".into(),
         (problems, notes) => format!("{} and {}", count(problems, "problem"), count(notes, "note")),
     };

@@ -71,6 +71,7 @@ fn a_filter_that_matches_nothing_says_so() {
             for command in ["--once", "doctor"] {
                 let text = run(&format!("{command} {filter}")).ok();
                 assert!(text.contains(&sentence) && !text.contains("No GPU processes"), "{text}");
+                assert!(!text.contains("No problems"), "{text}");
             }
             Terminal::open(filter).shows(&sentence);
         }
