@@ -145,7 +145,9 @@ class Screen:
 
     def __init__(self, *arguments):
         self._directory = tempfile.TemporaryDirectory()
-        self._tmux("new-session", "-d", "-x", "150", "-y", "60", VRAMSCOPE, *arguments)
+        # In another locale the screen would be drawn in ASCII.
+        command = ["env", "LC_ALL=C.UTF-8", VRAMSCOPE, *arguments]
+        self._tmux("new-session", "-d", "-x", "150", "-y", "60", *command)
         self.pid = int(self._tmux("display-message", "-p", "#{pane_pid}"))
 
     def _tmux(self, *arguments):
