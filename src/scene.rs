@@ -85,6 +85,15 @@ impl Scene {
         })
     }
 
+    /// A child of `multiprocessing` whose parent and resource tracker have been killed.
+    pub fn abandoned_worker(&mut self, pid: Pid) -> Actor<'_> {
+        let worker =
+            self.process(pid, 1, "python worker.py").connected(Endpoint::PipeReader, FarEnd::Closed, &[]);
+        (0..2).fold(worker, |worker, _| {
+            worker.connected(Endpoint::PipeWriter, FarEnd::Closed, &[]).inheritable()
+        })
+    }
+
     pub fn actor(&mut self, pid: Pid) -> Actor<'_> {
         Actor { sample: &mut self.0, pid }
     }

@@ -5,6 +5,7 @@ mod cgroup;
 pub mod channel;
 mod connections;
 mod driver;
+mod gunzip;
 mod jobs;
 mod kcmp;
 pub mod lists;
