@@ -61,9 +61,13 @@ pub fn has_closed_socket(process: &Process) -> bool {
     process.connections().any(|each| each.far_end == FarEnd::Closed && !each.is_pipe())
 }
 
+fn count_closed(process: &Process, endpoint: Endpoint, inheritable: bool) -> usize {
+    let closed = process.connections().filter(|each| each.far_end == FarEnd::Closed);
+    closed.filter(|each| each.endpoint == endpoint && each.inheritable == inheritable).count()
+}
+
 fn has_closed(process: &Process, endpoint: Endpoint, inheritable: bool) -> bool {
-    let mut closed = process.connections().filter(|each| each.far_end == FarEnd::Closed);
-    closed.any(|each| each.endpoint == endpoint && each.inheritable == inheritable)
+    count_closed(process, endpoint, inheritable) > 0
 }
 
 impl<'a> Evidence<'a> {
@@ -128,10 +132,14 @@ impl<'a> Evidence<'a> {
 
         // Loky's child keeps no reading end, so a program that it starts holds all that it does.
         let reads_queue = handed(Endpoint::PipeReader).next().is_some();
-        let has_sentinel =
-            has_closed(process, Endpoint::PipeReader, false) || (reads_queue && role::runs_loky(process));
-        let is_proven =
-            has_sentinel && has_tracker && !shares_tracker_with_parent && process.session != process.pid;
+        // A finished child of its own leaves it a dead end of each kind.
+        let [reading, writing] =
+            [Endpoint::PipeReader, Endpoint::PipeWriter].map(|end| count_closed(process, end, false));
+        let has_sentinel = reading > writing || (reads_queue && role::runs_loky(process));
+        // It, and not its whole job, was put under `nohup` or `setsid`.
+        let was_detached = process.session == process.pid
+            || (process.ignores_hangup && trackers.iter().any(|tracker| !tracker.ignores_hangup));
+        let is_proven = has_sentinel && has_tracker && !shares_tracker_with_parent && !was_detached;
         let is_likely =
             (has_sentinel || has_closed(process, Endpoint::PipeReader, true) || (reads_queue && has_tracker))
                 && (has_tracker || !was_meant_to_stay(process))

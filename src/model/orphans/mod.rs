@@ -137,9 +137,11 @@ fn with_own_contexts(model: &Model, evidence: &Evidence, leftovers: &Leftovers) 
             }
             _ => continue,
         };
-        // Each rank may have a process group of its own, and all run the same command.
+        // Each rank may have a process group of its own, and all share a store or at least a command.
         let job = match loss {
-            Some(Loss { role: Role::Rank, .. }) => Err((process.variable("MASTER_PORT"), process.title())),
+            Some(Loss { role: Role::Rank, .. }) => {
+                Err(process.variable("MASTER_PORT").unwrap_or(process.title()))
+            }
             _ => Ok(process.group),
         };
         let is_proven = loss.is_some_and(|loss| loss.is_proven);

@@ -120,6 +120,7 @@ fn an_orphan_that_may_be_wanted_is_at_most_a_bound() {
     scene
         .process(100, 1, "python train.py")
         .variable("TORCHELASTIC_RUN_ID", "a")
+        .connected(crate::sample::Endpoint::Unix { path: None }, crate::sample::FarEnd::Closed, &[])
         .leads_session()
         .uses(0, 9_000);
     scene.process(110, 1, "python -m ipykernel_launcher").uses(0, 5_000);

@@ -48,6 +48,7 @@ def become_subreaper():
 
 def retitle(title):
     """Overwrites the arguments and the environment, as setproctitle does."""
+    os.environ.update(os.environ.copy())  # The C library then keeps its variables elsewhere.
     with open("/proc/self/stat") as stat:
         start, _, _, end = map(int, stat.read().rpartition(")")[2].split()[48 - 3 : 52 - 3])
     ctypes.memmove(start, title.ljust(end - start, b"\0"), end - start)
