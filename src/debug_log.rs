@@ -3,14 +3,32 @@
 //! `VRAMSCOPE_LOG` names a file to append to. The rest of the monitor writes to it with `log::debug!`,
 //! which costs nothing while it is off. Code that runs inside a job never logs.
 
+use std::collections::BTreeSet;
 use std::fs::OpenOptions;
 use std::io::{IsTerminal, Write};
 use std::os::unix::fs::OpenOptionsExt;
+use std::sync::{Mutex, PoisonError};
 
 use crate::channel::unix_ms;
 use crate::text::Text;
 
 const VARIABLE: &str = "VRAMSCOPE_LOG";
+
+/// Logs a line only the first time, for a failure that every sample would repeat.
+pub fn once(part: &str, message: std::fmt::Arguments) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if !log::log_enabled!(log::Level::Debug) {
+        return;
+    }
+    let mut said = SAID.lock().unwrap_or_else(PoisonError::into_inner);
+    // A monitor that runs for months must not remember every process that it has met.
+    if said.len() >= 4_096 {
+        said.clear();
+    }
+    if said.insert(message.to_string()) {
+        log::debug!(target: part, "{message}");
+    }
+}
 
 /// Starts the log, if it is asked for. The error names the file and the cause.
 pub fn start() -> Result<(), String> {

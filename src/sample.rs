@@ -66,6 +66,8 @@ pub struct Gpu {
     /// The N of `/dev/nvidiaN`.
     pub minor: Option<u32>,
     pub error: Option<Text>,
+    /// The error is only that this user may not open the GPU, as with another job's under Slurm.
+    pub is_forbidden: bool,
     /// Set when the driver did not answer, and the other fields are this old.
     pub stale_ms: Option<u64>,
     pub memory: Option<Memory>,
@@ -82,6 +84,16 @@ pub struct Gpu {
     pub mig: Vec<MigInstance>,
     /// `None` when the driver would not list the processes.
     pub listings: Option<Vec<Listing>>,
+    /// Why `listings` is missing, or may lack some processes.
+    pub list_error: Option<ListError>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ListError {
+    pub reason: Text,
+    /// False where the list is merely not offered, on this GPU or to this user.
+    pub is_fault: bool,
 }
 
 /// A GPU's lesser readings. Their serialised form is also part of the JSON contract.
@@ -136,7 +148,9 @@ pub struct Listing {
     pub used: Option<Bytes>,
     pub compute: bool,
     pub graphics: bool,
-    /// Percent of the last second in which its kernels ran.
+    /// It is a client of MPS, or may be one, so the driver may count its kernels as the MPS server's.
+    pub mps: bool,
+    /// Percent of the last second in which its kernels ran. `None` unless the driver's samples show it.
     pub sm: Option<u32>,
     pub mig_uuid: Option<Text>,
 }
@@ -326,7 +340,14 @@ impl Gpu {
 
     /// Whether its list of processes is there and fresh, so that a PID's absence from it means something.
     pub fn has_sound_listings(&self) -> bool {
-        self.error.is_none() && self.listings.is_some()
+        self.why_unlisted().is_none()
+    }
+
+    /// Why it may have processes other than its listings.
+    pub fn why_unlisted(&self) -> Option<&str> {
+        let reason = self.error.as_ref().or(self.list_error.as_ref().map(|error| &error.reason));
+        // Older recordings keep no reason.
+        reason.map(|reason| &**reason).or(self.listings.is_none().then_some("the driver did not list them"))
     }
 
     /// Used memory that the driver charges to none of the processes that it lists.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-/// Each part of `src`, with the parts that it may use besides `text` and `units`.
+/// Each part of `src`, with the parts that it may use besides `text`, `units` and `debug_log`.
 const LAYERS: [(&str, &str); 17] = [
     ("text", ""),
     ("units", ""),
@@ -38,8 +38,8 @@ fn no_part_uses_one_that_comes_after_it() {
         let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(part);
         let source = source(&if directory.is_dir() { directory } else { directory.with_extension("rs") });
         for path in source.split("crate::").skip(1) {
-            let used = path.split(|letter: char| !letter.is_alphabetic()).next().unwrap();
-            let mut usable = allowed.split_whitespace().chain([part, "text", "units"]);
+            let used = path.split(|letter: char| !letter.is_alphabetic() && letter != '_').next().unwrap();
+            let mut usable = allowed.split_whitespace().chain([part, "text", "units", "debug_log"]);
             assert!(usable.any(|name| name == used), "{part} uses {used}");
         }
     }

@@ -11,6 +11,7 @@ mod signal;
 use crate::collect::procfs;
 use crate::diagnose::Look;
 use crate::model::{Presence, Row, Unknown};
+use crate::report::gpu;
 use crate::sample::{Pid, Process};
 use crate::text::{agree, kill_command, list};
 
@@ -33,7 +34,12 @@ fn gpu_process(look: &Look, pid: Pid) -> Result<&Process, String> {
             )
         }
         Some(row) => row.split.as_ref().err().map(ToString::to_string).unwrap_or_default(),
-        None if procfs::exists(pid) => "it is not a GPU process; `vramscope --once` lists those".into(),
+        None if procfs::exists(pid) => match gpu::unlisted(model.sample.gpus.iter()).first() {
+            Some(unknown) => {
+                format!("it is not known to be a GPU process. {}", unknown.trim_end_matches('.'))
+            }
+            None => "it is not a GPU process; `vramscope --once` lists those".into(),
+        },
         None => "there is no such process; `vramscope --once` lists those on the GPUs".into(),
     })
 }

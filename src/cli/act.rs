@@ -11,7 +11,7 @@ use crate::action::{empty, kill};
 use crate::collect::Care;
 use crate::diagnose::{Kind, Look};
 use crate::monitor::Monitor;
-use crate::report::table;
+use crate::report::{gpu, table};
 use crate::sample::{Identity, Pid};
 
 pub fn empty_cache(options: &Options, request: &EmptyCache) -> Done {
@@ -35,7 +35,12 @@ pub fn empty_cache(options: &Options, request: &EmptyCache) -> Done {
     let printed = if options.json {
         print_json(&serde_json::json!({"results": outcomes}))
     } else if outcomes.is_empty() {
-        print("No job is attached. Start one with `vramscope run -- COMMAND`.\n")
+        match gpu::unlisted(look.model.sample.gpus.iter()).join("\n") {
+            unknown if unknown.is_empty() => {
+                print("No job is attached. Start a Python job with `vramscope run -- COMMAND`.\n")
+            }
+            unknown => print(&format!("{unknown}\nNo attached job was found.\n")),
+        }
     } else {
         print(&outcomes.iter().filter_map(|outcome| Some(outcome.sentence()? + "\n")).collect::<String>())
     };
@@ -67,13 +72,16 @@ pub fn clean(options: &Options, request: &Clean) -> Done {
     let plan = Plan::new(&look, &pids).map_err(Failure::Failed)?;
 
     let acts = !pids.is_empty() && !request.dry_run;
-    tell(options, acts && !request.consent.yes, orphan_lines(&look, &pids).chain(plan.victim_lines()))?;
+    let unlisted = gpu::unlisted(look.model.sample.gpus.iter());
+    let lines = unlisted.iter().cloned().chain(orphan_lines(&look, &pids)).chain(plan.victim_lines());
+    tell(options, acts && !request.consent.yes, lines)?;
     if !acts {
         return match (options.json, pids.is_empty()) {
             (true, _) if request.dry_run => {
                 print_json(&serde_json::json!({"would_end": pids, "expected": plan.expected()}))
             }
             (true, _) => print_json(&kill::Outcome { returned: plan.expected(), ..Default::default() }),
+            (false, true) if !unlisted.is_empty() => print("Nothing was signalled.\n"),
             (false, true) => print("There are no certain orphans to end.\n"),
             (false, false) => print(&format!("Nothing was signalled. {}\n", plan.promise())),
         };

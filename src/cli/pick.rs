@@ -48,9 +48,10 @@ pub fn pick(options: &Options, request: &Pick) -> Done {
         if roomy >= wanted {
             return announce(options, &devices[..wanted]);
         }
-        let present: usize = gpus.iter().map(|gpu| gpu.mig.len().max(1)).sum();
+        let permitted = || gpus.iter().filter(|gpu| !gpu.is_forbidden);
+        let present: usize = permitted().map(|gpu| gpu.mig.len().max(1)).sum();
         // No wait adds a GPU, although one in error may recover, and show its instances.
-        let is_hopeless = present < wanted && gpus.iter().all(|gpu| gpu.error.is_none());
+        let is_hopeless = present < wanted && permitted().all(|gpu| gpu.error.is_none());
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         if request.wait.is_none() || is_hopeless || left.is_some_and(|left| left.is_zero()) {
             return Err(Failure::Failed(shortage(request, wanted, &gpus, &devices, roomy)));
@@ -109,9 +110,13 @@ fn shortage(request: &Pick, wanted: usize, gpus: &[Gpu], devices: &[Device], roo
         }
         None => format!("{} {} usable", devices.len(), agree(devices.len(), "is", "are")),
     };
-    let faulty: Vec<u32> = gpus.iter().filter(|gpu| gpu.error.is_some()).map(|gpu| gpu.index).collect();
-    if !faulty.is_empty() {
-        message += &format!("; {} {} in error", crate::text::gpus(&faulty), agree(faulty.len(), "is", "are"));
+    for (is_forbidden, state) in [(false, "in error"), (true, "not permitted to this user")] {
+        let unusable = gpus.iter().filter(|gpu| gpu.error.is_some() && gpu.is_forbidden == is_forbidden);
+        let indices: Vec<u32> = unusable.map(|gpu| gpu.index).collect();
+        if !indices.is_empty() {
+            message +=
+                &format!("; {} {} {state}", crate::text::gpus(&indices), agree(indices.len(), "is", "are"));
+        }
     }
     let could_wait = request.wait.is_none() && devices.len() >= wanted;
     let remedy = if could_wait { "add --wait" } else { "see `vramscope doctor`" };

@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use nvml_wrapper::Device;
-use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::struct_wrappers::device::ProcessUtilizationSample;
 
+use super::nvml::logged;
 use crate::channel::unix_ms;
-use crate::sample::{Gpu, Pid};
+use crate::debug_log;
+use crate::sample::{Gpu, Listing, Pid};
 
 const EVERY: Duration = Duration::from_millis(4_500);
 /// The looks on which a one-shot command rests its verdict are never given an old answer.
@@ -33,23 +35,34 @@ impl Activity {
         });
         if !is_recent || self.queries < ALWAYS_FRESH {
             self.queries = self.queries.saturating_add(1);
-            // No samples means that nobody computed, on a GPU that measures such things at all.
-            let samples = match device.process_utilization_stats(unix_ms().saturating_sub(1_000) * 1_000) {
-                Err(NvmlError::NotFound) if gpu.utilization.is_some() => Some(Vec::new()),
-                samples => samples.ok(),
-            };
-            let share = |pid: Pid| {
-                let latest = samples
-                    .as_ref()?
-                    .iter()
-                    .filter(|sample| sample.pid == pid)
-                    .max_by_key(|sample| sample.timestamp);
-                Some(latest.map_or(0, |sample| sample.sm_util)).filter(|&percent| percent <= 100)
-            };
-            self.last = Some((Instant::now(), pids.into_iter().map(|pid| (pid, share(pid))).collect()));
+            let samples = device.process_utilization_stats(unix_ms().saturating_sub(1_000) * 1_000);
+            let samples = logged(gpu.index, "process_utilization_stats", samples).unwrap_or_default();
+            self.last = Some((Instant::now(), shares(gpu, &samples)));
         }
         for listing in gpu.listings.iter_mut().flatten() {
             listing.sm = self.last.as_ref().and_then(|(_, known)| *known.get(&listing.pid)?);
         }
     }
+}
+
+/// The driver gives no sample for a process that ran no kernel. On a busy GPU that proves a process idle
+/// only if the work is all put down to other listed processes, and none of them works on its behalf, as
+/// the MPS server does for its clients. Inside a container, samples may bear the host's PIDs.
+fn shares(gpu: &Gpu, samples: &[ProcessUtilizationSample]) -> BTreeMap<Pid, Option<u32>> {
+    let mut busy = samples.iter().filter(|sample| sample.sm_util > 0).peekable();
+    let is_explained = busy.peek().is_some()
+        && busy.all(|sample| gpu.listings().iter().any(|listing| listing.pid == sample.pid));
+    let share = |listing: &Listing| {
+        let (pid, index) = (listing.pid, gpu.index);
+        let latest = samples.iter().filter(|sample| sample.pid == pid).max_by_key(|sample| sample.timestamp);
+        let percent = latest.map(|sample| sample.sm_util).or(is_explained.then_some(0));
+        let percent = percent.filter(|&percent| percent <= 100 && (percent > 0 || !listing.mps));
+        if percent.is_none() {
+            let why =
+                if listing.mps { "it may compute through MPS" } else { "no sample explains the GPU's work" };
+            debug_log::once(module_path!(), format_args!("GPU {index}: {pid} has no utilisation: {why}"));
+        }
+        (pid, percent)
+    };
+    gpu.listings().iter().map(share).collect()
 }

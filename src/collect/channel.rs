@@ -93,7 +93,11 @@ impl Channel {
         };
         let empty = sample::Channel { descriptor: self.descriptor, source, ..Default::default() };
         match state {
-            Err(damage) => sample::Channel { damage: Some(damage.to_string().into()), ..empty },
+            Err(damage) => {
+                let (pid, descriptor) = (self.pid, self.descriptor);
+                crate::debug_log::once(module_path!(), format_args!("{pid}: channel {descriptor}: {damage}"));
+                sample::Channel { damage: Some(damage.to_string().into()), ..empty }
+            }
             Ok(state) => sample::Channel {
                 fault: state.fault.map(Into::into),
                 age_ms: unix_ms().saturating_sub(state.written_ms),

@@ -8,6 +8,7 @@ use rustix::fs::OFlags;
 use super::channel::{Channel, is_written_by};
 use crate::channel::layout::Header;
 use crate::channel::unix_ms;
+use crate::debug_log;
 use crate::sample::Process;
 
 /// A busy Python hands over its lock within 5 ms. After this the last figures, with their age, do.
@@ -49,7 +50,14 @@ fn ring(process: &mut Process, descriptors: &[i32]) -> Vec<(Channel, Header, u64
     // Python's `mmap` keeps a second descriptor on the same channel.
     let mut seen = BTreeSet::new();
     for &descriptor in descriptors.iter().take(2 * MOST_CHANNELS) {
-        let Ok(channel) = Channel::open(process, descriptor, OFlags::RDONLY) else { continue };
+        let opened = Channel::open(process, descriptor, OFlags::RDONLY).inspect_err(|error| {
+            let pid = process.pid;
+            debug_log::once(
+                module_path!(),
+                format_args!("{pid}: channel {descriptor} cannot be opened: {error}"),
+            );
+        });
+        let Ok(channel) = opened else { continue };
         if !seen.insert(channel.inode()) {
             continue;
         }

@@ -4,6 +4,7 @@ mod activity;
 mod cgroup;
 pub mod channel;
 mod driver;
+pub mod fallbacks;
 mod jobs;
 mod kcmp;
 pub mod lists;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::peek::{Counters, Failure, Located};
 use super::slow::Lookups;
+use crate::debug_log;
 use crate::sample::{Identity, Peek, PeekFailure, Pid, Pool, Sample};
 use crate::text::Text;
 use crate::units::Bytes;
@@ -57,7 +58,10 @@ impl Peeker {
             let key = (process.identity(), process.image);
             process.peek = Some(Peek::Failed(PeekFailure::Blocked));
             self.subjects.insert(key, None);
-            let Some(mut subject) = before.remove(&key).unwrap_or(Some(Subject::default())) else { continue };
+            let Some(mut subject) = before.remove(&key).unwrap_or(Some(Subject::default())) else {
+                debug_log::once(module_path!(), format_args!("{pid}: a read of its memory has not returned"));
+                continue;
+            };
             self.lookups.start(move || {
                 let peek = subject.peek(pid, &sizes);
                 (key, subject, started, peek)
@@ -78,7 +82,13 @@ impl Peeker {
 impl Subject {
     fn peek(&mut self, pid: Pid, sizes: &[Option<Bytes>]) -> Peek {
         match self.counters(pid, sizes.iter().copied().sum()) {
-            Err(failure) => Peek::Failed(reason(failure)),
+            Err(failure) => {
+                debug_log::once(
+                    module_path!(),
+                    format_args!("{pid}: its counters cannot be read: {failure:?}"),
+                );
+                Peek::Failed(reason(failure))
+            }
             Ok(counters) => {
                 // On one GPU there is nothing to work out, so the variables are not needed.
                 if sizes.len() > 1 && !std::mem::replace(&mut self.has_read_variables, true) {

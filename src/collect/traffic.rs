@@ -7,6 +7,7 @@ use nvml_wrapper::Device;
 use nvml_wrapper::enum_wrappers::device::PcieUtilCounter;
 
 use super::nvlink;
+use super::nvml::logged;
 use crate::sample::Traffic;
 use crate::units::Bytes;
 
@@ -28,7 +29,7 @@ impl Meter {
     }
 
     /// Blocks for about 40 ms when a measurement is due.
-    pub fn measure(&mut self, device: &Device) {
+    pub fn measure(&mut self, gpu: u32, device: &Device) {
         let now = Instant::now();
         if now < self.next {
             return;
@@ -48,7 +49,11 @@ impl Meter {
                 Some(Traffic { received: rate(0)?, sent: rate(1)? })
             },
         );
-        let rate = |counter| device.pcie_throughput(counter).ok().map(|kib| Bytes(u64::from(kib) << 10));
+        let rate = |counter| {
+            logged(gpu, "pcie_throughput", device.pcie_throughput(counter))
+                .ok()
+                .map(|kib| Bytes(u64::from(kib) << 10))
+        };
         self.pcie = rate(PcieUtilCounter::Receive)
             .and_then(|received| Some(Traffic { received, sent: rate(PcieUtilCounter::Send)? }));
     }

@@ -1,4 +1,4 @@
-//! `gpu_error`: a GPU is lost, or its driver is not answering.
+//! `gpu_error`: a GPU is lost, or its driver is not answering or fails to list its processes.
 
 use super::{Finding, Kind, Severity};
 use crate::model::{Model, Row};
@@ -9,6 +9,20 @@ pub fn find(model: &Model) -> Vec<Finding> {
 }
 
 fn describe(model: &Model, gpu: &Gpu) -> Option<Finding> {
+    // A scheduler hides other jobs' GPUs in this way, and nothing is wrong with them.
+    if gpu.is_forbidden {
+        return None;
+    }
+    if gpu.error.is_none() {
+        let reason = &gpu.list_error.as_ref().filter(|error| error.is_fault)?.reason;
+        return Some(Finding {
+            gpus: vec![gpu.index],
+            bytes: None,
+            evidence: format!("The processes of GPU {} are unknown: {reason}.", gpu.index),
+            advice: "Look again. If this lasts, look for NVRM and Xid lines in `dmesg`.".into(),
+            ..Finding::about(Kind::GpuError, Severity::Problem, model, &[])
+        });
+    }
     let evidence =
         format!("GPU {} cannot be read: {}.", gpu.index, gpu.error.as_ref()?.trim_end_matches('.'));
     let advice = match gpu.stale_ms {

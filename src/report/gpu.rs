@@ -1,12 +1,43 @@
 //! A GPU's figures in words, for the screen and the one-shot table.
 
+use std::collections::BTreeMap;
+
 use super::columns::UNKNOWN;
+use crate::diagnose::{Kind, Look};
 use crate::model::Model;
 use crate::sample::{Gpu, Host, Memory, Traffic};
-use crate::text::list;
+use crate::text::{self, list};
 use crate::units::Bytes;
 
 pub const NO_GPUS: &str = "The driver reports no GPUs.";
+
+/// What stands in place of an empty table. It says "none" only of GPUs whose processes are known.
+pub fn no_processes<'a>(gpus: impl Iterator<Item = &'a Gpu>) -> String {
+    let (known, unknown): (Vec<_>, Vec<_>) = gpus.partition(|gpu| gpu.has_sound_listings());
+    let indices: Vec<u32> = known.iter().map(|gpu| gpu.index).collect();
+    match (known.len(), unknown.len()) {
+        (_, 0) => "No GPU processes.".into(),
+        (0, _) => "The processes are unknown.".into(),
+        _ => format!("No processes on {}; the rest are unknown.", text::gpus(&indices)),
+    }
+}
+
+/// A sentence for each reason that some of these GPUs' processes are unknown.
+pub fn unlisted<'a>(gpus: impl Iterator<Item = &'a Gpu>) -> Vec<String> {
+    let mut reasons: BTreeMap<&str, Vec<u32>> = BTreeMap::new();
+    for (why, index) in gpus.filter_map(|gpu| Some((gpu.why_unlisted()?, gpu.index))) {
+        reasons.entry(why).or_default().push(index);
+    }
+    let sentence =
+        |(why, gpus): (_, Vec<_>)| format!("The processes of {} are unknown: {why}.", text::gpus(&gpus));
+    reasons.into_iter().map(sentence).collect()
+}
+
+/// The same, for an output that shows the findings too and should not repeat one.
+pub fn unlisted_beside_findings<'a>(look: &Look, gpus: impl Iterator<Item = &'a Gpu>) -> Vec<String> {
+    let errors = || look.findings.iter().filter(|finding| finding.kind == Kind::GpuError);
+    unlisted(gpus.filter(|gpu| errors().all(|finding| finding.gpus != [gpu.index])))
+}
 
 /// `node7  driver 580.178.04  CUDA 13.0`.
 pub fn heading(host: &Host) -> String {
@@ -57,8 +88,12 @@ pub fn host_load(host: &Host) -> String {
 pub fn warnings(gpu: &Gpu) -> Vec<String> {
     let reasons = gpu.sensors.throttled_by.as_ref().filter(|reasons| !reasons.is_empty());
     let throttling = reasons.map(|reasons| format!("throttled by {}", list(reasons)));
-    let errors = gpu.sensors.ecc_uncorrected.filter(|&errors| errors > 0);
-    throttling.into_iter().chain(errors.map(|errors| format!("{errors} uncorrected ECC"))).collect()
+    throttling.into_iter().chain(ecc(gpu)).collect()
+}
+
+/// `2 uncorrected ECC`, if there are any.
+pub fn ecc(gpu: &Gpu) -> Option<String> {
+    gpu.sensors.ecc_uncorrected.filter(|&errors| errors > 0).map(|errors| format!("{errors} uncorrected ECC"))
 }
 
 /// Each lesser reading with its label. `None` where the GPU does not give it.

@@ -8,7 +8,7 @@ use super::columns::{self, Column, GAP, Subject};
 use super::selection::Selection;
 use super::{bar, gpu};
 use crate::diagnose::{Finding, Look, Severity};
-use crate::model::{Model, Row};
+use crate::model::Model;
 use crate::sample::{Gpu, Pid};
 use crate::text::{count, list};
 
@@ -23,8 +23,8 @@ pub fn render(look: &Look, selection: &Selection, width: usize) -> String {
     lines.push(String::new());
     let subjects: Vec<Subject> = selection.rows(look).map(|row| Subject::of(look, row)).collect();
     if subjects.is_empty() {
-        let why = if model.sample.gpus.is_empty() { gpu::NO_GPUS } else { "No GPU processes." };
-        lines.push(why.into());
+        let has_gpus = !model.sample.gpus.is_empty();
+        lines.push(if has_gpus { gpu::no_processes(selection.gpus(look)) } else { gpu::NO_GPUS.into() });
     } else {
         let layout = columns::layout(look, &subjects, width, None);
         let line = |cell: &dyn Fn(Column) -> String| {
@@ -36,7 +36,7 @@ pub fn render(look: &Look, selection: &Selection, width: usize) -> String {
         lines.extend(subjects.iter().map(|&subject| line(&|column| column.cell(look, subject))));
     }
     let findings: Vec<String> = selection.findings(look).map(finding).collect();
-    for block in [findings, unknowns(selection.rows(look))] {
+    for block in [findings, unknowns(look, selection)] {
         if !block.is_empty() {
             lines.push(String::new());
             lines.extend(block);
@@ -48,15 +48,25 @@ pub fn render(look: &Look, selection: &Selection, width: usize) -> String {
 /// The findings alone, what could not be examined, and a tally.
 pub fn diagnosis(look: &Look) -> String {
     let problems = look.findings.iter().filter(|finding| finding.severity == Severity::Problem).count();
+    let gpus = &look.model.sample.gpus;
+    let permitted: Vec<&Gpu> = gpus.iter().filter(|gpu| !gpu.is_forbidden).collect();
+    let is_examined =
+        permitted.iter().all(|gpu| gpu.has_sound_listings()) && permitted.is_empty() == gpus.is_empty();
+    let place = count(permitted.len(), "GPU");
     let tally = match (problems, look.findings.len() - problems) {
-        (0, 0) => "No problems found".into(),
-        (problems, notes) => format!("{} and {}", count(problems, "problem"), count(notes, "note")),
+        (0, 0) if is_examined => format!("No problems found on {place}."),
+        (0, 0) => "No verdict: what could not be listed could not be examined.".into(),
+        (problems, notes) => {
+            format!("{} and {} on {place}.", count(problems, "problem"), count(notes, "note"))
+        }
     };
-    let tally = format!("{tally} on {}.", count(look.model.sample.gpus.len(), "GPU"));
+    let ecc =
+        gpus.iter().filter_map(|each| Some(format!("- GPU {} has {} errors.", each.index, gpu::ecc(each)?)));
     look.findings
         .iter()
         .map(finding)
-        .chain(unknowns(look.model.rows.iter()))
+        .chain(ecc)
+        .chain(unknowns(look, &Selection::default()))
         .chain([tally])
         .map(|line| line + "\n")
         .collect()
@@ -86,7 +96,8 @@ fn gpu_lines(model: &Model, each: &Gpu, name_width: usize) -> Vec<String> {
     let figures = figures.collect::<Vec<_>>().join("  ");
     lines.extend((!figures.is_empty()).then(|| format!("     {figures}")));
     lines.extend(gpu::warnings(each).iter().map(|warning| format!("     {warning}")));
-    lines.extend(each.error.as_ref().map(|error| format!("     error: {error}")));
+    let label = if each.is_forbidden { "" } else { "error: " };
+    lines.extend(each.error.as_ref().map(|error| format!("     {label}{error}")));
     lines.extend(each.mig.iter().map(|instance| {
         let name = instance.name.as_deref().unwrap_or("MIG");
         format!("     {}.{} {name}  {}", each.index, instance.index, gpu::fullness(instance.memory))
@@ -94,15 +105,17 @@ fn gpu_lines(model: &Model, each: &Gpu, name_width: usize) -> Vec<String> {
     lines
 }
 
-/// One line for each reason that a figure is a dash.
-fn unknowns<'a>(rows: impl Iterator<Item = &'a Row>) -> Vec<String> {
+/// One line for each reason that a figure is a dash, or that a GPU's processes are missing.
+fn unknowns(look: &Look, selection: &Selection) -> Vec<String> {
     let mut reasons: BTreeMap<String, Vec<Pid>> = BTreeMap::new();
-    for row in rows.filter(|row| row.held_by.is_empty()) {
+    for row in selection.rows(look).filter(|row| row.held_by.is_empty()) {
         let Some(why) = row.why_unknown() else { continue };
         let pids = reasons.entry(why).or_default();
         if !pids.contains(&row.pid) {
             pids.push(row.pid);
         }
     }
-    reasons.into_iter().map(|(why, pids)| format!("- Unknown for {}: {why}.", list(pids))).collect()
+    let dashes = reasons.into_iter().map(|(why, pids)| format!("Unknown for {}: {why}.", list(pids)));
+    let unlisted = gpu::unlisted_beside_findings(look, selection.gpus(look));
+    unlisted.into_iter().chain(dashes).map(|line| format!("- {line}")).collect()
 }

@@ -63,7 +63,7 @@ pub fn gpus(query: &Query<OfGpu>, gpus: &[Gpu]) -> String {
 pub fn apps(query: &Query<OfApp>, gpus: &[Gpu]) -> String {
     let mut text = String::new();
     for gpu in gpus {
-        for process in processes::computing(gpu) {
+        for process in processes::or_fail(gpu, processes::computing(gpu)) {
             text += &query.row(|read| read(gpu, &process));
         }
     }

@@ -6,6 +6,8 @@ use std::process::ExitCode;
 
 use nvml_wrapper::error::NvmlError;
 
+use super::gpu::Gap;
+
 pub const USAGE: u8 = 2;
 pub const OTHER: u8 = 255;
 const UNAVAILABLE: u8 = 3;
@@ -64,6 +66,16 @@ impl Failure {
         Self::ours(code_of(error), format!("GPU {index} cannot be opened: {error}"))
     }
 
+    pub fn unlisted(index: u32, gap: Gap, why: &str) -> Self {
+        let code = match gap {
+            Gap::Unavailable => UNAVAILABLE,
+            Gap::Forbidden => 4,
+            Gap::Lost => 15,
+            _ => OTHER,
+        };
+        Self::ours(code, format!("the processes of GPU {index} are unknown: {why}"))
+    }
+
     pub fn report(self) -> ExitCode {
         // With the output gone there is nobody to tell, and the exit code still says it.
         let _ = io::stdout().write_all(self.theirs.as_bytes());
@@ -86,7 +98,7 @@ impl From<io::Error> for Failure {
 
 fn code_of(error: &NvmlError) -> u8 {
     match error {
-        NvmlError::NoPermission => 4,
+        NvmlError::NoPermission | NvmlError::OperatingSystem => 4,
         NvmlError::InsufficientPower => 8,
         NvmlError::DriverNotLoaded => 9,
         NvmlError::IrqIssue => 10,

@@ -11,6 +11,7 @@ use super::processes::Process;
 use super::raw;
 use super::split::{self, Part};
 use crate::channel::unix_ms;
+use crate::collect::fallbacks;
 
 pub type OfGpu = fn(&Gpu) -> Reading;
 pub type OfApp = fn(&Gpu, &Process) -> Reading;
@@ -67,8 +68,8 @@ fn timestamp() -> Reading {
     Ok(format!("{}.{:03}", raw::local_time(now, c"%Y/%m/%d %H:%M:%S"), now % 1_000))
 }
 
-fn mask(reasons: Reasons) -> Reading {
-    Ok(format!("0x{:016X}", reasons.bits()))
+fn mask(reasons: u64) -> Reading {
+    Ok(format!("0x{:016X}", reasons))
 }
 
 const GPU_SCOPE: u32 = 0;
@@ -155,9 +156,9 @@ pub const GPU: &[Field<OfGpu>] = &[
     field("pstate", "", "The performance state; P0 is the fastest.",
         |gpu| gpu.pstate()),
     field("clocks_event_reasons.supported clocks_throttle_reasons.supported", "",
-        "The reasons that it can report.", |gpu| mask(gpu.device.supported_throttle_reasons()?)),
+        "The reasons that it can report.", |gpu| mask(fallbacks::supported_throttle_reasons(gpu.device)?)),
     field("clocks_event_reasons.active clocks_throttle_reasons.active", "",
-        "The reasons for lower clocks now.", |gpu| mask(gpu.device.current_throttle_reasons()?)),
+        "The reasons for lower clocks now.", |gpu| mask(fallbacks::throttle_reasons(gpu.device)?)),
     field("clocks_event_reasons.gpu_idle clocks_throttle_reasons.gpu_idle", "",
         "Nothing is running.", |gpu| gpu.is_slowed_by(Reasons::GPU_IDLE)),
     field("clocks_event_reasons.applications_clocks_setting clocks_throttle_reasons.applications_clocks_setting", "",
@@ -185,13 +186,13 @@ pub const GPU: &[Field<OfGpu>] = &[
     field("clocks_event_reasons_counters.hw_power_brake_slowdown", "us", "Time slowed by the power supply.",
         |gpu| gpu.slowed_us(NVML_FI_DEV_CLOCKS_EVENT_REASON_HW_POWER_BRAKE_SLOWDOWN)),
     field("memory.total", "MiB", "All of the GPU's memory.",
-        |gpu| gpu.memory(|memory| memory.total)),
+        |gpu| gpu.memory(|memory, _| Some(memory.total))),
     field("memory.reserved", "MiB", "What the driver keeps for itself.",
-        |gpu| gpu.memory(|memory| memory.reserved)),
+        |gpu| gpu.memory(|_, reserve| reserve)),
     field("memory.used", "MiB", "What processes hold.",
-        |gpu| gpu.memory(|memory| memory.used)),
+        |gpu| gpu.memory(|memory, _| Some(memory.used))),
     field("memory.free", "MiB", "What is left.",
-        |gpu| gpu.memory(|memory| memory.free)),
+        |gpu| gpu.memory(|memory, _| Some(memory.free))),
     field("live_memory", "MiB", LIVE,
         |gpu| split::of_gpu(gpu, Part::Live)),
     field("cached_memory", "MiB", CACHED,

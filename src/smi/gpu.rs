@@ -8,12 +8,14 @@ use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{ComputeMode, OperationMode, PerformanceState};
 use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::error::NvmlError;
-use nvml_wrapper::struct_wrappers::device::MemoryInfo;
 use nvml_wrapper::structs::device::FieldId;
 
 use super::session::Session;
 use super::{fields, raw};
+use crate::collect::fallbacks;
+use crate::sample::Memory;
 use crate::text::Text;
+use crate::units::Bytes;
 
 pub const MIB: u64 = 1 << 20;
 
@@ -65,7 +67,7 @@ pub struct Gpu<'a> {
     pub index: u32,
     pub device: &'a Device<'static>,
     /// Read once, so that a row's figures add up.
-    pub memory: OnceCell<Result<MemoryInfo, Gap>>,
+    pub memory: OnceCell<Result<(Memory, Option<Bytes>), Gap>>,
 }
 
 impl Gpu<'_> {
@@ -74,11 +76,12 @@ impl Gpu<'_> {
         (fields::find(fields::GPU, name).expect("reports name fields of the table").read)(self)
     }
 
-    pub fn memory(&self, part: fn(&MemoryInfo) -> u64) -> Reading {
-        let memory =
-            self.memory.get_or_init(|| Ok(self.device.memory_info()?)).as_ref().map_err(|gap| *gap)?;
+    /// `part` is given the memory and the driver's reserve.
+    pub fn memory(&self, part: fn(Memory, Option<Bytes>) -> Option<Bytes>) -> Reading {
+        let (memory, reserve) = (*self.memory.get_or_init(|| Ok(fallbacks::memory(self.device)?)))?;
         // A GPU that shares the host's memory may report a total of 0.
-        if memory.total == 0 { Err(Gap::Unavailable) } else { Ok(mib(part(memory))) }
+        let size = part(memory, reserve).filter(|_| memory.total > Bytes::ZERO);
+        Ok(mib(size.ok_or(Gap::Unavailable)?.0))
     }
 
     /// nvidia-smi makes these add up, unlike those of the main memory.

@@ -23,5 +23,5 @@ use std::process::ExitCode;
 /// Runs the command line if it is meant for nvidia-smi.
 pub fn main(command_line: &[OsString]) -> Option<ExitCode> {
     let outcome = args::parse(args::claim(command_line)?).and_then(rounds::run);
-    Some(outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS))
+    Some(outcome.unwrap_or_else(failure::Failure::report))
 }

@@ -101,7 +101,7 @@ pub fn pmon(groups: &str, gpus: &[Gpu], since_us: u64) -> String {
         let mut line = |pid: &str, kind: &str, cells: String, name: &str| {
             text += &format!("{:>5} {pid:>10} {kind:>5} {cells}   {name:<15.15}\n", gpu.index);
         };
-        let processes = processes::all(gpu);
+        let processes = processes::or_fail(gpu, processes::all(gpu));
         if processes.is_empty() {
             line("-", "-", cells(PMON, groups, |_| Err(Gap::Unavailable)), "-");
             continue;

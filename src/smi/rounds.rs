@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
@@ -24,7 +25,7 @@ struct Round {
 
 type Answer = Result<Round, Failure>;
 
-pub fn run(Request { report, ids, file, every, count }: Request) -> Result<(), Failure> {
+pub fn run(Request { report, ids, file, every, count }: Request) -> Result<ExitCode, Failure> {
     let mut output: Box<dyn Write> = match file {
         None => Box::new(io::stdout()),
         Some(path) => Box::new(File::create(&path).map_err(|error| {
@@ -32,7 +33,8 @@ pub fn run(Request { report, ids, file, every, count }: Request) -> Result<(), F
         })?),
     };
     if let Report::Help(text) = &report {
-        return Ok(output.write_all(text.as_bytes())?);
+        output.write_all(text.as_bytes())?;
+        return Ok(ExitCode::SUCCESS);
     }
     if every.is_some() {
         // Ctrl-C is the usual end of a loop, and so no failure.
@@ -47,18 +49,19 @@ pub fn run(Request { report, ids, file, every, count }: Request) -> Result<(), F
     let thread = std::thread::Builder::new().name("nvml".into()).spawn(work);
     thread.map_err(|error| Failure::ours(OTHER, format!("no thread could be started ({error})")))?;
 
-    let mut trouble = None;
+    let mut code = None;
     for number in 1.. {
         let began = Instant::now();
         // A thread that has ended left its reason among the answers.
         let _ = ask.send(());
         let round = wait(&answers)?;
-        trouble = trouble.or(round.trouble);
         output.write_all(round.text.as_bytes()).and_then(|()| output.flush())?;
+        // A loop may never end, so its first trouble is told at once.
+        code = code.or_else(|| round.trouble.map(Failure::report));
         let Some(every) = every.filter(|_| count != Some(number)) else { break };
         std::thread::sleep(every.saturating_sub(began.elapsed()));
     }
-    trouble.map_or(Ok(()), Err)
+    Ok(code.unwrap_or(ExitCode::SUCCESS))
 }
 
 fn wait(answers: &Receiver<Answer>) -> Answer {

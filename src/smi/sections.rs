@@ -163,11 +163,12 @@ fn power(log: &mut Log, gpu: &Gpu) {
 }
 
 fn pids(log: &mut Log, gpu: &Gpu) {
-    let processes = processes::all(gpu);
-    if processes.is_empty() {
-        return log.line("    Processes", "None");
+    let (processes, gap) = processes::all(gpu);
+    match gap {
+        Some(gap) => log.line("    Processes", &processes::why(gap)),
+        None if processes.is_empty() => log.line("    Processes", "None"),
+        None => log.title("Processes"),
     }
-    log.title("Processes");
     for process in processes {
         for (label, value) in [
             ("GPU instance ID", or_unavailable(process.gpu_instance)),

@@ -1,6 +1,6 @@
 //! The driver, and the GPUs that the user chose.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 
 use nvml_wrapper::{Device, Nvml};
 
@@ -14,8 +14,8 @@ pub struct Session {
     pub count: u32,
     pub splits: Splits,
     devices: Vec<(u32, Device<'static>)>,
-    /// A GPU that could not be opened. The others are still reported.
-    pub trouble: Option<Failure>,
+    /// A GPU that could not be opened or listed. The others are still reported.
+    pub trouble: RefCell<Option<Failure>>,
 }
 
 impl Session {
@@ -23,7 +23,7 @@ impl Session {
     pub fn start() -> Result<Self, Failure> {
         let nvml = nvml::start().map_err(|error| Failure::no_driver(&error))?;
         let count = nvml.device_count().map_err(|error| Failure::no_driver(&error))?;
-        Ok(Self { nvml, count, splits: Splits::default(), devices: Vec::new(), trouble: None })
+        Ok(Self { nvml, count, splits: Splits::default(), devices: Vec::new(), trouble: RefCell::default() })
     }
 
     pub fn choose(&mut self, ids: Option<&str>) -> Result<(), Failure> {
@@ -35,7 +35,7 @@ impl Session {
             if self.devices.iter().all(|(opened, _)| *opened != index) {
                 match self.nvml.device_by_index(index) {
                     Ok(device) => self.devices.push((index, device)),
-                    Err(error) => self.trouble = Some(Failure::unreachable(index, &error)),
+                    Err(error) => *self.trouble.get_mut() = Some(Failure::unreachable(index, &error)),
                 }
             }
         }

@@ -8,6 +8,7 @@ use super::gpu::{Gap, Gpu, Reading, mib, or_unavailable, plain, shown, whole};
 use super::session::Session;
 use super::{processes, raw};
 use crate::channel::unix_ms;
+use crate::collect::fallbacks;
 
 const RULE: &str =
     "+-----------------------------------------------------------------------------------------+\n";
@@ -127,7 +128,8 @@ fn mig_rows(gpu: &Gpu) -> String {
     let rows = |(place, device): (u32, Device)| {
         let [gi, ci] =
             [raw::gpu_instance(&device), raw::compute_instance(&device)].map(|id| or_unavailable(id.ok()));
-        let memory = usage(device.memory_info().ok().map(|memory| (memory.used, memory.total)));
+        let memory =
+            usage(fallbacks::memory(&device).ok().map(|(memory, _)| (memory.used.0, memory.total.0)));
         let bar1 = usage(device.bar1_memory_info().ok().map(|memory| (memory.used, memory.total)));
         let ecc = cell(reading(device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile)), "");
         let engines = device.attributes().map(|has| {
@@ -152,8 +154,11 @@ fn mig_rows(gpu: &Gpu) -> String {
 }
 
 fn process_rows(gpu: &Gpu) -> String {
-    let mut text = String::new();
-    for process in processes::all(gpu) {
+    let (processes, gap) = processes::all(gpu);
+    let unknown =
+        |gap| wide(&format!(" The processes of GPU {} are unknown: {}", gpu.index, processes::why(gap)));
+    let mut text = gap.map(unknown).unwrap_or_default();
+    for process in processes {
         // nvidia-smi leaves out a process that it cannot name, such as a dead one.
         let Ok(name) = process.name().map(|name| tail(&name)) else { continue };
         let [gi, ci] = [process.gpu_instance, process.compute_instance].map(or_unavailable);

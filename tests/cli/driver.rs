@@ -141,7 +141,7 @@ fn an_unsupported_query_or_a_missing_symbol_costs_that_field_alone() {
 #[test]
 fn a_missing_memory_query_is_not_taken_for_unified_memory() {
     within("two-gpus", |_| {
-        let older = crate::standins::libraries(&["nvmlDeviceGetMemoryInfo_v2"]);
+        let older = crate::standins::libraries(&["nvmlDeviceGetMemoryInfo_v2", "nvmlDeviceGetMemoryInfo"]);
         let gpu = Ran::of(vramscope("--json").env("LD_LIBRARY_PATH", older)).json()["gpus"][0].take();
         assert_eq!(json!([gpu["memory"]["used"], gpu["unified"], gpu["error"]]), json!([null, false, null]));
     });
@@ -253,5 +253,87 @@ fn a_list_that_grows_after_it_was_counted_is_fetched_again() {
         let document = look();
         assert_eq!(document.entry(job.pid)["memory"]["used"], CONTEXT + 100 * MIB);
         assert!(document.0["gpus"][0]["error"].is_null());
+    });
+}
+
+#[test]
+fn process_records_of_either_size_give_the_right_rows() {
+    within("h100", |world| {
+        let lists = ["Compute", "Graphics", "MPSCompute"];
+        let newest = lists.map(|list| format!("nvmlDeviceGet{list}RunningProcesses_v3"));
+        let without_v3 = crate::standins::libraries(&newest.each_ref().map(String::as_str));
+        let mut expected = Vec::new();
+        // Sizes of 0 and 4 GiB look like instance ids to a reader that is out of step. The last
+        // lists outgrow the first buffer.
+        for length in [1, 2, 3, 100] {
+            for at in expected.len() as u64 / 3..length {
+                for (place, list) in (0..).zip(["compute", "graphics", "mps"]) {
+                    let (pid, used) =
+                        (90_000 + 3 * at + place, [4096 * MIB, 0, MIB][((at + place) % 3) as usize]);
+                    world.add(&format!("process gpu=0 pid={pid} used={used} list={list}"));
+                    expected.push(json!([pid, used]));
+                }
+            }
+            for driver in ["driver record=32", "driver record=32 scratch=1", "driver scratch=1"] {
+                world.add(driver);
+                let mut older = vramscope("--json");
+                older.env("LD_LIBRARY_PATH", &without_v3);
+                for document in [look().0, Ran::of(&mut older).json()] {
+                    let rows = document["processes"].as_array().unwrap().iter();
+                    let rows: Vec<_> = rows.map(|row| json!([row["pid"], row["memory"]["used"]])).collect();
+                    assert_eq!(rows, expected, "{driver}");
+                }
+                let apps = run("--query-compute-apps=pid --format=noheader").ok();
+                assert_eq!(apps.lines().filter(|pid| pid.starts_with("90")).count() as u64, 2 * length);
+                world.remove(driver);
+            }
+        }
+    });
+}
+
+#[test]
+fn driver_470_gives_its_figures_through_the_older_calls() {
+    within("h100", |world| {
+        world.add("driver version=470.256.02\ngpu uuid=GPU-abc\nmig gpu=1 uuid=MIG-abc total=5536481280");
+        world.add(&format!("process gpu=0 pid=99999 used={} list=graphics", 100 * MIB));
+        let older = crate::standins::libraries(&[
+            "nvmlDeviceGetMemoryInfo_v2",
+            "nvmlDeviceGetComputeRunningProcesses_v3",
+            "nvmlDeviceGetGraphicsRunningProcesses_v3",
+            "nvmlDeviceGetMPSComputeRunningProcesses_v3",
+        ]);
+        let run = |words| Ran::of(vramscope(words).env("LD_LIBRARY_PATH", &older));
+        let document = Document(run("--json").json());
+        assert_eq!(document.0["gpus"][0]["memory"]["total"], 81_079 * MIB);
+        assert_eq!(document.0["gpus"][1]["mig"][0]["memory"]["total"], 4_800 * MIB);
+        assert_eq!(document.entry(99_999)["memory"]["used"], 100 * MIB);
+        let query = "-i 0 --query-gpu=memory.used,memory.reserved --format=noheader";
+        assert_eq!(run(query).ok(), "109 MiB, [N/A]\n");
+        assert!(run("smi").ok().contains("0MiB /  4800MiB"));
+        assert_eq!(run("pick --min-free 70G").ok(), "GPU-11111111-2222-3333-4444-555555555555\n");
+    });
+}
+
+#[test]
+fn uncorrected_ecc_errors_show_in_a_live_table_and_to_doctor() {
+    within("h100", |world| {
+        world.add("gpu uuid=GPU-abc ecc_uncorrected=2");
+        for command in ["--once", "doctor"] {
+            assert_eq!(run(command).ok().matches("2 uncorrected ECC").count(), 1, "{command}");
+        }
+    });
+}
+
+#[test]
+fn every_throttle_bit_is_kept_known_or_not() {
+    within("h100", |world| {
+        world.add("gpu uuid=GPU-abc throttle=0x10000000e01");
+        let reasons = ["the board's limit", "the reliability limit", "an unknown reason (0x10000000800)"];
+        assert_eq!(look().0["gpus"][1]["throttled_by"], json!(reasons));
+        let table = run("--once").ok();
+        assert!(reasons.iter().all(|reason| table.contains(reason)), "{table}");
+        let masks =
+            "-i 1 --query-gpu=clocks_event_reasons.active,clocks_event_reasons.supported --format=noheader";
+        assert_eq!(run(masks).ok(), "0x0000010000000E01, 0x0000010000000E01\n");
     });
 }

@@ -31,5 +31,6 @@ mod screen;
 mod serve;
 mod smi;
 mod strays;
+mod unknown;
 mod users;
 mod wheel;

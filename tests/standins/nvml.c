@@ -1,13 +1,17 @@
 /* A stand-in libnvidia-ml.so.1, driven by $STANDIN_DIR/scenario, which it reads again when it changes.
  *
- *   driver version=580.178.04 cuda=13000
+ *   driver version=580.178.04 cuda=13000 [record=32] [scratch=1]
  *   gpu uuid=GPU-... name=NVIDIA_H100 minor=0 total=BYTES extra=BYTES temperature=40 ...
  *   mig gpu=0 uuid=MIG-... name=... total=BYTES
  *   process gpu=0 pid=7 used=BYTES [list=graphics|mps] [mig=0] [sm=90]
+ *   sample gpu=0 pid=7 sm=90
  *   fault call=NAME|* [gpu=N] result=CODE|hang|grow [delay=MS]
  *
  * The keys of a `gpu` line are in the definitions below, such as fan, sm_clock, pstate, throttle, ecc,
  * ecc_uncorrected, encoder, decoder, pcie_tx and pcie_rx. The defaults are an H100's, which has no fan.
+ *
+ * `record` is the size of a process record, and with `scratch` the rest of a list's buffer is zeroed. A `sample` is
+ * the utilisation of a PID that no list has.
  *
  * Underscores in names become spaces. It also lists each entry of the stand-in CUDA driver's ledger
  * for as long as any process holds that entry's lock, so that forks pin a dead parent's memory.
@@ -186,6 +190,7 @@ ENGINE(nvmlDeviceGetJpgUtilization, "jpeg")
 ENGINE(nvmlDeviceGetOfaUtilization, "ofa")
 REASONS(nvmlDeviceGetCurrentClocksThrottleReasons)
 REASONS(nvmlDeviceGetCurrentClocksEventReasons)
+REASONS(nvmlDeviceGetSupportedClocksThrottleReasons)
 
 int nvmlDeviceGetFanSpeed_v2(Device d, unsigned fan, unsigned *out) { ENTER(GPU(d)); *out = OWN("fan", ~0u); return fan || *out == ~0u ? NOT_SUPPORTED : OK; }
 int nvmlDeviceGetClockInfo(Device d, int clock, unsigned *out) { ENTER(GPU(d)); *out = clock == 2 ? OWN("memory_clock", 2619) : OWN("sm_clock", 1980); return OK; }
@@ -265,19 +270,30 @@ static int hand_over(unsigned length, unsigned *count, void *out, const void *it
     return fits ? OK : INSUFFICIENT_SIZE;
 }
 
-#define LIST(name, list) int name(Device d, unsigned *count, Process *out) { \
-    ENTER_FETCH(GPU(d), !!out); return hand_over(gather(d, list, found), count, out, found, sizeof *found); }
+static int hand_over_processes(unsigned length, unsigned *count, char *out) {
+    static char records[MAX_LINES * 32];
+    size_t size = number(nth("driver", NONE, 0), "record", sizeof *found);
+    if (out && number(nth("driver", NONE, 0), "scratch", 0)) memset(out, 0, *count * size);
+    memset(records, 0, length * size);
+    for (unsigned at = 0; at < length; at++) memcpy(records + at * size, &found[at], sizeof *found);
+    return hand_over(length, count, out, records, size);
+}
+
+#define LIST(name, list) int name(Device d, unsigned *count, char *out) { \
+    ENTER_FETCH(GPU(d), !!out); return hand_over_processes(gather(d, list, found), count, out); }
 
 LIST(nvmlDeviceGetComputeRunningProcesses_v3, "compute")
 LIST(nvmlDeviceGetComputeRunningProcesses_v2, "compute")
 LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, "graphics")
+LIST(nvmlDeviceGetGraphicsRunningProcesses_v2, "graphics")
 LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, "mps")
+LIST(nvmlDeviceGetMPSComputeRunningProcesses_v2, "mps")
 
 int nvmlDeviceGetProcessUtilization(Device d, void *out, unsigned *count, uint64_t since) {
     static struct { unsigned pid; uint64_t time; unsigned sm, memory, encoder, decoder; } samples[MAX_LINES];
     ENTER(GPU(d));
     unsigned length = 0;
-    EACH(line, "process", GPU(d)) {
+    for (int kind = 0; kind < 2; kind++) EACH(line, kind ? "sample" : "process", GPU(d)) {
         samples[length] = (typeof(*samples)){number(line, "pid", 0), since + 1, number(line, "sm", 0), 0, 0, 0};
         length += !!samples[length].sm;
     }
@@ -286,8 +302,7 @@ int nvmlDeviceGetProcessUtilization(Device d, void *out, unsigned *count, uint64
 
 typedef struct { unsigned version; uint64_t total, reserved, free, used; } Memory;
 
-int nvmlDeviceGetMemoryInfo_v2(Device d, Memory *out) {
-    ENTER(GPU(d));
+static int memory_of(Device d, Memory *out) {
     if (number(line_of(d), "forbidden", 0)) return 4;
     out->total = number(line_of(d), "total", 81559ull << 20);
     out->used = number(line_of(d), "extra", 0);
@@ -298,4 +313,15 @@ int nvmlDeviceGetMemoryInfo_v2(Device d, Memory *out) {
     out->reserved = DRIVER_RESERVE;
     out->free = out->total > out->used + out->reserved ? out->total - out->used - out->reserved : 0;
     return OK;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(Device d, Memory *out) { ENTER(GPU(d)); return memory_of(d, out); }
+
+/* Total, free and used. Driver 470 leaves its reserve out of the total, and later ones count it as used. */
+int nvmlDeviceGetMemoryInfo(Device d, uint64_t out[3]) {
+    ENTER(GPU(d));
+    Memory memory = {0};
+    int status = memory_of(d, &memory), is_old = atoi(word(nth("driver", NONE, 0), "version", "580")) < 510;
+    out[0] = memory.total - (is_old ? memory.reserved : 0), out[1] = memory.free, out[2] = out[0] - out[1];
+    return status;
 }

@@ -14,8 +14,12 @@ pub fn add(page: &mut Page, model: &Model) {
         let labels = labels(gpu);
         page.add("gpu_info", "The GPU's model.", &labels.maybe("model", gpu.name.as_ref()), 1);
         page.add("gpu_up", "1 if the GPU answered without error.", &labels, gpu.error.is_none());
+        let is_permitted = (gpu.error.is_none() || gpu.is_forbidden).then_some(!gpu.is_forbidden);
+        page.add("gpu_permitted", "0 if the exporter may not open the GPU.", &labels, is_permitted);
         // The rest would be as old as the driver's last answer.
         if gpu.error.is_none() {
+            let is_listed = gpu.has_sound_listings();
+            page.add("gpu_processes_known", "0 if the driver did not list them all.", &labels, is_listed);
             memory(page, model, gpu, &labels);
             split(page, model, gpu, &labels);
             health(page, gpu, &labels);
@@ -51,7 +55,7 @@ fn split(page: &mut Page, model: &Model, gpu: &Gpu, labels: &Labels) {
     let counted = rows.iter().filter(|row| is_known(row) || is_dead(row));
     let Some(stack) = model.used(gpu).map(|used| Stack::of(counted).filled_to(used)) else { return };
     page.add("gpu_memory_unknown_bytes", "Used, with no known split.", labels, stack.unknown);
-    if gpu.listings.is_none() {
+    if !gpu.has_sound_listings() {
         return;
     }
     let orphaned: Option<Bytes> = rows.iter().filter(is_dead).map(|row| row.used).sum();

@@ -140,7 +140,8 @@ fn card(theme: Theme, model: &Model, each: &Gpu, widths: &Widths) -> Line<'stati
         Span::raw(flush_left(gpu::name(each), widths.name)).bold(),
     ];
     if let Some(error) = &each.error {
-        spans.push(Span::styled(format!("  {error}"), theme.bold(theme::BAD)));
+        let style = if each.is_forbidden { theme.ink(theme::MUTED) } else { theme.bold(theme::BAD) };
+        spans.push(Span::styled(format!("  {error}"), style));
         let last = Model::memory(each).map(|_| format!("; it last said {}", gpu::usage(model, each)));
         spans.extend(last.map(|last| Span::styled(last, theme.ink(theme::MUTED))));
         return spans.into();

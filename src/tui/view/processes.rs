@@ -7,6 +7,7 @@ use super::{scrolled, wrap};
 use crate::diagnose::verdict::verdict;
 use crate::diagnose::{Look, Severity};
 use crate::report::columns::{self, ATTACHED, Column, GAP, PEEKED, Subject, UNKNOWN};
+use crate::report::gpu;
 use crate::tui::state::{Hits, State};
 use crate::tui::table;
 use crate::tui::theme::{self, Theme};
@@ -52,9 +53,12 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) -> Hits
         });
     }
     if table.lines.is_empty() {
-        let why =
-            if look.model.rows.is_empty() { "  No GPU processes." } else { "  No GPU process matches." };
-        lines.push(Line::styled(why, theme.ink(theme::MUTED)));
+        let why = if look.model.rows.is_empty() {
+            gpu::no_processes(table.selection.gpus(look))
+        } else {
+            "No GPU process matches.".into()
+        };
+        lines.push(Line::styled(format!("  {why}"), theme.ink(theme::MUTED)));
     }
     Paragraph::new(lines).render(area, buffer);
     if table.lines.len() > height {
@@ -98,6 +102,13 @@ fn style_of(theme: Theme, look: &Look, subject: Subject, column: Column, text: &
         },
         _ => color_of(column).map(|color| theme.ink(color)).unwrap_or_default(),
     }
+}
+
+/// Why the table may lack some GPUs' processes.
+pub fn unlisted_lines(state: &State, look: &Look, width: u16) -> Vec<Line<'static>> {
+    let sentences = gpu::unlisted_beside_findings(look, state.table.selection.gpus(look));
+    let lines = sentences.iter().flat_map(|sentence| wrap(sentence, width.saturating_sub(2)));
+    lines.map(|line| Line::styled(format!("  {line}"), state.theme.ink(theme::WARNING))).collect()
 }
 
 pub fn verdict_lines(state: &State, width: u16) -> Vec<Line<'static>> {
