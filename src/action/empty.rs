@@ -8,7 +8,7 @@ use super::{askable, mailbox};
 use crate::channel::mailbox::Ask;
 use crate::collect::Care;
 use crate::diagnose::Look;
-use crate::diagnose::verdict::cannot_release;
+use crate::diagnose::verdict::{cannot_release, taken_back};
 use crate::model::Row;
 use crate::monitor::Monitor;
 use crate::sample::Pid;
@@ -27,9 +27,9 @@ pub struct Outcome {
     pub returned: Option<Bytes>,
     /// The drop in what the driver charges the job.
     driver_returned: Option<Bytes>,
-    /// Why a part of the cache stays, when the rest can go.
+    /// Why a part of the cache stays, or will soon be taken again.
     #[serde(skip)]
-    note: Option<&'static str>,
+    note: Option<String>,
     pub error: Option<String>,
 }
 
@@ -100,8 +100,10 @@ fn ask_one(look: &Look, pid: Pid, ask: Ask, timeout: Option<Duration>) -> Outcom
         Some(why) if !pools().any(|pool| pool.can_release) => {
             return Outcome { error: Some(why.into()), ..outcome };
         }
-        why => outcome.note = why,
+        why => outcome.note = why.map(Into::into),
     }
+    let warning = look.model.rows_of(pid).find_map(taken_back);
+    outcome.note = outcome.note.or(warning.map(|warning| format!("It {warning}")));
     // A job's pools add up. One whose channel has none has nothing to return.
     for channel in
         process.channels.iter().filter(|channel| process.channels.len() == 1 || !channel.pools.is_empty())
@@ -133,7 +135,7 @@ impl Outcome {
     /// What was measured or predicted, in a sentence. `None` if the job gave no figure.
     pub fn sentence(&self) -> Option<String> {
         let (pid, promise) = (self.pid, self.promise()?);
-        let note = self.note.map(|note| format!(" {note}.")).unwrap_or_default();
+        let note = self.note.as_ref().map(|note| format!(" {note}.")).unwrap_or_default();
         let Some(returned) = self.returned else {
             return Some(format!("{pid} would return {promise}.{note}"));
         };

@@ -10,7 +10,7 @@ mod signal;
 
 use crate::collect::procfs;
 use crate::diagnose::Look;
-use crate::model::{Presence, Row, Unknown};
+use crate::model::{Presence, Row, Unknown, role};
 use crate::report::gpu;
 use crate::sample::{Pid, Process};
 use crate::text::{agree, kill_command, list};
@@ -57,6 +57,9 @@ fn askable(look: &Look, pid: Pid) -> Result<&Process, String> {
         }
         _ if rows.is_empty() => {
             return Err(format!("it is a leftover with no allocator; run `vramscope kill {pid}`"));
+        }
+        _ if process.channels.is_empty() && !role::is_python(process) => {
+            return Err(Unknown::NotPython(None).to_string());
         }
         _ if process.channels.is_empty() => {
             return Err("it is not attached, so it cannot be asked; next time start it with `vramscope run -- COMMAND`, \

@@ -1,10 +1,9 @@
 //! `fragmented`: much of the cache can be neither returned nor used for a large tensor.
 
+use super::verdict::{AT_REST_MS, high_peak};
 use super::{Finding, Kind, Severity, jobs};
 use crate::model::{Model, Row, Split};
 
-/// With no allocation for this long, a job is between steps.
-const AT_REST_MS: u64 = 2_000;
 const LASTING_MS: u64 = 30_000;
 
 pub fn find(model: &Model) -> Vec<Finding> {
@@ -35,12 +34,13 @@ fn describe(model: &Model, row: &Row, split: &Split) -> Finding {
         }
     };
     let evidence = format!(
-        "{}{} of {}'s cache on GPU {} is stuck beside live blocks or in graph pools, with {} live. {harm}",
+        "{}{} of {}'s cache on GPU {} is stuck beside live blocks or in graph pools, with {} live{}. {harm}",
         if split.releasable_exact { "" } else { "At least " },
         split.stuck(),
         row.pid,
         row.gpu,
         split.live,
+        high_peak(split).map(|peak| format!(" and {peak} at its peak")).unwrap_or_default(),
     );
     let remedy = if split.pools.iter().any(|pool| &*pool.backend == "pytorch" && !pool.expandable) {
         "Start the job with `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."

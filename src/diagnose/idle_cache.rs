@@ -1,10 +1,10 @@
 //! `idle_cache`: a job that is doing nothing keeps cache that it could give back.
 
+use super::verdict::{IDLE_MS, high_peak};
 use super::{Finding, Kind, Severity, jobs};
 use crate::model::Model;
 use crate::units::{Bytes, span};
 
-const IDLE_MS: u64 = 60_000;
 const LEAST: Bytes = Bytes::mib(1_024);
 
 pub fn find(model: &Model) -> Vec<Finding> {
@@ -18,11 +18,12 @@ pub fn find(model: &Model) -> Vec<Finding> {
             span(row.activity.idle_ms),
             if split.releasable_exact { "" } else { "up to " },
         );
-        let advice = if split.pools.iter().any(|pool| pool.can_release) {
+        let mut advice = if split.pools.iter().any(|pool| pool.can_release) {
             format!("`vramscope empty-cache {}` returns it, and the job keeps its tensors.", row.pid)
         } else {
             "Empty the cache from inside the job: in PyTorch, `torch.cuda.empty_cache()`.".into()
         };
+        advice.extend(high_peak(split).map(|peak| format!(" If it resumes, it needs {peak} at its peak.")));
         let finding = Finding::about(Kind::IdleCache, Severity::Note, model, &[row]);
         Some(Finding { evidence, advice, bytes: Some(releasable), ..finding })
     })

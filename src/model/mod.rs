@@ -148,7 +148,7 @@ fn apply_peeks(sample: &Sample, rows: &mut [Row]) {
         for (pool, place) in
             ordinals::pools_of(sample, process, pools, variables.as_ref(), &own).into_iter().zip(places)
         {
-            rows[place].split = Split::peeked(pool, rows[place].used);
+            rows[place].split = Split::peeked(pool, rows[place].used).map_err(|why| why.suited_to(process));
         }
     }
 }

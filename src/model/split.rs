@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::role;
 use crate::sample::{Channel, Floors, Peek, PeekFailure, Pool, Process, Source};
 use crate::text::Text;
 use crate::units::Bytes;
@@ -37,6 +38,8 @@ pub enum Unknown {
     Fault(Text),
     NoPool,
     NotPeeked(PeekFailure),
+    /// The agent cannot be started in it. If it was peeked at, this is why that failed.
+    NotPython(Option<PeekFailure>),
     /// Its counters were peeked at, and cannot be matched to its GPUs.
     WhichGpu,
     /// Its counters were peeked at, and claim more than the driver charges.
@@ -47,6 +50,7 @@ pub enum Unknown {
 }
 
 const ATTACH: &str = "start it with `vramscope run -- COMMAND`";
+const LINK: &str = "a C, C++ or Rust program can report by allocating through libvramscope";
 
 fn explain(failure: PeekFailure) -> (&'static str, &'static str) {
     match failure {
@@ -120,11 +124,11 @@ pub fn of(process: &Process, device: Option<&Text>) -> Result<Split, Unknown> {
         return Err(Unknown::Fault(fault));
     }
     if let Some(Peek::Failed(failure)) = process.peek {
-        return Err(Unknown::NotPeeked(failure));
+        return Err(Unknown::NotPeeked(failure).suited_to(process));
     }
     if process.channels.is_empty() {
         return Err(if process.files.is_some() || process.is_leaving() {
-            Unknown::NotAttached
+            Unknown::NotAttached.suited_to(process)
         } else {
             Unknown::Forbidden
         });
@@ -163,6 +167,21 @@ impl Split {
     }
 }
 
+impl Unknown {
+    /// `vramscope run` and the hook attach only a Python, so any other program needs other advice.
+    pub(super) fn suited_to(self, process: &Process) -> Self {
+        use PeekFailure::{Ambiguous, AsyncBackend, NoPytorch, Refused, Unrecognised};
+        match self {
+            _ if role::is_python(process) || process.is_leaving() => self,
+            Self::NotAttached | Self::WhichGpu | Self::NotPeeked(NoPytorch) => Self::NotPython(None),
+            Self::NotPeeked(failure @ (Refused | AsyncBackend | Ambiguous | Unrecognised)) => {
+                Self::NotPython(Some(failure))
+            }
+            _ => self,
+        }
+    }
+}
+
 impl fmt::Display for Unknown {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -170,6 +189,15 @@ impl fmt::Display for Unknown {
             Self::NotPeeked(failure) => {
                 let (reason, remedy) = explain(*failure);
                 write!(f, "it is not attached, and {reason}; {remedy}")
+            }
+            Self::NotPython(None) => write!(f, "it is not attached, and is not Python; {LINK}"),
+            Self::NotPython(Some(failure)) => {
+                let sudo = if *failure == PeekFailure::Refused {
+                    "if it uses libtorch, use sudo; otherwise "
+                } else {
+                    ""
+                };
+                write!(f, "it is not attached, and {}; {sudo}{LINK}", explain(*failure).0)
             }
             Self::WhichGpu => write!(
                 f,

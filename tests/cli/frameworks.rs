@@ -104,7 +104,7 @@ fn jax_shows_its_split_and_says_how_to_limit_it() {
         let job = Job::attached(JAX);
         let memory = shows(&job, 24, 1000);
         assert_eq!(json!([memory["releasable"], memory["releasable_exact"]]), json!([0, true]));
-        empty(&job).fails(1, &["JAX cannot release", "PREALLOCATE=false", "XLA_PYTHON_CLIENT_MEM_FRACTION"]);
+        empty(&job).fails(1, &["JAX cannot release", "PREALLOCATE=false", "XLA_CLIENT_MEM_FRACTION"]);
     });
 }
 

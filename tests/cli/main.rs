@@ -7,6 +7,7 @@ mod standins;
 mod terminal;
 mod world;
 
+mod advice;
 mod agent;
 mod channel;
 mod clean;

@@ -53,7 +53,7 @@ def through_the_screen(job, screen):
     before = smi_used()[job.pid]
     screen.select(job.pid)
     screen.press("E")
-    promise = re.search(r"would return (.*)\.", screen.line_with(f"{job.pid} would return"))[1]
+    promise = re.search(r"would return (.*?B)\.", screen.line_with(f"{job.pid} would return"))[1]
     screen.press("y")
     report = screen.line_with(f"{job.pid} returned")
     fell = before - smi_used()[job.pid]

@@ -12,7 +12,8 @@ def verdict(screen, job):
 def test_q1_it_is_cache(start, screen, measured):
     job = start(SCRIPTS / "q1_cache.py")
     job.read()
-    wait_for(lambda: "8.4 GiB" in verdict(screen, job))
+    # Until the job is seen to be at rest, it may be about to need its peak again.
+    wait_for(lambda: "8.4 GiB is cache" in verdict(screen, job))
     measured(f'"{verdict(screen, job)}"')
     assert "is cache and only 12 MiB is live" in verdict(screen, job)
     assert document("empty-cache", job.pid)["results"][0]["returned"] == 8600 * MIB

@@ -4,6 +4,7 @@ use strum::VariantArray;
 
 use super::page::{Labels, Page};
 use super::processes;
+use crate::diagnose::verdict::spare;
 use crate::diagnose::{Finding, Kind, Look, Severity};
 use crate::model::Row;
 use crate::units::Bytes;
@@ -63,5 +64,7 @@ fn reclaimable(look: &Look, row: &Row) -> Option<(&'static str, Bytes, bool)> {
         return Some(("stray_context", row.used?, true));
     }
     let reason = if found(Kind::IdleCache).is_some() { "idle_cache" } else { "cache" };
-    Some((reason, row.releasable()?, row.fresh_split()?.releasable_exact))
+    let is_exact = row.fresh_split()?.releasable_exact;
+    // What a working job would take straight back is not to be had.
+    Some(spare(row).map_or((reason, row.releasable()?, is_exact), |spare| (reason, spare, false)))
 }
