@@ -27,6 +27,8 @@ mod model;
 #[cfg(feature = "monitor")]
 mod monitor;
 #[cfg(feature = "monitor")]
+mod nvml;
+#[cfg(feature = "monitor")]
 mod report;
 #[cfg(feature = "monitor")]
 mod sample;

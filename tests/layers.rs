@@ -1,9 +1,10 @@
 //! Imports run one way.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 /// Each part of `src`, with the parts that it may use besides `text`, `units` and `debug_log`.
-const LAYERS: [(&str, &str); 17] = [
+const LAYERS: [(&str, &str); 18] = [
     ("text", ""),
     ("units", ""),
     ("channel", ""),
@@ -12,14 +13,15 @@ const LAYERS: [(&str, &str); 17] = [
     ("agent", ""),
     ("hook", "agent"),
     ("sample", ""),
-    ("collect", "channel sample"),
+    ("nvml", "sample"),
+    ("collect", "channel sample nvml"),
     ("model", "channel sample"),
     ("diagnose", "sample model"),
     ("monitor", "sample collect model diagnose"),
     ("report", "sample model diagnose"),
     ("action", "channel sample collect model diagnose monitor report"),
     ("serve", "diagnose report"),
-    ("smi", "channel sample collect model monitor"),
+    ("smi", "channel sample nvml collect model monitor"),
     ("tui", "sample collect model diagnose monitor report action"),
 ];
 
@@ -42,5 +44,37 @@ fn no_part_uses_one_that_comes_after_it() {
             let mut usable = allowed.split_whitespace().chain([part, "text", "units", "debug_log"]);
             assert!(usable.any(|name| name == used), "{part} uses {used}");
         }
+    }
+}
+
+#[test]
+fn only_the_nvml_layer_calls_the_driver() {
+    for entry in Path::new(env!("CARGO_MANIFEST_DIR")).join("src").read_dir().unwrap() {
+        let path = entry.unwrap().path();
+        assert_eq!(source(&path).contains("nvml_wrapper"), path.ends_with("nvml"), "{path:?}");
+    }
+}
+
+#[test]
+fn no_files_of_these_parts_import_each_other_in_a_circle() {
+    for part in ["nvml", "smi"] {
+        let mut imports: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+        for entry in Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(part).read_dir().unwrap() {
+            let (path, mut used) = (entry.unwrap().path(), BTreeSet::new());
+            // `super::a::b` uses `a`, and `super::{a, b}` uses both.
+            for rest in source(&path).split("super::").skip(1) {
+                let names = rest.split(if rest.starts_with('{') { &['}'][..] } else { &[':', ';'] }).next();
+                used.extend(names.unwrap().split(['{', ',', ':']).map(|name| name.trim().to_owned()));
+            }
+            imports.insert(path.file_stem().unwrap().to_str().unwrap().into(), used);
+        }
+        // Take away each file that needs none of the others, until only circles are left.
+        let is_leaf = |imports: &BTreeMap<_, BTreeSet<_>>, file: &String| {
+            imports[file].iter().all(|used| !imports.contains_key(used))
+        };
+        while let Some(leaf) = imports.keys().find(|file| is_leaf(&imports, file)).cloned() {
+            imports.remove(&leaf);
+        }
+        assert!(imports.is_empty(), "{part} has a circle among {imports:?}");
     }
 }

@@ -1,15 +1,13 @@
 //! Each process's share of a GPU's time. The query costs more than all the others together, so
-//! a monitor that keeps watching asks it only every few seconds.
+//! a monitor that keeps watching asks it only every few seconds. `reader` calls it once the GPU's
+//! listings are known. The driver has no such figures under MIG.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use nvml_wrapper::Device;
-use nvml_wrapper::struct_wrappers::device::ProcessUtilizationSample;
-
-use super::nvml::logged;
 use crate::channel::unix_ms;
 use crate::debug_log;
+use crate::nvml::{Device, ProcessUtilizationSample};
 use crate::sample::{Gpu, Listing, Pid};
 
 const EVERY: Duration = Duration::from_millis(4_500);
@@ -36,8 +34,7 @@ impl Activity {
         if !is_recent || self.queries < ALWAYS_FRESH {
             self.queries = self.queries.saturating_add(1);
             let samples = device.process_utilization_stats(unix_ms().saturating_sub(1_000) * 1_000);
-            let samples = logged(gpu.index, "process_utilization_stats", samples).unwrap_or_default();
-            self.last = Some((Instant::now(), shares(gpu, &samples)));
+            self.last = Some((Instant::now(), shares(gpu, &samples.unwrap_or_default())));
         }
         for listing in gpu.listings.iter_mut().flatten() {
             listing.sm = self.last.as_ref().and_then(|(_, known)| *known.get(&listing.pid)?);

@@ -1,19 +1,20 @@
-//! Keeps a hung driver from hanging the monitor.
+//! Starts the driver for the collector, and has a `Reader` read each GPU, all at once.
 //!
-//! Each GPU has one thread. A GPU whose thread is stuck keeps its last reading, with its age, and
+//! Each GPU has one `nvml::Worker`. A GPU whose worker is stuck keeps its last reading, with its age, and
 //! is not asked again until it answers, so the others go on and no threads pile up.
 
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
-use super::nvml::{self, Library, Reader};
+use super::reader::Reader;
 use super::{Setup, procfs};
+use crate::nvml::{LIBRARY, Library, NvmlError, Worker};
 use crate::sample::Gpu;
 use crate::text::Text;
 use crate::units::span;
 
 /// With nothing to show yet it is worth waiting longer.
-const FIRST_PATIENCE: Duration = Duration::from_secs(3);
+const FIRST_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// There is no usable driver. The message names the cause and the remedy.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -23,13 +24,12 @@ pub struct NoDriver(String);
 pub struct Driver {
     pub version: Option<Text>,
     pub cuda: Option<Text>,
-    reading_patience: Duration,
+    reading_timeout: Duration,
     gpus: Vec<Slot>,
-    readings: Receiver<Gpu>,
 }
 
 struct Slot {
-    ask: Sender<()>,
+    worker: Worker<Gpu>,
     busy: bool,
     last: Gpu,
     answered: Option<Instant>,
@@ -37,57 +37,46 @@ struct Slot {
 }
 
 impl Driver {
-    /// Waits for the driver to start, for as long as it shows progress at least every `patience`.
-    pub fn start(Setup { patience, reading_patience, sensors, .. }: Setup) -> Result<Self, NoDriver> {
-        let library = load(patience).map_err(NoDriver)?;
-        let (report, readings) = mpsc::channel();
+    /// Waits for the driver to start, for as long as it shows progress within the setup's timeout.
+    pub fn start(setup: Setup) -> Result<Self, NoDriver> {
+        let (library, [version, cuda]) = load(setup.patience).map_err(NoDriver)?;
         let mut gpus = Vec::new();
         for index in 0..library.count {
-            let (ask, asked) = mpsc::channel();
-            let (nvml, report) = (library.nvml, report.clone());
-            spawn(move || {
-                let mut reader = Reader::new(nvml, index, sensors);
-                while asked.recv().is_ok() && report.send(reader.read()).is_ok() {
-                    reader.between_readings();
-                }
-            })
-            .map_err(NoDriver)?;
-            let last = Gpu { index, ..Gpu::default() };
-            gpus.push(Slot { ask, busy: false, last, answered: None, asked: Instant::now() });
+            let mut reader = Reader::new(library, index, setup.sensors);
+            let worker = Worker::spawn(move |answer| {
+                answer(reader.read());
+                reader.between_readings();
+            });
+            let (worker, last) =
+                (worker.map_err(no_thread).map_err(NoDriver)?, Gpu { index, ..Gpu::default() });
+            gpus.push(Slot { worker, busy: false, last, answered: None, asked: Instant::now() });
         }
-        Ok(Self { version: library.driver, cuda: library.cuda, reading_patience, gpus, readings })
+        Ok(Self { version, cuda, reading_timeout: setup.reading_patience, gpus })
     }
 
     pub fn read(&mut self) -> Vec<Gpu> {
-        // A late answer is as old as its question, so it is set aside and the GPU asked again.
-        while let Ok(gpu) = self.readings.try_recv() {
-            self.store(gpu);
-        }
         let now = Instant::now();
-        let mut deadline = now + self.reading_patience;
+        // A late answer is as old as its question, so it is set aside and the GPU asked again.
+        self.gpus.iter_mut().for_each(|slot| slot.receive(now));
+        let mut deadline = now + self.reading_timeout;
         for slot in self.gpus.iter_mut().filter(|slot| !slot.busy) {
-            (slot.busy, slot.asked) = (slot.ask.send(()).is_ok(), now);
+            (slot.busy, slot.asked) = (slot.worker.ask(), now);
             if slot.answered.is_none() {
-                deadline = deadline.max(now + FIRST_PATIENCE);
+                deadline = deadline.max(now + FIRST_TIMEOUT);
             }
         }
-        while self.gpus.iter().any(|slot| slot.busy && slot.asked == now) {
-            let Ok(gpu) = self.readings.recv_timeout(deadline.saturating_duration_since(Instant::now()))
-            else {
-                break;
-            };
-            self.store(gpu);
-        }
+        self.gpus.iter_mut().filter(|slot| slot.asked == now).for_each(|slot| slot.receive(deadline));
         self.gpus.iter().map(|slot| slot.reading(now)).collect()
-    }
-
-    fn store(&mut self, gpu: Gpu) {
-        let slot = &mut self.gpus[gpu.index as usize];
-        (slot.busy, slot.answered, slot.last) = (false, Some(slot.asked), gpu);
     }
 }
 
 impl Slot {
+    fn receive(&mut self, deadline: Instant) {
+        if let Ok(gpu) = self.worker.answer(deadline.saturating_duration_since(Instant::now())) {
+            (self.busy, self.answered, self.last) = (false, Some(self.asked), gpu);
+        }
+    }
+
     fn reading(&self, asked: Instant) -> Gpu {
         if self.answered == Some(asked) {
             return self.last.clone();
@@ -102,30 +91,40 @@ impl Slot {
     }
 }
 
-fn spawn(work: impl FnOnce() + Send + 'static) -> Result<(), String> {
-    let thread = std::thread::Builder::new().name("nvml".into()).spawn(work);
-    thread.map(drop).map_err(|error| format!("no thread could be started for the driver ({error})"))
+fn no_thread(error: std::io::Error) -> String {
+    format!("no thread could be started for the driver ({error})")
 }
 
-fn load(patience: Duration) -> Result<Library, String> {
-    let (report, loaded) = mpsc::channel();
-    spawn(move || drop(report.send(nvml::load())))?;
-    // Without persistence mode each GPU takes seconds. The driver opens them one by one, which
-    // tells a slow start from a hung one.
-    let mut opened = 0;
-    loop {
-        match loaded.recv_timeout(patience) {
-            Ok(library) => return library,
-            Err(RecvTimeoutError::Disconnected) => return Err("the NVIDIA driver failed to start".into()),
-            Err(RecvTimeoutError::Timeout) => {}
+/// The library, with the versions of the driver and of CUDA. The error names the cause and the remedy.
+fn load(timeout: Duration) -> Result<(Library, [Option<Text>; 2]), String> {
+    let versions =
+        |it: Library| [it.driver_version(), it.cuda_version()].map(|text| text.ok().map(Into::into));
+    let worker = Worker::spawn(move |answer| answer(Library::start().map(|it| (it, versions(it)))));
+    match worker.map_err(no_thread)?.call(timeout, procfs::own_devices) {
+        Ok(loaded) => loaded.map_err(|error| explain(&error)),
+        Err(RecvTimeoutError::Disconnected) => Err("the NVIDIA driver failed to start".into()),
+        Err(RecvTimeoutError::Timeout) => Err(format!(
+            "the NVIDIA driver did not answer for {}. Look for NVRM in `dmesg`, or wait longer with --timeout",
+            span(timeout.as_millis() as u64)
+        )),
+    }
+}
+
+fn explain(error: &NvmlError) -> String {
+    match error {
+        NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => format!(
+            "the NVIDIA driver's library, {LIBRARY}, cannot be loaded. Install the driver, start the \
+             container with --gpus all, or add the library's directory to LD_LIBRARY_PATH"
+        ),
+        NvmlError::LibRmVersionMismatch => "the NVIDIA driver's library and kernel module have a version \
+             mismatch, as they do after an upgrade. Reboot, or reload the nvidia module"
+            .into(),
+        NvmlError::DriverNotLoaded => {
+            "the NVIDIA kernel module is not loaded. Run `sudo modprobe nvidia`, or reinstall the driver".into()
         }
-        let now_open = procfs::own_devices();
-        if now_open <= opened {
-            let waited = span(patience.as_millis() as u64);
-            return Err(format!(
-                "the NVIDIA driver did not answer for {waited}. Look for NVRM in `dmesg`, or wait longer with --timeout"
-            ));
+        NvmlError::NoPermission => {
+            "this user may not open the GPUs. Check the permissions of /dev/nvidiactl, or ask your scheduler for a GPU".into()
         }
-        opened = now_open;
+        other => format!("the NVIDIA driver did not start ({other}). Look for NVRM in `dmesg`"),
     }
 }

@@ -1,12 +1,7 @@
-//! A GPU's lesser readings. Any that fails is simply absent.
+//! A GPU's lesser readings, which `reader` adds to its sample. Any that fails is simply absent.
 
-use nvml_wrapper::Device;
-use nvml_wrapper::bitmasks::device::ThrottleReasons as Reasons;
-use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError};
-
-use super::fallbacks;
-use super::nvml::logged;
 use super::traffic::Meter;
+use crate::nvml::{Clock, Device, EccCounter, MemoryError, ThrottleReasons as Reasons};
 use crate::sample::Sensors;
 use crate::text::Text;
 
@@ -25,41 +20,38 @@ const THROTTLE_WORDS: [(u64, &str); 9] = [
 
 /// Those that seldom change, and whether there is a fan to read. Without `all`, only the one that
 /// calls for a warning is read.
-pub fn seldom(gpu: u32, device: &Device, all: bool) -> Sensors {
-    let errors =
-        |kind| logged(gpu, "total_ecc_errors", device.total_ecc_errors(kind, EccCounter::Volatile)).ok();
+pub fn seldom(device: &Device, all: bool) -> Sensors {
+    let errors = |kind| device.total_ecc_errors(kind, EccCounter::Volatile).ok();
     let warning = Sensors { ecc_uncorrected: errors(MemoryError::Uncorrected), ..Sensors::default() };
     if !all {
         return warning;
     }
     Sensors {
-        fan_percent: logged(gpu, "fan_speed", device.fan_speed(0)).ok(),
-        ecc_enabled: logged(gpu, "is_ecc_enabled", device.is_ecc_enabled())
-            .ok()
-            .map(|mode| mode.currently_enabled),
+        fan_percent: device.fan_speed(0).ok(),
+        ecc_enabled: device.is_ecc_enabled().ok().map(|mode| mode.currently_enabled),
         ecc_corrected: errors(MemoryError::Corrected),
         ..warning
     }
 }
 
 /// With no `meter`, only throttling is read.
-pub fn read(gpu: u32, device: &Device, seldom: &Sensors, meter: Option<&Meter>) -> Sensors {
-    let throttled_by =
-        logged(gpu, "throttle_reasons", fallbacks::throttle_reasons(device)).ok().map(in_words);
+pub fn read(device: &Device, seldom: &Sensors, meter: Option<&Meter>) -> Sensors {
+    let throttled_by = device.throttle_reasons().ok().map(in_words);
     let Some(meter) = meter else { return Sensors { throttled_by, ..seldom.clone() } };
-    let state = logged(gpu, "performance_state", device.performance_state());
-    let encoder = logged(gpu, "encoder_utilization", device.encoder_utilization());
-    let decoder = logged(gpu, "decoder_utilization", device.decoder_utilization());
     Sensors {
-        fan_percent: seldom.fan_percent.and_then(|_| logged(gpu, "fan_speed", device.fan_speed(0)).ok()),
+        fan_percent: seldom.fan_percent.and_then(|_| device.fan_speed(0).ok()),
         pcie: meter.pcie,
         nvlink: meter.nvlink,
-        sm_clock_mhz: logged(gpu, "clock_info", device.clock_info(Clock::SM)).ok(),
-        memory_clock_mhz: logged(gpu, "clock_info", device.clock_info(Clock::Memory)).ok(),
-        performance_state: state.ok().map(|state| state.as_c()).filter(|&state| state < 16),
+        sm_clock_mhz: device.clock_info(Clock::SM).ok(),
+        memory_clock_mhz: device.clock_info(Clock::Memory).ok(),
+        performance_state: device
+            .performance_state()
+            .ok()
+            .map(|state| state.as_c())
+            .filter(|&state| state < 16),
         throttled_by,
-        encoder_percent: encoder.ok().map(|use_of| use_of.utilization),
-        decoder_percent: decoder.ok().map(|use_of| use_of.utilization),
+        encoder_percent: device.encoder_utilization().ok().map(|use_of| use_of.utilization),
+        decoder_percent: device.decoder_utilization().ok().map(|use_of| use_of.utilization),
         ..seldom.clone()
     }
 }

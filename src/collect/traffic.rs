@@ -3,22 +3,22 @@
 
 use std::time::{Duration, Instant};
 
-use nvml_wrapper::Device;
-use nvml_wrapper::enum_wrappers::device::PcieUtilCounter;
-
-use super::nvlink;
-use super::nvml::logged;
+use crate::nvml::field_id::{NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX};
+use crate::nvml::{Device, PcieUtilCounter};
 use crate::sample::Traffic;
 use crate::units::Bytes;
 
 /// Long enough that one-shot commands have ended.
 const FIRST_AFTER: Duration = Duration::from_millis(900);
 const EVERY: Duration = Duration::from_secs(10);
+/// The scope of a field that is summed over all links.
+const ALL_LINKS: u32 = u32::MAX;
 
 pub struct Meter {
     next: Instant,
     is_first: bool,
-    totals: Option<([u64; 2], Instant)>,
+    /// The KiB that NVLink had received and sent, and when.
+    totals: Option<([f64; 2], Instant)>,
     pub pcie: Option<Traffic>,
     pub nvlink: Option<Traffic>,
 }
@@ -29,7 +29,7 @@ impl Meter {
     }
 
     /// Blocks for about 40 ms when a measurement is due.
-    pub fn measure(&mut self, gpu: u32, device: &Device) {
+    pub fn measure(&mut self, device: &Device) {
         let now = Instant::now();
         if now < self.next {
             return;
@@ -37,23 +37,16 @@ impl Meter {
         // NVLink's rate takes two readings, so the second comes soon.
         self.next = now + if self.is_first { FIRST_AFTER } else { EVERY };
         self.is_first = false;
-        let totals = nvlink::totals(device).map(|totals| (totals, now));
-        self.nvlink = totals.zip(std::mem::replace(&mut self.totals, totals)).and_then(
-            |((after, _), (before, then))| {
-                let rate = |place: usize| {
-                    Some(Bytes(
-                        (after[place].checked_sub(before[place])? as f64 * 1024.0
-                            / (now - then).as_secs_f64()) as u64,
-                    ))
-                };
-                Some(Traffic { received: rate(0)?, sent: rate(1)? })
-            },
-        );
-        let rate = |counter| {
-            logged(gpu, "pcie_throughput", device.pcie_throughput(counter))
-                .ok()
-                .map(|kib| Bytes(u64::from(kib) << 10))
-        };
+        let ids = [NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX];
+        let totals = device.fields(ids, ALL_LINKS).and_then(|[received, sent]| Ok([received?, sent?]));
+        let totals = totals.ok().map(|totals| (totals, now));
+        let earlier = std::mem::replace(&mut self.totals, totals);
+        self.nvlink = totals.zip(earlier).and_then(|((after, _), (before, then))| {
+            let moved = |place: usize| Some(after[place] - before[place]).filter(|&kib| kib >= 0.0);
+            let rate = |kib: f64| Bytes((kib * 1024.0 / (now - then).as_secs_f64()) as u64);
+            Some(Traffic { received: rate(moved(0)?), sent: rate(moved(1)?) })
+        });
+        let rate = |counter| device.pcie_throughput(counter).ok().map(|kib| Bytes(u64::from(kib) << 10));
         self.pcie = rate(PcieUtilCounter::Receive)
             .and_then(|received| Some(Traffic { received, sent: rate(PcieUtilCounter::Send)? }));
     }

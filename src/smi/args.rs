@@ -8,7 +8,7 @@ use std::slice::Iter;
 use std::time::Duration;
 
 use super::csv::Query;
-use super::failure::{Failure, OTHER, USAGE};
+use super::exit::{Exit, OTHER, USAGE};
 use super::sections::{self, Section};
 use super::{fields, help, monitors};
 use crate::text::Text;
@@ -99,22 +99,22 @@ impl<'a> Flag<'a, '_> {
         self.joined.is_some() || self.rest.peek().is_some_and(|next| !next.as_bytes().starts_with(b"-"))
     }
 
-    fn value(&mut self) -> Result<&'a OsStr, Failure> {
+    fn value(&mut self) -> Result<&'a OsStr, Exit> {
         let value = self.joined.or_else(|| self.rest.next().map(OsString::as_os_str));
-        value.ok_or_else(|| Failure::ours(USAGE, format!("{} needs a value", self.name)))
+        value.ok_or_else(|| Exit::ours(USAGE, format!("{} needs a value", self.name)))
     }
 
-    fn text(&mut self) -> Result<String, Failure> {
+    fn text(&mut self) -> Result<String, Exit> {
         Ok(Text::from_bytes(self.value()?.as_bytes()).to_string())
     }
 
-    fn number(&mut self) -> Result<u64, Failure> {
+    fn number(&mut self) -> Result<u64, Exit> {
         let number = self.text()?.parse::<u32>().ok().filter(|&number| number > 0).map(u64::from);
-        number.ok_or_else(|| Failure::ours(USAGE, format!("{} needs a whole number above 0", self.name)))
+        number.ok_or_else(|| Exit::ours(USAGE, format!("{} needs a whole number above 0", self.name)))
     }
 }
 
-pub fn parse(arguments: &[OsString]) -> Result<Request, Failure> {
+pub fn parse(arguments: &[OsString]) -> Result<Request, Exit> {
     let mut rest = arguments.iter().peekable();
     let monitor = rest.next_if(|word| *word == "dmon" || *word == "pmon");
     let every = monitor.map(|_| Duration::from_secs(1));
@@ -132,7 +132,7 @@ pub fn parse(arguments: &[OsString]) -> Result<Request, Failure> {
             ("-c" | "--count", true) => request.count = Some(flag.number()?),
             ("-d" | "--delay", true) => request.every = Some(Duration::from_secs(flag.number()?)),
             ("-s" | "--select", true) => groups = Some(flag.text()?),
-            ("--format", true) => return Err(Failure::lacking("--format with dmon or pmon")),
+            ("--format", true) => return Err(Exit::lacking("--format with dmon or pmon")),
             ("--format", false) => format = Some(flag.text()?),
             ("-d" | "--display", false) => display = Some(flag.text()?),
             ("-l" | "--loop", false) => {
@@ -158,7 +158,7 @@ pub fn parse(arguments: &[OsString]) -> Result<Request, Failure> {
         (_, [("--query-compute-apps", names)], format, None) => {
             Report::Apps(Query::new(fields::APP, names, format)?)
         }
-        _ => return Err(Failure::ours(USAGE, "these flags do not go together. See `vramscope smi -h`")),
+        _ => return Err(Exit::ours(USAGE, "these flags do not go together. See `vramscope smi -h`")),
     };
     Ok(request)
 }
@@ -167,13 +167,13 @@ fn answer(text: String) -> Request {
     Request { report: Report::Help(text), ids: None, file: None, every: None, count: None }
 }
 
-fn refuse(word: &str) -> Failure {
+fn refuse(word: &str) -> Exit {
     if among(SETTINGS, word) {
-        Failure::setting(word)
+        Exit::setting(word)
     } else if among(LACKING, word) || !word.starts_with('-') {
-        Failure::lacking(format!("`{word}`"))
+        Exit::lacking(format!("`{word}`"))
     } else {
         let words = format!("ERROR: Option {word} is not recognized. Please run 'nvidia-smi -h'.\n\n");
-        Failure::theirs(OTHER, words)
+        Exit::theirs(OTHER, words)
     }
 }

@@ -1,9 +1,10 @@
-//! `--query-gpu` and `--query-compute-apps`.
+//! `--query-gpu` and `--query-compute-apps`: the chosen `fields`, with a line for each GPU or process.
 
-use super::failure::{Failure, USAGE};
-use super::fields::{self, Field, OfApp, OfGpu};
-use super::gpu::{Gpu, Reading};
+use super::exit::{Exit, USAGE};
+use super::fields::{self, Field, OfApp, OfGpu, Table};
+use super::gpu::Gpu;
 use super::processes;
+use super::value::Cell;
 
 pub struct Query<R: 'static> {
     fields: Vec<&'static Field<R>>,
@@ -12,14 +13,14 @@ pub struct Query<R: 'static> {
 }
 
 impl<R> Query<R> {
-    pub fn new(known: &'static [Field<R>], names: &str, format: Option<&str>) -> Result<Self, Failure> {
+    pub fn new(known: &'static Table<R>, names: &str, format: Option<&str>) -> Result<Self, Exit> {
         let mut query = Self { fields: Vec::new(), header: true, units: true };
         for modifier in format.unwrap_or("csv").split(',') {
             match modifier {
                 "csv" => {}
                 "noheader" => query.header = false,
                 "nounits" => query.units = false,
-                _ => return Err(Failure::theirs(USAGE, "Format modifier is not recognized.\n")),
+                _ => return Err(Exit::theirs(USAGE, "Format modifier is not recognized.\n")),
             }
         }
         for name in names.strip_suffix(',').unwrap_or(names).split(',') {
@@ -36,10 +37,10 @@ impl<R> Query<R> {
         if self.header { self.join(title) } else { String::new() }
     }
 
-    fn row(&self, read: impl Fn(&R) -> Reading) -> String {
+    fn row(&self, read: impl Fn(&R) -> Cell) -> String {
         self.join(|field| match read(&field.read) {
             Ok(value) if self.units && !field.unit.is_empty() => format!("{value} {}", field.unit),
-            Ok(value) => value,
+            Ok(value) => value.to_string(),
             Err(gap) => format!("[{gap}]"),
         })
     }
@@ -49,11 +50,11 @@ impl<R> Query<R> {
     }
 }
 
-fn unknown(name: &str) -> Failure {
+fn unknown(name: &str) -> Exit {
     if fields::LACKING.iter().any(|start| name.starts_with(start)) {
-        return Failure::lacking(format!("the field {name}"));
+        return Exit::lacking(format!("the field {name}"));
     }
-    Failure::theirs(USAGE, format!("Field \"{name}\" is not a valid field to query.\n\n"))
+    Exit::theirs(USAGE, format!("Field \"{name}\" is not a valid field to query.\n\n"))
 }
 
 pub fn gpus(query: &Query<OfGpu>, gpus: &[Gpu]) -> String {

@@ -1,6 +1,6 @@
-//! The help texts.
+//! The help texts. The lists of fields are made from the tables in `fields`.
 
-use super::fields::Field;
+use super::fields::Table;
 
 pub const USAGE: &str = "\
 vramscope's stand-in for nvidia-smi. It reads GPUs, and never changes their settings.
@@ -29,9 +29,9 @@ For anything else, use the real nvidia-smi.
 ";
 
 /// Scripts find the names on the lines that begin with a quote, as they do in nvidia-smi's list.
-pub fn of<R>(fields: &[Field<R>]) -> String {
+pub fn of<R>(fields: &Table<R>) -> String {
     let mut text = String::from("The fields, to be given with commas between and no spaces:\n\n");
-    for field in fields {
+    for field in fields.iter().copied().flatten() {
         let names: Vec<String> = field.names().map(|name| format!("\"{name}\"")).collect();
         text += &format!("{}\n{}\n\n", names.join(" or "), field.help);
     }

@@ -1,19 +1,18 @@
-//! `dmon` and `pmon`: a line for each GPU, or each process, in every round.
+//! `dmon` and `pmon`: a line for each GPU, or each process, in every round. Most of the columns are `fields`.
 
-use nvml_wrapper::enum_wrappers::device::PcieUtilCounter;
-use nvml_wrapper::struct_wrappers::device::ProcessUtilizationSample;
-
-use super::failure::Failure;
+use super::exit::Exit;
 use super::fields::OfGpu;
-use super::gpu::{Gap, Gpu, Reading, plain, whole};
-use super::processes::{self, Process};
+use super::gpu::Gpu;
+use super::processes;
+use super::value::{Cell, Gap, Value, brief, count, text};
+use crate::nvml::{PcieUtilCounter, Process, ProcessUtilizationSample};
 
 /// The letter by which `-s` selects it, its title, its unit and its reader.
 type Column<R> = (char, &'static str, &'static str, R);
-type OfProcess = fn(&Gpu, &Process, Option<&ProcessUtilizationSample>) -> Reading;
+type OfProcess = fn(&Gpu, &Process, Option<&ProcessUtilizationSample>) -> Cell;
 
 const DMON: &[Column<OfGpu>] = &[
-    ('p', "pwr", "W", |gpu| gpu.read("power.draw").map(whole)),
+    ('p', "pwr", "W", |gpu| gpu.read("power.draw").map(brief)),
     ('p', "gtemp", "C", |gpu| gpu.read("temperature.gpu")),
     ('p', "mtemp", "C", |gpu| gpu.read("temperature.memory")),
     ('u', "sm", "%", |gpu| gpu.read("utilization.gpu")),
@@ -25,13 +24,13 @@ const DMON: &[Column<OfGpu>] = &[
     ('c', "mclk", "MHz", |gpu| gpu.read("clocks.mem")),
     ('c', "pclk", "MHz", |gpu| gpu.read("clocks.sm")),
     ('m', "fb", "MB", |gpu| gpu.read("memory.used")),
-    ('m', "bar1", "MB", |gpu| plain(gpu.bar1()?.used)),
+    ('m', "bar1", "MB", |gpu| Ok(Value::Size(gpu.bar1()?.used))),
     ('m', "ccpm", "MB", |gpu| gpu.read("protected_memory.used")),
     ('e', "sbecc", "errs", |gpu| gpu.read("ecc.errors.corrected.volatile.total")),
     ('e', "dbecc", "errs", |gpu| gpu.read("ecc.errors.uncorrected.volatile.total")),
-    ('e', "pci", "errs", |gpu| plain(gpu.device.pcie_replay_counter()?)),
-    ('t', "rxpci", "MB/s", |gpu| plain(gpu.device.pcie_throughput(PcieUtilCounter::Receive)? / 1_024)),
-    ('t', "txpci", "MB/s", |gpu| plain(gpu.device.pcie_throughput(PcieUtilCounter::Send)? / 1_024)),
+    ('e', "pci", "errs", |gpu| count(gpu.device.pcie_replay_counter()?)),
+    ('t', "rxpci", "MB/s", |gpu| count(gpu.device.pcie_throughput(PcieUtilCounter::Receive)? / 1_024)),
+    ('t', "txpci", "MB/s", |gpu| count(gpu.device.pcie_throughput(PcieUtilCounter::Send)? / 1_024)),
 ];
 
 const PMON: &[Column<OfProcess>] = &[
@@ -41,42 +40,45 @@ const PMON: &[Column<OfProcess>] = &[
     ('u', "dec", "%", |_, _, sample| percent(sample.map(|sample| sample.dec_util).filter(|&used| used > 0))),
     ('u', "jpg", "%", |_, _, _| Err(Gap::Unavailable)),
     ('u', "ofa", "%", |_, _, _| Err(Gap::Unavailable)),
-    ('m', "fb", "MB", |_, process, _| process.used()),
+    ('m', "fb", "MB", |_, process, _| processes::used(process)),
     // A process's share is known only when there is nothing to share.
-    ('m', "ccpm", "MB", |gpu, _, _| {
-        gpu.read("protected_memory.used").ok().filter(|used| used == "0").ok_or(Gap::Unavailable)
+    ('m', "ccpm", "MB", |gpu, _, _| match gpu.protected_memory()?.used.0 {
+        0 => count(0_u32),
+        _ => Err(Gap::Unavailable),
     }),
 ];
 
-fn percent(value: Option<u32>) -> Reading {
-    plain(value.filter(|&value| value <= 100).ok_or(Gap::Unavailable)?)
+fn percent(value: Option<u32>) -> Cell {
+    count(value.filter(|&value| value <= 100).ok_or(Gap::Unavailable)?)
 }
 
-pub fn dmon_groups(groups: Option<String>) -> Result<String, Failure> {
+pub fn dmon_groups(groups: Option<String>) -> Result<String, Exit> {
     check(DMON, groups.unwrap_or_else(|| "puc".into()))
 }
 
-pub fn pmon_groups(groups: Option<String>) -> Result<String, Failure> {
+pub fn pmon_groups(groups: Option<String>) -> Result<String, Exit> {
     check(PMON, groups.unwrap_or_else(|| "u".into()))
 }
 
-fn check<R>(columns: &[Column<R>], groups: String) -> Result<String, Failure> {
+fn check<R>(columns: &[Column<R>], groups: String) -> Result<String, Exit> {
     match groups.chars().find(|&group| columns.iter().all(|&(letter, ..)| letter != group)) {
-        Some(group) => Err(Failure::lacking(format!("`-s {group}`"))),
+        Some(group) => Err(Exit::lacking(format!("`-s {group}`"))),
         None => Ok(groups),
     }
 }
 
-fn cells<R>(columns: &[Column<R>], groups: &str, cell: impl Fn(&Column<R>) -> Reading) -> String {
+fn cells<R>(columns: &[Column<R>], groups: &str, cell: impl Fn(&Column<R>) -> Cell) -> String {
     let chosen =
         groups.chars().flat_map(|group| columns.iter().filter(move |&&(letter, ..)| letter == group));
-    chosen.map(|column| format!("{:>6} ", cell(column).unwrap_or_else(|_| "-".into()))).collect()
+    chosen
+        .map(|column| format!("{:>6} ", cell(column).map_or("-".into(), |value| value.to_string())))
+        .collect()
 }
 
 fn titles<R>(columns: &[Column<R>], groups: &str) -> (String, String) {
     (
-        cells(columns, groups, |(_, title, ..)| plain(title)),
-        cells(columns, groups, |(_, _, unit, _)| plain(unit)),
+        cells(columns, groups, |(_, title, ..)| text(*title)),
+        cells(columns, groups, |(_, _, unit, _)| text(*unit)),
     )
 }
 
@@ -86,7 +88,8 @@ pub fn dmon_header(groups: &str) -> String {
 }
 
 pub fn dmon(groups: &str, gpus: &[Gpu]) -> String {
-    let line = |gpu: &Gpu| format!("{:>5} {}\n", gpu.index, cells(DMON, groups, |(.., read)| read(gpu)));
+    let line =
+        |gpu: &Gpu| format!("{:>5} {}\n", gpu.device.index, cells(DMON, groups, |(.., read)| read(gpu)));
     gpus.iter().map(line).collect()
 }
 
@@ -96,10 +99,10 @@ pub fn pmon_header(groups: &str) -> String {
 }
 
 pub fn pmon(groups: &str, gpus: &[Gpu], since_us: u64) -> String {
-    let mut text = String::new();
+    let mut lines = String::new();
     for gpu in gpus {
         let mut line = |pid: &str, kind: &str, cells: String, name: &str| {
-            text += &format!("{:>5} {pid:>10} {kind:>5} {cells}   {name:<15.15}\n", gpu.index);
+            lines += &format!("{:>5} {pid:>10} {kind:>5} {cells}   {name:<15.15}\n", gpu.device.index);
         };
         let processes = processes::or_fail(gpu, processes::all(gpu));
         if processes.is_empty() {
@@ -111,10 +114,15 @@ pub fn pmon(groups: &str, gpus: &[Gpu], since_us: u64) -> String {
         for process in &processes {
             let own = samples.iter().filter(|sample| sample.pid == process.pid);
             let latest = own.max_by_key(|sample| sample.timestamp);
-            let path = process.name().unwrap_or_else(|_| "-".into());
+            let path = processes::name(process).unwrap_or_else(|_| "-".into());
             let cells = cells(PMON, groups, |(.., read)| read(gpu, process, latest));
-            line(&process.pid.to_string(), &process.kind, cells, path.rsplit('/').next().unwrap_or("-"));
+            line(
+                &process.pid.to_string(),
+                &processes::kind(process),
+                cells,
+                path.rsplit('/').next().unwrap_or("-"),
+            );
         }
     }
-    text
+    lines
 }

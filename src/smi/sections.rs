@@ -1,13 +1,15 @@
-//! `-q -d`: the indented log.
+//! `-q -d`: the indented log, in the five sections that scripts use. Most of its values are `fields`.
 
-use nvml_wrapper::enum_wrappers::device::TemperatureThreshold;
-use nvml_wrapper::sys_exports::field_id::*;
-
-use super::failure::Failure;
+use super::exit::Exit;
 use super::fields::MEMORY_SCOPE;
-use super::gpu::{Gap, Gpu, Reading, Sizes, or_unavailable, plain, shown, watts};
-use super::{processes, raw};
+use super::gpu::Gpu;
+use super::processes;
+use super::time::local_time;
+use super::value::{Cell, Gap, Value, count, or_unavailable, shown, text};
 use crate::channel::unix_ms;
+use crate::nvml::TemperatureThreshold;
+use crate::nvml::field_id::*;
+use crate::sample::Memory;
 
 pub type Section = fn(&mut Log, &Gpu);
 
@@ -24,11 +26,11 @@ const POWER_SAMPLES: u32 = 0;
 const UTILIZATION_SAMPLES: [(&str, u32); 6] =
     [("GPU", 1), ("Memory", 2), ("ENC", 3), ("DEC", 4), ("JPG", 8), ("OFA", 9)];
 
-pub fn parse(display: Option<String>) -> Result<Vec<Section>, Failure> {
+pub fn parse(display: Option<String>) -> Result<Vec<Section>, Exit> {
     let all = "-q without -d MEMORY, UTILIZATION, TEMPERATURE, POWER or PIDS";
-    let display = display.ok_or_else(|| Failure::lacking(all))?.to_uppercase();
+    let display = display.ok_or_else(|| Exit::lacking(all))?.to_uppercase();
     if let Some(name) = display.split(',').find(|name| SECTIONS.iter().all(|(known, _)| known != name)) {
-        return Err(Failure::lacking(format!("`-d {name}`")));
+        return Err(Exit::lacking(format!("`-d {name}`")));
     }
     let chosen = SECTIONS.iter().filter(|(known, _)| display.split(',').any(|name| name == *known));
     Ok(chosen.map(|&(_, section)| section).collect())
@@ -45,32 +47,34 @@ impl Log {
         self.0 += &format!("    {title}\n");
     }
 
-    fn item(&mut self, label: &str, reading: Reading, unit: &str) {
+    fn item(&mut self, label: &str, reading: Cell, unit: &str) {
         self.line(&format!("        {label}"), &shown(reading, unit));
     }
 
-    fn sizes(&mut self, title: &str, sizes: Result<Sizes, Gap>) {
+    fn sizes(&mut self, title: &str, sizes: Result<Memory, Gap>) {
         self.title(title);
-        self.item("Total", sizes.and_then(|sizes| plain(sizes.total)), " MiB");
-        self.item("Used", sizes.and_then(|sizes| plain(sizes.used)), " MiB");
-        self.item("Free", sizes.and_then(|sizes| plain(sizes.free)), " MiB");
+        self.item("Total", sizes.map(|sizes| Value::Size(sizes.total)), " MiB");
+        self.item("Used", sizes.map(|sizes| Value::Size(sizes.used)), " MiB");
+        self.item("Free", sizes.map(|sizes| Value::Size(sizes.free)), " MiB");
     }
 
-    fn samples(&mut self, gpu: &Gpu, title: &str, sampled: u32, show: fn(f64) -> String) {
-        let figures = raw::samples(gpu.device, sampled).and_then(|samples| {
+    fn samples(&mut self, gpu: &Gpu, title: &str, sampled: u32, value: fn(f64) -> Value, unit: &str) {
+        let figures = gpu.device.samples(sampled).map_err(Gap::from).and_then(|samples| {
             let (times, values): (Vec<u64>, Vec<f64>) = samples.into_iter().unzip();
             let (first, last) = times.iter().min().zip(times.iter().max()).ok_or(Gap::NotFound)?;
             Ok([
-                format!("{:.2} sec", (last - first) as f64 / 1e6),
-                values.len().to_string(),
-                show(values.iter().copied().fold(f64::MIN, f64::max)),
-                show(values.iter().copied().fold(f64::MAX, f64::min)),
-                show(values.iter().sum::<f64>() / values.len() as f64),
+                text(format!("{:.2}", (last - first) as f64 / 1e6))?,
+                Value::Count(values.len() as u64),
+                value(values.iter().copied().fold(f64::MIN, f64::max)),
+                value(values.iter().copied().fold(f64::MAX, f64::min)),
+                value(values.iter().sum::<f64>() / values.len() as f64),
             ])
         });
         self.title(title);
-        for (place, label) in ["Duration", "Number of Samples", "Max", "Min", "Avg"].iter().enumerate() {
-            self.item(label, figures.clone().map(|figures| figures[place].clone()), "");
+        let rows =
+            [("Duration", " sec"), ("Number of Samples", ""), ("Max", unit), ("Min", unit), ("Avg", unit)];
+        for (place, (label, unit)) in rows.into_iter().enumerate() {
+            self.item(label, figures.clone().map(|figures| figures[place].clone()), unit);
         }
     }
 
@@ -93,11 +97,11 @@ impl Log {
 pub fn log(sections: &[Section], gpus: &[Gpu]) -> String {
     let session = gpus[0].session;
     let mut log = Log("\n==============NVSMI LOG==============\n\n".into());
-    log.line("Timestamp", &raw::local_time(unix_ms(), c"%c"));
+    log.line("Timestamp", &local_time(unix_ms(), c"%c"));
     log.line("Driver Version", &shown(session.driver(), ""));
     log.line("CUDA Version", &shown(session.cuda(), ""));
     log.0.push('\n');
-    log.line("Attached GPUs", &session.count.to_string());
+    log.line("Attached GPUs", &session.library.count.to_string());
     for gpu in gpus {
         log.0 += &format!("GPU {}\n", shown(gpu.read("pci.bus_id"), ""));
         sections.iter().for_each(|section| section(&mut log, gpu));
@@ -121,16 +125,15 @@ fn utilization(log: &mut Log, gpu: &Gpu) {
         log.item(label, gpu.read(&format!("utilization.{}", label.to_lowercase())), " %");
     }
     for (name, sampled) in UTILIZATION_SAMPLES {
-        log.samples(gpu, &format!("{name} Utilization Samples"), sampled, |used| {
-            format!("{} %", used as u32)
-        });
+        let title = format!("{name} Utilization Samples");
+        log.samples(gpu, &title, sampled, |used| Value::Count(used as u64), " %");
     }
 }
 
 fn temperature(log: &mut Log, gpu: &Gpu) {
     // Newer GPUs state their limits as margins, and older ones as temperatures.
-    let limit = |log: &mut Log, name: &str, id, threshold| match raw::field(gpu.device, id, 0) {
-        Ok(margin) => log.item(&format!("{name} T.Limit Temp"), plain(margin), " C"),
+    let limit = |log: &mut Log, name: &str, id, threshold| match gpu.device.field(id, 0) {
+        Ok(margin) => log.item(&format!("{name} T.Limit Temp"), Ok(Value::Real(margin)), " C"),
         Err(_) => log.item(&format!("{name} Temp"), degrees(gpu, threshold), " C"),
     };
     log.title("Temperature");
@@ -149,13 +152,13 @@ fn temperature(log: &mut Log, gpu: &Gpu) {
     );
 }
 
-fn degrees(gpu: &Gpu, threshold: TemperatureThreshold) -> Reading {
-    plain(gpu.device.temperature_threshold(threshold)?)
+fn degrees(gpu: &Gpu, threshold: TemperatureThreshold) -> Cell {
+    count(gpu.device.temperature_threshold(threshold)?)
 }
 
 fn power(log: &mut Log, gpu: &Gpu) {
     log.power_readings(gpu, "GPU Power Readings", "");
-    log.samples(gpu, "Power Samples", POWER_SAMPLES, |milliwatts| watts(milliwatts) + " W");
+    log.samples(gpu, "Power Samples", POWER_SAMPLES, Value::Milliwatts, " W");
     log.title("GPU Memory Power Readings ");
     log.item("Average Power Draw", gpu.power(NVML_FI_DEV_POWER_AVERAGE, MEMORY_SCOPE), " W");
     log.item("Instantaneous Power Draw", gpu.power(NVML_FI_DEV_POWER_INSTANT, MEMORY_SCOPE), " W");
@@ -163,20 +166,20 @@ fn power(log: &mut Log, gpu: &Gpu) {
 }
 
 fn pids(log: &mut Log, gpu: &Gpu) {
-    let (processes, gap) = processes::all(gpu);
-    match gap {
-        Some(gap) => log.line("    Processes", &processes::why(gap)),
-        None if processes.is_empty() => log.line("    Processes", "None"),
+    let listed = processes::all(gpu);
+    match processes::why_unknown(&listed) {
+        Some(why) => log.line("    Processes", &why),
+        None if listed.processes.is_empty() => log.line("    Processes", "None"),
         None => log.title("Processes"),
     }
-    for process in processes {
+    for process in &listed.processes {
         for (label, value) in [
-            ("GPU instance ID", or_unavailable(process.gpu_instance)),
-            ("Compute instance ID", or_unavailable(process.compute_instance)),
+            ("GPU instance ID", or_unavailable(process.instance_ids[0])),
+            ("Compute instance ID", or_unavailable(process.instance_ids[1])),
             ("Process ID", process.pid.to_string()),
-            ("    Type", process.kind.clone()),
-            ("    Name", process.name().unwrap_or_default()),
-            ("    Used GPU Memory", shown(process.used(), " MiB")),
+            ("    Type", processes::kind(process)),
+            ("    Name", processes::name(process).unwrap_or_default().to_string()),
+            ("    Used GPU Memory", shown(processes::used(process), " MiB")),
         ] {
             log.0 += &format!("        {label:<34}: {value}\n");
         }

@@ -1,76 +1,68 @@
-//! The driver, and the GPUs that the user chose.
+//! The driver, and the GPUs that the user chose with `-i`. It lasts for all the rounds, and each `gpu` borrows it.
 
 use std::cell::{OnceCell, RefCell};
 
-use nvml_wrapper::{Device, Nvml};
-
-use super::failure::Failure;
-use super::gpu::{Gap, Gpu, Reading, plain};
-use super::split::Splits;
-use crate::collect::nvml;
+use super::exit::Exit;
+use super::value::{Cell, Gap, text};
+use crate::model::Model;
+use crate::monitor::Monitor;
+use crate::nvml::{Device, Library};
 
 pub struct Session {
-    nvml: &'static Nvml,
-    pub count: u32,
-    pub splits: Splits,
-    devices: Vec<(u32, Device<'static>)>,
+    pub library: Library,
+    pub devices: Vec<Device>,
     /// A GPU that could not be opened or listed. The others are still reported.
-    pub trouble: RefCell<Option<Failure>>,
+    pub trouble: RefCell<Option<Exit>>,
+    /// For `split`: the monitor, once it is needed, and its look in this round.
+    pub monitor: OnceCell<Option<Monitor>>,
+    pub model: OnceCell<Model>,
 }
 
 impl Session {
     /// Opens no GPU yet, as each takes milliseconds.
-    pub fn start() -> Result<Self, Failure> {
-        let nvml = nvml::start().map_err(|error| Failure::no_driver(&error))?;
-        let count = nvml.device_count().map_err(|error| Failure::no_driver(&error))?;
-        Ok(Self { nvml, count, splits: Splits::default(), devices: Vec::new(), trouble: RefCell::default() })
+    pub fn start() -> Result<Self, Exit> {
+        let library = Library::start().map_err(|error| Exit::no_driver(&error))?;
+        let (devices, trouble, monitor, model) = Default::default();
+        Ok(Self { library, devices, trouble, monitor, model })
     }
 
-    pub fn choose(&mut self, ids: Option<&str>) -> Result<(), Failure> {
+    pub fn choose(&mut self, ids: Option<&str>) -> Result<(), Exit> {
         let indices: Vec<u32> = match ids {
             Some(ids) => ids.split(',').map(|id| self.index_of(id.trim())).collect::<Result<_, _>>()?,
-            None => (0..self.count).collect(),
+            None => (0..self.library.count).collect(),
         };
         for index in indices {
-            if self.devices.iter().all(|(opened, _)| *opened != index) {
-                match self.nvml.device_by_index(index) {
-                    Ok(device) => self.devices.push((index, device)),
-                    Err(error) => *self.trouble.get_mut() = Some(Failure::unreachable(index, &error)),
+            if self.devices.iter().all(|opened| opened.index != index) {
+                match self.library.device(index) {
+                    Ok(device) => self.devices.push(device),
+                    Err(error) => *self.trouble.get_mut() = Some(Exit::unreachable(index, &error)),
                 }
             }
         }
         if self.devices.is_empty() {
-            return Err(self.trouble.take().unwrap_or_else(Failure::no_devices));
+            return Err(self.trouble.take().unwrap_or_else(Exit::no_devices));
         }
         Ok(())
     }
 
-    fn index_of(&self, id: &str) -> Result<u32, Failure> {
+    fn index_of(&self, id: &str) -> Result<u32, Exit> {
         let is_named = |device: Device| match bus_address(id) {
             Some(address) => device.pci_info().is_ok_and(|pci| bus_address(&pci.bus_id) == Some(address)),
             None if id.starts_with("GPU-") => device.uuid().is_ok_and(|uuid| uuid.eq_ignore_ascii_case(id)),
             None => device.serial().is_ok_and(|serial| serial == id),
         };
-        let index = id.parse().ok().filter(|&index| index < self.count);
+        let index = id.parse().ok().filter(|&index| index < self.library.count);
         index
-            .or_else(|| (0..self.count).find(|&index| self.nvml.device_by_index(index).is_ok_and(is_named)))
-            .ok_or_else(Failure::no_devices)
+            .or_else(|| (0..self.library.count).find(|&index| self.library.device(index).is_ok_and(is_named)))
+            .ok_or_else(Exit::no_devices)
     }
 
-    /// Begins a round: nothing that an earlier one read is kept.
-    pub fn gpus(&mut self) -> Vec<Gpu<'_>> {
-        self.splits.forget();
-        let session = &*self;
-        let gpu = |(index, device)| Gpu { session, index, device, memory: OnceCell::new() };
-        session.devices.iter().map(|(index, device)| gpu((*index, device))).collect()
+    pub fn driver(&self) -> Cell {
+        text(self.library.driver_version()?)
     }
 
-    pub fn driver(&self) -> Reading {
-        plain(self.nvml.sys_driver_version()?)
-    }
-
-    pub fn cuda(&self) -> Reading {
-        nvml::cuda_version(self.nvml).ok_or(Gap::Unavailable)
+    pub fn cuda(&self) -> Cell {
+        self.library.cuda_version().map_or(Err(Gap::Unavailable), text)
     }
 }
 

@@ -1,9 +1,12 @@
-//! The fields that nvidia-smi lacks. The monitor starts only when one of them is read.
+//! The fields that nvidia-smi lacks: live, cached and releasable memory.
+//!
+//! They need the whole `monitor`, which therefore starts only when one of them is read, and looks once a round.
 
-use std::cell::OnceCell;
 use std::time::Duration;
 
-use super::gpu::{Gap, Gpu, Reading, mib};
+use super::gpu::Gpu;
+use super::session::Session;
+use super::value::{Cell, Gap, Value};
 use crate::collect::{Care, Setup};
 use crate::model::{Model, Row};
 use crate::monitor::Monitor;
@@ -17,45 +20,31 @@ pub enum Part {
     Releasable,
 }
 
-#[derive(Default)]
-pub struct Splits {
-    monitor: OnceCell<Option<Monitor>>,
-    model: OnceCell<Option<Model>>,
+fn model(session: &Session) -> Result<&Model, Gap> {
+    let setup = Setup { patience: Duration::from_secs(3), sensors: false, ..Setup::default() };
+    let monitor =
+        session.monitor.get_or_init(|| Monitor::start(setup).ok()).as_ref().ok_or(Gap::Unavailable)?;
+    Ok(session.model.get_or_init(|| monitor.look(Care::Routine).model))
 }
 
-impl Splits {
-    pub fn forget(&mut self) {
-        self.model.take();
-    }
-
-    fn model(&self) -> Result<&Model, Gap> {
-        let start = || {
-            Monitor::start(Setup { patience: Duration::from_secs(3), sensors: false, ..Setup::default() })
-                .ok()
-        };
-        let look = || Some(self.monitor.get_or_init(start).as_ref()?.look(Care::Routine).model);
-        self.model.get_or_init(look).as_ref().ok_or(Gap::Unavailable)
-    }
-}
-
-pub fn of_gpu(gpu: &Gpu, part: Part) -> Reading {
-    let model = gpu.session.splits.model()?;
-    let seen = model.gpu(gpu.index).filter(|seen| seen.has_sound_listings());
+pub fn of_gpu(gpu: &Gpu, part: Part) -> Cell {
+    let model = model(gpu.session)?;
+    let seen = model.gpu(gpu.device.index).filter(|seen| seen.has_sound_listings());
     if seen.ok_or(Gap::Unavailable)?.unattributed().is_some_and(|size| size >= UNSEEN_PROCESS) {
         return Err(Gap::Unavailable);
     }
-    sum(model.rows_on(gpu.index), part).ok_or(Gap::Unavailable)
+    sum(model.rows_on(gpu.device.index), part).ok_or(Gap::Unavailable)
 }
 
-pub fn of_process(gpu: &Gpu, listed: Pid, part: Part) -> Reading {
-    let model = gpu.session.splits.model()?;
+pub fn of_process(gpu: &Gpu, listed: Pid, part: Part) -> Cell {
+    let model = model(gpu.session)?;
     // Some drivers list the thread that opened them.
     let pid = model.sample.threads.get(&listed).copied().unwrap_or(listed);
-    let row = model.rows_on(gpu.index).iter().find(|row| row.pid == pid);
+    let row = model.rows_on(gpu.device.index).iter().find(|row| row.pid == pid);
     row.and_then(|row| sum(std::slice::from_ref(row), part)).ok_or(Gap::Unavailable)
 }
 
-fn sum(rows: &[Row], part: Part) -> Option<String> {
+fn sum(rows: &[Row], part: Part) -> Option<Value> {
     let (mut total, mut is_exact) = (Bytes::ZERO, true);
     for row in rows {
         // A cell has no room for a figure's age.
@@ -67,6 +56,5 @@ fn sum(rows: &[Row], part: Part) -> Option<String> {
         };
         (total, is_exact) = (total + size, is_exact && exact);
     }
-    let bound = if is_exact || total == Bytes::ZERO { "" } else { "<=" };
-    Some(format!("{bound}{}", mib(total.0)))
+    Some(if is_exact || total == Bytes::ZERO { Value::Size(total) } else { Value::AtMost(total) })
 }

@@ -1,14 +1,18 @@
 //! The classic table, and the two short summaries: `-L` and `--version`.
+//!
+//! Their values are `fields` and `processes`. The layout is that of nvidia-smi 580, on every driver.
 
-use nvml_wrapper::Device;
-use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 use unicode_width::UnicodeWidthStr;
 
-use super::gpu::{Gap, Gpu, Reading, mib, or_unavailable, plain, shown, whole};
+use super::gpu::Gpu;
+use super::processes;
 use super::session::Session;
-use super::{processes, raw};
+use super::time::local_time;
+use super::value::{Gap, Value, brief, or_unavailable, shown};
 use crate::channel::unix_ms;
-use crate::collect::fallbacks;
+use crate::nvml::{Device, EccCounter, MemoryError};
+use crate::text::Text;
+use crate::units::Bytes;
 
 const RULE: &str =
     "+-----------------------------------------------------------------------------------------+\n";
@@ -50,9 +54,9 @@ pub fn list(gpus: &[Gpu]) -> String {
     let mut text = String::new();
     for gpu in gpus {
         let [name, uuid] = ["name", "uuid"].map(|field| shown(gpu.read(field), ""));
-        text += &format!("GPU {}: {name} (UUID: {uuid})\n", gpu.index);
+        text += &format!("GPU {}: {name} (UUID: {uuid})\n", gpu.device.index);
         for (index, instance) in gpu.instances() {
-            let [name, uuid] = [instance.name(), instance.uuid()].map(|text| cell(reading(text), ""));
+            let [name, uuid] = [instance.name(), instance.uuid()].map(|text| cell(text.map(Text::from), ""));
             let profile = name.rsplit("MIG ").next().unwrap_or_default();
             text += &format!("  MIG {profile:<11} Device {index:>2}: (UUID: {uuid})\n");
         }
@@ -62,7 +66,7 @@ pub fn list(gpus: &[Gpu]) -> String {
 
 pub fn table(gpus: &[Gpu]) -> String {
     let (driver, cuda) = (cell(gpus[0].session.driver(), ""), cell(gpus[0].session.cuda(), ""));
-    let mut text = format!("{}       \n{RULE}", raw::local_time(unix_ms(), c"%c"));
+    let mut text = format!("{}       \n{RULE}", local_time(unix_ms(), c"%c"));
     text += &format!("| NVIDIA-SMI {driver:<22} Driver Version: {driver:<14} CUDA Version: {cuda:<8} |\n");
     text.extend([GPU_RULE, GPU_HEAD]);
     text.extend(gpus.iter().map(gpu_rows));
@@ -81,34 +85,28 @@ fn wide(words: &str) -> String {
     format!("| {words:<88}|\n")
 }
 
-fn reading(value: Result<impl std::fmt::Display, impl Into<Gap>>) -> Reading {
-    plain(value.map_err(Into::into)?)
-}
-
 /// The columns are too narrow for reasons.
-fn cell(reading: Reading, unit: &str) -> String {
-    match reading {
+fn cell(reading: Result<impl std::fmt::Display, impl Into<Gap>>, unit: &str) -> String {
+    match reading.map_err(Into::into) {
         Err(Gap::Lost | Gap::NeedsReset | Gap::Unknown) => "ERR!".into(),
         reading => shown(reading.map_err(|_| Gap::Unavailable), unit),
     }
 }
 
 fn gpu_rows(gpu: &Gpu) -> String {
-    let read = |field, unit| cell(gpu.read(field), unit);
-    let switch = |field| read(field, "").replace("Enabled", "On").replace("Disabled", "Off");
+    let read = |field, unit| cell(gpu.read(field).map(brief), unit);
     let mut name = read("name", "");
     if name.chars().count() > GPU_NAME_WIDTH {
         name = format!("{name:.0$}...", GPU_NAME_WIDTH - 3);
     }
-    let ecc = match &*switch("ecc.mode.current") {
-        "On" => read("ecc.errors.uncorrected.volatile.total", ""),
-        other => other.into(),
+    let ecc = match gpu.read("ecc.mode.current") {
+        Ok(Value::Flag(true, _)) => read("ecc.errors.uncorrected.volatile.total", ""),
+        other => cell(other.map(brief), ""),
     };
-    let (index, bus) = (gpu.index, read("pci.bus_id", ""));
-    let (persistent, display) = (switch("persistence_mode"), switch("display_active"));
+    let (index, bus) = (gpu.device.index, read("pci.bus_id", ""));
+    let (persistent, display) = (read("persistence_mode", ""), read("display_active", ""));
     let (fan, heat, state) = (read("fan.speed", "%"), read("temperature.gpu", "C"), read("pstate", ""));
-    let [draw, cap] =
-        ["power.draw", "enforced.power.limit"].map(|field| cell(gpu.read(field).map(whole), "W"));
+    let [draw, cap] = ["power.draw", "enforced.power.limit"].map(|field| read(field, "W"));
     let memory = format!("{:>10} /{:>10}", read("memory.used", "MiB"), read("memory.total", "MiB"));
     let (busy, mode) = (read("utilization.gpu", "%"), read("compute_mode", "").replace("Exclusive_", "E. "));
     format!(
@@ -116,22 +114,20 @@ fn gpu_rows(gpu: &Gpu) -> String {
          |{fan:>4}{heat:>6}{state:>6}{draw:>16} /{cap:>6} | {memory} |{busy:>8}{mode:>13} |\n\
          |{0:41}|{0:24}|{1:>21} |\n{GPU_RULE}",
         "",
-        read("mig.mode.current", ""),
+        cell(gpu.read("mig.mode.current"), ""),
     )
 }
 
 fn mig_rows(gpu: &Gpu) -> String {
-    let usage = |sizes: Option<(u64, u64)>| match sizes {
-        Some((used, total)) => format!("{}MiB / {:>5}MiB", mib(used), mib(total)),
-        None => Gap::Unavailable.to_string(),
+    let usage = |sizes: Option<[Bytes; 2]>| {
+        let sizes = sizes.map(|sizes| sizes.map(|size| Value::Size(size).to_string()));
+        shown(sizes.map(|[used, total]| format!("{used}MiB / {total:>5}MiB")).ok_or(Gap::Unavailable), "")
     };
     let rows = |(place, device): (u32, Device)| {
-        let [gi, ci] =
-            [raw::gpu_instance(&device), raw::compute_instance(&device)].map(|id| or_unavailable(id.ok()));
-        let memory =
-            usage(fallbacks::memory(&device).ok().map(|(memory, _)| (memory.used.0, memory.total.0)));
-        let bar1 = usage(device.bar1_memory_info().ok().map(|memory| (memory.used, memory.total)));
-        let ecc = cell(reading(device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile)), "");
+        let [gi, ci] = [device.gpu_instance(), device.compute_instance()].map(|id| or_unavailable(id.ok()));
+        let memory = usage(device.memory().ok().map(|(memory, _)| [memory.used, memory.total]));
+        let bar1 = usage(device.bar1_memory_info().ok().map(|memory| [memory.used, memory.total].map(Bytes)));
+        let ecc = cell(device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile), "");
         let engines = device.attributes().map(|has| {
             [
                 has.multiprocessor_count,
@@ -147,23 +143,23 @@ fn mig_rows(gpu: &Gpu) -> String {
         format!(
             "|{0:>3}{gi:>5}{ci:>4}{place:>4}  |{memory:>30}    |{sm:>3}{ecc:>7} \
              |{copy:>3}{enc:>4}{dec:>5}{ofa:>5}{jpg:>5} |\n|{1:18}|{bar1:>30}    |{1:11}|{1:23}|\n{MIG_RULE}",
-            gpu.index, "",
+            gpu.device.index, "",
         )
     };
     gpu.instances().into_iter().map(rows).collect()
 }
 
 fn process_rows(gpu: &Gpu) -> String {
-    let (processes, gap) = processes::all(gpu);
-    let unknown =
-        |gap| wide(&format!(" The processes of GPU {} are unknown: {}", gpu.index, processes::why(gap)));
-    let mut text = gap.map(unknown).unwrap_or_default();
-    for process in processes {
+    let (listed, index) = (processes::all(gpu), gpu.device.index);
+    let unknown = |why| wide(&format!(" The processes of GPU {index} are unknown: {why}"));
+    let mut text = processes::why_unknown(&listed).map(unknown).unwrap_or_default();
+    for process in &listed.processes {
         // nvidia-smi leaves out a process that it cannot name, such as a dead one.
-        let Ok(name) = process.name().map(|name| tail(&name)) else { continue };
-        let [gi, ci] = [process.gpu_instance, process.compute_instance].map(or_unavailable);
-        let used = process.used().map_or_else(|gap| format!("{gap}     "), |used| used + "MiB");
-        let (index, pid, kind) = (gpu.index, process.pid, &process.kind);
+        let Ok(name) = processes::name(process).map(|name| tail(&name)) else { continue };
+        let [gi, ci] = process.instance_ids.map(or_unavailable);
+        let used =
+            processes::used(process).map_or_else(|gap| format!("{gap}     "), |used| format!("{used}MiB"));
+        let (pid, kind) = (process.pid, processes::kind(process));
         text += &format!("|{index:>5}{gi:>6}{ci:>5}{pid:>16}{kind:>7}   {name}{used:>14} |\n");
     }
     text

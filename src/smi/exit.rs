@@ -1,19 +1,18 @@
-//! The ways to fail, with nvidia-smi's exit codes.
+//! The ways for a run to end early, with nvidia-smi's exit codes, and its words where scripts look for them.
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use nvml_wrapper::error::NvmlError;
-
-use super::gpu::Gap;
+use super::value::Gap;
+use crate::nvml::NvmlError;
 
 pub const USAGE: u8 = 2;
 pub const OTHER: u8 = 255;
 const UNAVAILABLE: u8 = 3;
 
 #[derive(Debug)]
-pub struct Failure {
+pub struct Exit {
     code: u8,
     /// nvidia-smi's own words. It writes them to standard output, so scripts look for them there.
     theirs: String,
@@ -21,7 +20,7 @@ pub struct Failure {
     ours: Option<String>,
 }
 
-impl Failure {
+impl Exit {
     pub fn theirs(code: u8, words: impl Into<String>) -> Self {
         Self { code, theirs: words.into(), ours: None }
     }
@@ -66,13 +65,8 @@ impl Failure {
         Self::ours(code_of(error), format!("GPU {index} cannot be opened: {error}"))
     }
 
-    pub fn unlisted(index: u32, gap: Gap, why: &str) -> Self {
-        let code = match gap {
-            Gap::Unavailable => UNAVAILABLE,
-            Gap::Forbidden => 4,
-            Gap::Lost => 15,
-            _ => OTHER,
-        };
+    pub fn unlisted(index: u32, error: &NvmlError, why: &str) -> Self {
+        let code = if Gap::from(error) == Gap::Unavailable { UNAVAILABLE } else { code_of(error) };
         Self::ours(code, format!("the processes of GPU {index} are unknown: {why}"))
     }
 
@@ -86,7 +80,7 @@ impl Failure {
     }
 }
 
-impl From<io::Error> for Failure {
+impl From<io::Error> for Exit {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             // The reader has seen all that it wants.
