@@ -1,4 +1,7 @@
 //! Reads the channels of many processes, asking them all for fresh figures before waiting for any.
+//!
+//! `processes` finds the descriptors, and `channel` opens and checks them. A job that does not answer in time
+//! keeps its last figures, with their age.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -12,7 +15,7 @@ use crate::debug_log;
 use crate::sample::Process;
 
 /// A busy Python hands over its lock within 5 ms. After this the last figures, with their age, do.
-const PATIENCE: Duration = Duration::from_millis(40);
+const TIMEOUT: Duration = Duration::from_millis(40);
 const POLL: Duration = Duration::from_micros(500);
 /// A writer that has been silent this long will not answer in time.
 const SILENT_MS: u64 = 2_000;
@@ -28,7 +31,7 @@ pub fn read(jobs: &mut [(&mut Process, &[i32])]) {
             rung.extend(ring(process, descriptors).into_iter().map(|channel| (place, channel)));
         }
         let started = Instant::now();
-        let deadline = started + PATIENCE;
+        let deadline = started + TIMEOUT;
         for (place, (channel, header, sequence)) in rung {
             let mut state = channel.state();
             while state.as_ref().is_ok_and(|state| state.sequence == sequence) && Instant::now() < deadline {

@@ -1,10 +1,12 @@
 //! Peeks at every listed process that has no channel, off the sampling thread, and remembers where
 //! each keeps its counters.
+//!
+//! The reading itself is in `peek`. It can block on a job's memory lock, so it runs on the threads of `slow`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use super::peek::{Counters, Failure, Located};
+use super::peek::{Counters, Located, PeekError};
 use super::slow::Lookups;
 use crate::debug_log;
 use crate::sample::{Identity, Peek, PeekFailure, Pid, Pool, Sample};
@@ -24,7 +26,7 @@ struct Subject {
     located: Option<Located>,
     variables: Option<BTreeMap<Text, Text>>,
     has_read_variables: bool,
-    failed: Option<(Failure, Instant)>,
+    failed: Option<(PeekError, Instant)>,
 }
 
 pub struct Peeker {
@@ -105,7 +107,7 @@ impl Subject {
         }
     }
 
-    fn counters(&mut self, pid: Pid, used: Option<Bytes>) -> Result<Vec<Counters>, Failure> {
+    fn counters(&mut self, pid: Pid, used: Option<Bytes>) -> Result<Vec<Counters>, PeekError> {
         if let Some(Ok(counters)) = self.located.as_ref().map(Located::read) {
             return Ok(counters);
         }
@@ -116,22 +118,22 @@ impl Subject {
         let outcome = Located::find(pid, used.map(|used| used.0))
             .and_then(|located| self.located.insert(located).read());
         self.failed = outcome.as_ref().err().map(|&failure| {
-            let may_pass = matches!(failure, Failure::NothingYet | Failure::Ambiguous | Failure::Torn);
+            let may_pass = matches!(failure, PeekError::NothingYet | PeekError::Ambiguous | PeekError::Torn);
             (failure, Instant::now() + if may_pass { SOON } else { LATER })
         });
         outcome
     }
 }
 
-fn reason(failure: Failure) -> PeekFailure {
+fn reason(failure: PeekError) -> PeekFailure {
     match failure {
-        Failure::Refused => PeekFailure::Refused,
-        Failure::NoPytorch => PeekFailure::NoPytorch,
-        Failure::AsyncBackend => PeekFailure::AsyncBackend,
-        Failure::OtherBackend => PeekFailure::OtherBackend,
-        Failure::NothingYet => PeekFailure::NothingYet,
-        Failure::Ambiguous => PeekFailure::Ambiguous,
-        Failure::Unrecognised | Failure::Torn => PeekFailure::Unrecognised,
+        PeekError::Refused => PeekFailure::Refused,
+        PeekError::NoPytorch => PeekFailure::NoPytorch,
+        PeekError::AsyncBackend => PeekFailure::AsyncBackend,
+        PeekError::OtherBackend => PeekFailure::OtherBackend,
+        PeekError::NothingYet => PeekFailure::NothingYet,
+        PeekError::Ambiguous => PeekFailure::Ambiguous,
+        PeekError::Unrecognised | PeekError::Torn => PeekFailure::Unrecognised,
     }
 }
 

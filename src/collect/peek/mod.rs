@@ -1,6 +1,6 @@
 //! Reads PyTorch's allocator counters from outside a job: no stopping, no injection, no writes.
 //!
-//! A wrong figure is the one unacceptable outcome, so every doubt ends in a `Failure`. Any call may
+//! A wrong figure is the one unacceptable outcome, so every doubt ends in a `PeekError`. Any call may
 //! block on the job's memory lock. This module uses nothing else of the crate, so that the
 //! benchmark can include it.
 
@@ -27,7 +27,7 @@ const RETRY_PAUSES_US: [u64; 8] = [0, 0, 0, 0, 20, 100, 500, 2_000];
 
 /// Where a search meets several of these, it gives the last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Failure {
+pub enum PeekError {
     /// The kernel will not let this user read the process.
     Refused,
     NoPytorch,
@@ -49,11 +49,11 @@ pub struct Located {
     layout: Layout,
 }
 
-fn refusal(error: io::Error) -> Failure {
-    if error.kind() == io::ErrorKind::PermissionDenied { Failure::Refused } else { Failure::NoPytorch }
+fn refusal(error: io::Error) -> PeekError {
+    if error.kind() == io::ErrorKind::PermissionDenied { PeekError::Refused } else { PeekError::NoPytorch }
 }
 
-fn read_map(pid: u32) -> Result<Map, Failure> {
+fn read_map(pid: u32) -> Result<Map, PeekError> {
     let mut maps = Vec::with_capacity(512 << 10);
     let file = std::fs::File::open(format!("/proc/{pid}/maps")).map_err(refusal)?;
     file.take(MAPS_LIMIT).read_to_end(&mut maps).map_err(refusal)?;
@@ -61,22 +61,22 @@ fn read_map(pid: u32) -> Result<Map, Failure> {
 }
 
 /// Tries again for as long as the counters may only be in the middle of an update.
-fn patiently<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {
-    let mut outcome = Err(Failure::Torn);
+fn with_retries<T>(mut attempt: impl FnMut() -> Result<T, PeekError>) -> Result<T, PeekError> {
+    let mut outcome = Err(PeekError::Torn);
     for pause in RETRY_PAUSES_US {
         std::thread::sleep(Duration::from_micros(pause));
         outcome = attempt();
-        if !matches!(outcome, Err(Failure::Torn | Failure::Unrecognised | Failure::NothingYet)) {
+        if !matches!(outcome, Err(PeekError::Torn | PeekError::Unrecognised | PeekError::NothingYet)) {
             break;
         }
     }
     outcome
 }
 
-fn read_counters(memory: &impl Memory, layout: &Layout) -> Result<Vec<Counters>, Failure> {
+fn read_counters(memory: &impl Memory, layout: &Layout) -> Result<Vec<Counters>, PeekError> {
     let read = |&address: &u64| {
-        patiently(|| {
-            Counters::parse(&memory.words(address, counters::LENGTH), layout.gap).ok_or(Failure::Torn)
+        with_retries(|| {
+            Counters::parse(&memory.words(address, counters::LENGTH), layout.gap).ok_or(PeekError::Torn)
         })
     };
     layout.devices.iter().map(read).collect()
@@ -84,21 +84,21 @@ fn read_counters(memory: &impl Memory, layout: &Layout) -> Result<Vec<Counters>,
 
 impl Located {
     /// `used` is all that the driver charges the process, if it says.
-    pub fn find(pid: u32, used: Option<u64>) -> Result<Self, Failure> {
+    pub fn find(pid: u32, used: Option<u64>) -> Result<Self, PeekError> {
         let map = read_map(pid)?;
         let library = match map.allocators[..] {
-            [] => return Err(Failure::NoPytorch),
+            [] => return Err(PeekError::NoPytorch),
             [library] => library,
-            _ => return Err(Failure::Ambiguous),
+            _ => return Err(PeekError::Ambiguous),
         };
         let memory = Process::open(pid, &map).map_err(refusal)?;
-        let symbol = symbols::find(&memory, library, SYMBOL).ok_or(Failure::Unrecognised)?;
-        let layout = patiently(|| search::locate(&memory, symbol, used))?;
+        let symbol = symbols::find(&memory, library, SYMBOL).ok_or(PeekError::Unrecognised)?;
+        let layout = with_retries(|| search::locate(&memory, symbol, used))?;
         Ok(Self { pid, map, layout })
     }
 
     /// The counters of each CUDA ordinal.
-    pub fn read(&self) -> Result<Vec<Counters>, Failure> {
+    pub fn read(&self) -> Result<Vec<Counters>, PeekError> {
         read_counters(&Process::open(self.pid, &self.map).map_err(refusal)?, &self.layout)
     }
 

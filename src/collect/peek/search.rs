@@ -3,7 +3,7 @@
 //! The allocator holds a vector with a pointer for each CUDA ordinal, and each of those objects
 //! holds the counters. Where more than one place fits, the answer is "unknown".
 
-use super::Failure;
+use super::PeekError;
 use super::counters::{Counters, GAPS, LENGTH};
 use super::memory::Memory;
 
@@ -32,15 +32,15 @@ fn backend(memory: &impl Memory, symbol: u64) -> Option<(String, u64)> {
 }
 
 /// `used` is all that the driver charges the process, if it says.
-pub fn locate(memory: &impl Memory, symbol: u64, used: Option<u64>) -> Result<Layout, Failure> {
-    let (name, allocator) = backend(memory, symbol).ok_or(Failure::Unrecognised)?;
+pub fn locate(memory: &impl Memory, symbol: u64, used: Option<u64>) -> Result<Layout, PeekError> {
+    let (name, allocator) = backend(memory, symbol).ok_or(PeekError::Unrecognised)?;
     match name {
         _ if name.contains("NativeCachingAllocator") => {}
-        _ if name.contains("MallocAsync") => return Err(Failure::AsyncBackend),
-        _ => return Err(Failure::OtherBackend),
+        _ if name.contains("MallocAsync") => return Err(PeekError::AsyncBackend),
+        _ => return Err(PeekError::OtherBackend),
     }
     let (vectors, mut found) = (vectors(memory, allocator), Vec::new());
-    let mut failure = if vectors.is_empty() { Failure::NothingYet } else { Failure::Unrecognised };
+    let mut failure = if vectors.is_empty() { PeekError::NothingYet } else { PeekError::Unrecognised };
     for objects in &vectors {
         let words: Vec<Vec<u64>> =
             objects.iter().map(|&object| memory.words(object, DEVICE_REACH + LENGTH)).collect();
@@ -60,21 +60,21 @@ pub fn locate(memory: &impl Memory, symbol: u64, used: Option<u64>) -> Result<La
             };
             // Zeros fit anywhere, and prove nothing.
             if counters.iter().all(|each| each.peak_held == 0 && each.allocations == 0) {
-                failure = failure.max(Failure::NothingYet);
+                failure = failure.max(PeekError::NothingYet);
             } else if is_believable(&counters, (offset, gap), used) {
                 found.push(Layout {
                     devices: objects.iter().map(|object| object + 8 * offset as u64).collect(),
                     gap,
                 });
             } else {
-                failure = Failure::Ambiguous;
+                failure = PeekError::Ambiguous;
             }
         }
     }
     match found.len() {
         0 => Err(failure),
         1 => Ok(found.remove(0)),
-        _ => Err(Failure::Ambiguous),
+        _ => Err(PeekError::Ambiguous),
     }
 }
 
