@@ -1,11 +1,14 @@
 //! Peeks at every listed process that has no channel, off the sampling thread, and remembers where
 //! each keeps its counters.
+//!
+//! The reading itself is in `peek`. It can block on a job's memory lock, so it runs on the threads of `slow`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use super::peek::{Counters, Failure, Located};
+use super::peek::{Counters, Located, PeekError};
 use super::slow::Lookups;
+use crate::debug_log;
 use crate::sample::{Identity, Peek, PeekFailure, Pid, Pool, Sample};
 use crate::text::Text;
 use crate::units::Bytes;
@@ -23,7 +26,7 @@ struct Subject {
     located: Option<Located>,
     variables: Option<BTreeMap<Text, Text>>,
     has_read_variables: bool,
-    failed: Option<(Failure, Instant)>,
+    failed: Option<(PeekError, Instant)>,
 }
 
 pub struct Peeker {
@@ -57,7 +60,10 @@ impl Peeker {
             let key = (process.identity(), process.image);
             process.peek = Some(Peek::Failed(PeekFailure::Blocked));
             self.subjects.insert(key, None);
-            let Some(mut subject) = before.remove(&key).unwrap_or(Some(Subject::default())) else { continue };
+            let Some(mut subject) = before.remove(&key).unwrap_or(Some(Subject::default())) else {
+                debug_log::once(module_path!(), format_args!("{pid}: a read of its memory has not returned"));
+                continue;
+            };
             self.lookups.start(move || {
                 let peek = subject.peek(pid, &sizes);
                 (key, subject, started, peek)
@@ -78,7 +84,13 @@ impl Peeker {
 impl Subject {
     fn peek(&mut self, pid: Pid, sizes: &[Option<Bytes>]) -> Peek {
         match self.counters(pid, sizes.iter().copied().sum()) {
-            Err(failure) => Peek::Failed(reason(failure)),
+            Err(failure) => {
+                debug_log::once(
+                    module_path!(),
+                    format_args!("{pid}: its counters cannot be read: {failure:?}"),
+                );
+                Peek::Failed(reason(failure))
+            }
             Ok(counters) => {
                 // On one GPU there is nothing to work out, so the variables are not needed.
                 if sizes.len() > 1 && !std::mem::replace(&mut self.has_read_variables, true) {
@@ -95,7 +107,7 @@ impl Subject {
         }
     }
 
-    fn counters(&mut self, pid: Pid, used: Option<Bytes>) -> Result<Vec<Counters>, Failure> {
+    fn counters(&mut self, pid: Pid, used: Option<Bytes>) -> Result<Vec<Counters>, PeekError> {
         if let Some(Ok(counters)) = self.located.as_ref().map(Located::read) {
             return Ok(counters);
         }
@@ -106,22 +118,22 @@ impl Subject {
         let outcome = Located::find(pid, used.map(|used| used.0))
             .and_then(|located| self.located.insert(located).read());
         self.failed = outcome.as_ref().err().map(|&failure| {
-            let may_pass = matches!(failure, Failure::NothingYet | Failure::Ambiguous | Failure::Torn);
+            let may_pass = matches!(failure, PeekError::NothingYet | PeekError::Ambiguous | PeekError::Torn);
             (failure, Instant::now() + if may_pass { SOON } else { LATER })
         });
         outcome
     }
 }
 
-fn reason(failure: Failure) -> PeekFailure {
+fn reason(failure: PeekError) -> PeekFailure {
     match failure {
-        Failure::Refused => PeekFailure::Refused,
-        Failure::NoPytorch => PeekFailure::NoPytorch,
-        Failure::AsyncBackend => PeekFailure::AsyncBackend,
-        Failure::OtherBackend => PeekFailure::OtherBackend,
-        Failure::NothingYet => PeekFailure::NothingYet,
-        Failure::Ambiguous => PeekFailure::Ambiguous,
-        Failure::Unrecognised | Failure::Torn => PeekFailure::Unrecognised,
+        PeekError::Refused => PeekFailure::Refused,
+        PeekError::NoPytorch => PeekFailure::NoPytorch,
+        PeekError::AsyncBackend => PeekFailure::AsyncBackend,
+        PeekError::OtherBackend => PeekFailure::OtherBackend,
+        PeekError::NothingYet => PeekFailure::NothingYet,
+        PeekError::Ambiguous => PeekFailure::Ambiguous,
+        PeekError::Unrecognised | PeekError::Torn => PeekFailure::Unrecognised,
     }
 }
 

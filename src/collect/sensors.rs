@@ -1,50 +1,43 @@
-//! A GPU's lesser readings. Any that fails is simply absent.
-
-use nvml_wrapper::Device;
-use nvml_wrapper::bitmasks::device::ThrottleReasons;
-use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError};
+//! A GPU's lesser readings, which `reader` adds to its sample. Any that fails is simply absent.
 
 use super::traffic::Meter;
+use crate::nvml::{Clock, Device, EccCounter, MemoryError, ThrottleReasons as Reasons};
 use crate::sample::Sensors;
+use crate::text::Text;
 
-/// Those that seldom change, and whether there is a fan to read.
-pub fn seldom(device: &Device) -> Sensors {
-    let ecc_enabled = device.is_ecc_enabled().ok().map(|mode| mode.currently_enabled);
-    let errors = |kind| {
-        ecc_enabled
-            .filter(|&enabled| enabled)
-            .and_then(|_| device.total_ecc_errors(kind, EccCounter::Volatile).ok())
-    };
+const THROTTLE_WORDS: [(u64, &str); 9] = [
+    (Reasons::APPLICATIONS_CLOCKS_SETTING.bits(), "a clock setting"),
+    (Reasons::SW_POWER_CAP.bits(), "the power cap"),
+    (Reasons::SW_THERMAL_SLOWDOWN.bits() | Reasons::HW_THERMAL_SLOWDOWN.bits(), "heat"),
+    (Reasons::HW_POWER_BRAKE_SLOWDOWN.bits(), "the power supply's brake"),
+    (Reasons::HW_SLOWDOWN.bits(), "a hardware slowdown"),
+    (Reasons::SYNC_BOOST.bits(), "a slower GPU in its sync group"),
+    (Reasons::DISPLAY_CLOCK_SETTING.bits(), "the display's clock"),
+    // These two are newer than the binding.
+    (0x200, "the board's limit"),
+    (0x400, "the reliability limit"),
+];
+
+/// Those that seldom change, and whether there is a fan to read. Without `all`, only the one that
+/// calls for a warning is read.
+pub fn seldom(device: &Device, all: bool) -> Sensors {
+    let errors = |kind| device.total_ecc_errors(kind, EccCounter::Volatile).ok();
+    let warning = Sensors { ecc_uncorrected: errors(MemoryError::Uncorrected), ..Sensors::default() };
+    if !all {
+        return warning;
+    }
     Sensors {
         fan_percent: device.fan_speed(0).ok(),
-        ecc_enabled,
+        ecc_enabled: device.is_ecc_enabled().ok().map(|mode| mode.currently_enabled),
         ecc_corrected: errors(MemoryError::Corrected),
-        ecc_uncorrected: errors(MemoryError::Uncorrected),
-        ..Sensors::default()
+        ..warning
     }
 }
 
 /// With no `meter`, only throttling is read.
 pub fn read(device: &Device, seldom: &Sensors, meter: Option<&Meter>) -> Sensors {
-    // An idle GPU slows its clocks too, and that is not throttling.
-    let words = [
-        (ThrottleReasons::APPLICATIONS_CLOCKS_SETTING, "a clock setting"),
-        (ThrottleReasons::SW_POWER_CAP, "the power cap"),
-        (ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN, "heat"),
-        (ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN, "the power supply's brake"),
-        (ThrottleReasons::HW_SLOWDOWN, "a hardware slowdown"),
-        (ThrottleReasons::SYNC_BOOST, "a slower GPU in its sync group"),
-        (ThrottleReasons::DISPLAY_CLOCK_SETTING, "the display's clock"),
-    ];
-    let in_words = |active: ThrottleReasons| {
-        words
-            .iter()
-            .filter(|(reason, _)| active.intersects(*reason))
-            .map(|&(_, words)| words.into())
-            .collect()
-    };
-    let throttled_by = device.current_throttle_reasons().ok().map(in_words);
-    let Some(meter) = meter else { return Sensors { throttled_by, ..Sensors::default() } };
+    let throttled_by = device.throttle_reasons().ok().map(in_words);
+    let Some(meter) = meter else { return Sensors { throttled_by, ..seldom.clone() } };
     Sensors {
         fan_percent: seldom.fan_percent.and_then(|_| device.fan_speed(0).ok()),
         pcie: meter.pcie,
@@ -61,4 +54,12 @@ pub fn read(device: &Device, seldom: &Sensors, meter: Option<&Meter>) -> Sensors
         decoder_percent: device.decoder_utilization().ok().map(|use_of| use_of.utilization),
         ..seldom.clone()
     }
+}
+
+fn in_words(active: u64) -> Vec<Text> {
+    // An idle GPU slows its clocks too, and that is not throttling.
+    let unknown =
+        THROTTLE_WORDS.iter().fold(active & !Reasons::GPU_IDLE.bits(), |rest, (bits, _)| rest & !bits);
+    let known = THROTTLE_WORDS.iter().filter(|(bits, _)| active & bits != 0).map(|&(_, words)| words.into());
+    known.chain((unknown != 0).then(|| format!("an unknown reason ({unknown:#x})").into())).collect()
 }

@@ -7,6 +7,7 @@ mod standins;
 mod terminal;
 mod world;
 
+mod advice;
 mod agent;
 mod channel;
 mod clean;
@@ -35,6 +36,7 @@ mod screen;
 mod serve;
 mod smi;
 mod strays;
+mod unknown;
 mod users;
 mod wheel;
 mod writers;

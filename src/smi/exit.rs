@@ -1,17 +1,18 @@
-//! The ways to fail, with nvidia-smi's exit codes.
+//! The ways for a run to end early, with nvidia-smi's exit codes, and its words where scripts look for them.
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use nvml_wrapper::error::NvmlError;
+use super::value::Gap;
+use crate::nvml::NvmlError;
 
 pub const USAGE: u8 = 2;
 pub const OTHER: u8 = 255;
 const UNAVAILABLE: u8 = 3;
 
 #[derive(Debug)]
-pub struct Failure {
+pub struct Exit {
     code: u8,
     /// nvidia-smi's own words. It writes them to standard output, so scripts look for them there.
     theirs: String,
@@ -19,7 +20,7 @@ pub struct Failure {
     ours: Option<String>,
 }
 
-impl Failure {
+impl Exit {
     pub fn theirs(code: u8, words: impl Into<String>) -> Self {
         Self { code, theirs: words.into(), ours: None }
     }
@@ -64,6 +65,11 @@ impl Failure {
         Self::ours(code_of(error), format!("GPU {index} cannot be opened: {error}"))
     }
 
+    pub fn unlisted(index: u32, error: &NvmlError, why: &str) -> Self {
+        let code = if Gap::from(error) == Gap::Unavailable { UNAVAILABLE } else { code_of(error) };
+        Self::ours(code, format!("the processes of GPU {index} are unknown: {why}"))
+    }
+
     pub fn report(self) -> ExitCode {
         // With the output gone there is nobody to tell, and the exit code still says it.
         let _ = io::stdout().write_all(self.theirs.as_bytes());
@@ -74,7 +80,7 @@ impl Failure {
     }
 }
 
-impl From<io::Error> for Failure {
+impl From<io::Error> for Exit {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             // The reader has seen all that it wants.
@@ -86,7 +92,7 @@ impl From<io::Error> for Failure {
 
 fn code_of(error: &NvmlError) -> u8 {
     match error {
-        NvmlError::NoPermission => 4,
+        NvmlError::NoPermission | NvmlError::OperatingSystem => 4,
         NvmlError::InsufficientPower => 8,
         NvmlError::DriverNotLoaded => 9,
         NvmlError::IrqIssue => 10,
