@@ -288,6 +288,8 @@ pub struct Channel {
     pub fault: Option<Text>,
     /// Time since its writer last wrote.
     pub age_ms: u64,
+    /// Its writer has a doorbell and gave no new figures, so these are older than the driver's.
+    pub unanswered: bool,
     pub rank: Option<u32>,
     pub pools: Vec<Pool>,
     pub history: Vec<Floors>,

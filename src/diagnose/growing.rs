@@ -29,7 +29,7 @@ pub enum Part {
 pub fn find(model: &Model) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (row, _) in model.jobs() {
-        let Some(split) = row.fresh_split() else { continue };
+        let Some(split) = row.recent_split() else { continue };
         let live = if split.history.is_empty() { &row.activity.live } else { &split.history };
         for (part, rings, now) in
             [(Part::Live, live, Some(split.live)), (Part::Other, &row.activity.other, row.other())]

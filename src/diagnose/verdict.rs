@@ -18,7 +18,8 @@ pub fn verdict(row: &Row) -> String {
             )
         }
         (Some(split), _) if !row.disagrees() => {
-            let age = split.stale_ms.map(|ms| format!("As of {} ago, ", span(ms))).unwrap_or_default();
+            let age =
+                split.stale_ms.map(|ms| format!("As of {} ago, ", span(ms.max(1_000)))).unwrap_or_default();
             age + &of_split(split, row.other().unwrap_or_default())
         }
         (_, why) => format!("The split is unknown: {}.", why.unwrap_or_default()),

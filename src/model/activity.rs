@@ -32,7 +32,7 @@ type Counters = (Option<Bytes>, Option<(Bytes, u64)>);
 
 impl Follower {
     pub fn follow(&mut self, now: u64, gpu: &Gpu, row: &Row) -> Activity {
-        let split = row.fresh_split();
+        let split = row.recent_split();
         if let Some(split) = split.filter(|split| split.history.is_empty()) {
             self.live.note(now, split.live.0);
         }

@@ -68,9 +68,14 @@ impl Row {
         self.split.as_ref().ok()
     }
 
-    /// Its split, unless the job has stopped reporting.
+    /// Its split, if that is as new as the driver's figure.
     pub fn fresh_split(&self) -> Option<&Split> {
         self.split().filter(|split| split.stale_ms.is_none())
+    }
+
+    /// Its split, unless the job has stopped reporting. One late answer does not interrupt a trend.
+    pub fn recent_split(&self) -> Option<&Split> {
+        self.split().filter(|split| !split.is_silent())
     }
 
     /// The job's counters claim more than the driver charges it.
@@ -102,8 +107,8 @@ impl Row {
         match &self.split {
             Err(unknown) => Some(unknown.to_string()),
             Ok(Split { stale_ms: Some(ms), .. }) => Some(format!(
-                "it has not reported for {}, being stopped or in one long C call; look again when it runs",
-                span(*ms)
+                "it has not reported for {}, being stopped, exiting or in one long C call; look again when it runs",
+                span(*ms.max(&1_000))
             )),
             Ok(_) if self.disagrees() => {
                 self.disagreement().or(Some("its memory changed between two readings; look again".into()))
@@ -117,7 +122,7 @@ impl Row {
 
     /// A sentence for a disagreement that is more than a matter of timing.
     pub fn disagreement(&self) -> Option<String> {
-        let (split, used) = (self.split()?, self.used?);
+        let (split, used) = (self.fresh_split()?, self.used?);
         (self.disagrees() && self.is_lastingly_odd()).then(|| {
             format!(
                 "the job's counters say {} and the driver says {used}; it may have unmapped memory \

@@ -6,8 +6,8 @@ use crate::sample::{Channel, Floors, Peek, PeekFailure, Pool, Process, Source};
 use crate::text::Text;
 use crate::units::Bytes;
 
-/// Writers publish four times a second, so figures older than this are shown with their age.
-const STALE_MS: u64 = 3_000;
+/// Writers publish four times a second, so one that has been silent this long has stopped reporting.
+const SILENT_MS: u64 = 3_000;
 
 #[derive(Clone, Debug, Default)]
 pub struct Split {
@@ -19,7 +19,7 @@ pub struct Split {
     pub releasable_exact: bool,
     pub peak_live: Bytes,
     pub peak_held: Bytes,
-    /// The age of the figures, when the job has stopped publishing.
+    /// The age of the figures, when they are older than the driver's.
     pub stale_ms: Option<u64>,
     pub pools: Vec<Pool>,
     pub history: Vec<Floors>,
@@ -84,9 +84,14 @@ impl Split {
         cache >= Bytes::mib(1_024).max(Bytes(self.held().0 / 5))
     }
 
-    /// Time since the last allocation, if every pool knows it and the figures are fresh.
+    /// Time since the last allocation, if every pool knows it and the job still reports.
     pub fn idle_ms(&self) -> Option<u64> {
-        self.pools.iter().map(|pool| pool.idle_ms).min().flatten().filter(|_| self.stale_ms.is_none())
+        self.pools.iter().map(|pool| pool.idle_ms).min().flatten().filter(|_| !self.is_silent())
+    }
+
+    /// The job has stopped reporting, and is not merely late for this look.
+    pub fn is_silent(&self) -> bool {
+        self.stale_ms.is_some_and(|ms| ms >= SILENT_MS)
     }
 
     /// Allocation retries and out-of-memory errors.
@@ -154,8 +159,9 @@ impl Split {
         for pool in channel.pools.iter().filter(|pool| pool.device.eq_ignore_ascii_case(uuid)) {
             self.add_pool(pool);
             self.source = self.source.max(channel.source);
-            self.stale_ms = self.stale_ms.max(Some(channel.age_ms).filter(|&age| age >= STALE_MS));
-            self.releasable_exact &= self.stale_ms.is_none();
+            let is_stale = channel.unanswered || channel.age_ms >= SILENT_MS;
+            self.stale_ms = self.stale_ms.max(is_stale.then_some(channel.age_ms));
+            self.releasable_exact &= !self.is_silent();
         }
         self.history.extend(
             channel.history.iter().filter(|floors| floors.device.eq_ignore_ascii_case(uuid)).cloned(),

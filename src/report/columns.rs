@@ -299,7 +299,7 @@ fn flags(look: &Look, row: &Row) -> Vec<String> {
     flags.dedup();
     let state = match &row.split {
         _ if row.disagreement().is_some() => Some("disagrees".into()),
-        Ok(Split { stale_ms: Some(ms), .. }) => Some(format!("{} old", span(*ms))),
+        Ok(Split { stale_ms: Some(ms), .. }) => Some(format!("{} old", span(*ms.max(&1_000)))),
         // The finding on a dead process already says that it has exited.
         Err(Unknown::Dead) if !flags.is_empty() => None,
         Ok(Split { source: Source::Peek, .. }) => Some(PEEKED.into()),
