@@ -106,7 +106,9 @@ fn ask_one(look: &Look, pid: Pid, ask: Ask, timeout: Option<Duration>) -> Outcom
     for channel in
         process.channels.iter().filter(|channel| process.channels.len() == 1 || !channel.pools.is_empty())
     {
-        match mailbox::ask::<Answer>(process, channel.descriptor, ask, 0, timeout.unwrap_or(PATIENCE)) {
+        match mailbox::ask::<Answer>(process, channel.descriptor, ask, 0, timeout.unwrap_or(PATIENCE), || {
+            true
+        }) {
             Ok(answer) => {
                 outcome.predicted = Some(outcome.predicted.unwrap_or_default() + answer.predicted);
                 outcome.predicted_exact =

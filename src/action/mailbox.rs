@@ -18,14 +18,18 @@ use crate::units::span;
 
 const POLL: Duration = Duration::from_millis(2);
 const MESSAGE_WIDTH: usize = 400;
+/// A flag that lets the job drop the request once the lock is free, as it is when we are killed.
+const WHILE_LOCKED: u32 = 2;
 
 /// The error completes the sentence "it cannot be done, because ...", and gives the remedy.
+/// The request is withdrawn as soon as `is_wanted` returns false.
 pub fn ask<T: DeserializeOwned>(
     process: &Process,
     descriptor: i32,
     ask: Ask,
     flags: u32,
     timeout: Duration,
+    is_wanted: impl Fn() -> bool,
 ) -> Result<T, String> {
     let deadline = Instant::now() + timeout;
     let deadline_ms = unix_ms().saturating_add(timeout.as_millis() as u64);
@@ -38,6 +42,7 @@ pub fn ask<T: DeserializeOwned>(
     }
     take_turn(&channel, deadline)?;
 
+    let flags = flags | WHILE_LOCKED;
     let request =
         Request { id: RandomState::new().hash_one(deadline_ms), deadline_ms, ask: Some(ask), flags };
     REQUEST
@@ -61,17 +66,20 @@ pub fn ask<T: DeserializeOwned>(
         if procfs::stat_of(process.identity()).is_none_or(|stat| stat.state == 'Z') {
             break Err(gone());
         }
+        if !is_wanted() {
+            break Err("the request was withdrawn".into());
+        }
         if Instant::now() >= deadline {
             break Err(silence(working, timeout));
         }
         std::thread::sleep(POLL);
     };
-    // The deadline already forbids a late start. This holds even if the clock is set back.
+    // This stops work that is under way, and forbids a late start even if the clock is set back.
     let _ = REQUEST.write(&channel.file, &[]);
     outcome
 }
 
-/// The lock is held until the channel is closed. Jobs never take it.
+/// The lock is held until the channel is closed. A job takes it only for an instant, to see if we are gone.
 fn take_turn(channel: &Channel, deadline: Instant) -> Result<(), String> {
     loop {
         match channel.file.try_lock() {

@@ -30,8 +30,8 @@ pub fn doctor(options: &Options, watch: Option<Duration>, selection: &Selection)
 
 pub fn holders(options: &Options, request: &Holders) -> Done {
     let look = options.monitor()?.look(Care::Routine);
-    let found =
-        holders::ask(&look, request.pid, request.garbage, options.timeout).map_err(Failure::Failed)?;
+    let found = holders::ask(&look, request.pid, request.garbage, options.timeout, || true)
+        .map_err(Failure::Failed)?;
     if options.json {
         print_json(&found)
     } else {

@@ -22,7 +22,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 pub use self::feed::Feed;
-use self::state::{Access, Effect, State};
+use self::state::{Access, Effect, Mode, State};
 use self::terminal::Screen;
 use self::theme::Theme;
 use self::update::{Event, update};
@@ -79,6 +79,9 @@ pub fn run(feed: Feed, settings: Settings) -> std::io::Result<Ending> {
                 Some(Effect::Steer(control)) => workers.steer(control),
                 Some(Effect::Work(ticket, task)) => workers.work(ticket, task),
                 None => {}
+            }
+            if !matches!(state.mode, Mode::Busy { .. }) {
+                workers.cancel();
             }
             if must_draw {
                 break;

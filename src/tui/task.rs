@@ -41,11 +41,16 @@ impl Task {
     }
 
     /// Blocks, and returns what the screen shows next.
-    pub fn perform(self, monitor: &Monitor, patience: Option<Duration>) -> Mode {
+    pub fn perform(
+        self,
+        monitor: &Monitor,
+        patience: Option<Duration>,
+        is_wanted: impl Fn() -> bool,
+    ) -> Mode {
         let dialog = match self {
             Self::Holders { look, pid, garbage } => {
                 let look = with_new_channels(monitor, look, &[pid]);
-                match holders::ask(&look, pid, garbage, patience) {
+                match holders::ask(&look, pid, garbage, patience, is_wanted) {
                     Ok(report) => {
                         let page = Holders { look, pid, report, cursor: 0, expanded: BTreeSet::new() };
                         return Mode::Holders(Box::new(page));

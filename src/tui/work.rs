@@ -1,5 +1,6 @@
 //! Runs the feed and the actions, each on a thread of its own.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Sender, SyncSender};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -16,6 +17,8 @@ pub struct Workers {
     events: SyncSender<Event>,
     controls: Sender<Control>,
     job_patience: Option<Duration>,
+    /// The ticket of the task that the screen is waiting for, or 0.
+    awaited: Arc<AtomicU64>,
 }
 
 impl Workers {
@@ -25,7 +28,7 @@ impl Workers {
         let link = Link { events: events.clone(), controls: steered, interval: settings.interval };
         let shared = Arc::clone(&monitor);
         std::thread::spawn(move || link.run(feed, &shared));
-        Self { monitor, events, controls, job_patience: settings.job_patience }
+        Self { monitor, events, controls, job_patience: settings.job_patience, awaited: Arc::default() }
     }
 
     pub fn steer(&self, control: Control) {
@@ -35,8 +38,16 @@ impl Workers {
 
     pub fn work(&self, ticket: u64, task: Task) {
         let (monitor, events, patience) = (Arc::clone(&self.monitor), self.events.clone(), self.job_patience);
+        let awaited = Arc::clone(&self.awaited);
+        awaited.store(ticket, Ordering::Relaxed);
         std::thread::spawn(move || {
-            events.send(Event::Finished(ticket, task.perform(monitor.get()?, patience))).ok()
+            let is_wanted = || awaited.load(Ordering::Relaxed) == ticket;
+            events.send(Event::Finished(ticket, task.perform(monitor.get()?, patience, is_wanted))).ok()
         });
+    }
+
+    /// Tells the task under way, if there is one, that nobody is waiting for it.
+    pub fn cancel(&self) {
+        self.awaited.store(0, Ordering::Relaxed);
     }
 }
