@@ -42,9 +42,7 @@ class Switch:
             self._thread = threading.get_native_id()
             rang: bool = wait(doorbell, seconds)
             if not self.on.is_set():
-                _gc.resume()
-                self.on.wait()
-                _gc.pause()
+                _gc.wait_in(self.on.wait)
             return rang
 
         doorbell_class.wait = parked_wait

@@ -3,9 +3,10 @@
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
+use rustix::process::Signal;
 use serde_json::json;
 
-use crate::job::{CACHING, Job};
+use crate::job::{ATTACH, CACHING, Job};
 use crate::world::*;
 
 #[test]
@@ -174,7 +175,9 @@ fn a_failing_agent_is_silent_in_the_job_and_visible_in_the_monitor() {
 #[test]
 fn a_python_without_memfd_create_still_attaches() {
     within("two-gpus", |_| {
-        let job = Job::attached("vars(os).pop('memfd_create', None); kept = Tensor(8 * MIB)");
+        let job = Job::attached(
+            "from vramscope._stdlib import posix; vars(posix).pop('memfd_create', None); kept = Tensor(8 * MIB)",
+        );
         entry_when(job.pid, |entry| entry["memory"]["live"] == 8 * MIB);
     });
 }
@@ -317,5 +320,140 @@ fn the_bootstrap_directory_works_under_any_name() {
         let path = format!("{ROOT}/assets/python:{}", own.parent().unwrap().display());
         let ran = Ran::of(Command::new(python()).args(["-B", "-c", ""]).env("PYTHONPATH", path));
         assert_eq!((ran.code, &*ran.out, &*ran.err), (0, "customised\n", ""));
+    });
+}
+
+/// A job that imported the collector's functions before it attached tunes them during `request`s.
+pub fn thresholds_stay_its_own(python: &str, request: &str) {
+    let mut job = Job::puppet(&mut Command::new(python), "from meddling import *; kept = Tensor(8 * MIB)");
+    job.run(ATTACH);
+    job.run("tuner = Tuner(); beats(2)");
+    for _ in 0..3 {
+        run(&format!("{request} {}", job.pid)).ok();
+    }
+    assert_eq!(job.run("tuner.stop()"), json!([[], true]), "{python}");
+}
+
+#[test]
+fn the_job_never_reads_a_threshold_of_the_agents() {
+    within("two-gpus", |_| thresholds_stay_its_own(&python(), "holders"));
+}
+
+#[test]
+fn a_threshold_that_the_job_sets_takes_effect() {
+    within("two-gpus", |_| {
+        let mut job = Job::attached("from meddling import *; kept = Tensor(8 * MIB)");
+        let collections = "gc.get_stats()[0]['collections']";
+        job.run(&format!("gc.set_threshold(0); beats(2); before = {collections}"));
+        assert_eq!(job.run(&format!("many = [[] for _ in range(50_000)]; {collections} - before")), 0);
+        job.run("gc.set_threshold(100); beats(2)");
+        wait_until(|| job.run(&format!("many += [[] for _ in range(500)]; {collections} > before")) == true);
+        assert_eq!(job.run("gc.get_threshold()[0]"), 100);
+    });
+}
+
+/// Much of the standard library is mocked while a job is asked things, from after or before its agent starts.
+pub fn survives_mocks(python: &str) {
+    // The modules are loaded beforehand, since their own imports are not under test.
+    for first in ["early = Tensor(8 * MIB)", "import ctypes, dis, inspect, mmap, re, typing"] {
+        let mut job =
+            Job::puppet(vramscope("run --").arg(python), &format!("from meddling import *; {first}"));
+        job.run(
+            "with mocked_library() as called:\n  early = None; kept = Tensor(16 * MIB); announce_and_wait()",
+        );
+        entry_when(job.pid, |entry| entry["memory"]["live"] == 16 * MIB && entry["stale_ms"].is_null());
+        assert_eq!(run(&format!("holders {} --json --garbage", job.pid)).json()["named"], 16 * MIB);
+        run(&format!("empty-cache {}", job.pid)).ok();
+        job.run("");
+        assert_eq!(job.run("called"), json!([]), "{python}: {first}");
+    }
+}
+
+#[test]
+fn the_jobs_mocks_are_never_called() {
+    within("two-gpus", |_| survives_mocks(&python()));
+}
+
+#[test]
+fn the_agents_thread_blocks_every_signal_but_faults() {
+    within("two-gpus", |_| {
+        let mut job = Job::attached("from meddling import *; kept = Tensor(8 * MIB); beats(2)");
+        let thread = job.run("max(map(int, os.listdir('/proc/self/task')))");
+        let status = std::fs::read_to_string(format!("/proc/{}/task/{thread}/status", job.pid)).unwrap();
+        let mask = status.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap().trim();
+        let is_blocked =
+            |signal: Signal| u64::from_str_radix(mask, 16).unwrap() >> (signal.as_raw() - 1) & 1 == 1;
+        assert_eq!([Signal::INT, Signal::TERM, Signal::USR1].map(is_blocked), [true; 3]);
+        assert_eq!([Signal::SEGV, Signal::BUS, Signal::FPE, Signal::ILL].map(is_blocked), [false; 4]);
+    });
+}
+
+#[test]
+fn a_capture_by_the_accelerator_api_is_followed() {
+    within("two-gpus", |world| {
+        let mut job = Job::attached(ON_GPU_1);
+        job.run("graph = torch.accelerator.Graph(); graph.capture_begin()");
+        run(&format!("empty-cache {} --timeout 3", job.pid)).fails(1, &["capturing a CUDA graph"]);
+        job.run("graph.capture_end()");
+        assert_eq!(contexts_after_emptying(world, &job), ["context gpu=1"]);
+    });
+}
+
+#[test]
+fn a_capture_that_began_before_attaching_is_followed() {
+    within("two-gpus", |world| {
+        let mut job =
+            Job::plain(&format!("{ON_GPU_1}; graph = torch.cuda.CUDAGraph(); graph.capture_begin()"));
+        job.run(ATTACH);
+        run(&format!("empty-cache {} --timeout 3", job.pid)).fails(1, &["capturing a CUDA graph"]);
+        job.run("graph.capture_end()");
+        assert_eq!(contexts_after_emptying(world, &job), ["context gpu=1"]);
+    });
+}
+
+#[test]
+fn a_capture_that_ends_in_two_steps_is_over() {
+    within("two-gpus", |_| {
+        let mut job = Job::attached(ON_GPU_1);
+        job.run("graph = torch.cuda.CUDAGraph(); graph.capture_begin(); Tensor(7 * MIB)");
+        job.run("graph.capture_end_pre(); graph.capture_end_post()");
+        let asked = format!("empty-cache {} --timeout 10", job.pid);
+        let empty = || run(&asked).ok();
+        assert!(empty().contains("returned 64 MiB (predicted 64 MiB)"));
+        job.run("del graph");
+        assert!(empty().contains("returned 7 MiB (predicted 7 MiB)"));
+    });
+}
+
+#[test]
+fn an_empty_cache_whose_asker_was_killed_never_runs() {
+    within("two-gpus", |_| {
+        let mut job = Job::attached(&format!("from meddling import *; {ON_GPU_1}"));
+        job.run("graph = torch.cuda.CUDAGraph(); graph.capture_begin()");
+        let mut asker = vramscope(&format!("empty-cache {} --timeout 600", job.pid)).spawn().unwrap();
+        wait_until(|| job.run("agent_is_in('held_back')") == true);
+        asker.kill().unwrap();
+        asker.wait().unwrap();
+        wait_until(|| job.run("agent_is_in('held_back')") == false);
+        assert_eq!(job.run("graph.capture_end(); beats(2); torch.cuda._sum(1, 'total_size')"), 72 * MIB);
+    });
+}
+
+#[test]
+fn an_exiting_jobs_last_figures_are_marked_as_old() {
+    within("two-gpus", |_| {
+        // Handlers run in reverse, so this one runs once the agent has stopped.
+        let mut job = Job::attached(
+            "import atexit; atexit.register(lambda: (Tensor(5120 * MIB), print(0, flush=True), time.sleep(3600)))",
+        );
+        job.run("kept = Tensor(256 * MIB)");
+        entry_when(job.pid, |entry| entry["memory"]["other"] == CONTEXT);
+        job.tell("more = Tensor(64 * MIB); sys.exit()");
+        job.read();
+        let document = look();
+        let entry = document.entry(job.pid);
+        assert!(entry["memory"]["other"].is_null() && entry["stale_ms"].is_u64(), "{entry}");
+        assert_eq!(entry["memory"]["live"], 320 * MIB);
+        says(&entry["unknown_reason"], "exiting");
     });
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::job::{CACHING, Job, THREADS};
+use crate::job::{ATTACH, CACHING, Job, THREADS};
 use crate::world::*;
 
 const CUPY: &str = "import cupy; array = cupy.empty(10 * MIB); cupy.empty(30 * MIB)";
@@ -132,6 +132,18 @@ fn a_process_that_already_holds_memory_attaches_at_once() {
             2
         );
         shows(&job, 134, 1337);
-        assert!(empty(&job).ok().contains("returned 330 MiB (predicted up to 330 MiB)"));
+        assert!(empty(&job).ok().contains("returned 300 MiB (predicted 300 MiB)"));
+    });
+}
+
+#[test]
+fn a_cupy_cache_from_before_attaching_may_be_a_graphs_and_stays() {
+    within("two-gpus", |_| {
+        let late = Job::plain(&format!("{CUPY}; cupy.cuda.Stream().begin_capture(); {ATTACH}"));
+        assert_eq!(shows(&late, 10, 30)["releasable"], 0);
+        empty(&late).ok();
+        shows(&late, 10, 30);
+        let in_time = Job::plain(&format!("import cupy; {ATTACH}; {CUPY}"));
+        assert!(empty(&in_time).ok().contains("returned 30 MiB"));
     });
 }

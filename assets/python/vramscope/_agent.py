@@ -2,25 +2,52 @@
 
 from __future__ import annotations
 
-import _thread
-import atexit
 import contextlib
-import importlib
-import os
-import signal
-import time
+from signal import SIG_SETMASK, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP
+from typing import Callable
 
-from . import _channel, _driver, _emptying, _gc, _release
+# All of it is imported here, on the job's thread. Later, an import would run the job's import hooks on ours.
+from . import _capi, _channel, _cupy, _driver, _emptying, _gc, _holders, _jax, _plugged, _release, _torch
 from ._adapter import Adapter, Pool, RefusedError
 from ._ledger import Ledger
+from ._pacer import Rest
+from ._stdlib import atexit, posix, signal, thread, time
 
+_ADAPTERS: dict[str, Callable[[], Adapter]] = {
+    "_torch": _torch.Adapter,
+    "_plugged": _plugged.Adapter,
+    "_cupy": _cupy.Adapter,
+    "_jax": _jax.Adapter,
+}
+# The kernel sends these to the thread at fault. Were they blocked, it would skip the job's crash handler.
+_FAULTS = {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP}
 # How often an unwatched job publishes, which is also how finely it sees its floor.
 _TICK_SECONDS = 0.25
+# How often a long request checks that its asker is still there.
+_ASKER_CHECK_SECONDS = 0.05
+
+
+class _Asker:
+    """The monitor behind a request. It may be interrupted or killed, or stop waiting."""
+
+    def __init__(self, channel: _channel.Channel, request: _channel.Request) -> None:
+        self._channel, self._request = channel, request
+        # Monitors that predate the flag hold the lock too. One that never takes it is not taken for dead.
+        self._holds_lock = bool(request.flags & _channel.WHILE_LOCKED) or channel.is_locked()
+        self._next_check = 0.0
+        self._has_left = False
+
+    def has_left(self) -> bool:
+        if not self._has_left and time.monotonic() >= self._next_check:
+            is_dead = self._holds_lock and not self._channel.is_locked()
+            self._has_left = is_dead or self._channel.request() != self._request
+            self._next_check = time.monotonic() + _ASKER_CHECK_SECONDS
+        return self._has_left
 
 
 class _Agent:
     def __init__(self) -> None:
-        self.pid = os.getpid()
+        self.pid = posix.getpid()
         self._doorbell = _channel.Doorbell()
         self._channel = _channel.Channel(self._doorbell)
         self._ledger = Ledger()
@@ -28,46 +55,44 @@ class _Agent:
         self._added: set[str] = set()
         self._fault: str | None = None
         self._served: int | None = None
+        self._next_tick = 0.0
         self._stopping = False
-        self._running = _thread.allocate_lock()
+        self._running = thread.allocate_lock()
 
     def add(self, adapter: str) -> None:
         if adapter in self._added:
             return
         self._added.add(adapter)
         try:
-            self._adapters.append(importlib.import_module(f"{__package__}.{adapter}").Adapter())
+            self._adapters.append(_ADAPTERS[adapter]())
         except Exception as error:
             self._fault = _describe(error)
 
     def start(self) -> None:
         atexit.register(self._stop)
-        os.register_at_fork(after_in_child=self._doorbell.close)
-        # Not a `threading.Thread`: some jobs join every thread that `threading` lists.
-        _thread.start_new_thread(self._run, (_thread.get_native_id(),))
+        posix.register_at_fork(after_in_child=self._doorbell.close)
+        _capi.start_untraced_thread(self._run)
 
     def _stop(self) -> None:
         # A thread that is inside the framework's C++ when the interpreter ends aborts the process.
         with contextlib.suppress(BaseException):
-            if self.pid == os.getpid():
+            if self.pid == posix.getpid():
                 self._stopping = True
                 self._doorbell.ring()
                 self._running.acquire(timeout=_release.PATIENCE_SECONDS)
 
-    def _run(self, starter: int) -> None:
+    def _run(self) -> None:
+        _gc.pause()
         with self._running:
             try:
-                _gc.pause()
-                if _thread.get_native_id() == starter:
-                    raise RefusedError("the job has replaced threads with green threads")
                 # Signals sent to the process must reach the job's threads, as they would without us.
-                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+                signal.pthread_sigmask(SIG_SETMASK, signal.valid_signals() - _FAULTS)
                 _driver.relax_capture_mode()
-                watched = False
+                self._publish(watched=False)
                 while not self._stopping:
-                    self._publish(watched)
                     self._serve()
-                    watched = self._doorbell.wait(_TICK_SECONDS)
+                    # The last round publishes what the job holds as it begins to exit.
+                    self._publish(watched=self._doorbell.wait(_TICK_SECONDS) and not self._stopping)
             except BaseException as error:
                 self._channel.publish([], _describe(error))
             finally:
@@ -81,44 +106,55 @@ class _Agent:
                 pools += adapter.pools(watched)
             except Exception as error:
                 fault = _describe(error)
-        self._channel.publish(self._ledger.sections(pools, int(time.monotonic() * 1000)), fault)
+        now = time.monotonic()
+        self._next_tick = now + _TICK_SECONDS
+        self._channel.publish(self._ledger.sections(pools, int(now * 1000)), fault)
+
+    def _rest(self, seconds: float) -> None:
+        """A pause in a long request, which keeps the figures as fresh as they are between requests."""
+        watched = self._doorbell.wait(seconds)
+        if watched or time.monotonic() >= self._next_tick:
+            self._publish(watched)
 
     def _serve(self) -> None:
-        request = self._channel.request()
-        if request is None or request.id == self._served:
-            return
-        self._served = request.id
-        if time.time() > request.deadline:
-            return
-        work = "walking its objects" if request.ask == _channel.HOLDERS else "waiting for the GPU"
-        self._channel.reply(request, {"working": work})
-        try:
-            answer = self._answer(request)
-            self._publish(watched=False)
-            self._channel.reply(request, answer)
-        except Exception as error:
-            self._channel.reply(request, {"error": _describe(error)})
+        # A request that came during another has had its ring answered already.
+        while (request := self._channel.request()) and request.id != self._served and not self._stopping:
+            self._served = request.id
+            asker = _Asker(self._channel, request)
+            if time.time() > request.deadline or asker.has_left():
+                continue
+            work = "walking its objects" if request.ask == _channel.HOLDERS else "waiting for the GPU"
+            self._channel.reply(request, {"working": work})
+            try:
+                answer = self._answer(request, asker)
+                self._publish(watched=False)
+                self._channel.reply(request, answer)
+            except Exception as error:
+                self._channel.reply(request, {"error": _describe(error)})
 
-    def _answer(self, request: _channel.Request) -> dict[str, object]:
+    def _answer(self, request: _channel.Request, asker: _Asker) -> dict[str, object]:
+        def rest(seconds: float) -> None:
+            self._rest(seconds)
+            if self._stopping:
+                raise RefusedError("the job is exiting")
+            if asker.has_left():
+                raise RefusedError("the request was withdrawn")
+
         if request.ask == _channel.PREDICT:
             return _emptying.predict(self._adapters)
         if request.ask == _channel.EMPTY_CACHE:
-            return _emptying.empty(self._adapters, request.deadline)
+            return _emptying.empty(self._adapters, request.deadline, rest)
         if request.ask == _channel.HOLDERS:
-            return self._holders(request)
+            return self._holders(request, rest)
         raise RefusedError("the job's agent is older than this request; restart the job to update it")
 
-    def _holders(self, request: _channel.Request) -> dict[str, object]:
-        from . import _holders, _plugged, _torch
-
+    def _holders(self, request: _channel.Request, rest: Rest) -> dict[str, object]:
         for adapter in self._adapters:
             if isinstance(adapter, (_torch.Adapter, _plugged.Adapter)):
                 garbage = bool(request.flags & _channel.WITH_GARBAGE)
                 _gc.defer_full()
                 try:
-                    return _holders.explain(
-                        adapter.live_blocks, request.deadline, garbage, lambda: self._stopping
-                    )
+                    return _holders.explain(adapter.live_blocks, request.deadline, garbage, rest)
                 finally:
                     _gc.allow_full()
         raise RefusedError("only PyTorch's tensors can be named, and the job has none")
@@ -129,16 +165,16 @@ def _describe(error: BaseException) -> str:
 
 
 _agent: _Agent | None = None
-_starting = _thread.allocate_lock()
+_starting = thread.allocate_lock()
 
 
 def add(adapter: str) -> None:
-    """Publish the figures of the adapter in the module of that name, starting the agent if need be."""
+    """Publish the figures of the adapter of that name, starting the agent if need be."""
     global _agent
     with _starting:
         if _agent is None:
             _agent = _Agent()
             _agent.add(adapter)
             _agent.start()
-        elif _agent.pid == os.getpid():
+        elif _agent.pid == posix.getpid():
             _agent.add(adapter)

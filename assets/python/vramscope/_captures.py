@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
-import time
 from typing import Iterator
 
-from . import _driver, _gc
+from . import _driver
 from ._adapter import RefusedError
+from ._pacer import Rest
+from ._stdlib import thread, time
 
 # Held through a release, and for a moment by each capture that begins.
-gate = _thread.allocate_lock()
+gate = thread.allocate_lock()
 # The `id` of each graph that is being captured.
 under_way: set[int] = set()
 
 
 @contextlib.contextmanager
-def held_back(deadline: float) -> Iterator[None]:
+def held_back(deadline: float, rest: Rest) -> Iterator[None]:
     """Wait until no capture is under way, and hold back any that would begin."""
     # Give up a little early, so that the reason reaches a monitor that is still listening.
     while time.time() < deadline - 0.1:
@@ -25,5 +25,5 @@ def held_back(deadline: float) -> Iterator[None]:
             if not under_way and not _driver.blocking_stream_is_capturing():
                 yield
                 return
-        _gc.sleep(0.001)
+        rest(0.001)
     raise RefusedError("it is capturing a CUDA graph, which a free could break; try again later")

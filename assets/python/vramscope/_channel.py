@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
-import json
-import mmap
-import os
-import select
-import struct
 import sys
-import time
-import zlib
-from typing import Mapping, NamedTuple, Sequence
+from fcntl import LOCK_NB, LOCK_SH, LOCK_UN
+from mmap import mmap
+from os import O_CLOEXEC, O_NONBLOCK, O_RDONLY
+from typing import NamedTuple, Sequence
 
-from . import _gc
+from . import _capi, _gc, _json
 from ._adapter import Pool
+from ._stdlib import environ, fcntl, posix, struct, time, zlib
 
 PREDICT, EMPTY_CACHE, HOLDERS = 1, 2, 3
 # A flag of the holders request.
 WITH_GARBAGE = 1
+# A flag of any request: the asker holds the channel's lock for as long as it wants the answer.
+WHILE_LOCKED = 2
 
 _VERSION = 1
 _WRITER_AGENT = 2
@@ -39,6 +37,11 @@ _MFD_CLOEXEC_AND_SEALING = 3
 _F_ADD_SEALS = 1033
 _SEAL_SEAL_SHRINK_GROW = 7
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
+_POLLIN = 1
+
+_libc = ctypes.CDLL(None, use_errno=True)
+# Unlike `select.poll`, this allocates nothing on waking, when that could start a collection.
+_poll = ctypes.CDLL(None).poll
 
 
 class Request(NamedTuple):
@@ -52,42 +55,32 @@ class Doorbell:
     """A pipe that monitors write to, so that the agent can sleep until it is wanted."""
 
     def __init__(self) -> None:
-        self.descriptor, self._write_end = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        self.descriptor, self._write_end = posix.pipe2(O_CLOEXEC | O_NONBLOCK)
         # So that an exporter can ring without the right to write everything. `/proc` guards the way here.
         with contextlib.suppress(OSError):
-            os.fchmod(self.descriptor, 0o622)
-        self.inode = os.fstat(self.descriptor).st_ino
-        self._poll = select.poll()
-        self._poll.register(self.descriptor, select.POLLIN)
-
-    def _is_ours(self, descriptor: int) -> bool:
-        # A job may close every descriptor, and the number then goes to one of its own files.
-        try:
-            return os.fstat(descriptor).st_ino == self.inode
-        except OSError:
-            return False
+            posix.fchmod(self.descriptor, 0o622)
+        self.inode = posix.fstat(self.descriptor).st_ino
+        self._polled = self.descriptor
 
     def wait(self, seconds: float) -> bool:
         """Sleep until the bell rings or the time is up. Returns whether it rang."""
-        _gc.resume()
-        events = self._poll.poll(seconds * 1000)
-        _gc.pause()
-        if not events:
+        pollfd = struct.pack("ihh", self._polled, _POLLIN, 0)
+        if _gc.wait_in(_poll, pollfd, 1, round(seconds * 1000)) <= 0:
             return False
-        if self._is_ours(self.descriptor) and os.read(self.descriptor, 4096):
+        if _has_inode(self.descriptor, self.inode) and posix.read(self.descriptor, 4096):
             return True
-        self._poll.unregister(self.descriptor)  # From now on `wait` only sleeps.
+        self._polled = -1  # From now on `wait` only sleeps.
         return False
 
     def ring(self) -> None:
         # Without its reader, a write would raise SIGPIPE in the job.
-        if self._is_ours(self._write_end) and self._is_ours(self.descriptor):
-            os.write(self._write_end, b"\0")
+        if _has_inode(self._write_end, self.inode) and _has_inode(self.descriptor, self.inode):
+            posix.write(self._write_end, b"\0")
 
     def close(self) -> None:
         for descriptor in (self.descriptor, self._write_end):
-            if self._is_ours(descriptor):
-                os.close(descriptor)
+            if _has_inode(descriptor, self.inode):
+                posix.close(descriptor)
 
 
 class Channel:
@@ -95,14 +88,15 @@ class Channel:
 
     def __init__(self, doorbell: Doorbell) -> None:
         descriptor = _memfd_create()
-        os.fchmod(descriptor, 0o600)
-        os.ftruncate(descriptor, _SIZE)
-        self._memory = mmap.mmap(descriptor, _SIZE)
+        posix.fchmod(descriptor, 0o600)
+        posix.ftruncate(descriptor, _SIZE)
+        self._memory = mmap(descriptor, _SIZE)
         # Never freed: at exit it would close its copy of the descriptor, by then perhaps the job's file.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))
+        _capi.keep_for_ever(self._memory)
+        self._descriptor, self._inode = descriptor, posix.fstat(descriptor).st_ino
         self._sequence = 0
         self._identity = _section(_IDENTITY, struct.pack("<I", _rank()) + _text(" ".join(sys.argv)))
-        who = (os.getpid(), doorbell.descriptor, _start_time(), doorbell.inode)
+        who = (posix.getpid(), doorbell.descriptor, _start_time(), doorbell.inode)
         header = struct.pack("<8sIIIiQQ20x", b"VRAMSCOP", _VERSION, _WRITER_AGENT, *who)
         self._memory[:64] = header + struct.pack("<I", zlib.crc32(header))
         self.publish([], None)
@@ -124,11 +118,19 @@ class Channel:
         number, deadline_ms, ask, flags = struct.unpack_from("<QQII", payload)
         return Request(number, deadline_ms / 1000, ask, flags)
 
-    def reply(self, request: Request, body: Mapping[str, object]) -> None:
-        self._write(
-            _REPLY,
-            struct.pack("<Q", request.id) + json.dumps(body, ensure_ascii=False).encode(errors="replace"),
-        )
+    def reply(self, request: Request, body: dict[str, object]) -> None:
+        self._write(_REPLY, struct.pack("<Q", request.id) + _json.dumps(body).encode(errors="replace"))
+
+    def is_locked(self) -> bool:
+        """Whether a monitor has its turn at the mailbox. The kernel ends the turn of one that dies."""
+        if not _has_inode(self._descriptor, self._inode):
+            return True  # There is no telling, so a request runs to its end.
+        try:
+            fcntl.flock(self._descriptor, LOCK_SH | LOCK_NB)
+        except OSError:
+            return True
+        fcntl.flock(self._descriptor, LOCK_UN)
+        return False
 
     def _write(self, frame: tuple[int, int], payload: bytes) -> None:
         start, end = frame
@@ -163,24 +165,33 @@ def _text(text: str) -> bytes:
 
 
 def _rank() -> int:
-    rank = os.environ.get("RANK", "")
-    return min(int(rank), _NO_RANK) if rank.isdecimal() else _NO_RANK
+    rank = environ.get(b"RANK", b"")
+    return min(int(rank), _NO_RANK) if rank.isdigit() else _NO_RANK
 
 
 def _start_time() -> int:
-    with open("/proc/self/stat", "rb") as stat:
+    stat = posix.open("/proc/self/stat", O_RDONLY)
+    try:
         # Field 2 is the command, which may hold anything. What follows its `)` begins at field 3.
-        return int(stat.read().rpartition(b")")[2].split()[22 - 3])
+        return int(posix.read(stat, 4096).rpartition(b")")[2].split()[22 - 3])
+    finally:
+        posix.close(stat)
+
+
+def _has_inode(descriptor: int, inode: int) -> bool:
+    # A job may close every descriptor, and the number then goes to one of its own files.
+    try:
+        return posix.fstat(descriptor).st_ino == inode
+    except OSError:
+        return False
 
 
 def _memfd_create() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("vramscope", _MFD_CLOEXEC_AND_SEALING)
+    if hasattr(posix, "memfd_create"):
+        return posix.memfd_create("vramscope", _MFD_CLOEXEC_AND_SEALING)
     # The system call itself: glibc has had a wrapper only since 2.27.
-    number = ctypes.c_long(_SYS_MEMFD_CREATE[os.uname().machine])
-    descriptor = int(
-        ctypes.CDLL(None, use_errno=True).syscall(number, b"vramscope", _MFD_CLOEXEC_AND_SEALING)
-    )
+    number = ctypes.c_long(_SYS_MEMFD_CREATE[posix.uname().machine])
+    descriptor = int(_libc.syscall(number, b"vramscope", _MFD_CLOEXEC_AND_SEALING))
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), "memfd_create failed")
     return descriptor

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import sys
 import weakref
 from typing import Any, Callable
 
 from . import _captures, _driver, _release
 from ._adapter import Pool
+from ._stdlib import gc
 
 # CuPy gives a graph no pool of its own, so a graph may point at any block in the cache.
-_has_captured = False
+_may_have_captured = False
 # The ordinal of each part of a pool that has been seen. Arrays outlast their pool's turn as the allocator.
 _parts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def on_first_use(cupy: Any, start: Callable[[], None]) -> None:
     """CuPy announces nothing, so its allocator is wrapped until the first allocation."""
+    global _may_have_captured
     cuda = cupy.cuda
     with contextlib.suppress(AttributeError, TypeError):  # Old releases cannot capture.
         _follow_captures(cuda.stream._BaseStream)
-    if _device_pools(cupy):
+    if parts := _device_pools(cupy):
+        # A graph that was captured before now has left no trace, and may point at any of this memory.
+        _may_have_captured = any(part.total_bytes() for _, part in parts)
         start()
         return
     set_allocator, waiting = cuda.set_allocator, True
@@ -61,9 +64,9 @@ def _follow_captures(stream_class: Any) -> None:
 
     @functools.wraps(original)
     def begin_capture(*arguments: Any, **keywords: Any) -> Any:
-        global _has_captured
+        global _may_have_captured
         with _captures.gate:
-            _has_captured = True
+            _may_have_captured = True
         return original(*arguments, **keywords)
 
     stream_class.begin_capture = begin_capture
@@ -117,7 +120,7 @@ class Adapter:
         returned = 0
         for ordinal, part in _device_pools(self._cupy):
             before = part.total_bytes()
-            if before and not _has_captured:
+            if before and not _may_have_captured:
                 self.select(ordinal)
                 _release.run(part.free_all_blocks)
                 returned += max(before - part.total_bytes(), 0)
@@ -126,7 +129,7 @@ class Adapter:
 
 def _pool(ordinal: int, live: int, cached: int) -> Pool:
     # Only blocks that are not split can go, and CuPy does not say which those are.
-    bound = 0 if _has_captured else cached
+    bound = 0 if _may_have_captured else cached
     return Pool(
         device=_driver.device_uuids()[ordinal],
         ordinal=ordinal,

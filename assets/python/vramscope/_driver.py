@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from ctypes import CDLL
 
 _CAPTURE_MODE_RELAXED = 2
 _ERROR_STREAM_CAPTURE_IMPLICIT = 906
 
 
 @functools.lru_cache(maxsize=None)
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _library() -> CDLL:
+    return CDLL("libcuda.so.1")
 
 
 def _call(name: str, *arguments: object) -> None:

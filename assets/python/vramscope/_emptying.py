@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from . import _captures
 from ._adapter import Adapter, RefusedError
+from ._pacer import Rest
 
 
 def predict(adapters: list[Adapter]) -> dict[str, object]:
     return _prediction(_plan(adapters)[0])
 
 
-def empty(adapters: list[Adapter], deadline: float) -> dict[str, object]:
+def empty(adapters: list[Adapter], deadline: float, rest: Rest) -> dict[str, object]:
     # This thread starts on device 0, where a free would create a context. It stays on the job's
     # device afterwards, because switching back would create one too.
     willing, ordinal = _plan(adapters)
     if not willing:
         return {**_prediction([]), "returned": 0}
     willing[0].select(ordinal)
-    with _captures.held_back(deadline):
+    with _captures.held_back(deadline, rest):
         # Again, because the job may have spread to another GPU while we waited.
         willing, ordinal = _plan(adapters)
         answer, returned = _prediction(willing), 0

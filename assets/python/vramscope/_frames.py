@@ -7,13 +7,14 @@ whose place is fixed in each of those releases.
 
 from __future__ import annotations
 
-import _thread
 import ctypes
 import functools
 import inspect
 import sys
 from types import CodeType, FrameType
 from typing import Any
+
+from . import _stdlib
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 # In 3.11 and 3.12, the words of an `_PyInterpreterFrame` that come before its variables.
@@ -22,8 +23,8 @@ _FRAME_HEADER_WORDS = 9
 
 def of_other_threads() -> dict[int, FrameType]:
     """The innermost frame of every thread but this one."""
-    tops = sys._current_frames()
-    del tops[_thread.get_ident()]
+    tops = _stdlib.sys._current_frames()
+    del tops[_stdlib.thread.get_ident()]
     return tops
 
 
@@ -69,7 +70,7 @@ def _names(code: CodeType) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=None)
 def _layout_is_known() -> bool:
     def probe(one: object, two: object) -> bool:
-        slots, first = _slots(sys._getframe(), ctypes.c_size_t)
+        slots, first = _slots(_stdlib.sys._getframe(), ctypes.c_size_t)
         return bool((slots[first], slots[first + 1]) == (id(one), id(two)))
 
     return sys.implementation.name == "cpython" and probe(object(), object())

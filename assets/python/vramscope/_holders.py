@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import time
 from collections import Counter
 from typing import Callable, Dict, FrozenSet, Set
 
 from . import _names
+from ._adapter import RefusedError
 from ._names import Name
-from ._pacer import OutOfTimeError, Pacer
+from ._pacer import OutOfTimeError, Pacer, Rest
 from ._roots import Owner
+from ._stdlib import sys, time
 from ._torch_segments import Blocks
 from ._torch_tensors import Tensors
 from ._walk import Graph, TooLargeError, Walk
@@ -29,11 +29,16 @@ _TRIFLE_RATIO = 5
 
 
 def explain(
-    live_blocks: Callable[[], Blocks], deadline: float, garbage: bool, is_cancelled: Callable[[], bool]
+    live_blocks: Callable[[], Blocks], deadline: float, garbage: bool, rest: Rest
 ) -> dict[str, object]:
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise RefusedError(
+            "it runs without the GIL, where reading another thread's variables can crash it; "
+            "start it with PYTHON_GIL=1 to name its holders"
+        )
     started, allowed = time.monotonic(), deadline - time.time()
     gaps, names, unreachable = [], [], set()
-    pacer = Pacer(started + allowed * _WALK_SHARE, is_cancelled)
+    pacer = Pacer(started + allowed * _WALK_SHARE, rest)
     tensors = Tensors(pacer)
     walk = Walk(tensors, pacer)
     loose: list[tuple[str, int]] = []
@@ -46,11 +51,12 @@ def explain(
         gaps.append("the walk ran out of time; allow more with --timeout")
     except TooLargeError:
         gaps.append("the job has too many interlinked objects to walk them all")
+    finally:
+        walk.forget()
     if walk.reader.missed_some:
         gaps.append("some objects changed meanwhile or could not be read")
     if tensors.calm.gave_up:
         gaps.append("some autograd graphs were left out, as the job never stopped changing them")
-    walk.forget()
 
     # Leaving the walk may itself have taken a while, and what it found must still be named.
     pacer.deadline = max(started + allowed * _NAMING_SHARE, time.monotonic() + allowed / 20)
@@ -62,13 +68,11 @@ def explain(
     except OutOfTimeError:
         gaps.append("there was no time to name everything; allow more with --timeout")
     pacer.deadline = float("inf")
-    with contextlib.suppress(OutOfTimeError):
-        # Read last, so that whatever a running job has freed meanwhile drops out.
-        report = _Report(walk.graph, live_blocks(), pacer).of(
-            names, unreachable if garbage and not gaps else None
-        )
-        return {**report, "partial": "; ".join(gaps) or None, "opaque_graphs": tensors.graphs_are_opaque}
-    return {"error": "the job is exiting"}
+    # Read last, so that whatever a running job has freed meanwhile drops out.
+    report = _Report(walk.graph, live_blocks(), pacer).of(
+        names, unreachable if garbage and not gaps else None
+    )
+    return {**report, "partial": "; ".join(gaps) or None, "opaque_graphs": tensors.graphs_are_opaque}
 
 
 class _Report:

@@ -8,12 +8,12 @@ interpreter's own descriptors, and knows classes by `id`.
 from __future__ import annotations
 
 import collections
-import gc
 import types
 from itertools import compress, islice
 from typing import Any, Iterable, Iterator, Tuple, Union
 
 from . import _frames
+from ._stdlib import gc
 
 # A position in a sequence, or a piece of a path such as `.weight`. Empty where there is no name.
 Label = Union[int, str]

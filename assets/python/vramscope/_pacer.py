@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from typing import Callable
 
-from . import _gc
+from ._stdlib import time
+
+# Leaves the interpreter to the job for up to that many seconds. Raises `RefusedError` to cancel the work.
+Rest = Callable[[float], None]
 
 _SLICE_SECONDS = 0.003
 # A short piece of work is got over with. A long one leaves the job half of the time.
@@ -18,9 +20,9 @@ class OutOfTimeError(Exception):
 
 
 class Pacer:
-    def __init__(self, deadline: float, is_cancelled: Callable[[], bool]) -> None:
+    def __init__(self, deadline: float, rest: Rest) -> None:
         self.deadline = deadline
-        self._is_cancelled = is_cancelled
+        self._rest = rest
         self._started = time.monotonic()
         self._slice_ends = self._started
 
@@ -31,12 +33,12 @@ class Pacer:
             self.check()
 
     def check(self) -> None:
-        if time.monotonic() > self.deadline or self._is_cancelled():
+        if time.monotonic() > self.deadline:
             raise OutOfTimeError
 
     def rest(self) -> None:
         # Merely being pre-empted would not do: a job gives up the lock at every kernel launch,
         # and would then wait a whole switch interval to get it back.
         is_sprinting = time.monotonic() < self._started + _SPRINT_SECONDS
-        _gc.sleep(_SPRINT_REST_SECONDS if is_sprinting else _SLICE_SECONDS)
+        self._rest(_SPRINT_REST_SECONDS if is_sprinting else _SLICE_SECONDS)
         self._slice_ends = time.monotonic() + _SLICE_SECONDS

@@ -19,7 +19,7 @@ class Adapter(ReleasesNothing):
     def __init__(self) -> None:
         self._torch: Any = sys.modules["torch"]
         # Another framework's cache must still not be emptied during one of PyTorch's captures.
-        self._graphs = Graphs(self._torch.cuda.CUDAGraph)
+        self._graphs = Graphs(self._torch)
 
     def pools(self, watched: bool) -> list[Pool]:
         return []

@@ -5,38 +5,33 @@ A child forked in the middle of a release would inherit the allocator's lock, he
 
 from __future__ import annotations
 
-import _thread
-import os
 from typing import Callable
 
 from . import _gc
+from ._stdlib import posix, thread
 
 # How long an exit or a fork waits for a release that is itself waiting for the GPU.
 PATIENCE_SECONDS = 30
 
-_lock = _thread.allocate_lock()
+_lock = thread.allocate_lock()
 _forking: set[int] = set()
 
 
 def run(release: Callable[[], object]) -> None:
     with _lock:
         # It may wait for the GPU, and the job's collections must go on meanwhile.
-        _gc.resume()
-        try:
-            release()
-        finally:
-            _gc.pause()
+        _gc.wait_in(release)
 
 
 def _before_fork() -> None:
     if _lock.acquire(timeout=PATIENCE_SECONDS):
-        _forking.add(_thread.get_ident())
+        _forking.add(thread.get_ident())
 
 
 def _after_fork() -> None:
-    if _thread.get_ident() in _forking:
-        _forking.remove(_thread.get_ident())
+    if thread.get_ident() in _forking:
+        _forking.remove(thread.get_ident())
         _lock.release()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+posix.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

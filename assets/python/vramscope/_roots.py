@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import enum
-import gc
 import os
 import sys
 import types
 from typing import Any, Iterator, Tuple
 
 from . import _frames, _objects
+from ._stdlib import gc
 
 _MODULE_DICT = vars(types.ModuleType)["__dict__"].__get__
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_STANDARD_LIBRARY = os.__file__.rpartition("/")[0]
 _STORED_EXCEPTIONS = ("last_traceback", "last_value", "last_exc")
 # IPython's additions to the user's namespace, which only lead to `Out` or the shell by other routes.
 _NOTEBOOK_PLUMBING = ("_oh", "get_ipython", "exit", "quit")

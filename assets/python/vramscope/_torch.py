@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import inspect
 import sys
-import time
 from typing import Any
 
 from . import _driver, _gc, _release, _torch_segments
 from ._adapter import Pool
+from ._stdlib import time
 from ._torch_graphs import Graphs
 
 # A job that allocates nothing for this long is not short of the interpreter's time.
@@ -20,7 +20,7 @@ _SNAPSHOT_SHARE = 0.02
 class Adapter:
     def __init__(self) -> None:
         self._cuda: Any = sys.modules["torch.cuda"]
-        self._graphs = Graphs(self._cuda.CUDAGraph)
+        self._graphs = Graphs(sys.modules["torch"])
         self._native = getattr(self._cuda, "get_allocator_backend", lambda: "native")() == "native"
         # Traces are of no use here, and resolving their stacks can take seconds.
         can_skip = "include_traces" in inspect.signature(self._cuda.memory_snapshot).parameters

@@ -7,12 +7,12 @@ thread gets to run. Reading `p.grad` while another thread is inside `p.grad = No
 from __future__ import annotations
 
 import dis
-import time
 from types import CodeType, FrameType
 from typing import Callable, Iterator
 
 from . import _frames
 from ._pacer import Pacer
+from ._stdlib import time
 
 _ASSIGNMENTS = {dis.opmap["STORE_ATTR"], dis.opmap["DELETE_ATTR"]}
 _IN_PLACE = {

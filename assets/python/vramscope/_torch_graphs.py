@@ -13,20 +13,34 @@ from . import _captures
 PoolId = Tuple[int, int]
 
 _REMEMBERED_POOLS = 4096
+# Stands for the `id` of a graph whose capture began before the job attached.
+_EARLIER_GRAPH = 0
 
 
 class Graphs:
     """One thread cannot see another's capture, so this wraps the calls that begin and end one."""
 
-    def __init__(self, graph_class: Any) -> None:
+    def __init__(self, torch: Any) -> None:
         self._living: dict[int, tuple[PoolId, weakref.ref[Any]]] = {}
         self._seen: deque[PoolId] = deque(maxlen=_REMEMBERED_POOLS)
-        for name, around in (
-            ("capture_begin", self._begin),
-            ("capture_end", self._end),
-            ("reset", self._reset),
+        # Only newer releases have the second class, and let a job end a capture in two steps.
+        for graph_class in (
+            torch.cuda.CUDAGraph,
+            getattr(getattr(torch, "accelerator", None), "Graph", None),
         ):
-            setattr(graph_class, name, _wrapped(getattr(graph_class, name), around))
+            for name, around in (
+                ("capture_begin", self._begin),
+                ("capture_end", self._end),
+                ("capture_end_pre", self._end),
+                ("capture_end_post", self._end),
+                ("reset", self._reset),
+            ):
+                if hasattr(graph_class, name):
+                    setattr(graph_class, name, _wrapped(getattr(graph_class, name), around))
+        # This raises while a blocking stream is capturing, which every release checks for itself.
+        with contextlib.suppress(Exception):
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                _captures.under_way.add(_EARLIER_GRAPH)
 
     @contextlib.contextmanager
     def _begin(self, graph: Any) -> Iterator[None]:
@@ -48,9 +62,10 @@ class Graphs:
             with contextlib.suppress(Exception):
                 pool = graph.pool()
                 self._living[key] = (pool, weakref.ref(graph, lambda _: self._living.pop(key, None)))
-                self._seen.append(pool)
+                if not self._seen or self._seen[-1] != pool:
+                    self._seen.append(pool)
         finally:
-            _captures.under_way.discard(key)
+            _captures.under_way.discard(key if key in _captures.under_way else _EARLIER_GRAPH)
 
     @contextlib.contextmanager
     def _reset(self, graph: Any) -> Iterator[None]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import re
 from typing import Any, Collection, Iterable, Mapping
+
+from ._stdlib import environ
 
 _MIB = 1 << 20
 _DEFAULT_POOL = (0, 0)
 # cuBLAS's on Hopper and before it, and cuBLASLt's.
 _WORKSPACE_SIZES = (32 * _MIB, 8 * _MIB + (128 << 10), _MIB)
 _BLOCK_UNIT = 512
+_LARGE_PAGE_SETTING = re.compile(rb"large_segment_size_mb\s*:\s*(\d+)")
 
 
 class Blocks:
@@ -67,6 +69,6 @@ def _round_up(size: int, unit: int) -> int:
 
 
 def _large_page() -> int:
-    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
-    chosen = re.search(r"large_segment_size_mb\s*:\s*(\d+)", settings)
+    settings = environ.get(b"PYTORCH_CUDA_ALLOC_CONF") or environ.get(b"PYTORCH_ALLOC_CONF", b"")
+    chosen = _LARGE_PAGE_SETTING.search(settings)
     return (int(chosen[1]) if chosen else 20) * _MIB

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import gc
 import sys
 from functools import partial
 from itertools import chain, compress, starmap
@@ -15,11 +14,15 @@ from typing import Any, Iterator, NamedTuple
 from . import _objects
 from ._objects import Edge, Kind
 from ._pacer import Pacer
+from ._stdlib import gc
 from ._torch_calm import Calm
 
 # The label of the step from a tensor into its autograd graph.
 GRAPH = " → autograd graph"
 
+_DEVICE = "cuda"
+# The address of the data is among the first few words of a `c10::StorageImpl`.
+_StorageHead = ctypes.c_size_t * 6
 _MODULE_TABLES = ("._modules", "._parameters", "._buffers")
 
 
@@ -38,6 +41,7 @@ class Tensors:
         self._storage_base = self._torch._C.StorageBase
         self.classes = (self._base, self._storage_base)
         self._module, self._optimizer = id(self._torch.nn.Module), id(self._torch.optim.Optimizer)
+        self._address_word = self._find_address_word() if hasattr(self._torch, "_lazy_clone") else None
         self._tensor_ids = set(map(id, self.classes))
         self._dispatching: dict[int, bool] = {}
         self._saved_getters: dict[int, tuple[type, list[Any]]] = {}
@@ -74,11 +78,22 @@ class Tensors:
             else:
                 storage = self._base.untyped_storage(item)
                 viewed = self._base.numel(item) * self._base.element_size(item)
-            if self._storage_base.device.__get__(storage).type != "cuda":
+            if self._storage_base.device.__get__(storage).type != _DEVICE:
                 return None
-            return Storage(self._storage_base.data_ptr(storage), self._storage_base.nbytes(storage), viewed)
+            address = self._address(storage)
+            return Storage(address, self._storage_base.nbytes(storage), viewed) if address else None
         except (RuntimeError, NotImplementedError):
             return None  # Sparse and other tensors that have no single storage.
+
+    def _address(self, storage: Any) -> int:
+        if self._address_word is None:
+            return int(self._storage_base.data_ptr(storage))
+        # `data_ptr` counts as a write, and would make a copy of a storage that `_lazy_clone` shares.
+        return int(_StorageHead.from_address(self._storage_base._cdata.__get__(storage))[self._address_word])
+
+    def _find_address_word(self) -> int:
+        probe = self._torch.UntypedStorage(1, device="cpu")
+        return list(_StorageHead.from_address(probe._cdata)).index(probe.data_ptr())
 
     def _runs_python(self, kind: Kind) -> bool:
         if id(kind) not in self._dispatching:

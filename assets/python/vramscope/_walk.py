@@ -6,10 +6,12 @@ meanwhile is freed as usual.
 
 from __future__ import annotations
 
+import contextlib
 from array import array
 from itertools import chain
 from typing import Iterator
 
+from ._adapter import RefusedError
 from ._objects import Edge, Label, Reader
 from ._pacer import Pacer
 from ._roots import Owner, Roots
@@ -149,7 +151,11 @@ class Walk:
         """Frees the walk's own memory a little at a time, which all at once would be a stall."""
         while self._way_down:
             del self._way_down[-5_000:]
-            self._pacer.rest()
+            self._rest_even_if_cancelled()
         while self._numbers:
             if len(self._numbers.pop()) > 5_000:
-                self._pacer.rest()
+                self._rest_even_if_cancelled()
+
+    def _rest_even_if_cancelled(self) -> None:
+        with contextlib.suppress(RefusedError):
+            self._pacer.rest()

@@ -1,24 +1,42 @@
 """A stand-in for the parts of PyTorch that the agent meets, over the stand-in CUDA driver."""
 
 import contextlib
+import ctypes
 import types
 
-from . import cuda
+from . import accelerator, cuda  # noqa: F401
 
 
 class StorageBase:
     """One allocation, which is a whole segment."""
 
-    __slots__ = ("_segment",)
+    __slots__ = ("_impl", "_segment", "_sharers")
     device = property(lambda _: types.SimpleNamespace(type="cuda"))
+    _cdata = property(lambda self: ctypes.addressof(self._impl))
 
-    def __init__(self, size, device):
-        self._segment = cuda._allocate(size, device)
+    def __init__(self, size, device, sharing=None):
+        if sharing:
+            self._take(sharing._segment, sharing._sharers)
+        elif device == "cpu":
+            self._take({"address": ctypes.c_uint64(id(self)), "device": device, "total_size": size}, set())
+        else:
+            self._take(cuda._allocate(size, device), set())
+
+    def _take(self, segment, sharers):
+        self._segment, self._sharers = segment, sharers
+        self._impl = (ctypes.c_size_t * 6)(0, 0, segment["address"].value)
+        sharers.add(id(self))
 
     def __del__(self):
-        cuda._free(self._segment)
+        self._sharers.remove(id(self))
+        if not self._sharers and self._segment["device"] != "cpu":
+            cuda._free(self._segment)
 
     def data_ptr(self):
+        """Like the real one, this counts as a write, and so copies a storage that is shared lazily."""
+        if len(self._sharers) > 1:
+            self._sharers.remove(id(self))
+            self._take(cuda._allocate(self.nbytes(), self._segment["device"]), set())
         return self._segment["address"].value
 
     def nbytes(self):
@@ -58,6 +76,12 @@ class Tensor(TensorBase):
 
 class UntypedStorage(StorageBase):
     pass
+
+
+def _lazy_clone(tensor):
+    clone = Tensor(tensor.numel(), viewing=tensor)
+    Tensor.__storages__[id(clone)] = StorageBase(tensor.numel(), None, sharing=tensor.untyped_storage())
+    return clone
 
 
 class _Setting:

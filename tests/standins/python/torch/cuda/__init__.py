@@ -29,6 +29,10 @@ def is_initialized():
     return _initialized
 
 
+def is_current_stream_capturing():
+    return _capture_pool != (0, 0)
+
+
 def _lazy_call(call):
     call() if _initialized else _queued_calls.append(call)
 
@@ -94,7 +98,7 @@ def empty_cache():
         return memory.current.reset()
     _enter(current_device())
     for segment in list(_segments):
-        if not segment["allocated_size"] and segment["segment_pool_id"] not in CUDAGraph._pools:
+        if not segment["allocated_size"] and segment["segment_pool_id"] not in _Graph._pools:
             _segments.remove(segment)
             _call("cuMemFree_v2", segment["address"])
             _totals[segment["device"]]["freed"] += segment["total_size"]
@@ -133,7 +137,7 @@ def memory_stats_as_nested_dict(device):
     return {**{name: {"all": group} for name, group in groups.items()}, **counts}
 
 
-class CUDAGraph:
+class _Graph:
     _pools = set()  # noqa: RUF012
 
     def capture_begin(self):
@@ -145,7 +149,7 @@ class CUDAGraph:
         self._pool = _capture_pool = (next(_pool_numbers), 0)
         self._pools.add(self._pool)
 
-    def capture_end(self):
+    def _end(self):
         global _capture_pool
         _capture_pool = (0, 0)
         _call("cuStreamEndCapture", self._stream, ctypes.byref(ctypes.c_void_p()))
@@ -158,3 +162,15 @@ class CUDAGraph:
 
     def __del__(self):
         self._pools.discard(self._pool)
+
+
+class CUDAGraph(_Graph):
+    def capture_end_pre(self):
+        self._end()
+
+    def capture_end_post(self):
+        pass
+
+    def capture_end(self):
+        self.capture_end_pre()
+        self.capture_end_post()
