@@ -1,5 +1,6 @@
 //! `vramscope holders`, and its promise to leave the job as it found it.
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::job::Job;
@@ -245,5 +246,78 @@ fn a_thread_that_only_waits_does_not_hold_up_a_walk() {
     within("two-gpus", |_| {
         let job = stuck_in("setattr(thread, 'note', 1)\n  queue_.get(x, 1)");
         assert_eq!(rows(&job), json!([[1, ["x", "queue_"]]]));
+    });
+}
+
+#[test]
+fn a_lazy_clone_is_not_copied() {
+    within("two-gpus", |_| {
+        let mut job = job(
+            "x = Tensor(8 * MIB); y = torch._lazy_clone(x); bare = torch._lazy_clone(x).untyped_storage()",
+        );
+        assert_eq!(rows(&job), json!([[8, ["x", "y", "bare"]]]));
+        assert_eq!(job.run("torch.cuda._sum(0, 'allocated_size')"), 8 * MIB);
+    });
+}
+
+/// A job whose walks last for as long as they are allowed to.
+fn slow_to_walk() -> Job {
+    job("from meddling import *; kept = Tensor(8 * MIB); hold_up_walks()")
+}
+
+#[track_caller]
+fn until_walking(job: &mut Job, is_walking: bool) {
+    wait_until(|| job.run("agent_is_in('explain')") == is_walking);
+}
+
+#[test]
+fn a_walk_stops_when_its_asker_is_interrupted_or_killed() {
+    within("two-gpus", |_| {
+        let mut job = slow_to_walk();
+        for ending in [Signal::INT, Signal::KILL] {
+            let mut asker = vramscope(&format!("holders {} --timeout 600", job.pid)).spawn().unwrap();
+            until_walking(&mut job, true);
+            signal(asker.id(), ending);
+            asker.wait().unwrap();
+            until_walking(&mut job, false);
+        }
+    });
+}
+
+#[test]
+fn a_walk_stops_when_the_screen_stops_waiting() {
+    within("two-gpus", |_| {
+        let mut job = slow_to_walk();
+        let mut terminal = Terminal::open("--timeout 600");
+        terminal.shows("attached");
+        terminal.press("w");
+        until_walking(&mut job, true);
+        terminal.press("n");
+        until_walking(&mut job, false);
+        assert!(terminal.child.try_wait().unwrap().is_none());
+    });
+}
+
+#[test]
+fn figures_stay_fresh_during_a_walk() {
+    within("two-gpus", |_| {
+        let mut job = slow_to_walk();
+        let mut asker = vramscope(&format!("holders {} --timeout 600", job.pid)).spawn().unwrap();
+        until_walking(&mut job, true);
+        job.run("more = Tensor(16 * MIB)");
+        entry_when(job.pid, |entry| {
+            entry["memory"]["live"] == 24 * MIB && entry["memory"]["other"] == CONTEXT
+        });
+        assert_eq!(job.run("beats(2); agent_is_in('explain')"), true);
+        asker.kill().unwrap();
+        asker.wait().unwrap();
+    });
+}
+
+#[test]
+fn any_name_survives_the_reply() {
+    within("two-gpus", |_| {
+        let job = job(r#"globals()['a"b\\c é😀'] = Tensor(MIB)"#);
+        assert_eq!(rows(&job), json!([[1, ["a\"b\\c é😀"]]]));
     });
 }

@@ -28,6 +28,7 @@ mod peek;
 mod peek_wheels;
 mod pick;
 mod plugged;
+mod real_agent;
 mod real_hook;
 mod real_libraries;
 mod recordings;

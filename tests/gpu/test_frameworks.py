@@ -116,9 +116,49 @@ def test_attaching_late(puppet, shows):
     job("import vramscope; vramscope.attach()")
     shows(job, *figures)
     result = empty(job)
-    # All but the graph's pool.
-    assert result["predicted"] == result["returned"] == 500 * MIB
+    # All but the graph's pool and CuPy's cache, which an earlier CuPy graph could point into.
+    assert result["predicted"] == result["returned"] == 200 * MIB
     job("graph.replay(); torch.cuda.synchronize()")
+
+
+def test_a_cupy_graph_from_before_attaching_still_launches(start, shows):
+    job = start(PUPPET, attached=False)
+    live, held = job("""
+        import cupy
+        pool, stream = cupy.get_default_memory_pool(), cupy.cuda.Stream(non_blocking=True)
+        with stream:
+            ones, result = cupy.ones(16 << 20, "f4"), cupy.zeros(16 << 20, "f4")
+            cupy.add(ones + ones, ones, out=result)  # Compiles the kernel, and caches the temporary's block.
+            result.fill(0)
+            stream.synchronize()
+            stream.begin_capture()
+            cupy.add(ones + ones, ones, out=result)
+            graph = stream.end_capture()
+        [pool.used_bytes(), pool.total_bytes()]
+    """)
+    job(f"import sys; sys.path.append({vramscope('python-path').strip()!r})")
+    job("import vramscope; vramscope.attach()")
+    assert held > live and shows(job, live, held)["releasable"] == 0
+    assert empty(job)["returned"] == 0
+    assert job("graph.launch(stream); stream.synchronize(); float(result[-1])") == 3
+
+
+def test_attaching_during_a_capture_frees_nothing_until_it_ends(puppet):
+    job = puppet(attached=False)
+    job(f"import sys; sys.path.append({vramscope('python-path').strip()!r})")
+    job("""
+        import vramscope
+        counter, graph = block(1).zero_().add_(1), torch.cuda.CUDAGraph()
+        block(200 * MIB)
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(torch.cuda.Stream())
+        graph.capture_begin()
+        counter.add_(1)
+        vramscope.attach()
+    """)
+    assert "capturing" in document("empty-cache", job.pid, "--timeout", 3, code=1)["results"][0]["error"]
+    assert job("graph.capture_end(); graph.replay(); counter.item()") == 2
+    assert empty(job)["returned"] == 200 * MIB
 
 
 def test_a_job_under_the_hook(start, shows, tmp_path):

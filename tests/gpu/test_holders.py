@@ -42,6 +42,18 @@ def test_no_hook_or_subclass_code_runs_and_views_and_garbage_are_found(puppet):
     assert job("ran") == []
 
 
+def test_a_lazy_clone_stays_shared(puppet):
+    job = puppet()
+    before = job("""
+        x = block(100 * MIB)
+        y, bare = x._lazy_clone(), x._lazy_clone().untyped_storage()
+        torch.cuda.memory_allocated()
+    """)
+    row = document("holders", job.pid)["holders"][0]
+    assert (sorted(row["paths"]), row["bytes"]) == (["bare", "x", "y"], 100 * MIB)
+    assert job("torch.cuda.memory_allocated(), torch._C._is_cow_tensor(y)") == [before, True]
+
+
 def test_graphs_made_on_different_threads_are_told_apart(puppet):
     job = puppet()
     job("""
