@@ -7,8 +7,9 @@ use crate::job::Job;
 use crate::world::*;
 
 /// Each reading of the agent's clock takes it on by a second, and adds to `losses`.
-pub const LEAK: &str = "ticks = iter(range(int(time.monotonic()) + 2, 1 << 60))\n\
-    time.monotonic = lambda: losses.append(Tensor(20 * MIB)) or next(ticks)";
+pub const LEAK: &str = "from vramscope._stdlib import time as clock\n\
+    ticks = iter(range(int(time.monotonic()) + 2, 1 << 60))\n\
+    clock.monotonic = lambda: losses.append(Tensor(20 * MIB)) or next(ticks)";
 
 #[test]
 fn one_look_sees_a_leak_in_the_jobs_own_history() {
