@@ -105,7 +105,8 @@ impl Host {
                     .sockets
                     .iter()
                     .filter_map(|(&inode, &number)| self.socket(pid, inode, number, table.as_ref()));
-                let list: Vec<_> = self.pipes(pid, own).chain(sockets).collect();
+                let mut list: Vec<_> = self.pipes(pid, own).chain(sockets).collect();
+                list.retain(|connection| !self.is_ambient(own, connection));
                 log::debug!("{pid} has {list:?}");
                 // A service such as D-Bus would lead on to every process on the host, and is another user's.
                 let user = |pid: Pid| procfs::status(pid).map(|status| status.uid);
@@ -117,6 +118,17 @@ impl Host {
             }
         }
         traced
+    }
+
+    /// Whether every process here has it, because whatever started the container left it open.
+    fn is_ambient(&self, own: &Descriptors, connection: &Connection) -> bool {
+        let Some(init) = self.descriptors.get(&1).filter(|_| connection.inheritable) else { return false };
+        let pipe = |of: &Descriptors| of.pipes.get(&connection.inode).copied();
+        let same_pipe =
+            pipe(init).filter(|&ends| Some(ends) == pipe(own)).and_then(|ends| ends.read.or(ends.write));
+        same_pipe
+            .or(init.sockets.get(&connection.inode).copied())
+            .is_some_and(|number| procfs::is_inheritable(1, number))
     }
 
     fn others(&self, pid: Pid, inode: u64) -> impl Iterator<Item = Pid> {

@@ -415,3 +415,21 @@ fn a_socket_that_a_dead_jobs_forks_inherited_counts_only_if_they_wait_on_it() {
         says(&assert_only_reported(&leave("listener.accept")), "still listens on port");
     });
 }
+
+#[test]
+fn the_debug_log_explains_a_verdict_and_never_goes_to_a_terminal() {
+    within("two-gpus", |_| {
+        let mut job = Job::plain("from launchers import *");
+        let worker = job.pids("[start('spawn', listen)]")[0];
+        job.kill();
+        let ran = Ran::of(vramscope("doctor").env("VRAMSCOPE_LOG", "log"));
+        let log = std::fs::read_to_string("log").unwrap();
+        assert!(ran.err.is_empty() && log.contains(&format!("Listens {{ pid: {worker}")), "{log}");
+        Ran::of(vramscope("--once").env("VRAMSCOPE_LOG", "absent/log"))
+            .fails(0, &["absent/log", "cannot be written"]);
+        let mut terminal =
+            Terminal::shell(&format!("VRAMSCOPE_LOG=/dev/tty {VRAMSCOPE} --once; read line"), (160, 40));
+        let text = terminal.shows("526M");
+        assert!(text.contains("is a terminal") && !text.contains("Listens"), "{text}");
+    });
+}

@@ -57,8 +57,9 @@ fn was_meant_to_stay(process: &Process) -> bool {
     process.group == process.pid || process.ignores_hangup
 }
 
+/// One that it opened itself.
 pub fn has_closed_socket(process: &Process) -> bool {
-    process.connections().any(|each| each.far_end == FarEnd::Closed && !each.is_pipe())
+    process.connections().any(|each| each.far_end == FarEnd::Closed && !each.is_pipe() && !each.inheritable)
 }
 
 fn count_closed(process: &Process, endpoint: Endpoint, inheritable: bool) -> usize {

@@ -7,10 +7,10 @@
 use std::collections::BTreeSet;
 
 use super::Doubt;
-use super::evidence::{self, Evidence};
+use super::evidence::Evidence;
 use super::lineage::{self, Adoption};
 use super::plumbing;
-use super::role::Role;
+use super::role::{self, Role};
 use crate::model::Model;
 use crate::sample::{Connection, Endpoint, FarEnd, Pid, Process};
 
@@ -71,7 +71,7 @@ impl<'a> Leftovers<'a> {
             // The workers of a dead master still have clients. Only the program that forked them counts.
             return peers.flatten().any(|peer| peer.image == process.image && is_independent(peer));
         }
-        !evidence::has_closed_socket(process)
+        !process.connections().any(|each| each.far_end == FarEnd::Closed && !each.is_pipe())
             && (peers.any(|peer| peer.is_none_or(is_independent))
                 || connections().any(|each| each.far_end == FarEnd::Unseen))
     }
@@ -104,7 +104,18 @@ impl<'a> Leftovers<'a> {
 
     fn counts(&self, process: &Process, connection: &Connection) -> bool {
         let is_unused = || plumbing::is_dormant_fork(process) && self.was_the_dead_jobs(process, connection);
-        !plumbing::is_plumbing(process, connection) && !is_unused()
+        !plumbing::is_plumbing(process, connection) && !self.is_output(process, connection) && !is_unused()
+    }
+
+    /// A further output stream that a script or a CI runner left open for its job, as `exec 3>&1` does.
+    fn is_output(&self, process: &Process, connection: &Connection) -> bool {
+        let may_be_a_job = |&pid: &Pid| {
+            self.model.rows_of(pid).next().is_some()
+                || self.model.sample.process(pid).is_some_and(role::is_python)
+        };
+        (connection.inheritable && connection.endpoint == Endpoint::PipeWriter)
+            && role::is_python(process)
+            && !connection.peers.iter().any(may_be_a_job)
     }
 
     /// A fork inherits all that its job had open, such as the socket of a metrics server.

@@ -81,7 +81,8 @@ pub fn by_name(process: &Process) -> Option<(Role, &'static str)> {
     } else if titled("ray::") {
         Some((Role::Worker, "raylet"))
     } else {
-        runs("-m ipykernel").then_some((Role::Kernel, "server"))
+        // A debugger or a wrapper may stand before the module. A script's own arguments mean nothing.
+        (runs("-") && process.title().contains(" -m ipykernel")).then_some((Role::Kernel, "server"))
     }
 }
 
@@ -99,9 +100,10 @@ pub fn runs_loky(process: &Process) -> bool {
 /// A Python's command from its `-c`, `-m` or script on. Words after that are the job's own, and mean nothing.
 fn entry_point(process: &Process) -> &str {
     let mut rest: &str = process.title();
-    while let Some((_, after)) = rest.split_once(' ') {
+    while let Some((word, after)) = rest.split_once(' ') {
         rest = after;
-        if !rest.starts_with('-') || rest.starts_with("-c ") || rest.starts_with("-m ") {
+        let is_option = rest.starts_with('-') || ["-X", "-W"].contains(&word);
+        if !is_option || rest.starts_with("-c ") || rest.starts_with("-m ") {
             return rest;
         }
     }

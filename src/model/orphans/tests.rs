@@ -255,8 +255,9 @@ fn a_ray_actor_under_conmon_is_nothing_while_it_talks_to_its_raylet() {
 #[test]
 fn a_job_in_a_control_group_named_by_sluid_is_known_by_its_step() {
     let mut scene = Scene::new(1);
-    let in_job =
-        |actor: Actor| drop(actor.with(|process| process.slurm_cgroup = Some("sEKNKTV3WPV500".into())));
+    let in_job = |actor: Actor| {
+        actor.with(|process| process.slurm_cgroup = Some("sEKNKTV3WPV500".into()));
+    };
     in_job(scene.process(100, 1, "python train.py").uses(0, 9_000));
     let job = |scene: &Scene| scene.look().model.sample.processes[&100].slurm_job.clone().unwrap();
     assert_eq!(&*job(&scene), "sEKNKTV3WPV500");

@@ -1,6 +1,6 @@
 """A Lightning job of three ranks, of which the first starts the others. All idle in their first step."""
 
-import lightning
+import pytorch_lightning as lightning
 import torch
 from worker import idle, report, take_gpu
 

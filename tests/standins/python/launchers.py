@@ -75,7 +75,9 @@ def start(method, prepare=None, *arguments):
 
 def command(code="", device=0):
     """A Python that runs `code`, takes a GPU, prints its PID and idles."""
-    script = f"from launchers import *; from antics import *; {code or 'pass'}; hold(8 * MIB, device={device})"
+    script = (
+        f"from launchers import *; from antics import *; {code or 'pass'}; hold(8 * MIB, device={device})"
+    )
     return [sys.executable, "-c", script]
 
 
