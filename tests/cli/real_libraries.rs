@@ -102,7 +102,6 @@ fn ray() {
     signal(stuck, Signal::STOP);
     signal(raylet, Signal::KILL);
     job.kill();
-    eprintln!("{}", run("doctor").out);
     let finding = finding_of("orphan");
     assert_eq!(json!([finding["pids"][0], finding["severity"]]), json!([stuck, "problem"]));
     assert_spared(&[stuck]);

@@ -26,7 +26,7 @@ pub struct Loss {
 
 pub struct Evidence<'a> {
     model: &'a Model,
-    /// The forks of dead GPU processes. They keep those processes' sockets open, and answer on none.
+    /// The forks of dead GPU processes. They keep those processes' pipes and sockets open, and answer on none.
     pub dead_jobs_forks: BTreeSet<Pid>,
 }
 
@@ -62,15 +62,6 @@ pub fn has_closed_socket(process: &Process) -> bool {
     process.connections().any(|each| each.far_end == FarEnd::Closed && !each.is_pipe() && !each.inheritable)
 }
 
-fn count_closed(process: &Process, endpoint: Endpoint, inheritable: bool) -> usize {
-    let closed = process.connections().filter(|each| each.far_end == FarEnd::Closed);
-    closed.filter(|each| each.endpoint == endpoint && each.inheritable == inheritable).count()
-}
-
-fn has_closed(process: &Process, endpoint: Endpoint, inheritable: bool) -> bool {
-    count_closed(process, endpoint, inheritable) > 0
-}
-
 impl<'a> Evidence<'a> {
     pub fn new(model: &'a Model) -> Self {
         let linked = model.families.iter().filter(|family| family.is_linked());
@@ -93,6 +84,27 @@ impl<'a> Evidence<'a> {
         losses.into_iter().flatten().min_by_key(|loss| !loss.is_proven)
     }
 
+    fn is_dead(&self, connection: &Connection) -> bool {
+        let Connection { peers, far_end, .. } = connection;
+        *far_end == FarEnd::Closed
+            || (!peers.is_empty() && peers.iter().all(|pid| self.dead_jobs_forks.contains(pid)))
+    }
+
+    /// The dead ends of pipes that it holds no other end of.
+    fn count_dead(&self, process: &Process, endpoint: Endpoint, inheritable: bool) -> usize {
+        let is_one_way = |end: &&Connection| {
+            process.connections().filter(|each| each.inode == end.inode && each.endpoint != endpoint).count()
+                == 0
+        };
+        let ends =
+            process.connections().filter(|each| each.endpoint == endpoint && each.inheritable == inheritable);
+        ends.filter(|end| end.far_end == FarEnd::Closed || (self.is_dead(end) && is_one_way(end))).count()
+    }
+
+    fn has_dead(&self, process: &Process, endpoint: Endpoint, inheritable: bool) -> bool {
+        self.count_dead(process, endpoint, inheritable) > 0
+    }
+
     fn was_seen_adopted(&self, process: &Process) -> bool {
         self.model.past(process.pid).lost_parent.is_some()
     }
@@ -110,7 +122,8 @@ impl<'a> Evidence<'a> {
         let parent = sample.parent_of(process);
         // A fork server keeps the writing end for its children.
         let server = helper_chain(sample, process).nth(1).filter(|_| process.forked);
-        if !role::is_python(process) || !has_closed(server.unwrap_or(process), Endpoint::PipeWriter, true) {
+        if !role::is_python(process) || !self.has_dead(server.unwrap_or(process), Endpoint::PipeWriter, true)
+        {
             return None;
         }
         let handed = |endpoint: Endpoint| {
@@ -123,7 +136,7 @@ impl<'a> Evidence<'a> {
             .filter(|reader| plumbing::is_tracker(self.model, reader))
             .collect();
         let has_tracker = !trackers.is_empty()
-            || handed(Endpoint::PipeWriter).filter(|pipe| pipe.far_end == FarEnd::Closed).count() > 1;
+            || handed(Endpoint::PipeWriter).filter(|pipe| self.is_dead(pipe)).count() > 1;
         // Then its parent started the tracker, and has merely let go of the sentinel.
         let shares_tracker_with_parent = server.is_none()
             && trackers
@@ -135,16 +148,17 @@ impl<'a> Evidence<'a> {
         let reads_queue = handed(Endpoint::PipeReader).next().is_some();
         // A finished child of its own leaves it a dead end of each kind.
         let [reading, writing] =
-            [Endpoint::PipeReader, Endpoint::PipeWriter].map(|end| count_closed(process, end, false));
+            [Endpoint::PipeReader, Endpoint::PipeWriter].map(|end| self.count_dead(process, end, false));
         let has_sentinel = reading > writing || (reads_queue && role::runs_loky(process));
         // It, and not its whole job, was put under `nohup` or `setsid`.
         let was_detached = process.session == process.pid
             || (process.ignores_hangup && trackers.iter().any(|tracker| !tracker.ignores_hangup));
         let is_proven = has_sentinel && has_tracker && !shares_tracker_with_parent && !was_detached;
-        let is_likely =
-            (has_sentinel || has_closed(process, Endpoint::PipeReader, true) || (reads_queue && has_tracker))
-                && (has_tracker || !was_meant_to_stay(process))
-                && (parent.is_none() || self.is_adopted(server.unwrap_or(process)));
+        let is_likely = (has_sentinel
+            || self.has_dead(process, Endpoint::PipeReader, true)
+            || (reads_queue && has_tracker))
+            && (has_tracker || !was_meant_to_stay(process))
+            && (parent.is_none() || self.is_adopted(server.unwrap_or(process)));
         let noun = if server.is_some() { "job" } else { "parent" };
         (is_proven || is_likely).then_some(Loss { role: Role::Worker, noun, is_proven })
     }
@@ -162,11 +176,7 @@ impl<'a> Evidence<'a> {
         }
         // One that survives `exec` may have come from the rank that started this program.
         let opened = || process.connections().filter(|each| !each.inheritable);
-        let is_dead = |each: &Connection| {
-            let only_forks =
-                !each.peers.is_empty() && each.peers.iter().all(|pid| self.dead_jobs_forks.contains(pid));
-            each.far_end == FarEnd::Closed || only_forks
-        };
+        let is_dead = |each: &Connection| self.is_dead(each);
         let to_port = |wanted: u16| {
             opened().filter(
                 move |each| matches!(each.endpoint, Endpoint::Tcp { peer_port, .. } if peer_port == wanted),
@@ -220,8 +230,8 @@ impl<'a> Evidence<'a> {
                 && is_adopted_fork(other)
                 && !self.dead_jobs_forks.contains(&other.pid)
         };
-        let has_lost_sentinel = has_closed(process, Endpoint::PipeReader, false)
-            && has_closed(process, Endpoint::PipeWriter, false);
+        let has_lost_sentinel = self.has_dead(process, Endpoint::PipeReader, false)
+            && self.has_dead(process, Endpoint::PipeWriter, false);
         (has_lost_sentinel
             || self.was_seen_adopted(process)
             || self.model.sample.processes.values().any(is_sibling))
