@@ -1,6 +1,6 @@
 //! Times peeking at a real PyTorch training job, which it starts. Needs a GPU: `cargo bench --bench peek`.
 
-#[path = "../src/collect/peek/mod.rs"]
+#[path = "../src/monitor/source/local/peek/mod.rs"]
 #[allow(dead_code, unused_imports)]
 mod peek;
 

@@ -1,0 +1,153 @@
+//! Asks attached jobs to return their caches to the driver.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{askable, mailbox};
+use crate::channel::mailbox::Ask;
+use crate::monitor::findings::Look;
+use crate::monitor::findings::verdict::{cannot_release, taken_back};
+use crate::monitor::model::Row;
+use crate::monitor::sample::Pid;
+use crate::monitor::source::live::Monitor;
+use crate::monitor::source::local::Care;
+use crate::monitor::units::Bytes;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Its serialised form is part of the JSON contract.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Outcome {
+    pub pid: Pid,
+    pub predicted: Option<Bytes>,
+    /// False when `predicted` is an upper bound.
+    predicted_exact: Option<bool>,
+    /// The drop that the job's allocator measured.
+    pub returned: Option<Bytes>,
+    /// The drop in what the driver charges the job.
+    driver_returned: Option<Bytes>,
+    /// Why a part of the cache stays, or will soon be taken again.
+    #[serde(skip)]
+    note: Option<String>,
+    pub error: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Answer {
+    predicted: Bytes,
+    exact: Option<bool>,
+    returned: Option<Bytes>,
+}
+
+/// Every attached job that this user may ask.
+pub fn attached(look: &Look) -> Vec<Pid> {
+    let processes = look.model.sample.processes.values();
+    let jobs = processes
+        .filter(|process| !process.channels.is_empty() && look.model.rows_of(process.pid).next().is_some());
+    jobs.map(|process| process.pid).collect()
+}
+
+/// What each job would return. Nothing is freed.
+pub fn predict(look: &Look, pids: &[Pid], timeout: Option<Duration>) -> Vec<Outcome> {
+    ask_all(look, pids, Ask::Predict, timeout)
+}
+
+/// Empties the caches of the processes that had these PIDs in `seen`.
+pub fn empty(monitor: &Monitor, seen: &Look, pids: &[Pid], timeout: Option<Duration>) -> Vec<Outcome> {
+    let before = monitor.look(Care::Routine);
+    let mut outcomes = ask_all(seen, pids, Ask::EmptyCache, timeout);
+    let after = monitor.look(Care::Routine);
+    for outcome in outcomes.iter_mut().filter(|outcome| outcome.returned.is_some()) {
+        let used = |look| charged(look, outcome.pid);
+        outcome.driver_returned = used(&before).zip(used(&after)).map(|(before, after)| before - after);
+    }
+    outcomes
+}
+
+/// What the driver charges a process in all. `None` unless each of its GPUs gave a fresh figure.
+fn charged(look: &Look, pid: Pid) -> Option<Bytes> {
+    let is_fresh = |row: &Row| look.model.gpu(row.gpu).is_some_and(|gpu| gpu.error.is_none());
+    let mut rows = look.model.rows_of(pid).peekable();
+    rows.peek()?;
+    rows.map(|row| row.used.filter(|_| is_fresh(row))).sum()
+}
+
+/// All at once, so that one job that does not answer costs the others nothing.
+fn ask_all(look: &Look, pids: &[Pid], ask: Ask, timeout: Option<Duration>) -> Vec<Outcome> {
+    const AT_ONCE: usize = 64;
+    let ask_batch = |batch: &[Pid]| {
+        std::thread::scope(|scope| {
+            let asking: Vec<_> =
+                batch.iter().map(|&pid| scope.spawn(move || ask_one(look, pid, ask, timeout))).collect();
+            asking.into_iter().filter_map(|thread| thread.join().ok()).collect::<Vec<_>>()
+        })
+    };
+    pids.chunks(AT_ONCE).flat_map(ask_batch).collect()
+}
+
+fn ask_one(look: &Look, pid: Pid, ask: Ask, timeout: Option<Duration>) -> Outcome {
+    let mut outcome = Outcome { pid, ..Outcome::default() };
+    let process = match askable(look, pid) {
+        Ok(process) => process,
+        Err(error) => return Outcome { error: Some(error), ..outcome },
+    };
+    if let Some(how) = look.model.rows_of(pid).find_map(Row::disagreement) {
+        return Outcome { error: Some(format!("{how}; try again when it is awake")), ..outcome };
+    }
+    let pools = || process.channels.iter().flat_map(|channel| &channel.pools);
+    match cannot_release(pools()) {
+        Some(why) if !pools().any(|pool| pool.can_release) => {
+            return Outcome { error: Some(why.into()), ..outcome };
+        }
+        why => outcome.note = why.map(Into::into),
+    }
+    let warning = look.model.rows_of(pid).find_map(taken_back);
+    outcome.note = outcome.note.or(warning.map(|warning| format!("It {warning}")));
+    // A job's pools add up. One whose channel has none has nothing to return.
+    for channel in
+        process.channels.iter().filter(|channel| process.channels.len() == 1 || !channel.pools.is_empty())
+    {
+        match mailbox::ask::<Answer>(process, channel.descriptor, ask, 0, timeout.unwrap_or(PATIENCE), || {
+            true
+        }) {
+            Ok(answer) => {
+                outcome.predicted = Some(outcome.predicted.unwrap_or_default() + answer.predicted);
+                outcome.predicted_exact =
+                    Some(outcome.predicted_exact != Some(false) && answer.exact != Some(false));
+                outcome.returned = answer.returned.map(|bytes| bytes + outcome.returned.unwrap_or_default());
+            }
+            Err(error) => outcome.error = Some(error),
+        }
+    }
+    outcome
+}
+
+impl Outcome {
+    /// `5.7 GiB`, or `up to 5.7 GiB`.
+    fn promise(&self) -> Option<String> {
+        let bound = if self.predicted_exact == Some(false) { "up to " } else { "" };
+        Some(format!("{bound}{}", self.predicted?))
+    }
+
+    pub fn refusal(&self) -> Option<String> {
+        Some(format!("cannot empty the cache of {}: {}", self.pid, self.error.as_ref()?))
+    }
+
+    /// What was measured or predicted, in a sentence. `None` if the job gave no figure.
+    pub fn sentence(&self) -> Option<String> {
+        let (pid, promise) = (self.pid, self.promise()?);
+        let note = self.note.as_ref().map(|note| format!(" {note}.")).unwrap_or_default();
+        let Some(returned) = self.returned else {
+            return Some(format!("{pid} would return {promise}.{note}"));
+        };
+        let driver = match self.driver_returned {
+            Some(fell) if fell + Bytes::mib(2) < returned => {
+                format!("; the driver's figure fell by {fell}, as the job is refilling its cache")
+            }
+            Some(fell) => format!("; the driver's figure fell by {fell}"),
+            None => String::new(),
+        };
+        Some(format!("{pid} returned {returned} (predicted {promise}){driver}.{note}"))
+    }
+}

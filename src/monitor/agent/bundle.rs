@@ -1,0 +1,89 @@
+//! The Python agent's source, embedded, and its unpacking into a private directory.
+
+use std::fs::{self, DirBuilder};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+/// The files of the `vramscope` Python package.
+pub const PACKAGE: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/agent_files.rs"));
+const SITECUSTOMIZE: &str = include_str!("../../../assets/python/sitecustomize.py");
+
+/// A directory that attaches any Python which has it on its path.
+///
+/// Its name comes from its contents, so an upgrade never changes the files under a running job.
+/// The cache directory comes first because a job may outlive the clean-up of temporary files.
+pub fn bootstrap() -> Result<PathBuf, String> {
+    let variable = |name: &str| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    // An empty or relative TMPDIR would put the agent in the job's working directory.
+    let temporary = variable("TMPDIR").unwrap_or_else(|| "/tmp".into());
+    let temporary = temporary.join(format!("vramscope-{}", rustix::process::geteuid().as_raw()));
+    let mut refusals = Vec::new();
+    // Under sudo, HOME may be another user's, and must not gain files of root's.
+    let cache = cache.filter(|cache| {
+        cache.ancestors().find_map(|path| fs::metadata(path).ok()).is_some_and(|found| is_ours(&found))
+    });
+    for base in cache.map(|cache| cache.join("vramscope")).into_iter().chain([temporary]) {
+        match unpack(&base) {
+            Ok(directory) => return Ok(directory),
+            Err(error) => refusals.push(format!("{}: {error}", base.display())),
+        }
+    }
+    Err(format!(
+        "the agent cannot be unpacked ({}); set XDG_CACHE_HOME to a directory of your own",
+        refusals.join("; ")
+    ))
+}
+
+fn is_ours(file: &fs::Metadata) -> bool {
+    file.uid() == rustix::process::geteuid().as_raw()
+}
+
+fn unpack(base: &Path) -> io::Result<PathBuf> {
+    if base.as_os_str().as_encoded_bytes().contains(&b':') {
+        return Err(io::Error::other("PYTHONPATH cannot hold a path with a colon"));
+    }
+    make_private(base)?;
+    let files = PACKAGE.iter().map(|&(name, text)| (format!("vramscope/{name}"), text));
+    let files: Vec<_> = files.chain([("sitecustomize.py".into(), SITECUSTOMIZE)]).collect();
+    let mut digest = crc32fast::Hasher::new();
+    files.iter().for_each(|(_, text)| digest.update(text.as_bytes()));
+
+    // `sitecustomize.py` knows other versions' directories by this prefix.
+    let directory = base.join(format!("vramscope-agent-{:08x}", digest.finalize()));
+    make_private(&directory)?;
+    make_private(&directory.join("vramscope"))?;
+    for (name, text) in files {
+        put(&directory.join(name), text)?;
+    }
+    Ok(directory)
+}
+
+/// Gives a file these contents in one step, so that no Python ever reads half of it.
+pub fn put(path: &Path, text: &str) -> io::Result<()> {
+    if holds(path, text) {
+        return Ok(());
+    }
+    // Many ranks start at once, perhaps on nodes that share this directory.
+    let draft = path.with_extension(format!("{:x}", RandomState::new().hash_one(())));
+    fs::write(&draft, text).and_then(|()| fs::rename(&draft, path)).inspect_err(|_| {
+        let _ = fs::remove_file(&draft);
+    })
+}
+
+pub fn holds(path: &Path, text: &str) -> bool {
+    fs::read(path).is_ok_and(|found| found == text.as_bytes())
+}
+
+/// The job will run what is in here, so nobody else may be able to put anything there.
+fn make_private(directory: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    let found = fs::symlink_metadata(directory)?;
+    if found.is_dir() && is_ours(&found) && found.mode() & 0o077 == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::other("it is not a directory that only you can use"))
+    }
+}

@@ -1,0 +1,249 @@
+//! The arguments. Their names are a contract: add to them, and rename none.
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+
+use super::failure::{Done, Failure};
+use super::values::{DEFAULT_ADDRESS, address, interval, size, timeout, wait};
+use super::view::{Filters, View};
+use crate::monitor::sample::Pid;
+use crate::monitor::source::live::Monitor;
+use crate::monitor::source::local::{NoDriver, Setup};
+use crate::monitor::units::Bytes;
+
+/// See which GPU memory is live and which is cached, find leftover workers, and get memory back safely.
+#[derive(Debug, Parser)]
+#[command(name = "vramscope", version, max_term_width = 100)]
+#[command(after_help = "`vramscope smi` takes nvidia-smi's read-only flags and prints its output.\n\n\
+                  Exit codes: 0 done; 1 failed, refused or a problem found; 2 usage; 3 no usable driver.")]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    /// Play a built-in recording; needs no GPU
+    #[arg(long)]
+    pub demo: bool,
+    #[command(flatten)]
+    pub view: View,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Run a command, with every Python process under it attached
+    Run {
+        /// Replace PyTorch's GPU allocator with vramscope's
+        #[arg(long)]
+        allocator: bool,
+        /// The command and its arguments, as in `vramscope run -- python train.py`
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Ask attached jobs to return their cached memory to the driver
+    EmptyCache(EmptyCache),
+    /// End GPU processes, and report the memory that came back
+    Kill(Kill),
+    /// Print the findings; exit 1 if any is a problem
+    Doctor {
+        /// Watch this long first, to see growth in memory that a job keeps no history of
+        #[arg(long, value_name = "SECONDS", value_parser = wait)]
+        watch: Option<Duration>,
+        #[command(flatten)]
+        filters: Filters,
+    },
+    /// End certain orphans, and nothing else
+    Clean(Clean),
+    /// Name what keeps an attached Python job's live memory alive
+    Holders(Holders),
+    /// Print the freest GPUs, as a value for CUDA_VISIBLE_DEVICES
+    Pick(Pick),
+    /// Serve metrics for Prometheus at /metrics
+    Serve {
+        /// Where to listen; :9836 is every interface
+        #[arg(long, value_name = "ADDR", default_value_t = DEFAULT_ADDRESS, value_parser = address)]
+        listen: SocketAddr,
+    },
+    /// Attach every future job and notebook of one Python environment
+    Hook(Hook),
+    /// Print a directory from which any Python can `import vramscope`
+    PythonPath,
+    /// Save samples to a file, until Ctrl-C
+    Record(Record),
+    /// Play a recording on the screen, or print its last sample
+    Replay {
+        /// A file made by `vramscope record`, or - for standard input
+        file: PathBuf,
+        #[command(flatten)]
+        view: View,
+    },
+    /// Print a shell's completion script
+    Completions {
+        /// The shell to print it for
+        shell: clap_complete::Shell,
+    },
+    /// Print the man page; read it with `vramscope man | man -l -`
+    Man,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct Options {
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Time between samples; with --json, print one line for each [default: 1]
+    #[arg(long, global = true, value_name = "SECONDS", value_parser = interval)]
+    pub interval: Option<Duration>,
+    /// Allow no actions
+    #[arg(long, global = true)]
+    pub readonly: bool,
+    /// Do not read PyTorch's counters from the memory of jobs that are not attached
+    #[arg(long, global = true)]
+    pub no_peek: bool,
+    /// How long to wait for the driver to start [default: 4], or a job to answer [default: 5; 30 for holders]
+    #[arg(long, global = true, value_name = "SECONDS", value_parser = timeout)]
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Debug, Args)]
+pub struct EmptyCache {
+    /// The jobs to ask
+    #[arg(value_name = "PID", required_unless_present = "all", conflicts_with = "all")]
+    pub pids: Vec<Pid>,
+    /// Ask every attached job that you may
+    #[arg(long)]
+    pub all: bool,
+    /// Only say what would be returned
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Kill {
+    /// The processes to end; their children and groups get no signal
+    #[arg(value_name = "PID", required = true)]
+    pub pids: Vec<Pid>,
+    #[command(flatten)]
+    pub consent: Consent,
+}
+
+#[derive(Debug, Args)]
+pub struct Clean {
+    /// Only list what would be ended
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub consent: Consent,
+}
+
+#[derive(Debug, Args)]
+pub struct Holders {
+    /// The job to ask
+    pub pid: Pid,
+    /// Show what each row is made of
+    #[arg(long)]
+    pub expand: bool,
+    /// Also find what only gc.collect() would free; this pauses the job for a pass over all its objects
+    #[arg(long)]
+    pub garbage: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Pick {
+    /// How many GPUs [default: 1]
+    #[arg(value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
+    pub number: Option<u16>,
+    /// The same as COUNT
+    #[arg(long, value_name = "N", conflicts_with = "number", value_parser = clap::value_parser!(u16).range(1..))]
+    pub count: Option<u16>,
+    /// Only GPUs with this much free memory, as in 20G or 500M
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub min_free: Option<Bytes>,
+    /// Wait until there are enough, for ever or for this long
+    #[arg(long, value_name = "SECONDS", value_parser = wait)]
+    pub wait: Option<Option<Duration>>,
+    /// Print UUIDs, even where indices would do
+    #[arg(long)]
+    pub uuid: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Hook {
+    /// What to do with the hook
+    pub verb: HookVerb,
+    /// The environment's interpreter [default: python3, else python, on PATH]
+    #[arg(long, value_name = "PATH")]
+    pub python: Option<PathBuf>,
+    /// Use your user site, which every Python of that version shares, except in a venv
+    #[arg(long)]
+    pub user: bool,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum HookVerb {
+    Install,
+    Remove,
+    Status,
+}
+
+#[derive(Debug, Args)]
+pub struct Consent {
+    /// Do not ask first
+    #[arg(long, short)]
+    pub yes: bool,
+    /// Time between TERM and KILL [default: 5]
+    #[arg(long, value_name = "SECONDS", value_parser = wait)]
+    pub grace: Option<Duration>,
+}
+
+#[derive(Debug, Args)]
+pub struct Record {
+    /// Where to write, or - for standard output; a name that ends in .gz is compressed
+    pub file: PathBuf,
+    /// Stop after this many samples
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    pub count: Option<u64>,
+    /// A few words to show when it is played
+    #[arg(long)]
+    pub note: Option<String>,
+    /// Replace the file if it exists
+    #[arg(long)]
+    pub force: bool,
+}
+
+impl Options {
+    pub fn pace(&self) -> Duration {
+        self.interval.unwrap_or(Duration::from_secs(1))
+    }
+
+    pub fn allow_actions(&self) -> Done {
+        if self.readonly {
+            return Err(Failure::Failed("--readonly allows no actions; drop it to go ahead".into()));
+        }
+        Ok(())
+    }
+
+    pub fn setup(&self) -> Setup {
+        // A short wait for a job's answer is no reason to give up on the driver sooner.
+        let usual = Setup::default();
+        Setup {
+            patience: self.timeout.unwrap_or_default().max(usual.patience),
+            peeks: !self.no_peek,
+            ..usual
+        }
+    }
+
+    /// For a command that stays up: unless given a timeout, it waits for the driver for as long as that takes.
+    pub fn patient_setup(&self) -> Setup {
+        let usual = self.setup();
+        Setup { patience: self.timeout.map_or(Duration::MAX, |_| usual.patience), ..usual }
+    }
+
+    pub fn monitor(&self) -> Result<Monitor, NoDriver> {
+        // Only JSON and the screen show the lesser sensors.
+        Monitor::start(Setup { sensors: self.json, ..self.setup() })
+    }
+}

@@ -1,0 +1,40 @@
+//! The commands that explain: `doctor` and `holders`.
+
+use std::time::{Duration, Instant};
+
+use super::args::{Holders, Options};
+use super::view::require_gpus;
+use super::{Done, Failure, conclude, print, print_json};
+use crate::monitor::action::holders;
+use crate::monitor::findings::Severity;
+use crate::monitor::output::selection::Selection;
+use crate::monitor::output::{self, json, table};
+use crate::monitor::source::local::Care;
+
+pub fn doctor(options: &Options, watch: Option<Duration>, selection: &Selection) -> Done {
+    let monitor = options.monitor()?;
+    let until = Instant::now() + watch.unwrap_or_default();
+    while Instant::now() < until {
+        require_gpus(selection, &monitor.look(Care::Routine))?;
+        std::thread::sleep(options.pace().min(until.saturating_duration_since(Instant::now())));
+    }
+    let look = monitor.settled_look();
+    require_gpus(selection, &look)?;
+    let printed = if options.json {
+        print_json(&json::document(&look, selection))
+    } else {
+        print(&table::diagnosis(&look, selection))
+    };
+    conclude(printed, selection.findings(&look).all(|finding| finding.severity != Severity::Problem))
+}
+
+pub fn holders(options: &Options, request: &Holders) -> Done {
+    let look = options.monitor()?.look(Care::Routine);
+    let found = holders::ask(&look, request.pid, request.garbage, options.timeout, || true)
+        .map_err(Failure::Failed)?;
+    if options.json {
+        print_json(&found)
+    } else {
+        print(&output::holders::render(request.pid, &found, request.expand))
+    }
+}

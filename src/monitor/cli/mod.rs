@@ -1,0 +1,76 @@
+//! The command line: its arguments, and one call for each command.
+
+mod act;
+mod args;
+mod explain;
+mod failure;
+mod hook;
+mod library;
+mod manuals;
+mod output;
+mod pick;
+mod record;
+mod run;
+mod serve;
+mod show;
+mod sigpipe;
+mod values;
+mod view;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use self::args::{Arguments, Command};
+use self::failure::{Done, Failure};
+use self::output::{complain, conclude, print, print_exact, print_json, sleep_while_read};
+use crate::monitor::source::recording::Origin;
+
+pub fn main() -> ExitCode {
+    match dispatch(Arguments::parse()) {
+        Ok(()) | Err(Failure::PipeClosed) => ExitCode::SUCCESS,
+        Err(failure) => {
+            if !matches!(failure, Failure::Reported) {
+                complain(&failure);
+            }
+            ExitCode::from(failure.code())
+        }
+    }
+}
+
+fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
+    let Some(command) = command else {
+        return if demo { show::replay(&Origin::Demo, &options, &view) } else { show::live(&options, &view) };
+    };
+    if demo {
+        return Err(Failure::Usage(
+            "--demo plays a recording, which takes no command; drop one of the two".into(),
+        ));
+    }
+    // Ignoring a filter would make an action reach further than was meant.
+    if view.filters.selection().narrows()
+        && !matches!(command, Command::Replay { .. } | Command::Doctor { .. })
+    {
+        return Err(Failure::Usage(
+            "--gpu, --user and --pid narrow only what is shown, and no command but doctor and replay; drop them".into(),
+        ));
+    }
+    match command {
+        Command::Run { allocator, command } => run::run(&command, allocator),
+        Command::EmptyCache(request) => act::empty_cache(&options, &request),
+        Command::Kill(request) => act::kill(&options, &request),
+        Command::Doctor { watch, filters } => {
+            explain::doctor(&options, watch, &filters.or(view.filters).selection())
+        }
+        Command::Clean(request) => act::clean(&options, &request),
+        Command::Holders(request) => explain::holders(&options, &request),
+        Command::Pick(request) => pick::pick(&options, &request),
+        Command::Serve { listen } => serve::serve(&options, listen),
+        Command::Completions { shell } => manuals::completions(shell),
+        Command::Man => manuals::man(),
+        Command::Hook(request) => hook::hook(&options, &request),
+        Command::PythonPath => hook::python_path(),
+        Command::Record(request) => record::record(&options, &request),
+        Command::Replay { file, view: own } => show::replay(&Origin::named(file), &options, &own.or(view)),
+    }
+}

@@ -1,0 +1,49 @@
+//! Standard output and error, either of which may be closed at any moment.
+
+use std::io::{IsTerminal, Write};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::failure::{Done, Failure};
+use crate::monitor::output::ascii;
+
+/// Prints text for a person, in characters that the locale has.
+pub fn print(text: &str) -> Done {
+    if ascii::is_needed() { print_exact(&ascii::plain(text)) } else { print_exact(text) }
+}
+
+/// Writes to standard output. Unlike `print!`, it survives a closed pipe.
+pub fn print_exact(text: &str) -> Done {
+    let mut output = std::io::stdout().lock();
+    Ok(output.write_all(text.as_bytes()).and_then(|()| output.flush())?)
+}
+
+/// One line for a program to read, and indented for a person.
+pub fn print_json(value: &impl serde::Serialize) -> Done {
+    let is_terminal = std::io::stdout().is_terminal();
+    let json = if is_terminal { serde_json::to_string_pretty(value) } else { serde_json::to_string(value) };
+    print_exact(&(json.map_err(std::io::Error::from)? + "\n"))
+}
+
+/// A closed pipe must not hide that the command itself failed.
+pub fn conclude(printed: Done, succeeded: bool) -> Done {
+    match printed {
+        Ok(()) | Err(Failure::PipeClosed) if !succeeded => Err(Failure::Reported),
+        printed => printed,
+    }
+}
+
+pub fn complain(message: &dyn std::fmt::Display) {
+    // With standard error gone there is nobody to tell.
+    let _ = writeln!(std::io::stderr(), "vramscope: {message}");
+}
+
+/// Sleeps, but ends the command as soon as the output's reader has gone.
+pub fn sleep_while_read(time: Duration) -> Done {
+    let output = std::io::stdout();
+    match poll(&mut [PollFd::new(&output, PollFlags::empty())], Timespec::try_from(time).ok().as_ref()) {
+        Ok(1..) => Err(Failure::PipeClosed),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,127 @@
+//! `pick`: the freest GPUs, as a value for `CUDA_VISIBLE_DEVICES`.
+
+use std::cmp::Reverse;
+use std::time::Instant;
+
+use serde::Serialize;
+
+use super::args::{Options, Pick};
+use super::sleep_while_read;
+use super::{Done, Failure, print, print_json};
+use crate::monitor::sample::Gpu;
+use crate::monitor::source::local::{Care, Collector, Setup};
+use crate::monitor::text::{Text, agree, count};
+use crate::monitor::units::Bytes;
+
+/// A GPU or a MIG instance that a job could use. Its serialised form is part of the JSON contract.
+#[derive(Serialize)]
+struct Device<'a> {
+    /// What stands for it in `CUDA_VISIBLE_DEVICES`.
+    id: String,
+    index: u32,
+    uuid: Option<&'a Text>,
+    free: Option<Bytes>,
+    utilization: Option<u32>,
+}
+
+impl Device<'_> {
+    /// One that gives no figure will do only when no size is asked for.
+    fn has_room(&self, least: Option<Bytes>) -> bool {
+        least.is_none_or(|least| self.free.is_some_and(|free| free >= least))
+    }
+}
+
+#[derive(Serialize)]
+struct Choice<'a> {
+    cuda_visible_devices: String,
+    devices: &'a [Device<'a>],
+}
+
+pub fn pick(options: &Options, request: &Pick) -> Done {
+    let wanted = usize::from(request.number.or(request.count).unwrap_or(1));
+    let mut collector = Collector::start(Setup { peeks: false, ..options.setup() }, |_| Default::default())?;
+    let deadline = request.wait.flatten().map(|limit| Instant::now() + limit);
+    loop {
+        let gpus = collector.sample(Care::Routine).gpus;
+        let devices = freest_first(&gpus, request.uuid || !indices_are_cudas(&gpus));
+        let roomy = devices.iter().take_while(|device| device.has_room(request.min_free)).count();
+        if roomy >= wanted {
+            return announce(options, &devices[..wanted]);
+        }
+        let permitted = || gpus.iter().filter(|gpu| !gpu.is_forbidden);
+        let present: usize = permitted().map(|gpu| gpu.mig.len().max(1)).sum();
+        // No wait adds a GPU, although one in error may recover, and show its instances.
+        let is_hopeless = present < wanted && permitted().all(|gpu| gpu.error.is_none());
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        if request.wait.is_none() || is_hopeless || left.is_some_and(|left| left.is_zero()) {
+            return Err(Failure::Failed(shortage(request, wanted, &gpus, &devices, roomy)));
+        }
+        sleep_while_read(left.map_or(options.pace(), |left| left.min(options.pace())))?;
+    }
+}
+
+/// CUDA numbers the fastest GPU first and leaves out those that it cannot use. Only among equal,
+/// sound GPUs does it follow the bus, as NVML does.
+fn indices_are_cudas(gpus: &[Gpu]) -> bool {
+    let kind = |gpu: &Gpu| (gpu.name.clone(), gpu.memory.map(|memory| memory.total));
+    gpus.iter().all(|gpu| {
+        gpu.error.is_none()
+            && !gpu.is_closed
+            && gpu.mig.is_empty()
+            && gpu.name.is_some()
+            && kind(gpu) == kind(&gpus[0])
+    })
+}
+
+fn freest_first(gpus: &[Gpu], by_uuid: bool) -> Vec<Device<'_>> {
+    let mut devices = Vec::new();
+    for gpu in gpus.iter().filter(|gpu| gpu.error.is_none() && !gpu.is_closed) {
+        let whole = gpu.mig.is_empty().then_some((&gpu.uuid, gpu.memory));
+        for (uuid, memory) in gpu.mig.iter().map(|instance| (&instance.uuid, instance.memory)).chain(whole) {
+            let id = if by_uuid { uuid.as_ref().map(Text::to_string) } else { Some(gpu.index.to_string()) };
+            devices.extend(id.map(|id| Device {
+                id,
+                index: gpu.index,
+                uuid: uuid.as_ref(),
+                free: memory.map(|memory| memory.free),
+                utilization: gpu.utilization,
+            }));
+        }
+    }
+    devices.sort_by_key(|device| (Reverse(device.free), device.utilization.unwrap_or(u32::MAX)));
+    devices
+}
+
+fn announce(options: &Options, devices: &[Device]) -> Done {
+    let list = devices.iter().map(|device| device.id.as_str()).collect::<Vec<_>>().join(",");
+    if options.json {
+        print_json(&Choice { cuda_visible_devices: list, devices })
+    } else {
+        print(&(list + "\n"))
+    }
+}
+
+fn shortage(request: &Pick, wanted: usize, gpus: &[Gpu], devices: &[Device], roomy: usize) -> String {
+    let mut message = format!("cannot pick {}: ", count(wanted, "GPU"));
+    message += &match request.min_free.filter(|_| devices.len() >= wanted) {
+        Some(least) => {
+            let next = devices[roomy].free.map_or("gives no figure".into(), |free| format!("has {free}"));
+            format!("{roomy} {} {least} free, and the next {next}", agree(roomy, "has", "have"))
+        }
+        None => format!("{} {} usable", devices.len(), agree(devices.len(), "is", "are")),
+    };
+    for (is_forbidden, state) in [(false, "in error"), (true, "not permitted to this user")] {
+        let unusable = gpus.iter().filter(|gpu| gpu.error.is_some() && gpu.is_forbidden == is_forbidden);
+        let indices: Vec<u32> = unusable.map(|gpu| gpu.index).collect();
+        if !indices.is_empty() {
+            message += &format!(
+                "; {} {} {state}",
+                crate::monitor::text::gpus(&indices),
+                agree(indices.len(), "is", "are")
+            );
+        }
+    }
+    let could_wait = request.wait.is_none() && devices.len() >= wanted;
+    let remedy = if could_wait { "add --wait" } else { "see `vramscope doctor`" };
+    format!("{message}. Ask for less, or {remedy}")
+}

@@ -1,0 +1,134 @@
+//! The commands that only look: the screen, `--once` and `--json`, live or from a recording.
+
+use std::io::IsTerminal;
+use std::time::Instant;
+
+use super::args::Options;
+use super::view::{View, require_gpus};
+use super::{Done, Failure, print, print_exact, print_json, sleep_while_read};
+use crate::monitor::findings::Look;
+use crate::monitor::model::Watch;
+use crate::monitor::output::{ascii, json, table};
+use crate::monitor::source::live::interpret;
+use crate::monitor::source::local::Care;
+use crate::monitor::source::recording::{Fault, Origin};
+use crate::monitor::tui::{self, Ending, Feed};
+
+/// Wide enough to lose no column and little of a command.
+const PIPE_WIDTH: usize = 200;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Output {
+    Screen,
+    Table,
+    Json,
+    JsonStream,
+}
+
+impl Output {
+    fn chosen(options: &Options, view: &View) -> Self {
+        let is_dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
+        match (options.json, view.once) {
+            (true, false) if options.interval.is_some() => Self::JsonStream,
+            (true, _) => Self::Json,
+            (false, false) if std::io::stdout().is_terminal() && !is_dumb => Self::Screen,
+            (false, _) => Self::Table,
+        }
+    }
+
+    fn print(self, look: &Look, view: &View) -> Done {
+        let selection = &view.filters.selection();
+        require_gpus(selection, look)?;
+        match self {
+            Self::Json => print_json(&json::document(look, selection)),
+            Self::JsonStream => {
+                let line = serde_json::to_string(&json::document(look, selection));
+                print_exact(&(line.map_err(std::io::Error::from)? + "\n"))
+            }
+            Self::Screen | Self::Table => {
+                let text = table::render(look, selection, output_width());
+                print(&if view.ascii { ascii::plain(&text) } else { text })
+            }
+        }
+    }
+}
+
+fn output_width() -> usize {
+    match rustix::termios::tcgetwinsize(std::io::stdout()) {
+        Ok(size) if size.ws_col > 0 => size.ws_col.into(),
+        _ => PIPE_WIDTH,
+    }
+}
+
+pub fn live(options: &Options, view: &View) -> Done {
+    match Output::chosen(options, view) {
+        // Someone who is looking can quit, so the screen waits for the driver until they do.
+        Output::Screen => screen(Feed::Live(options.patient_setup()), options, view, None),
+        output @ Output::JsonStream => {
+            let monitor = options.monitor()?;
+            loop {
+                let started = Instant::now();
+                output.print(&monitor.look(Care::Routine), view)?;
+                sleep_while_read(options.pace().saturating_sub(started.elapsed()))?;
+            }
+        }
+        output => output.print(&options.monitor()?.settled_look(), view),
+    }
+}
+
+/// What is intact is shown, and then a fault is reported.
+pub fn replay(origin: &Origin, options: &Options, view: &View) -> Done {
+    let mut reader = origin.open().map_err(|fault| faulty(origin, &fault))?;
+    let output = Output::chosen(options, view);
+    if output == Output::Screen {
+        return screen(Feed::Recording { origin: origin.clone(), reader }, options, view, Some(origin));
+    }
+    let (mut watch, mut last, mut fault) = (Watch::default(), None, None);
+    while let Some(sample) = reader.next() {
+        match sample {
+            Ok(sample) => {
+                if reader.has_restarted {
+                    watch = Watch::default();
+                }
+                let look = last.insert(interpret(&mut watch, sample));
+                if output == Output::JsonStream {
+                    output.print(look, view)?;
+                }
+            }
+            Err(found) => fault = Some(found),
+        }
+    }
+    match &last {
+        None => fault = fault.or(Some(Fault::Empty)),
+        Some(_) if output == Output::JsonStream => {}
+        Some(look) => {
+            if output == Output::Table {
+                let note = reader.note.map(|note| format!(": {note}")).unwrap_or_default();
+                print(&format!("This is a recording ({}{note}).\n", origin.name()))?;
+            }
+            output.print(look, view)?;
+        }
+    }
+    fault.map_or(Ok(()), |fault| Err(faulty(origin, &fault)))
+}
+
+fn faulty(origin: &Origin, fault: &Fault) -> Failure {
+    Failure::Failed(format!("{} {fault}", origin.name()))
+}
+
+fn screen(feed: Feed, options: &Options, view: &View, origin: Option<&Origin>) -> Done {
+    let settings = tui::Settings {
+        interval: options.interval,
+        readonly: options.readonly,
+        job_patience: options.timeout,
+        selection: view.filters.selection(),
+        ascii: view.ascii || ascii::is_needed(),
+        mouse: !view.no_mouse,
+    };
+    match (tui::run(feed, settings), origin) {
+        (Err(error), _) => Err(Failure::Failed(format!("the terminal cannot be used ({error}); try --once"))),
+        (Ok(Ending::NoDriver(no_driver)), _) => Err(no_driver.into()),
+        (Ok(Ending::Faulty(fault)), Some(origin)) => Err(faulty(origin, &fault)),
+        (Ok(_), _) => Ok(()),
+    }
+}

@@ -1,0 +1,53 @@
+//! `fragmented`: much of the cache can be neither returned nor used for a large tensor.
+
+use super::verdict::{AT_REST_MS, high_peak};
+use super::{Finding, Kind, Severity};
+use crate::monitor::model::{Model, Row, Split};
+
+const LASTING_MS: u64 = 30_000;
+
+pub fn find(model: &Model) -> Vec<Finding> {
+    model
+        .jobs()
+        .filter_map(|(row, _)| {
+            Some(describe(model, row, row.split().filter(|split| is_fragmented(row, split))?))
+        })
+        .collect()
+}
+
+fn is_fragmented(row: &Row, split: &Split) -> bool {
+    // In the middle of a step, much cache lies beside activations that are about to be freed.
+    let is_more_than_a_moment = split.idle_ms().is_some_and(|ms| ms >= AT_REST_MS)
+        || row.activity.stuck_ms >= LASTING_MS
+        || split.is_much(split.held() - split.peak_live);
+    // JAX takes its pool in advance and keeps it, however little is in it.
+    let preallocated = split.pools.iter().filter(|pool| &*pool.backend == "jax");
+    let stuck = preallocated.fold(split.stuck(), |stuck, pool| stuck - pool.cached);
+    split.is_much(stuck) && is_more_than_a_moment && !row.disagrees()
+}
+
+fn describe(model: &Model, row: &Row, split: &Split) -> Finding {
+    let (severity, harm) = match split.failures() {
+        None => (Severity::Note, "Its counts of retries and failures cannot be read.".into()),
+        Some((0, 0)) => (Severity::Note, "No allocation has been retried or has failed.".into()),
+        Some((retries, ooms)) => {
+            (Severity::Problem, format!("Allocation retries: {retries}; out-of-memory errors: {ooms}."))
+        }
+    };
+    let evidence = format!(
+        "{}{} of {}'s cache on GPU {} is stuck beside live blocks or in graph pools, with {} live{}. {harm}",
+        if split.releasable_exact { "" } else { "At least " },
+        split.stuck(),
+        row.pid,
+        row.gpu,
+        split.live,
+        high_peak(split).map(|peak| format!(" and {peak} at its peak")).unwrap_or_default(),
+    );
+    let remedy = if split.pools.iter().any(|pool| &*pool.backend == "pytorch" && !pool.expandable) {
+        "Start the job with `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
+    } else {
+        "Allocate what lives long first, and use fewer distinct sizes."
+    };
+    let advice = format!("{remedy} A CUDA graph's pool returns only once the graph is deleted.");
+    Finding { evidence, advice, ..Finding::about(Kind::Fragmented, severity, model, &[row]) }
+}

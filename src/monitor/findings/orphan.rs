@@ -1,0 +1,87 @@
+//! `orphan`: memory held by what a dead job left behind. `model::orphans` decides; this finds the words.
+
+use std::collections::BTreeMap;
+
+use super::{Finding, Kind, Severity};
+use crate::monitor::model::orphans::role::Role;
+use crate::monitor::model::orphans::{Cause, Doubt, Orphans};
+use crate::monitor::model::{Model, Presence, Row};
+use crate::monitor::sample::Pid;
+use crate::monitor::text::{agree, count, kill_command, list};
+
+pub fn find(model: &Model) -> Vec<Finding> {
+    model.orphans.iter().map(|orphans| describe(model, orphans)).chain(unseen_holders(model)).collect()
+}
+
+fn describe(model: &Model, orphans: &Orphans) -> Finding {
+    let Orphans { pids, cause, doubt, may_be_healthy } = orphans;
+    let charged = if let Cause::Forks { dead, .. } = cause { dead } else { pids };
+    let rows: Vec<&Row> = model.sound_rows().filter(|row| charged.contains(&row.pid)).collect();
+    let severity = if *may_be_healthy { Severity::Note } else { Severity::Problem };
+    let finding = Finding::about(Kind::Orphan, severity, model, &rows);
+    let who = |noun: &str| format!("{} ({})", count(pids.len(), noun), list(pids));
+    let held = match cause {
+        Cause::Forks { dead, is_linked } => format!(
+            "{}held by {} of {} ({}) that {} exited",
+            if *is_linked { "" } else { "probably " },
+            who("forked worker"),
+            agree(dead.len(), "a job", "jobs"),
+            list(dead),
+            agree(dead.len(), "has", "have"),
+        ),
+        Cause::Lost(loss) => {
+            let has = if loss.is_proven { "has" } else { "seems to have" };
+            format!("held by {} whose {} {has} exited", who(loss.role.noun()), loss.noun)
+        }
+        Cause::SlurmJobEnded { job, role } => {
+            format!("held by {} whose Slurm job {job} has ended", who(role.map_or("process", Role::noun)))
+        }
+    };
+    Finding {
+        pids: pids.clone(),
+        evidence: format!("{} is {held}.", finding.size_and_place()),
+        advice: advice(pids, doubt.as_ref()),
+        certain: Some(doubt.is_none()),
+        ..finding
+    }
+}
+
+fn advice(pids: &[Pid], doubt: Option<&Doubt>) -> String {
+    let (they_are, command) = (agree(pids.len(), "it is", "they are"), kill_command(pids));
+    let reason = match doubt {
+        None => return format!("End {} with {command}.", agree(pids.len(), "it", "them")),
+        Some(Doubt::Working) => return format!("Check that {they_are} not saving work, then run {command}."),
+        Some(Doubt::Unproven) => String::new(),
+        Some(Doubt::Detached(pid)) => format!("{pid} left its job's session, as a daemon does. "),
+        Some(Doubt::Untraced(pid)) => format!("The connections of {pid} cannot be read. "),
+        Some(Doubt::Listens { pid, on }) => format!("{pid} still listens on {on}. "),
+        Some(Doubt::LivingPeer { pid, peer }) => format!("{pid} is still connected to {peer}. "),
+        Some(Doubt::UnseenPeer(pid)) => format!("{pid} is still connected to another host or user. "),
+        Some(Doubt::UnknownUtilization) => "The GPU is busy, and the driver does not say with whom. ".into(),
+    };
+    format!("{reason}Check that {they_are} no longer wanted, then run {command}.")
+}
+
+/// Dead PIDs whose holders cannot be seen.
+fn unseen_holders(model: &Model) -> Vec<Finding> {
+    // A process that exits between the driver's list and `/proc` looks like this for one sample.
+    let is_unexplained =
+        |row: &&Row| row.presence == Presence::Dead && row.held_by.is_empty() && row.is_lastingly_odd();
+    let mut dead: BTreeMap<Pid, Vec<&Row>> = BTreeMap::new();
+    model.sound_rows().filter(is_unexplained).for_each(|row| dead.entry(row.pid).or_default().push(row));
+
+    let describe = |(pid, rows): (Pid, Vec<&Row>)| {
+        let mut finding = Finding::about(Kind::Orphan, Severity::Problem, model, &rows);
+        finding.evidence =
+            format!("{} is still charged to {pid}, which has exited.", finding.size_and_place());
+        finding.advice = if model.sample.host.uid != 0 {
+            "Its holders are not yours to inspect: run `sudo vramscope` to name them.".into()
+        } else if model.sample.host.unreadable_forks {
+            "Its holders cannot be inspected from here: run vramscope on the host with sudo.".into()
+        } else {
+            "No fork holds it. If it stays, look for NVRM in `dmesg`: the GPU may need a reset.".into()
+        };
+        Finding { certain: Some(false), ..finding }
+    };
+    dead.into_iter().map(describe).collect()
+}

@@ -1,0 +1,19 @@
+//! `stopped`: a suspended process keeps all its memory, though its terminal looks as if it had quit.
+
+use super::{Finding, Kind, Severity, by_process};
+use crate::monitor::model::Model;
+
+pub fn find(model: &Model) -> Vec<Finding> {
+    // State `t` is a debugger or a profiler at work, and often lasts only a moment.
+    let stopped = by_process(model, |process| process.state == 'T').into_iter();
+    stopped
+        .map(|(pid, rows)| {
+            let mut finding = Finding::about(Kind::Stopped, Severity::Problem, model, &rows);
+            finding.evidence =
+                format!("{} is held by {pid}, which is stopped, as by Ctrl-Z.", finding.size_and_place());
+            finding.advice =
+                format!("Resume it with `fg` or `kill -CONT {pid}`, or end it with `vramscope kill {pid}`.");
+            finding
+        })
+        .collect()
+}

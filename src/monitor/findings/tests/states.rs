@@ -1,0 +1,101 @@
+//! Fragmented, idle, stopped and still jobs.
+
+use crate::monitor::findings::Kind::{self, *};
+use crate::monitor::findings::Look;
+use crate::monitor::findings::Severity::{self, *};
+use crate::monitor::model::Watch;
+use crate::monitor::sample::{Pool, Sample};
+use crate::monitor::scene::Scene;
+use crate::monitor::source::live::interpret;
+
+fn kinds(look: &Look) -> Vec<(Kind, Severity)> {
+    look.findings.iter().map(|finding| (finding.kind, finding.severity)).collect()
+}
+
+fn job(sizes: [u64; 3], change: impl FnOnce(&mut Pool)) -> Scene {
+    let mut scene = Scene::new(1);
+    scene.process(100, 50, "python train.py").pool(0, sizes).with_pool(change);
+    scene
+}
+
+/// The last of a look every second, with `change` made to the sample before each.
+fn watched(scene: &Scene, seconds: u64, mut change: impl FnMut(u64, &mut Sample)) -> Look {
+    let (mut watch, mut sample, mut look) = (Watch::default(), scene.0.clone(), Look::default());
+    for second in 0..=seconds {
+        sample.uptime_ms = second * 1_000;
+        change(second, &mut sample);
+        look = interpret(&mut watch, sample.clone());
+    }
+    look
+}
+
+#[test]
+fn stuck_cache_is_a_problem_only_once_it_has_done_harm() {
+    let harmless = job([4_000, 3_649, 6], |_| ()).look();
+    assert_eq!(kinds(&harmless), [(Fragmented, Note)]);
+    assert!(harmless.findings[0].advice.contains("expandable_segments:True") && !harmless.is_unsettled());
+    let harmed = job([4_000, 3_649, 6], |pool| (pool.retries, pool.expandable) = (Some(3), true)).look();
+    assert_eq!(kinds(&harmed), [(Fragmented, Problem)]);
+    assert!(!harmed.findings[0].advice.contains("expandable"));
+}
+
+#[test]
+fn cache_that_is_stuck_in_the_middle_of_a_step_counts_only_if_it_lasts() {
+    let scene = job([4_000, 3_649, 6], |pool| (pool.peak_live, pool.idle_ms) = (pool.peak_held, Some(0)));
+    assert_eq!(kinds(&scene.look()), []);
+    assert_eq!(kinds(&watched(&scene, 30, |_, _| ())), [(Fragmented, Note)]);
+}
+
+#[test]
+fn a_job_that_says_it_is_idle_is_believed_only_if_the_driver_agrees() {
+    let mut scene = job([4_000, 3_000, 3_000], |pool| pool.idle_ms = Some(900_000));
+    assert_eq!(kinds(&scene.look()), [(IdleCache, Note), (IdleHolder, Note)]);
+    for (sm, utilization) in [(Some(40), Some(40)), (None, Some(40)), (None, None)] {
+        let gpu = &mut scene.0.gpus[0];
+        (gpu.listings.as_mut().unwrap()[0].sm, gpu.utilization) = (sm, utilization);
+        assert_eq!(kinds(&scene.look()), []);
+    }
+}
+
+#[test]
+fn idleness_is_noted_of_a_kernel_and_a_ray_worker_but_not_of_services_or_orphans() {
+    let mut scene = Scene::new(1);
+    scene.process(60, 50, "python jupyter-lab");
+    scene.process(70, 1, "raylet");
+    scene.process(100, 60, "python -m ipykernel_launcher").uses(0, 9_000);
+    scene.process(101, 70, "ray::IDLE").uses(0, 9_000).with(|ray| ray.executable = Some("python3".into()));
+    scene.process(102, 1, "Xorg").uses(0, 9_000);
+    scene.abandoned_worker(103).uses(0, 9_000);
+    let expected = [(Orphan, Problem), (IdleHolder, Note), (IdleHolder, Note)];
+    assert_eq!(kinds(&watched(&scene, 600, |_, _| ())), expected);
+    let bursts = |second, sample: &mut Sample| {
+        sample.gpus[0].listings.iter_mut().flatten().for_each(|each| each.sm = Some(u32::from(second == 9)));
+    };
+    assert_eq!(kinds(&watched(&scene, 600, bursts)), expected[..1]);
+}
+
+#[test]
+fn a_job_under_a_debugger_is_not_called_stopped() {
+    for (state, expected) in [('T', vec![(Stopped, Problem)]), ('t', vec![])] {
+        let mut scene = Scene::new(1);
+        scene.process(100, 50, "python train.py").uses(0, 9_000).with(|job| job.state = state);
+        assert_eq!(kinds(&scene.look()), expected);
+    }
+}
+
+#[test]
+fn an_agents_ticks_do_not_count_as_work_but_a_little_more_does() {
+    let mut scene = Scene::new(1);
+    scene.abandoned_worker(100).pool(0, [100, 0, 0]);
+    let is_certain = |cpu_ms: fn(u64) -> u64, allocations: fn(u64) -> u64| {
+        let look = watched(&scene, 100, |second, sample| {
+            let worker = sample.processes.get_mut(&100).unwrap();
+            (worker.cpu_ms, worker.channels[0].pools[0].allocations) = (cpu_ms(second), allocations(second));
+        });
+        look.findings[0].certain.unwrap()
+    };
+    assert!(is_certain(|second| second / 10 * 20, |_| 0));
+    assert!(!is_certain(|second| second * 20, |_| 0));
+    assert!(!is_certain(|second| second / 100 * 50, |_| 0));
+    assert!(!is_certain(|_| 0, |second| second));
+}

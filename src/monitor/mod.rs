@@ -1,0 +1,28 @@
+//! The `vramscope` executable. `docs/architecture.md` describes its parts, and `tests/layers.rs` orders them.
+
+mod action;
+mod agent;
+mod cli;
+mod debug_log;
+mod findings;
+#[cfg(test)]
+mod fuzz;
+mod model;
+mod nvml;
+mod output;
+mod proc;
+mod sample;
+#[cfg(test)]
+mod scene;
+mod source;
+mod text;
+mod tui;
+mod units;
+
+/// Runs the `vramscope` executable. Not part of the library's interface.
+pub fn main() -> std::process::ExitCode {
+    if let Err(why) = debug_log::start() {
+        eprintln!("vramscope: {why}");
+    }
+    output::smi::main(&std::env::args_os().collect::<Vec<_>>()).unwrap_or_else(cli::main)
+}

@@ -1,0 +1,74 @@
+//! Whether a process's present parent is the one that started it.
+//!
+//! The kernel keeps no record of a first parent, and a subreaper cannot be told from any other
+//! process. So this looks for what a child inherits and this parent could not have given it: a memory
+//! layout, a session, a process group. Adoption alone makes no orphan, since `nohup` ends the same way.
+
+use super::role;
+use crate::monitor::sample::{Process, Sample};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Adoption {
+    No,
+    Maybe,
+    Yes,
+}
+
+pub fn adoption(sample: &Sample, process: &Process) -> Adoption {
+    let Some(parent) = sample.parent_of(process) else { return Adoption::No };
+    let is_piped = process.files.as_ref().is_some_and(|files| files.parent_pipe == Some(true));
+    if let (true, Some(own), Some(parents)) = (process.forked, process.image, parent.image) {
+        return if own == parents || is_piped { Adoption::No } else { Adoption::Yes };
+    }
+    // A container's first process adopts orphans, but a shell or a script there also starts jobs.
+    let starts_jobs = parent.name.ends_with("sh") || role::is_python(parent);
+    if is_piped {
+        Adoption::No
+    } else if process.session != parent.session && process.session != process.pid {
+        Adoption::Yes
+    } else if role::is_adopter(parent) {
+        if starts_jobs { Adoption::Maybe } else { Adoption::Yes }
+    } else if process.group != parent.group && process.group != process.pid {
+        // The later commands of a shell's pipeline are like this too.
+        Adoption::Maybe
+    } else {
+        Adoption::No
+    }
+}
+
+/// For a process that calls itself a Python worker.
+pub fn cannot_be_its_parent(sample: &Sample, worker: &Process) -> bool {
+    // Without its executable, a parent with a title of its own may still be Python.
+    let is_foreign =
+        |parent: &Process| parent.executable.is_some() && !role::is_python(parent) && !worker.forked;
+    adoption(sample, worker) == Adoption::Yes || sample.parent_of(worker).is_some_and(is_foreign)
+}
+
+/// torchrun may start a rank through a script, which then has the same variables.
+pub fn outermost_of_rank<'a>(sample: &'a Sample, rank: &'a Process) -> &'a Process {
+    let Some(run) = rank.variable("TORCHELASTIC_RUN_ID") else { return rank };
+    let inside =
+        sample.ancestors_of(rank).take_while(|above| above.variable("TORCHELASTIC_RUN_ID") == Some(run));
+    inside.last().unwrap_or(rank)
+}
+
+/// The living torchrun of a rank.
+pub fn launcher<'a>(sample: &'a Sample, rank: &'a Process) -> Option<&'a Process> {
+    rank.variable("TORCHELASTIC_RUN_ID")?;
+    let parent = sample.parent_of(outermost_of_rank(sample, rank))?;
+    // Any Python with PyTorch loaded may be calling torchrun's code under a name of its own.
+    let may_embed_one = role::is_python(parent) && parent.libraries.is_none_or(|found| found.torch);
+    (role::is_named_launcher(parent) || may_embed_one).then_some(parent)
+}
+
+pub fn rank_adoption(sample: &Sample, rank: &Process) -> Adoption {
+    let outermost = outermost_of_rank(sample, rank);
+    let is_launcher =
+        |above: &Process| role::is_named_launcher(above) || above.name.starts_with("slurmstepd");
+    if launcher(sample, rank).is_some() || sample.ancestors_of(rank).take(2).any(is_launcher) {
+        return Adoption::No;
+    }
+    // A rank of torchrun has its own session, which hides whether a subreaper has taken it in.
+    let is_hidden = rank.variable("TORCHELASTIC_RUN_ID").is_some() && outermost.session == outermost.pid;
+    adoption(sample, outermost).max(if is_hidden { Adoption::Maybe } else { Adoption::No })
+}

@@ -1,0 +1,185 @@
+//! Decides which processes are orphans, and which of those are certain. `clean` ends the certain ones.
+//!
+//! An orphan is certain when all of these hold. Any other is probable, and carries its `Doubt`.
+//!
+//! 1. The kernel shows that its connection to whoever it worked for is dead: `evidence`, or for a
+//!    fork that keeps a dead process's memory, `family`.
+//! 2. Nothing suggests that it still serves anyone, nor does anything it is connected to: `peers`.
+//! 3. None of those processes has made progress between two looks.
+//!
+//! A name, a title or a variable (`role`) can raise a suspicion, and can say which connection matters.
+//! It never stands in for the first condition. `diagnose::orphan` puts the result into words.
+
+mod evidence;
+pub(super) mod family;
+pub mod lineage;
+mod peers;
+mod plumbing;
+pub mod role;
+pub(super) mod slurm;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use self::evidence::{Evidence, Loss};
+use self::family::Family;
+use self::peers::Leftovers;
+pub(super) use self::plumbing::runs_collectives;
+use self::role::Role;
+use super::{LASTING_MS, Model, Row};
+use crate::monitor::sample::{Pid, Process, Sample};
+use crate::monitor::text::Text;
+
+/// Processes that one dead job left behind.
+#[derive(Clone, Debug)]
+pub struct Orphans {
+    pub pids: Vec<Pid>,
+    pub cause: Cause,
+    /// `None` when they are certain.
+    pub doubt: Option<Doubt>,
+    /// A healthy process can look the same, so they are worth only a note.
+    pub may_be_healthy: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cause {
+    /// They are forks, and keep the memory of these dead PIDs. Unless `is_linked`, that is only likely.
+    Forks {
+        dead: Vec<Pid>,
+        is_linked: bool,
+    },
+    /// They have contexts of their own, and have lost whoever they worked for.
+    Lost(Loss),
+    SlurmJobEnded {
+        job: Text,
+        role: Option<Role>,
+    },
+}
+
+/// Why an orphan is not certain.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    /// The kernel shows no dead connection to whoever it worked for.
+    Unproven,
+    /// This process left its job's session, as a daemon does.
+    Detached(Pid),
+    /// This process's connections cannot be read.
+    Untraced(Pid),
+    Listens {
+        pid: Pid,
+        on: String,
+    },
+    LivingPeer {
+        pid: Pid,
+        peer: Pid,
+    },
+    /// This process is connected to another host, or to a process that cannot be seen.
+    UnseenPeer(Pid),
+    /// The driver cannot say who is computing on their GPU, which is busy.
+    UnknownUtilization,
+    /// They, or something that they are connected to, made progress or have been seen only once.
+    Working,
+}
+
+/// The processes whose connections the collector should trace for the verdict on this sample.
+pub fn suspects(sample: &Sample) -> BTreeSet<Pid> {
+    let listed = sample.gpus.iter().flat_map(|gpu| gpu.listings());
+    let processes: Vec<Option<&Process>> = listed
+        .map(|listing| sample.process(*sample.threads.get(&listing.pid).unwrap_or(&listing.pid)))
+        .map(|process| process.filter(|process| !process.has_ended() && process.holds(None) != Some(false)))
+        .collect();
+    let living = || processes.iter().flatten();
+    let mut suspects: BTreeSet<Pid> = (living().flat_map(|process| evidence::helper_chain(sample, process)))
+        .filter(|process| evidence::is_worth_tracing(sample, process))
+        .map(|process| process.pid)
+        .collect();
+    if processes.iter().any(Option::is_none) || !sample.threads.is_empty() {
+        let working = living().map(|process| process.pid).collect();
+        suspects.extend(family::parentless_forks(sample, &working).concat().iter().map(|fork| fork.pid));
+    }
+    suspects
+}
+
+pub(super) fn find(model: &Model) -> Vec<Orphans> {
+    let evidence = Evidence::new(model);
+    let leftovers = Leftovers::new(model, &evidence);
+    let forks = model.families.iter().map(|family| of_family(model, &leftovers, family));
+    let found: Vec<_> = forks.chain(with_own_contexts(model, &evidence, &leftovers)).collect();
+    found.iter().for_each(|orphans| log::debug!("{orphans:?}"));
+    found
+}
+
+fn of_family(model: &Model, leftovers: &Leftovers, family: &Family) -> Orphans {
+    let pids = family.members.clone();
+    let is_detached = |fork: &&Process| {
+        fork.session == fork.pid
+            || family.dead.iter().all(|&dead| dead < fork.session && fork.session < fork.pid)
+    };
+    let detached = pids.iter().filter_map(|&pid| model.sample.process(pid)).find(is_detached);
+    let doubt = match detached {
+        _ if !family.is_linked() => Some(Doubt::Unproven),
+        Some(daemon) => Some(Doubt::Detached(daemon.pid)),
+        None => doubt_of_proven(model, leftovers, &pids),
+    };
+    let cause = Cause::Forks { dead: family.dead.clone(), is_linked: family.is_linked() };
+    Orphans { pids, cause, doubt, may_be_healthy: false }
+}
+
+fn with_own_contexts(model: &Model, evidence: &Evidence, leftovers: &Leftovers) -> Vec<Orphans> {
+    let mut groups: BTreeMap<_, BTreeSet<Pid>> = BTreeMap::new();
+    for (_, process) in model.jobs() {
+        let loss = evidence.loss(process);
+        let cause = match (slurm::ended_job(&model.sample, process), loss) {
+            (Some(job), _) => Cause::SlurmJobEnded { job, role: loss.map(|loss| loss.role) },
+            (None, Some(loss)) if loss.is_proven || !leftovers.is_attended(process, loss.role) => {
+                Cause::Lost(loss)
+            }
+            _ => continue,
+        };
+        // Each rank may have a process group of its own, and all share a store or at least a command.
+        let job = match loss {
+            Some(Loss { role: Role::Rank, .. }) => {
+                Err(process.variable("MASTER_PORT").unwrap_or(process.title()))
+            }
+            _ => Ok(process.group),
+        };
+        let is_proven = loss.is_some_and(|loss| loss.is_proven);
+        groups.entry((process.uid, cause, job, is_proven)).or_default().insert(process.pid);
+    }
+
+    let judge = |((_, cause, _, is_proven), pids): (_, BTreeSet<Pid>)| {
+        let pids = Vec::from_iter(pids);
+        let doubt = if is_proven { doubt_of_proven(model, leftovers, &pids) } else { Some(Doubt::Unproven) };
+        let lone = model.sample.process(pids[0]).filter(|_| pids.len() == 1);
+        let may_be_healthy = match &cause {
+            Cause::Lost(loss) => match loss.role {
+                Role::Kernel => true,
+                // A daemon's process group is its session.
+                Role::Fork => lone.is_some_and(|fork| fork.group == fork.session),
+                // Whatever a rank starts with `setsid` has its variables too.
+                Role::Rank => lone.is_some_and(|rank| !evidence::has_closed_socket(rank) && !is_proven),
+                Role::Worker => matches!(doubt, Some(Doubt::LivingPeer { .. })),
+            },
+            _ => false,
+        };
+        Orphans { pids, cause, doubt, may_be_healthy }
+    };
+    groups.into_iter().map(judge).collect()
+}
+
+/// The second and third conditions, for processes that meet the first.
+fn doubt_of_proven(model: &Model, leftovers: &Leftovers, pids: &[Pid]) -> Option<Doubt> {
+    let connected = match leftovers.connected_to(pids) {
+        Ok(connected) => connected,
+        Err(doubt) => return Some(doubt),
+    };
+    let may_compute =
+        |row: &Row| row.sm.is_none() && model.gpu(row.gpu).is_none_or(|gpu| gpu.utilization != Some(0));
+    let mut own_rows = connected.iter().flat_map(|&pid| model.rows_of(pid));
+    if own_rows.any(may_compute) {
+        Some(Doubt::UnknownUtilization)
+    } else {
+        connected.iter().any(|&pid| model.past(pid).still_ms < LASTING_MS).then_some(Doubt::Working)
+    }
+}

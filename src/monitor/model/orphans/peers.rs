@@ -1,0 +1,156 @@
+//! Whether an orphan may still serve someone.
+//!
+//! Orphans are usually connected to each other, so this follows every connection from one to the next.
+//! It stops with a doubt at anything that is not itself a proven leftover, and at any socket that a
+//! stranger could connect to.
+
+use std::collections::BTreeSet;
+
+use super::Doubt;
+use super::evidence::Evidence;
+use super::lineage::{self, Adoption};
+use super::plumbing;
+use super::role::{self, Role};
+use crate::monitor::model::Model;
+use crate::monitor::sample::{Connection, Endpoint, FarEnd, Pid, Process};
+
+pub struct Leftovers<'a> {
+    model: &'a Model,
+    evidence: &'a Evidence<'a>,
+}
+
+impl<'a> Leftovers<'a> {
+    pub fn new(model: &'a Model, evidence: &'a Evidence<'a>) -> Self {
+        Self { model, evidence }
+    }
+
+    /// These processes and all the leftovers that they are connected to, unless there is a doubt.
+    pub fn connected_to(&self, pids: &[Pid]) -> Result<BTreeSet<Pid>, Doubt> {
+        let sample = &self.model.sample;
+        let (mut reached, mut waiting) = (BTreeSet::from_iter(pids.iter().copied()), pids.to_vec());
+        while let Some(pid) = waiting.pop() {
+            let process = sample
+                .process(pid)
+                .filter(|process| process.connections.is_some() || !sample.host.traces_connections);
+            let process = process.ok_or(Doubt::Untraced(pid))?;
+            for connection in process.connections().filter(|each| self.counts(process, each)) {
+                match connection.far_end {
+                    FarEnd::Listening => {
+                        return Err(Doubt::Listens { pid, on: address(&connection.endpoint) });
+                    }
+                    FarEnd::Unseen => return Err(Doubt::UnseenPeer(pid)),
+                    FarEnd::Held | FarEnd::Closed => {}
+                }
+                let peers = connection.peers.iter().copied().filter(|&peer| !self.is_tracker(peer));
+                let (leftovers, living): (Vec<Pid>, Vec<Pid>) =
+                    peers.partition(|&peer| reached.contains(&peer) || self.is_leftover(peer, process));
+                // A program that a rank starts inherits the rank's sockets to the others, and never uses them.
+                let is_between_ranks = connection.inheritable
+                    && !connection.is_pipe()
+                    && !leftovers.is_empty()
+                    && plumbing::runs_collectives(process);
+                if let Some(&peer) = living.first().filter(|_| !is_between_ranks) {
+                    return Err(Doubt::LivingPeer { pid, peer });
+                }
+                waiting.extend(leftovers.into_iter().filter(|&peer| reached.insert(peer)));
+            }
+        }
+        Ok(reached)
+    }
+
+    /// Whether a mere suspect is connected to a process that it may well be working for.
+    pub fn is_attended(&self, process: &Process, role: Role) -> bool {
+        let sample = &self.model.sample;
+        let is_independent = |peer: &Process| {
+            let is_its_own = sample.ancestors_of(peer).any(|above| above.pid == process.pid);
+            !is_its_own && !self.is_tracker(peer.pid) && self.evidence.loss(peer).is_none()
+        };
+        let connections = || process.connections().filter(|each| self.counts(process, each));
+        let mut peers = connections().flat_map(|each| &each.peers).map(|&pid| sample.process(pid));
+        if role == Role::Fork {
+            // The workers of a dead master still have clients. Only the program that forked them counts.
+            return peers.flatten().any(|peer| peer.image == process.image && is_independent(peer));
+        }
+        !process.connections().any(|each| each.far_end == FarEnd::Closed && !each.is_pipe())
+            && (peers.any(|peer| peer.is_none_or(is_independent))
+                || connections().any(|each| each.far_end == FarEnd::Unseen))
+    }
+
+    fn is_tracker(&self, pid: Pid) -> bool {
+        let process =
+            self.model.sample.process(pid).filter(|_| !self.evidence.dead_jobs_forks.contains(&pid));
+        process.is_some_and(|process| plumbing::is_tracker(self.model, process))
+    }
+
+    /// Whether this peer of a leftover is one too.
+    fn is_leftover(&self, pid: Pid, of: &Process) -> bool {
+        let sample = &self.model.sample;
+        let Some(peer) = sample.process(pid) else { return false };
+        let is_proven = |process: &Process| {
+            self.evidence.dead_jobs_forks.contains(&process.pid)
+                || self.evidence.loss(process).is_some_and(|loss| loss.is_proven)
+        };
+        // The dead job made this fork before it opened the GPU.
+        let is_earlier_fork = || {
+            of.forked
+                && peer.forked
+                && (peer.image, peer.session) == (of.image, of.session)
+                && peer.image.is_some()
+                && lineage::adoption(sample, peer) == Adoption::Yes
+        };
+        let has_no_gpu = self.model.rows_of(pid).next().is_none();
+        is_proven(peer) || (has_no_gpu && (sample.ancestors_of(peer).any(is_proven) || is_earlier_fork()))
+    }
+
+    fn counts(&self, process: &Process, connection: &Connection) -> bool {
+        let is_unused = || plumbing::is_dormant_fork(process) && self.was_the_dead_jobs(process, connection);
+        !plumbing::is_plumbing(process, connection) && !self.is_output(process, connection) && !is_unused()
+    }
+
+    /// A further output stream that a script or a CI runner left open for its job, as `exec 3>&1` does.
+    fn is_output(&self, process: &Process, connection: &Connection) -> bool {
+        let may_be_a_job = |&pid: &Pid| {
+            self.model.rows_of(pid).next().is_some()
+                || self.model.sample.process(pid).is_some_and(role::is_python)
+        };
+        (connection.inheritable && connection.endpoint == Endpoint::PipeWriter)
+            && role::is_python(process)
+            && !connection.peers.iter().any(may_be_a_job)
+    }
+
+    /// A fork inherits all that its job had open, such as the socket of a metrics server.
+    fn was_the_dead_jobs(&self, fork: &Process, connection: &Connection) -> bool {
+        let sample = &self.model.sample;
+        let Some(family) = self.model.families.iter().find(|family| family.members.contains(&fork.pid))
+        else {
+            return false;
+        };
+        if connection.is_pipe() {
+            // A sweep that forked the job, and has now adopted its forks, still holds its side of the job's pipes.
+            let is_sweep = |pid: &Pid| *pid == fork.parent && !family.members.contains(pid);
+            return fork.image.is_some()
+                && sample.parent_of(fork).is_some_and(|parent| parent.image == fork.image)
+                && connection.peers.iter().any(is_sweep);
+        }
+        // Two siblings can share a socket only if it was open before they were forked.
+        let shares_it = |sibling: &Process| {
+            sibling.pid != fork.pid
+                && sibling.parent == fork.parent
+                && sibling.connections().any(|each| each.inode == connection.inode)
+        };
+        let is_tcp = matches!(connection.endpoint, Endpoint::Tcp { .. });
+        (is_tcp || connection.far_end == FarEnd::Unseen)
+            && connection.far_end != FarEnd::Held
+            && family.members.iter().filter_map(|&pid| sample.process(pid)).any(shares_it)
+    }
+}
+
+fn address(endpoint: &Endpoint) -> String {
+    match endpoint {
+        Endpoint::Tcp { port, .. } => format!("port {port}"),
+        Endpoint::Udp { port } => format!("UDP port {port}"),
+        Endpoint::Unix { path: Some(path) } => path.to_string(),
+        Endpoint::NamedPipe => "a named pipe".into(),
+        _ => "a socket".into(),
+    }
+}

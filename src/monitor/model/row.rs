@@ -1,0 +1,134 @@
+//! One process on one GPU, and the figures that follow from its split.
+
+use super::{Activity, Presence, Split, Stack, Unknown, split};
+use crate::monitor::sample::{Gpu, Listing, Pid, Sample};
+use crate::monitor::text::Text;
+use crate::monitor::units::{Bytes, span};
+
+/// An odd state is believed once it has been seen twice, this far apart.
+pub const LASTING_MS: u64 = 400;
+
+/// Which of the driver's lists a process is in. Each is written as nvidia-smi's letters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+pub enum Use {
+    #[strum(serialize = "C")]
+    Compute,
+    #[strum(serialize = "G")]
+    Graphics,
+    #[strum(serialize = "C+G")]
+    Both,
+}
+
+#[derive(Clone, Debug)]
+pub struct Row {
+    pub pid: Pid,
+    pub gpu: u32,
+    pub mig_uuid: Option<Text>,
+    pub presence: Presence,
+    pub used: Option<Bytes>,
+    pub split: Result<Split, Unknown>,
+    pub sm: Option<u32>,
+    pub kind: Use,
+    /// For a dead PID, the living forks that keep its memory.
+    pub held_by: Vec<Pid>,
+    /// How long the row has been in an odd state, if it is: dead, or at odds with the driver.
+    pub odd_ms: Option<u64>,
+    pub activity: Activity,
+}
+
+impl Row {
+    pub(super) fn new(sample: &Sample, gpu: &Gpu, listing: Listing, presence: Presence) -> Self {
+        let device = listing.mig_uuid.as_ref().or(gpu.uuid.as_ref());
+        let split = match (presence, sample.processes.get(&listing.pid)) {
+            (Presence::Living, Some(process)) => split::of(process, device),
+            (Presence::Dead, _) => Err(Unknown::Dead),
+            (Presence::Hidden, _) => Err(Unknown::Hidden),
+            _ => Err(Unknown::Unresolved),
+        };
+        Self {
+            pid: listing.pid,
+            gpu: gpu.index,
+            mig_uuid: listing.mig_uuid,
+            presence,
+            used: listing.used,
+            split,
+            sm: listing.sm.filter(|_| !presence.may_be_dead()),
+            kind: match (listing.compute, listing.graphics) {
+                (true, true) => Use::Both,
+                (false, true) => Use::Graphics,
+                (_, false) => Use::Compute,
+            },
+            held_by: Vec::new(),
+            odd_ms: None,
+            activity: Activity::default(),
+        }
+    }
+
+    pub fn split(&self) -> Option<&Split> {
+        self.split.as_ref().ok()
+    }
+
+    /// Its split, if that is as new as the driver's figure.
+    pub fn fresh_split(&self) -> Option<&Split> {
+        self.split().filter(|split| split.stale_ms.is_none())
+    }
+
+    /// Its split, unless the job has stopped reporting. One late answer does not interrupt a trend.
+    pub fn recent_split(&self) -> Option<&Split> {
+        self.split().filter(|split| !split.is_silent())
+    }
+
+    /// The job's counters claim more than the driver charges it.
+    pub fn disagrees(&self) -> bool {
+        self.split().zip(self.used).is_some_and(|(split, used)| split.held() > used)
+    }
+
+    pub fn other(&self) -> Option<Bytes> {
+        // The driver's figure is fresh, and whatever the job did since its own would land here.
+        let split = self.fresh_split().filter(|_| !self.disagrees())?;
+        Some(self.used? - split.held())
+    }
+
+    /// Nothing is promised while the job and the driver disagree.
+    pub fn releasable(&self) -> Option<Bytes> {
+        self.split().filter(|_| !self.disagrees()).map(|split| split.releasable)
+    }
+
+    pub fn stack(&self) -> Stack {
+        Stack::of([self]).filled_to(self.used.unwrap_or_default())
+    }
+
+    pub fn is_lastingly_odd(&self) -> bool {
+        self.odd_ms.is_some_and(|ms| ms >= LASTING_MS)
+    }
+
+    /// The reason for each dash in the row's memory figures.
+    pub fn why_unknown(&self) -> Option<String> {
+        match &self.split {
+            Err(unknown) => Some(unknown.to_string()),
+            Ok(Split { stale_ms: Some(ms), .. }) => Some(format!(
+                "it has not reported for {}, being stopped, exiting or in one long C call; look again when it runs",
+                span(*ms.max(&1_000))
+            )),
+            Ok(_) if self.disagrees() => {
+                self.disagreement().or(Some("its memory changed between two readings; look again".into()))
+            }
+            Ok(_) => self
+                .used
+                .is_none()
+                .then(|| "the driver gives no figure for it, as under WSL or in some containers".into()),
+        }
+    }
+
+    /// A sentence for a disagreement that is more than a matter of timing.
+    pub fn disagreement(&self) -> Option<String> {
+        let (split, used) = (self.fresh_split()?, self.used?);
+        (self.disagrees() && self.is_lastingly_odd()).then(|| {
+            format!(
+                "the job's counters say {} and the driver says {used}; it may have unmapped memory \
+                 behind its allocator's back, as vLLM does asleep",
+                split.held()
+            )
+        })
+    }
+}

@@ -1,0 +1,239 @@
+//! Adds up one process's pools on one device, or says why there are none.
+
+use std::fmt;
+
+use super::role;
+use crate::monitor::sample::{Channel, Floors, Peek, PeekFailure, Pool, Process, Source};
+use crate::monitor::text::Text;
+use crate::monitor::units::Bytes;
+
+/// Writers publish four times a second, so one that has been silent this long has stopped reporting.
+const SILENT_MS: u64 = 3_000;
+
+#[derive(Clone, Debug, Default)]
+pub struct Split {
+    pub source: Source,
+    pub live: Bytes,
+    pub cached: Bytes,
+    pub releasable: Bytes,
+    /// False when `releasable` is an upper bound.
+    pub releasable_exact: bool,
+    pub peak_live: Bytes,
+    pub peak_held: Bytes,
+    /// The age of the figures, when they are older than the driver's.
+    pub stale_ms: Option<u64>,
+    pub pools: Vec<Pool>,
+    pub history: Vec<Floors>,
+}
+
+/// Why a split is unknown. Its text gives the reason, then the remedy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Unknown {
+    NotAttached,
+    Forbidden,
+    Dead,
+    Hidden,
+    Unresolved,
+    Damaged(Text),
+    Fault(Text),
+    NoPool,
+    NotPeeked(PeekFailure),
+    /// The agent cannot be started in it. If it was peeked at, this is why that failed.
+    NotPython(Option<PeekFailure>),
+    /// Its counters were peeked at, and cannot be matched to its GPUs.
+    WhichGpu,
+    /// Its counters were peeked at, and claim more than the driver charges.
+    Contradicted {
+        held: Bytes,
+        used: Bytes,
+    },
+}
+
+const ATTACH: &str = "start it with `vramscope run -- COMMAND`";
+const LINK: &str = "a C, C++ or Rust program can report by allocating through libvramscope";
+
+fn explain(failure: PeekFailure) -> (&'static str, &'static str) {
+    match failure {
+        PeekFailure::Refused => (
+            "the kernel refuses to let its memory be read (Yama's ptrace_scope)",
+            "use sudo, or attach future jobs with `vramscope hook install`",
+        ),
+        PeekFailure::Blocked => ("its memory map is locked", "look again in a moment"),
+        PeekFailure::NoPytorch => {
+            ("it has not loaded PyTorch", "if it uses CuPy or JAX, start it with `vramscope run -- COMMAND`")
+        }
+        PeekFailure::AsyncBackend => ("it uses PyTorch's cudaMallocAsync backend", ATTACH),
+        PeekFailure::OtherBackend => {
+            ("it has plugged another allocator into PyTorch", "only that allocator can report its figures")
+        }
+        PeekFailure::NothingYet => ("PyTorch has allocated nothing in it", "look again when it has"),
+        PeekFailure::Ambiguous => ("its PyTorch's counters could be read in two ways", ATTACH),
+        PeekFailure::Unrecognised => ("its PyTorch's counters are not recognised", ATTACH),
+    }
+}
+
+impl Split {
+    /// What the allocator has taken from the driver.
+    pub fn held(&self) -> Bytes {
+        self.live + self.cached
+    }
+
+    /// A lower bound where `releasable` is an upper one.
+    pub fn stuck(&self) -> Bytes {
+        self.cached - self.releasable
+    }
+
+    /// Whether `cache` is enough to matter, both in itself and as a share of what is held.
+    pub fn is_much(&self, cache: Bytes) -> bool {
+        cache >= Bytes::mib(1_024).max(Bytes(self.held().0 / 5))
+    }
+
+    /// Time since the last allocation, if every pool knows it and the job still reports.
+    pub fn idle_ms(&self) -> Option<u64> {
+        self.pools.iter().map(|pool| pool.idle_ms).min().flatten().filter(|_| !self.is_silent())
+    }
+
+    /// The job has stopped reporting, and is not merely late for this look.
+    pub fn is_silent(&self) -> bool {
+        self.stale_ms.is_some_and(|ms| ms >= SILENT_MS)
+    }
+
+    /// Allocation retries and out-of-memory errors.
+    pub fn failures(&self) -> Option<(u64, u64)> {
+        self.pools.iter().try_fold((0u64, 0u64), |(retries, ooms), pool| {
+            Some((retries.saturating_add(pool.retries?), ooms.saturating_add(pool.ooms?)))
+        })
+    }
+
+    /// A pool that was peeked at, checked against what the driver charges.
+    pub(super) fn peeked(pool: Option<Pool>, used: Option<Bytes>) -> Result<Self, Unknown> {
+        let mut split = Self { source: Source::Peek, releasable_exact: true, ..Self::default() };
+        split.add_pool(&pool.ok_or(Unknown::WhichGpu)?);
+        match used {
+            Some(used) if split.held() > used => Err(Unknown::Contradicted { held: split.held(), used }),
+            _ => Ok(split),
+        }
+    }
+
+    pub(super) fn allocations(&self) -> u64 {
+        self.pools.iter().map(|pool| pool.allocations).fold(0, u64::wrapping_add)
+    }
+}
+
+pub fn of(process: &Process, device: Option<&Text>) -> Result<Split, Unknown> {
+    // Part of a sum would be a wrong figure, so one bad channel spoils them all.
+    if let Some(damage) = process.channels.iter().find_map(|channel| channel.damage.clone()) {
+        return Err(Unknown::Damaged(damage));
+    }
+    if let Some(fault) = process.channels.iter().find_map(|channel| channel.fault.clone()) {
+        return Err(Unknown::Fault(fault));
+    }
+    if let Some(Peek::Failed(failure)) = process.peek {
+        return Err(Unknown::NotPeeked(failure).suited_to(process));
+    }
+    if process.channels.is_empty() {
+        return Err(if process.files.is_some() || process.is_leaving() {
+            Unknown::NotAttached.suited_to(process)
+        } else {
+            Unknown::Forbidden
+        });
+    }
+    let uuid = device
+        .map(|uuid| uuid.trim_start_matches("GPU-").trim_start_matches("MIG-"))
+        .ok_or(Unknown::NoPool)?;
+    let mut split = Split { releasable_exact: true, ..Split::default() };
+    for channel in &process.channels {
+        split.add(channel, uuid);
+    }
+    if split.pools.is_empty() { Err(Unknown::NoPool) } else { Ok(split) }
+}
+
+impl Split {
+    fn add_pool(&mut self, pool: &Pool) {
+        self.live = self.live + pool.live;
+        self.cached = self.cached + pool.cached;
+        self.releasable = self.releasable + pool.releasable.min(pool.cached);
+        self.releasable_exact &= pool.releasable_exact;
+        self.peak_live = self.peak_live + pool.peak_live;
+        self.peak_held = self.peak_held + pool.peak_held;
+        self.pools.push(pool.clone());
+    }
+
+    fn add(&mut self, channel: &Channel, uuid: &str) {
+        for pool in channel.pools.iter().filter(|pool| pool.device.eq_ignore_ascii_case(uuid)) {
+            self.add_pool(pool);
+            self.source = self.source.max(channel.source);
+            let is_stale = channel.unanswered || channel.age_ms >= SILENT_MS;
+            self.stale_ms = self.stale_ms.max(is_stale.then_some(channel.age_ms));
+            self.releasable_exact &= !self.is_silent();
+        }
+        self.history.extend(
+            channel.history.iter().filter(|floors| floors.device.eq_ignore_ascii_case(uuid)).cloned(),
+        );
+    }
+}
+
+impl Unknown {
+    /// `vramscope run` and the hook attach only a Python, so any other program needs other advice.
+    pub(super) fn suited_to(self, process: &Process) -> Self {
+        use PeekFailure::{Ambiguous, AsyncBackend, NoPytorch, Refused, Unrecognised};
+        match self {
+            _ if role::is_python(process) || process.is_leaving() => self,
+            Self::NotAttached | Self::WhichGpu | Self::NotPeeked(NoPytorch) => Self::NotPython(None),
+            Self::NotPeeked(failure @ (Refused | AsyncBackend | Ambiguous | Unrecognised)) => {
+                Self::NotPython(Some(failure))
+            }
+            _ => self,
+        }
+    }
+}
+
+impl fmt::Display for Unknown {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::NotAttached => write!(f, "it is not attached; {ATTACH}"),
+            Self::NotPeeked(failure) => {
+                let (reason, remedy) = explain(*failure);
+                write!(f, "it is not attached, and {reason}; {remedy}")
+            }
+            Self::NotPython(None) => write!(f, "it is not attached, and is not Python; {LINK}"),
+            Self::NotPython(Some(failure)) => {
+                let sudo = if *failure == PeekFailure::Refused {
+                    "if it uses libtorch, use sudo; otherwise "
+                } else {
+                    ""
+                };
+                write!(f, "it is not attached, and {}; {sudo}{LINK}", explain(*failure).0)
+            }
+            Self::WhichGpu => write!(
+                f,
+                "it is not attached, and which of its CUDA devices is this GPU is ambiguous; {ATTACH}"
+            ),
+            Self::Contradicted { held, used } => {
+                write!(
+                    f,
+                    "the job's counters say {held} and the driver says {used}, so they are not shown; look again when it is awake"
+                )
+            }
+            Self::Forbidden => {
+                write!(f, "permission to inspect it is denied; run vramscope as its user or with sudo")
+            }
+            Self::Dead => write!(f, "the process has exited; its memory returns when its last fork does"),
+            Self::Hidden => {
+                write!(f, "it is hidden from this user by /proc's hidepid; run vramscope with sudo")
+            }
+            Self::Unresolved => {
+                write!(f, "its PID is not one of this container's; run vramscope on the host")
+            }
+            Self::Damaged(damage) => {
+                write!(f, "{damage}; upgrade vramscope, or restart the job to attach it again")
+            }
+            Self::Fault(fault) => {
+                write!(f, "its agent failed ({fault}); the job is unaffected, and a restart tries again")
+            }
+            Self::NoPool => {
+                write!(f, "its allocator reports nothing for this GPU; other code in the job is using it")
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! A GPU or a MIG instance, with the readings that the wrapper gets right. The rest are in `raw`, and the
+//! process lists in `processes`.
+//!
+//! Only the methods named here are passed on, so no user can reach those of the wrapper that change a setting.
+
+use std::fmt::Display;
+
+use nvml_wrapper::enum_wrappers::device::*;
+use nvml_wrapper::enums::device::SampleValue;
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::struct_wrappers::device::*;
+use nvml_wrapper::structs::device::*;
+
+/// A value, or why it is unknown.
+pub type Reading<T> = Result<T, NvmlError>;
+
+pub struct Device {
+    pub(super) inner: nvml_wrapper::Device<'static>,
+    /// For a MIG instance, this is its GPU's.
+    pub index: u32,
+}
+
+/// Passes on the wrapper's methods, which are grouped by the type that they give.
+macro_rules! readings {
+    ($($type:ty: $($name:ident($($argument:ident: $kind:ty),*)),+;)+) => {
+        impl Device {$($(
+            pub fn $name(&self $(, $argument: $kind)*) -> Reading<$type> {
+                self.logged(stringify!($name), self.inner.$name($($argument),*))
+            }
+        )+)+}
+    };
+}
+
+readings! {
+    String: name(), uuid(), serial(), vbios_version(), info_rom_image_version(), info_rom_version(of: InfoRom);
+    bool: is_display_connected(), is_display_active(), is_in_persistent_mode(), is_accounting_enabled(),
+        are_pages_pending_retired();
+    u32: minor_number(), accounting_buffer_size(), fan_speed(fan: u32), mig_device_count(),
+        temperature(sensor: TemperatureSensor), temperature_threshold(threshold: TemperatureThreshold),
+        power_usage(), enforced_power_limit(), power_management_limit(), power_management_limit_default(),
+        clock_info(clock: Clock), max_clock_info(clock: Clock),
+        applications_clock(clock: Clock), default_applications_clock(clock: Clock),
+        current_pcie_link_gen(), max_pcie_link_gen(), current_pcie_link_width(), max_pcie_link_width(),
+        pcie_replay_counter(), pcie_throughput(counter: PcieUtilCounter);
+    u64: total_ecc_errors(kind: MemoryError, span: EccCounter),
+        memory_error_counter(kind: MemoryError, span: EccCounter, place: MemoryLocation);
+    BAR1MemoryInfo: bar1_memory_info();
+    ComputeMode: compute_mode();
+    CudaComputeCapability: cuda_compute_capability();
+    DeviceAttributes: attributes();
+    EccModeState: is_ecc_enabled();
+    EncoderStats: encoder_stats();
+    GspFirmwareMode: gsp_firmware_mode();
+    MigMode: mig_mode();
+    OperationModeState: gpu_operation_mode();
+    PciInfo: pci_info();
+    PerformanceState: performance_state();
+    PowerManagementConstraints: power_management_limit_constraints();
+    Utilization: utilization_rates();
+    UtilizationInfo: encoder_utilization(), decoder_utilization();
+    Vec<ProcessUtilizationSample>: process_utilization_stats(since_us: u64);
+    Vec<RetiredPage>: retired_pages(cause: RetirementCause);
+}
+
+impl Device {
+    pub fn is_mig(&self) -> Reading<bool> {
+        Ok(self.mig_mode()?.current == 1)
+    }
+
+    /// The MIG instances of a GPU that is in that mode, each with its number.
+    pub fn instances(&self) -> Reading<Vec<(u32, Self)>> {
+        let mut instances = Vec::new();
+        for number in 0..optional(self.mig_device_count())?.unwrap_or(0).min(64) {
+            let found = optional(self.inner.mig_device_by_index(number))?;
+            instances.extend(found.map(|inner| (number, Self { inner, index: self.index })));
+        }
+        Ok(instances)
+    }
+
+    /// Nanoseconds slowed for one reason. Drivers disagree on these ids, and the wrapper translates them.
+    pub fn throttled_ns(&self, id: u32) -> Reading<u64> {
+        let mut fields = self.logged("throttled_ns", self.inner.field_values_for(&[FieldId(id)]))?;
+        match fields.pop().ok_or(NvmlError::NotSupported)??.value? {
+            SampleValue::U64(nanoseconds) => Ok(nanoseconds),
+            _ => Err(NvmlError::NotSupported),
+        }
+    }
+
+    pub(super) fn logged<T>(&self, call: impl Display, reading: Reading<T>) -> Reading<T> {
+        logged(format_args!("GPU {}", self.index), call, reading)
+    }
+}
+
+pub(super) fn logged<T>(of: impl Display, call: impl Display, reading: Reading<T>) -> Reading<T> {
+    reading.inspect_err(|error| {
+        crate::monitor::debug_log::once("vramscope::nvml", format_args!("{of}: {call}: {error}"))
+    })
+}
+
+/// Whether the error condemns the whole GPU, and not just one reading.
+pub fn is_fatal(error: &NvmlError) -> bool {
+    matches!(error, NvmlError::GpuLost | NvmlError::ResetRequired | NvmlError::IrqIssue)
+}
+
+/// A device cgroup's refusal may come as either.
+pub fn is_refusal(error: &NvmlError) -> bool {
+    matches!(error, NvmlError::NoPermission | NvmlError::OperatingSystem)
+}
+
+/// One failed query costs one field. Only a fatal error is passed on.
+pub fn optional<T>(reading: Reading<T>) -> Reading<Option<T>> {
+    match reading {
+        Err(error) if is_fatal(&error) => Err(error),
+        other => Ok(other.ok()),
+    }
+}

@@ -1,0 +1,70 @@
+//! The series about findings, and about the memory that could be reclaimed.
+
+use strum::VariantArray;
+
+use super::page::{Labels, Page};
+use super::processes;
+use crate::monitor::findings::verdict::spare;
+use crate::monitor::findings::{Finding, Kind, Look, Severity};
+use crate::monitor::model::Row;
+use crate::monitor::units::Bytes;
+
+pub fn add(page: &mut Page, look: &Look) {
+    for &kind in Kind::VARIANTS {
+        for &severity in Severity::VARIANTS {
+            let found = look.findings.iter().filter(|each| (each.kind, each.severity) == (kind, severity));
+            let labels = Labels::default().with("kind", kind).with("severity", severity);
+            page.add("findings", "The number of findings.", &labels, found.count() as u64);
+        }
+    }
+    for row in look.model.sound_rows() {
+        for finding in look.findings_on(row) {
+            add_share(page, &processes::labels(&look.model, row), finding, row);
+        }
+        if let Some((reason, size, is_exact)) = reclaimable(look, row) {
+            let labels = processes::owner(&look.model, row).with("reason", reason).with("exact", is_exact);
+            page.add("reclaimable_bytes", "What could be had back. No byte is in two series.", &labels, size);
+        }
+    }
+}
+
+/// One row's share of a finding.
+fn add_share(page: &mut Page, process: &Labels, finding: &Finding, row: &Row) {
+    let labels = process
+        .with("kind", finding.kind)
+        .with("severity", finding.severity)
+        .maybe("certain", finding.certain)
+        .maybe("part", finding.growth.map(|growth| growth.part));
+    if let Some(growth) = finding.growth {
+        let part = process.with("part", growth.part);
+        let rate = Bytes(growth.bytes_per_minute.0 / 60);
+        page.add("process_memory_growth_bytes_per_second", "How fast a floor is rising.", &part, rate);
+        page.add(
+            "process_memory_until_full_seconds",
+            "At that rate, the time until the GPU is full.",
+            &part,
+            growth.seconds_until_full,
+        );
+    }
+    let size = if finding.kind == Kind::IdleCache { finding.bytes } else { row.used };
+    page.add("finding_bytes", "The memory that a finding is about, by process and GPU.", &labels, size);
+}
+
+/// What a row could give back with no work lost: why, how much, and whether that is exact.
+fn reclaimable(look: &Look, row: &Row) -> Option<(&'static str, Bytes, bool)> {
+    let found = |kind| look.findings_on(row).find(|finding| finding.kind == kind);
+    // A mere note is a kernel that someone may come back to, or a guess from a context's size.
+    let problem = |kind| found(kind).filter(|finding| finding.severity == Severity::Problem);
+    if let Some(orphan) = problem(Kind::Orphan) {
+        // A probable orphan may be at work, and then none of its memory is to be had.
+        let is_certain = orphan.certain == Some(true);
+        return Some((if is_certain { "orphan" } else { "probable_orphan" }, row.used?, is_certain));
+    }
+    if problem(Kind::StrayContext).is_some() {
+        return Some(("stray_context", row.used?, true));
+    }
+    let reason = if found(Kind::IdleCache).is_some() { "idle_cache" } else { "cache" };
+    let is_exact = row.fresh_split()?.releasable_exact;
+    // What a working job would take straight back is not to be had.
+    Some(spare(row).map_or((reason, row.releasable()?, is_exact), |spare| (reason, spare, false)))
+}

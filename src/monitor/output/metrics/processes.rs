@@ -1,0 +1,59 @@
+//! The series about one process on one GPU.
+
+use super::gpus;
+use super::page::{Labels, Page, ratio};
+use crate::monitor::model::{Model, Presence, Row};
+
+/// Where a row's memory is and whose it is. A dead PID's is its holders'.
+pub fn owner(model: &Model, row: &Row) -> Labels {
+    let place =
+        model.gpu(row.gpu).map(gpus::labels).unwrap_or_default().maybe("mig_uuid", row.mig_uuid.as_ref());
+    let Some(process) = model.face(row) else { return place };
+    place
+        .with("user", process.user_name())
+        .maybe("container", process.container.as_ref())
+        .maybe("slurm_job", process.slurm_job.as_ref())
+}
+
+/// A dead PID never appears in a label. Its first holder stands for it, if one is known.
+pub fn labels(model: &Model, row: &Row) -> Labels {
+    let pid = if row.presence == Presence::Dead { row.held_by.first().copied() } else { Some(row.pid) };
+    owner(model, row).maybe("pid", pid)
+}
+
+pub fn add(page: &mut Page, model: &Model) {
+    for row in model.sound_rows().filter(|row| row.presence != Presence::Dead) {
+        let labels = labels(model, row);
+        page.add("process_memory_used_bytes", "What the driver charges the process.", &labels, row.used);
+        page.add(
+            "process_utilization_ratio",
+            "The share of time in which its kernels ran.",
+            &labels,
+            ratio(row.sm),
+        );
+        let Some(split) = row.fresh_split() else { continue };
+        page.add("process_info", "Where its split comes from.", &labels.with("source", split.source), 1);
+        for (name, help, size) in [
+            ("process_memory_live_bytes", "Held by tensors or buffers.", Some(split.live)),
+            ("process_memory_cached_bytes", "Kept by the allocator for reuse.", Some(split.cached)),
+            (
+                "process_memory_releasable_bytes",
+                "The part of cached that emptying would return.",
+                row.releasable(),
+            ),
+            ("process_memory_other_bytes", "Outside the allocator: context, kernels, NCCL.", row.other()),
+        ] {
+            page.add(name, help, &labels, size);
+        }
+        let is_exact = row.releasable().map(|_| split.releasable_exact);
+        page.add("process_memory_releasable_exact", "0 if releasable is an upper bound.", &labels, is_exact);
+        let (retries, ooms) = split.failures().unzip();
+        page.add(
+            "process_allocation_retries_total",
+            "Allocations tried again after emptying the cache.",
+            &labels,
+            retries,
+        );
+        page.add("process_ooms_total", "Out-of-memory errors.", &labels, ooms);
+    }
+}

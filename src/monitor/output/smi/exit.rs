@@ -1,0 +1,105 @@
+//! The ways for a run to end early, with nvidia-smi's exit codes, and its words where scripts look for them.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use super::value::Gap;
+use crate::monitor::nvml::NvmlError;
+
+pub const USAGE: u8 = 2;
+pub const OTHER: u8 = 255;
+const UNAVAILABLE: u8 = 3;
+
+#[derive(Debug)]
+pub struct Exit {
+    code: u8,
+    /// nvidia-smi's own words. It writes them to standard output, so scripts look for them there.
+    theirs: String,
+    /// Our words, for standard error.
+    ours: Option<String>,
+}
+
+impl Exit {
+    pub fn theirs(code: u8, words: impl Into<String>) -> Self {
+        Self { code, theirs: words.into(), ours: None }
+    }
+
+    pub fn ours(code: u8, words: impl Display) -> Self {
+        Self { code, theirs: String::new(), ours: Some(words.to_string()) }
+    }
+
+    pub fn lacking(what: impl Display) -> Self {
+        Self::ours(UNAVAILABLE, format!("{what} is not supported here. Use the real nvidia-smi for it"))
+    }
+
+    pub fn setting(flag: &str) -> Self {
+        let words = "changes a GPU's settings, which vramscope never does. Use the real nvidia-smi for it";
+        Self::ours(UNAVAILABLE, format!("{flag} {words}"))
+    }
+
+    pub fn no_devices() -> Self {
+        Self::theirs(6, "No devices were found\n")
+    }
+
+    pub fn no_driver(error: &NvmlError) -> Self {
+        let words = match error {
+            NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => {
+                "NVIDIA-SMI couldn't find libnvidia-ml.so library in your system.\n".into()
+            }
+            NvmlError::DriverNotLoaded => {
+                "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.\n".into()
+            }
+            NvmlError::LibRmVersionMismatch => {
+                "Failed to initialize NVML: Driver/library version mismatch\n".into()
+            }
+            NvmlError::NoPermission => "Failed to initialize NVML: Insufficient Permissions\n".into(),
+            NvmlError::Unknown => "Failed to initialize NVML: Unknown Error\n".into(),
+            other => format!("Failed to initialize NVML: {other}\n"),
+        };
+        let remedy = "there is no usable driver. `vramscope doctor` names the cause and the remedy";
+        Self { code: code_of(error), theirs: words, ours: Some(remedy.into()) }
+    }
+
+    pub fn unreachable(index: u32, error: &NvmlError) -> Self {
+        Self::ours(code_of(error), format!("GPU {index} cannot be opened: {error}"))
+    }
+
+    pub fn unlisted(index: u32, error: &NvmlError, why: &str) -> Self {
+        let code = if Gap::from(error) == Gap::Unavailable { UNAVAILABLE } else { code_of(error) };
+        Self::ours(code, format!("the processes of GPU {index} are unknown: {why}"))
+    }
+
+    pub fn report(self) -> ExitCode {
+        // With the output gone there is nobody to tell, and the exit code still says it.
+        let _ = io::stdout().write_all(self.theirs.as_bytes());
+        if let Some(words) = self.ours {
+            let _ = writeln!(io::stderr(), "vramscope: {words}");
+        }
+        ExitCode::from(self.code)
+    }
+}
+
+impl From<io::Error> for Exit {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            // The reader has seen all that it wants.
+            io::ErrorKind::BrokenPipe => Self::theirs(0, ""),
+            _ => Self::ours(OTHER, format!("the output cannot be written: {error}")),
+        }
+    }
+}
+
+fn code_of(error: &NvmlError) -> u8 {
+    match error {
+        NvmlError::NoPermission | NvmlError::OperatingSystem => 4,
+        NvmlError::InsufficientPower => 8,
+        NvmlError::DriverNotLoaded => 9,
+        NvmlError::IrqIssue => 10,
+        NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => 12,
+        NvmlError::FunctionNotFound | NvmlError::FailedToLoadSymbol(_) => 13,
+        NvmlError::GpuLost => 15,
+        NvmlError::LibRmVersionMismatch => 18,
+        _ => OTHER,
+    }
+}

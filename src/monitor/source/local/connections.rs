@@ -1,0 +1,202 @@
+//! Traces the pipes and sockets of suspected orphans to the processes at their other ends.
+//!
+//! The kernel does not say who holds the other end of a pipe, so this reads the descriptors of every
+//! process on the host. That is costly: it is done only for the processes that the model suspects,
+//! and less often the longer they stay the same. What the result means is for `model::orphans` to say.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::{Duration, Instant};
+
+use super::sockets::{self, Sockets};
+use crate::monitor::proc::{self, Descriptors};
+use crate::monitor::sample::{Connection, Connections, Endpoint, FarEnd, Identity, Pid, Sample};
+
+/// Chooses the processes of a sample whose connections are to be traced.
+pub type Suspects = fn(&Sample) -> BTreeSet<Pid>;
+
+/// A suspect's peers are traced too, and theirs, to this depth. Any beyond count as living.
+const DEPTH: usize = 4;
+const LONGEST_REST: Duration = Duration::from_secs(30);
+
+pub struct Tracer {
+    choose: Suspects,
+    suspects: BTreeSet<Identity>,
+    /// When the suspects last changed.
+    since: Instant,
+    next: Instant,
+    traced: BTreeMap<Identity, Connections>,
+}
+
+impl Tracer {
+    pub fn new(choose: Suspects) -> Self {
+        let now = Instant::now();
+        Self { choose, suspects: BTreeSet::new(), since: now, next: now, traced: BTreeMap::new() }
+    }
+
+    /// Traces again if anything suggests a change, or if the result must be `fresh`.
+    pub fn update(&mut self, sample: &Sample, fresh: bool) {
+        let chosen = (self.choose)(sample);
+        let suspects: BTreeSet<_> =
+            chosen.iter().filter_map(|&pid| Some(sample.process(pid)?.identity())).collect();
+        let now = Instant::now();
+        let one_has_ended =
+            self.pids().any(|pid| sample.process(pid).is_none_or(|process| process.has_ended()));
+        if suspects != self.suspects {
+            (self.suspects, self.since) = (suspects, now);
+        } else if !fresh && !one_has_ended && now < self.next {
+            return;
+        }
+        self.traced = if chosen.is_empty() { BTreeMap::new() } else { Host::read().trace(chosen) };
+        self.next = now + (now - self.since).min(LONGEST_REST);
+    }
+
+    /// The suspects and their peers.
+    pub fn pids(&self) -> impl Iterator<Item = Pid> {
+        self.traced.keys().map(|identity| identity.pid)
+    }
+
+    pub fn fill(&self, sample: &mut Sample) {
+        for process in sample.processes.values_mut() {
+            process.connections = self.traced.get(&process.identity()).cloned();
+        }
+    }
+}
+
+/// Every pipe and socket that a process on the host can be seen to hold.
+#[derive(Default)]
+struct Host {
+    descriptors: HashMap<Pid, Descriptors>,
+    /// By inode, the processes that have it other than as a standard stream.
+    holders: HashMap<u64, Vec<Pid>>,
+    /// The inodes that some process has as a standard stream.
+    streams: BTreeSet<u64>,
+    has_unreadable: bool,
+}
+
+impl Host {
+    fn read() -> Self {
+        let mut host = Self::default();
+        for pid in proc::pids() {
+            let Some(own) = proc::descriptors(pid) else {
+                host.has_unreadable |= proc::exists(pid);
+                continue;
+            };
+            for &inode in own.pipes.keys().chain(own.sockets.keys()) {
+                host.holders.entry(inode).or_default().push(pid);
+            }
+            host.streams.extend(&own.streams);
+            host.descriptors.insert(pid, own);
+        }
+        host
+    }
+
+    fn trace(&self, mut wanted: BTreeSet<Pid>) -> BTreeMap<Identity, Connections> {
+        let (mut traced, mut done) = (BTreeMap::new(), BTreeSet::new());
+        let mut tables: HashMap<Option<u64>, Option<Sockets>> = HashMap::new();
+        for _ in 0..DEPTH {
+            for pid in std::mem::take(&mut wanted).into_iter().filter(|&pid| done.insert(pid)) {
+                let Some((own, stat)) = self.descriptors.get(&pid).zip(proc::stat(pid)) else { continue };
+                let table = tables.entry(proc::network_namespace(pid)).or_insert_with(|| {
+                    sockets::read(pid)
+                        .inspect_err(|error| log::debug!("{pid}'s sockets are unknown: {error}"))
+                        .ok()
+                });
+                let sockets = own
+                    .sockets
+                    .iter()
+                    .filter_map(|(&inode, &number)| self.socket(pid, inode, number, table.as_ref()));
+                let mut list: Vec<_> = self.pipes(pid, own).chain(sockets).collect();
+                list.retain(|connection| !self.is_ambient(own, connection));
+                log::debug!("{pid} has {list:?}");
+                // A service such as D-Bus would lead on to every process on the host, and is another user's.
+                let user = |pid: Pid| proc::status(pid).map(|status| status.uid);
+                let peers: BTreeSet<Pid> =
+                    list.iter().flat_map(|connection| connection.peers.clone()).collect();
+                wanted.extend(peers.into_iter().filter(|&peer| peer != 1 && user(peer) == user(pid)));
+                let [threads, waits] = ["comm", "wchan"].map(|file| proc::of_threads(pid, file).collect());
+                traced.insert(Identity { pid, start: stat.start }, Connections { list, threads, waits });
+            }
+        }
+        traced
+    }
+
+    /// Whether every process here has it, because whatever started the container left it open.
+    fn is_ambient(&self, own: &Descriptors, connection: &Connection) -> bool {
+        let Some(init) = self.descriptors.get(&1).filter(|_| connection.inheritable) else { return false };
+        let pipe = |of: &Descriptors| of.pipes.get(&connection.inode).copied();
+        let same_pipe =
+            pipe(init).filter(|&ends| Some(ends) == pipe(own)).and_then(|ends| ends.read.or(ends.write));
+        same_pipe
+            .or(init.sockets.get(&connection.inode).copied())
+            .is_some_and(|number| proc::is_inheritable(1, number))
+    }
+
+    fn others(&self, pid: Pid, inode: u64) -> impl Iterator<Item = Pid> {
+        self.holders.get(&inode).into_iter().flatten().copied().filter(move |&holder| holder != pid)
+    }
+
+    fn pipes(&self, pid: Pid, own: &Descriptors) -> impl Iterator<Item = Connection> {
+        let mut found = Vec::new();
+        for (&inode, ends) in &own.pipes {
+            for (number, own_far_end, writes) in
+                [(ends.read, ends.write, false), (ends.write, ends.read, true)]
+            {
+                let Some(number) = number else { continue };
+                let has_far_end = |peer: &Pid| {
+                    let theirs = self.descriptors[peer].pipes.get(&inode).copied().unwrap_or_default();
+                    if writes { theirs.read.is_some() } else { theirs.write.is_some() }
+                };
+                let peers: Vec<Pid> = self.others(pid, inode).filter(has_far_end).collect();
+                let far_end = if own_far_end.is_some() || !peers.is_empty() {
+                    FarEnd::Held
+                } else if proc::pipe_is_broken(pid, number, inode, writes)
+                    .unwrap_or(!self.has_unreadable && !self.streams.contains(&inode))
+                {
+                    FarEnd::Closed
+                } else if self.streams.contains(&inode) {
+                    FarEnd::Held
+                } else {
+                    FarEnd::Unseen
+                };
+                let endpoint = if writes { Endpoint::PipeWriter } else { Endpoint::PipeReader };
+                found.push(Connection {
+                    inode,
+                    endpoint,
+                    inheritable: proc::is_inheritable(pid, number),
+                    far_end,
+                    peers,
+                });
+            }
+        }
+        let named = own.files.iter().filter_map(move |&number| proc::named_pipe(pid, number));
+        found.into_iter().chain(named.map(|inode| Connection {
+            inode,
+            endpoint: Endpoint::NamedPipe,
+            far_end: FarEnd::Listening,
+            ..Connection::default()
+        }))
+    }
+
+    fn socket(&self, pid: Pid, inode: u64, number: i32, table: Option<&Sockets>) -> Option<Connection> {
+        let unknown =
+            Connection { inode, inheritable: proc::is_inheritable(pid, number), ..Connection::default() };
+        let Some(table) = table else { return Some(unknown) };
+        let Some(socket) = table.get(&inode) else {
+            let endpoint =
+                Endpoint::Tcp { port: 0, peer_port: 0, is_ephemeral: false, server_is_gone: false };
+            return proc::is_tcp(pid, number).then_some(Connection {
+                endpoint,
+                far_end: FarEnd::Closed,
+                ..unknown
+            });
+        };
+        let far_end = match socket.peer_inode.filter(|_| socket.far_end == FarEnd::Held) {
+            Some(peer) if !self.holders.contains_key(&peer) && !self.streams.contains(&peer) => {
+                FarEnd::Unseen
+            }
+            _ => socket.far_end,
+        };
+        let peers = socket.peer_inode.into_iter().flat_map(|peer| self.others(pid, peer)).collect();
+        Some(Connection { endpoint: socket.endpoint.clone(), far_end, peers, ..unknown })
+    }
+}

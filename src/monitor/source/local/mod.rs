@@ -1,0 +1,240 @@
+//! Turns the driver, `/proc` and the channels, or a recording, into samples.
+
+mod activity;
+mod cgroup;
+pub mod channel;
+mod connections;
+mod driver;
+mod jobs;
+mod kcmp;
+mod load;
+mod peek;
+mod peeker;
+mod processes;
+mod reader;
+mod relations;
+mod search;
+mod sensors;
+mod slow;
+mod sockets;
+mod traffic;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+pub use self::connections::Suspects;
+use self::connections::Tracer;
+use self::driver::Driver;
+pub use self::driver::NoDriver;
+use self::load::Load;
+use self::peeker::Peeker;
+use self::processes::{Interest, Processes};
+use self::search::{Depth, Found};
+use crate::channel::unix_ms;
+use crate::monitor::proc;
+use crate::monitor::sample::{Gpu, Host, Pid, Sample, UNSEEN_PROCESS};
+
+/// While a listed PID stays absent, the host is searched this often.
+const SEARCH_AGAIN: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    /// How long the driver may show no progress in starting.
+    pub patience: Duration,
+    /// How long a sample waits for a GPU's reading.
+    pub reading_patience: Duration,
+    /// Whether other processes' memory may be read.
+    pub peeks: bool,
+    /// Whether to read the lesser sensors, whose first reading costs several milliseconds.
+    pub sensors: bool,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            patience: Duration::from_secs(4),
+            reading_patience: Duration::from_secs(1),
+            peeks: true,
+            sensors: true,
+        }
+    }
+}
+
+/// How much a sample may rely on earlier ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Care {
+    Routine,
+    /// For the tree: also search now and then for the forked workers of living jobs.
+    WithWorkers,
+    /// Before and after a kill: read everything again, and search for forks.
+    Thorough,
+}
+
+/// What the driver's lists fail to explain. A change in it calls for a new search.
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Unexplained {
+    /// Listed PIDs with no process that holds the GPU.
+    absent: BTreeSet<Pid>,
+    /// Unattributed memory, in steps of `UNSEEN_PROCESS`.
+    memory: u64,
+    /// GPU processes of Slurm jobs that are not under a step.
+    adrift: BTreeSet<Pid>,
+}
+
+pub struct Collector {
+    driver: Driver,
+    processes: Processes,
+    peeker: Option<Peeker>,
+    host: Host,
+    load: Load,
+    found: Found,
+    last_search: Option<(Unexplained, Depth, Instant)>,
+    adrift: BTreeSet<Pid>,
+    tracer: Tracer,
+}
+
+impl Collector {
+    pub fn start(setup: Setup, suspects: Suspects) -> Result<Self, NoDriver> {
+        let driver = Driver::start(setup)?;
+        let host = Host {
+            name: sysinfo::System::host_name().unwrap_or_default().into(),
+            driver: driver.version.clone(),
+            cuda: driver.cuda.clone(),
+            uid: rustix::process::geteuid().as_raw(),
+            in_namespace: proc::in_pid_namespace(),
+            traces_connections: true,
+            ..Host::default()
+        };
+        let (processes, found) = (Processes::new(), Found::default());
+        Ok(Self {
+            driver,
+            processes,
+            load: Load::default(),
+            peeker: setup.peeks.then(Peeker::new),
+            host,
+            found,
+            last_search: None,
+            adrift: BTreeSet::new(),
+            tracer: Tracer::new(suspects),
+        })
+    }
+
+    pub fn sample(&mut self, care: Care) -> Sample {
+        let gpus = self.driver.read();
+        let mut sample = self.join(gpus, care);
+        // Whether a process is under a Slurm step shows only once its environment has been read.
+        let adrift = adrift(&sample);
+        let has_new_adrift = std::mem::replace(&mut self.adrift, adrift) != self.adrift;
+        self.tracer.update(&sample, care == Care::Thorough);
+        if has_new_adrift || self.tracer.pids().any(|pid| !sample.processes.contains_key(&pid)) {
+            sample = self.join(sample.gpus, care);
+        }
+        self.tracer.fill(&mut sample);
+        sample
+    }
+
+    fn join(&mut self, gpus: Vec<Gpu>, care: Care) -> Sample {
+        let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+        let uptime_ms = Duration::try_from(uptime).map_or(0, |uptime| uptime.as_millis() as u64);
+        let mut sample = Sample { time_ms: unix_ms(), uptime_ms, gpus, ..Sample::default() };
+        self.processes.begin(uptime_ms, care == Care::Thorough);
+
+        let absent = self.read_listed(&mut sample);
+        let memory =
+            sample.gpus.iter().filter_map(Gpu::unattributed).map(|size| size.0 / UNSEEN_PROCESS.0).sum();
+        self.search(Unexplained { absent, memory, adrift: self.adrift.clone() }, care);
+        self.found.holders.retain(|&pid| self.processes.read(pid, Interest::Holder).is_some());
+        self.found.steps.retain(|&pid| self.processes.read(pid, Interest::Ancestor).is_some());
+        for pid in self.tracer.pids() {
+            self.processes.read(pid, Interest::Ancestor);
+        }
+        self.processes.read_ancestors();
+        sample.processes = self.processes.finish();
+        if let Some(peeker) = &mut self.peeker {
+            peeker.fill(&mut sample);
+        }
+
+        let steps = self.found.steps.iter().map(|&pid| sample.process(pid));
+        // Seeing no step proves something only to a monitor that could see one.
+        let sees_steps = self.found.has_slurmd || (!self.host.in_namespace && proc::stat(1).is_some());
+        sample.host = Host {
+            unreadable_forks: self.found.unreadable_forks,
+            slurm_jobs: search::slurm_jobs(steps).filter(|_| sees_steps && !self.adrift.is_empty()),
+            ..self.host.clone()
+        };
+        self.load.fill(&mut sample.host);
+        sample
+    }
+
+    /// Returns the listed PIDs behind which there is no process with a GPU.
+    fn read_listed(&mut self, sample: &mut Sample) -> BTreeSet<Pid> {
+        let mut listed: BTreeMap<Pid, u64> = BTreeMap::new();
+        for gpu in &sample.gpus {
+            for listing in gpu.listings() {
+                *listed.entry(listing.pid).or_default() |= 1 << (gpu.index % 64);
+            }
+        }
+        let mut absent = BTreeSet::new();
+        for (&id, &gpus) in &listed {
+            let pid = self.processes.read(id, Interest::Listed(gpus));
+            let process = pid.and_then(|pid| self.processes.get(pid));
+            // A thread of a process that is listed itself may only be reusing a dead PID.
+            let is_there = process.is_some_and(|process| {
+                !process.has_ended()
+                    && process.holds(None) != Some(false)
+                    && (process.pid == id || !listed.contains_key(&process.pid))
+            });
+            if process.is_none() && proc::exists(id) {
+                sample.hidden.insert(id);
+            } else if !is_there {
+                absent.insert(id);
+            }
+            sample.threads.extend(pid.filter(|&pid| pid != id).map(|pid| (id, pid)));
+        }
+        absent
+    }
+
+    fn search(&mut self, unexplained: Unexplained, care: Care) {
+        let has_absent = !unexplained.absent.is_empty();
+        let is_amiss = has_absent || unexplained.memory > 0;
+        // In a container, any process here may be one that the driver lists under the host's PID.
+        let depth = if is_amiss && self.host.in_namespace {
+            Depth::Everything
+        } else if is_amiss || care != Care::Routine {
+            Depth::Forks
+        } else if !unexplained.adrift.is_empty() {
+            Depth::Names
+        } else {
+            (self.found, self.last_search) = (Found::default(), None);
+            return;
+        };
+        // Memory that stays unattributed, as another container's does, is no reason to look again.
+        let may_have_changed = has_absent || !unexplained.adrift.is_empty() || care == Care::WithWorkers;
+        let is_known = self.last_search.as_ref().is_some_and(|(before, reached, when)| {
+            let is_less = unexplained.absent.is_subset(&before.absent) && unexplained.memory <= before.memory;
+            is_less
+                && depth <= *reached
+                && unexplained.adrift == before.adrift
+                && (!may_have_changed || when.elapsed() < SEARCH_AGAIN)
+        });
+        if !is_known || care == Care::Thorough {
+            self.found = search::search(depth);
+            self.last_search = Some((unexplained, depth, Instant::now()));
+        }
+    }
+}
+
+/// GPU processes that started in a Slurm job and have no step among their ancestors.
+fn adrift(sample: &Sample) -> BTreeSet<Pid> {
+    let in_jobs = sample
+        .processes
+        .values()
+        .filter(|process| process.slurm_job.is_some() || process.slurm_cgroup.is_some());
+    in_jobs
+        .filter(|process| process.holds(None) == Some(true))
+        .filter(|process| {
+            !sample.ancestors_of(process).any(|ancestor| ancestor.name.starts_with("slurmstepd"))
+        })
+        .map(|process| process.pid)
+        .collect()
+}

@@ -1,0 +1,155 @@
+//! Peeks at every listed process that has no channel, off the sampling thread, and remembers where
+//! each keeps its counters.
+//!
+//! The reading itself is in `peek`. It can block on a job's memory lock, so it runs on the threads of `slow`.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
+
+use super::peek::{Counters, Located, PeekError};
+use super::slow::Lookups;
+use crate::monitor::debug_log;
+use crate::monitor::sample::{Identity, Peek, PeekFailure, Pid, Pool, Sample};
+use crate::monitor::text::Text;
+use crate::monitor::units::Bytes;
+
+/// Searching reads a process's whole memory map, so a failed search is not repeated at once.
+const SOON: Duration = Duration::from_secs(2);
+const LATER: Duration = Duration::from_secs(15);
+const SEARCHERS: usize = 4;
+
+/// A process, and the program that it is running.
+type Key = (Identity, Option<u32>);
+
+#[derive(Default)]
+struct Subject {
+    located: Option<Located>,
+    variables: Option<BTreeMap<Text, Text>>,
+    has_read_variables: bool,
+    failed: Option<(PeekError, Instant)>,
+}
+
+pub struct Peeker {
+    /// A subject is away, and `None` here, while a thread works on it.
+    subjects: HashMap<Key, Option<Subject>>,
+    lookups: Lookups<(Key, Subject, Instant, Peek)>,
+}
+
+impl Peeker {
+    pub fn new() -> Self {
+        Self { subjects: HashMap::new(), lookups: Lookups::new() }
+    }
+
+    pub fn fill(&mut self, sample: &mut Sample) {
+        let mut listed: BTreeMap<Pid, Vec<Option<Bytes>>> = BTreeMap::new();
+        for listing in sample.gpus.iter().flat_map(|gpu| gpu.listings()).filter(|listing| listing.compute) {
+            listed
+                .entry(*sample.threads.get(&listing.pid).unwrap_or(&listing.pid))
+                .or_default()
+                .push(listing.used);
+        }
+        let (started, mut before) = (Instant::now(), std::mem::take(&mut self.subjects));
+        let is_first = before.is_empty();
+        for (pid, sizes) in listed {
+            // Only a process that is known to hold a GPU has its memory read.
+            let process = sample
+                .processes
+                .get_mut(&pid)
+                .filter(|process| process.channels.is_empty() && process.holds(None) == Some(true));
+            let Some(process) = process else { continue };
+            let key = (process.identity(), process.image);
+            process.peek = Some(Peek::Failed(PeekFailure::Blocked));
+            self.subjects.insert(key, None);
+            let Some(mut subject) = before.remove(&key).unwrap_or(Some(Subject::default())) else {
+                debug_log::once(module_path!(), format_args!("{pid}: a read of its memory has not returned"));
+                continue;
+            };
+            self.lookups.start(move || {
+                let peek = subject.peek(pid, &sizes);
+                (key, subject, started, peek)
+            });
+        }
+        // Finding the counters takes most of a millisecond, and the first look finds everyone's.
+        self.lookups.widen(if is_first { self.subjects.len().min(SEARCHERS) } else { 0 });
+        for (key, subject, asked, peek) in self.lookups.finish() {
+            let Some(slot) = self.subjects.get_mut(&key) else { continue };
+            *slot = Some(subject);
+            if let Some(process) = sample.processes.get_mut(&key.0.pid).filter(|_| asked == started) {
+                process.peek = Some(peek);
+            }
+        }
+    }
+}
+
+impl Subject {
+    fn peek(&mut self, pid: Pid, sizes: &[Option<Bytes>]) -> Peek {
+        match self.counters(pid, sizes.iter().copied().sum()) {
+            Err(failure) => {
+                debug_log::once(
+                    module_path!(),
+                    format_args!("{pid}: its counters cannot be read: {failure:?}"),
+                );
+                Peek::Failed(reason(failure))
+            }
+            Ok(counters) => {
+                // On one GPU there is nothing to work out, so the variables are not needed.
+                if sizes.len() > 1 && !std::mem::replace(&mut self.has_read_variables, true) {
+                    let found = self.located.as_ref().and_then(Located::device_variables);
+                    self.variables = found.map(|found| {
+                        found.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
+                    });
+                }
+                Peek::Counters {
+                    pools: counters.into_iter().map(pool).collect(),
+                    variables: self.variables.clone(),
+                }
+            }
+        }
+    }
+
+    fn counters(&mut self, pid: Pid, used: Option<Bytes>) -> Result<Vec<Counters>, PeekError> {
+        if let Some(Ok(counters)) = self.located.as_ref().map(Located::read) {
+            return Ok(counters);
+        }
+        self.located = None;
+        if let Some((failure, _)) = self.failed.filter(|&(_, until)| Instant::now() < until) {
+            return Err(failure);
+        }
+        let outcome = Located::find(pid, used.map(|used| used.0))
+            .and_then(|located| self.located.insert(located).read());
+        self.failed = outcome.as_ref().err().map(|&failure| {
+            let may_pass = matches!(failure, PeekError::NothingYet | PeekError::Ambiguous | PeekError::Torn);
+            (failure, Instant::now() + if may_pass { SOON } else { LATER })
+        });
+        outcome
+    }
+}
+
+fn reason(failure: PeekError) -> PeekFailure {
+    match failure {
+        PeekError::Refused => PeekFailure::Refused,
+        PeekError::NoPytorch => PeekFailure::NoPytorch,
+        PeekError::AsyncBackend => PeekFailure::AsyncBackend,
+        PeekError::OtherBackend => PeekFailure::OtherBackend,
+        PeekError::NothingYet => PeekFailure::NothingYet,
+        PeekError::Ambiguous => PeekFailure::Ambiguous,
+        PeekError::Unrecognised | PeekError::Torn => PeekFailure::Unrecognised,
+    }
+}
+
+fn pool(counters: Counters) -> Pool {
+    Pool {
+        backend: "pytorch".into(),
+        live: Bytes(counters.live),
+        cached: Bytes(counters.held - counters.live),
+        releasable: Bytes(counters.releasable_bound),
+        releasable_exact: counters.releasable_bound == 0,
+        expandable: counters.expandable,
+        peak_live: Bytes(counters.peak_live),
+        peak_held: Bytes(counters.peak_held),
+        retries: counters.failures.map(|(retries, _)| retries),
+        ooms: counters.failures.map(|(_, ooms)| ooms),
+        allocations: counters.allocations,
+        ..Pool::default()
+    }
+}

@@ -1,0 +1,358 @@
+//! Reads processes, and keeps what is costly to read from one sample to the next.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
+
+use super::slow::Lookups;
+use super::{cgroup, jobs, relations};
+use crate::monitor::proc::{self, Descriptors, Stat, Status};
+use crate::monitor::sample::{Files, Identity, Libraries, Pid, Process};
+use crate::monitor::text::Text;
+use crate::monitor::units::Bytes;
+
+/// How long a command line or a list of descriptors is believed when nothing suggests a change.
+const REFRESH: Duration = Duration::from_secs(15);
+
+const CPU_WINDOW_MS: u64 = 400;
+
+/// The only variables that are kept. Others may be secrets, and samples go into recordings.
+const VARIABLES: [&str; 9] = [
+    "CUDA_DEVICE_ORDER",
+    "CUDA_VISIBLE_DEVICES",
+    "LOCAL_RANK",
+    "MASTER_PORT",
+    "RANK",
+    "SLURM_JOB_ID",
+    "SLURM_PROCID",
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_MAX_RESTARTS",
+];
+
+/// Why a process is read, which decides how closely.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interest {
+    /// The driver lists it on these GPUs, as a digest that changes when they do.
+    Listed(u64),
+    /// It holds a device file or a channel without being listed.
+    Holder,
+    Ancestor,
+}
+
+#[derive(Default)]
+struct Details {
+    command: Option<Text>,
+    executable: Option<Text>,
+    environment: BTreeMap<Text, Text>,
+    container: Option<Text>,
+    slurm_job: Option<Text>,
+    slurm_cgroup: Option<Text>,
+}
+
+impl Details {
+    /// Blocking.
+    fn read(pid: Pid) -> Self {
+        let is_kept = |name: &str| VARIABLES.contains(&name) || name.starts_with("SLURM_JOB_ID_HET_GROUP_");
+        let environment = proc::environment(pid, is_kept).unwrap_or_default();
+        let cgroups = proc::cgroups(pid);
+        let slurm_cgroup = cgroup::slurm_job(&cgroups);
+        Self {
+            command: proc::command(pid),
+            executable: proc::executable(pid),
+            container: cgroup::container(&cgroups),
+            slurm_job: (slurm_cgroup.clone().filter(|job| job.parse::<u64>().is_ok()))
+                .or_else(|| environment.get(&"SLURM_JOB_ID".into()).cloned()),
+            slurm_cgroup,
+            environment,
+        }
+    }
+}
+
+enum Answer {
+    Details(Identity, Details),
+    Libraries(Identity, Option<Libraries>),
+    User(u32, Option<Text>),
+}
+
+/// A process's name, image and parent, and our interest in it. A change in any has it read again.
+type Signature = (Text, Option<u32>, Pid, Interest);
+
+/// What is remembered of one process.
+struct Entry {
+    signature: Signature,
+    read: Instant,
+    status: Status,
+    descriptors: Option<Descriptors>,
+    descriptor_count: u64,
+    has_handed_pipe: bool,
+    details: Details,
+    libraries: Option<Libraries>,
+    /// A look-up that has not come back is not started again.
+    lookups_out: u32,
+    libraries_asked: bool,
+    cpu: CpuUse,
+}
+
+/// A rate over at least `CPU_WINDOW_MS`, since CPU time comes in coarse ticks.
+#[derive(Clone, Copy, Default)]
+struct CpuUse {
+    /// The uptime and the CPU time at the start of the present window.
+    since: Option<(u64, u64)>,
+    percent: Option<u32>,
+}
+
+impl CpuUse {
+    fn update(&mut self, now_ms: u64, cpu_ms: u64) -> Option<u32> {
+        let (then, before) = *self.since.get_or_insert((now_ms, cpu_ms));
+        if now_ms >= then + CPU_WINDOW_MS {
+            self.percent = u32::try_from(cpu_ms.saturating_sub(before) * 100 / (now_ms - then)).ok();
+            self.since = Some((now_ms, cpu_ms));
+        }
+        self.percent
+    }
+}
+
+pub struct Processes {
+    entries: HashMap<Identity, Entry>,
+    users: HashMap<u32, Option<Text>>,
+    lookups: Lookups<Answer>,
+    /// The sample in progress.
+    current: BTreeMap<Pid, Process>,
+    uptime_ms: u64,
+}
+
+impl Processes {
+    pub fn new() -> Self {
+        Self {
+            entries: HashMap::new(),
+            users: HashMap::new(),
+            lookups: Lookups::new(),
+            current: BTreeMap::new(),
+            uptime_ms: 0,
+        }
+    }
+
+    /// Starts a sample. With `afresh`, nothing remembered is believed.
+    pub fn begin(&mut self, uptime_ms: u64, afresh: bool) {
+        self.uptime_ms = uptime_ms;
+        if afresh {
+            self.entries.values_mut().for_each(|entry| entry.signature.0 = Text::default());
+        }
+    }
+
+    pub fn get(&self, pid: Pid) -> Option<&Process> {
+        self.current.get(&pid)
+    }
+
+    /// Adds a process to the sample. Returns its PID, which differs from `id` if that is a thread's.
+    pub fn read(&mut self, id: Pid, interest: Interest) -> Option<Pid> {
+        if self.current.contains_key(&id) {
+            return Some(id);
+        }
+        let stat = proc::stat(id)?;
+        let identity = Identity { pid: id, start: stat.start };
+        let signature = (stat.name.clone(), stat.image, stat.parent, interest);
+        match self.entries.get_mut(&identity) {
+            Some(entry) if entry.signature == signature && entry.read.elapsed() < REFRESH => {
+                entry.look_for_a_new_channel(id, interest);
+            }
+            _ => {
+                let status = proc::status(id)?;
+                if status.process != id {
+                    return self.read(status.process, interest);
+                }
+                self.refresh(identity, signature, status);
+            }
+        }
+        let mut process = self.describe(identity, stat);
+        process.cpu_percent = self.entries.get_mut(&identity)?.cpu.update(self.uptime_ms, process.cpu_ms);
+        self.current.insert(id, process);
+        Some(id)
+    }
+
+    pub fn read_ancestors(&mut self) {
+        let mut parents: Vec<Pid> = self.current.values().map(|process| process.parent).collect();
+        while let Some(pid) = parents.pop() {
+            if !self.current.contains_key(&pid) && self.read(pid, Interest::Ancestor).is_some() {
+                parents.extend(self.get(pid).map(|process| process.parent));
+            }
+        }
+    }
+
+    /// Completes the sample, and forgets every process that is not in it.
+    pub fn finish(&mut self) -> BTreeMap<Pid, Process> {
+        let mut processes = std::mem::take(&mut self.current);
+        self.entries
+            .retain(|identity, _| processes.get(&identity.pid).is_some_and(|p| p.start == identity.start));
+        let mut jobs: Vec<_> = (processes.values_mut())
+            .filter_map(|process| {
+                let entry = self.entries.get(&process.identity())?;
+                let channels = entry.descriptors.as_ref()?.channels.as_slice();
+                (entry.interest() != Interest::Ancestor && !channels.is_empty())
+                    .then_some((process, channels))
+            })
+            .collect();
+        jobs::read(&mut jobs);
+
+        self.take_answers();
+        self.ask_for_libraries(&processes);
+        self.take_answers();
+        let descriptors = self
+            .entries
+            .iter()
+            .filter_map(|(identity, entry)| Some((identity.pid, entry.descriptors.as_ref()?)));
+        let any_holder = self.entries.values().any(|entry| entry.interest() == Interest::Holder);
+        relations::relate(&mut processes, &descriptors.collect(), any_holder);
+        for process in processes.values_mut() {
+            let entry = &self.entries[&process.identity()];
+            process.command = entry.details.command.clone();
+            process.executable = entry.details.executable.clone();
+            process.environment = entry.details.environment.clone();
+            process.container = entry.details.container.clone();
+            process.slurm_job = entry.details.slurm_job.clone();
+            process.slurm_cgroup = entry.details.slurm_cgroup.clone();
+            process.libraries = entry.libraries;
+            process.user = self.users.get(&process.uid).cloned().flatten();
+        }
+        processes
+    }
+
+    fn refresh(&mut self, identity: Identity, signature: Signature, status: Status) {
+        let (pid, uid) = (identity.pid, status.uid);
+        let (descriptor_count, descriptors) = (proc::descriptor_count(pid), proc::descriptors(pid));
+        let pipes = descriptors.iter().flat_map(|found| found.pipes.values());
+        let mut only_written = pipes.filter(|ends| ends.read.is_none()).filter_map(|ends| ends.write);
+        let mut entry = Entry {
+            signature,
+            read: Instant::now(),
+            status,
+            descriptor_count,
+            has_handed_pipe: only_written.any(|descriptor| proc::is_inheritable(pid, descriptor)),
+            descriptors,
+            details: Details::default(),
+            libraries: None,
+            lookups_out: 0,
+            libraries_asked: false,
+            cpu: CpuUse::default(),
+        };
+        if let Some(old) = self.entries.remove(&identity) {
+            entry.cpu = old.cpu;
+            (entry.details, entry.libraries, entry.lookups_out) =
+                (old.details, old.libraries, old.lookups_out);
+        }
+        if entry.lookups_out == 0 {
+            entry.lookups_out += 1;
+            self.lookups.start(move || Answer::Details(identity, Details::read(pid)));
+        }
+        self.users.entry(uid).or_insert_with(|| {
+            self.lookups.start(move || {
+                Answer::User(uid, uzers::get_user_by_uid(uid).map(|user| Text::from_os(user.name())))
+            });
+            None
+        });
+        self.entries.insert(identity, entry);
+    }
+
+    fn describe(&self, identity: Identity, stat: Stat) -> Process {
+        let entry = &self.entries[&identity];
+        let ms = |ticks: u64| ticks.saturating_mul(1000) / rustix::param::clock_ticks_per_second();
+        let files = entry.descriptors.as_ref().map(|found| {
+            let mut devices = BTreeMap::new();
+            found.devices.iter().for_each(|&(_, minor)| *devices.entry(minor).or_default() += 1);
+            let pipes = || found.pipes.values();
+            Files {
+                devices,
+                dxg: found.dxg,
+                outside_pipe: pipes().any(|ends| ends.read.is_none())
+                    && pipes().any(|ends| ends.write.is_none()),
+                handed_pipe: entry.has_handed_pipe,
+                socket: !found.sockets.is_empty(),
+                ..Files::default()
+            }
+        });
+        Process {
+            pid: identity.pid,
+            start: stat.start,
+            age_ms: self.uptime_ms.saturating_sub(ms(stat.start)),
+            parent: stat.parent,
+            group: stat.group,
+            session: stat.session,
+            inner_pid: entry.status.inner_pid,
+            uid: entry.status.uid,
+            ignores_hangup: entry.status.ignores_hangup,
+            name: stat.name,
+            state: stat.state,
+            thread_count: stat.thread_count,
+            cpu_ms: ms(stat.cpu_ticks),
+            resident: stat
+                .resident_pages
+                .map(|pages| Bytes(pages.saturating_mul(rustix::param::page_size() as u64))),
+            forked: stat.forked,
+            exiting: stat.exiting,
+            image: stat.image,
+            files,
+            ..Process::default()
+        }
+    }
+
+    /// Memory maps are long, so only two kinds of process have theirs read: forks that hold a GPU
+    /// without being listed, and the parents of ranks, which may or may not be their launchers.
+    fn ask_for_libraries(&mut self, processes: &BTreeMap<Pid, Process>) {
+        let mut wanted = Vec::new();
+        for process in processes.values() {
+            let entry = &self.entries[&process.identity()];
+            if entry.interest() == Interest::Holder && process.forked {
+                wanted.push(process);
+            } else if entry.details.environment.keys().any(|name| &**name == "TORCHELASTIC_RUN_ID") {
+                wanted.extend(processes.get(&process.parent));
+            }
+        }
+        for identity in wanted.into_iter().map(Process::identity) {
+            let Some(entry) = self.entries.get_mut(&identity) else { continue };
+            if !entry.libraries_asked && entry.lookups_out == 0 {
+                (entry.libraries_asked, entry.lookups_out) = (true, 1);
+                self.lookups.start(move || Answer::Libraries(identity, proc::libraries(identity.pid)));
+            }
+        }
+    }
+
+    fn take_answers(&mut self) {
+        for answer in self.lookups.finish() {
+            let identity = match answer {
+                Answer::Details(identity, _) | Answer::Libraries(identity, _) => identity,
+                Answer::User(uid, name) => {
+                    self.users.insert(uid, name);
+                    continue;
+                }
+            };
+            let Some(entry) = self.entries.get_mut(&identity) else { continue };
+            entry.lookups_out = entry.lookups_out.saturating_sub(1);
+            match answer {
+                // An exiting process has no command line left, and the one it had still names it.
+                Answer::Details(_, details)
+                    if details.command.is_some() || entry.details.command.is_none() =>
+                {
+                    entry.details = details;
+                }
+                Answer::Libraries(_, libraries) => entry.libraries = libraries,
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Entry {
+    fn interest(&self) -> Interest {
+        self.signature.3
+    }
+
+    /// A job may attach, or open its GPU, at any time.
+    fn look_for_a_new_channel(&mut self, pid: Pid, interest: Interest) {
+        let lacks_one = self.descriptors.as_ref().is_some_and(|found| found.channels.is_empty());
+        if lacks_one && interest != Interest::Ancestor {
+            let count = proc::descriptor_count(pid);
+            if std::mem::replace(&mut self.descriptor_count, count) != count {
+                self.descriptors = proc::descriptors(pid);
+            }
+        }
+    }
+}

@@ -1,0 +1,265 @@
+//! Recordings: a header line, then one JSON sample a line, optionally gzipped. Several may be joined.
+//! `docs/recordings.md` describes the format.
+
+use std::collections::BTreeSet;
+use std::fs::{File, OpenOptions, Permissions};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use serde::{Deserialize, Serialize};
+
+use super::gunzip::Gunzip;
+use crate::monitor::sample::Sample;
+use crate::monitor::text::Text;
+
+const VERSION: u32 = 1;
+/// The longest line that is written or read: 60,000 processes, each with the longest command.
+const LINE_LIMIT: usize = 1 << 30;
+/// A line is read beyond this only if it starts as JSON, so that a wrong file cannot fill the memory.
+const FOREIGN_LINE_LIMIT: usize = 16 << 20;
+/// As a file's name, this means standard input or output.
+pub const STANDARD_STREAM: &str = "-";
+/// Each GPU costs a pass over the processes, so a line of nothing but GPUs could take hours.
+const MOST_GPUS: usize = 256;
+const DEMO: &[u8] = include_bytes!("../../../assets/demo.jsonl.gz");
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Header {
+    vramscope_recording: u32,
+    #[serde(default)]
+    note: Option<Text>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("cannot be read: {0}")]
+    Unreadable(io::Error),
+    #[error("is not a vramscope recording. Make one with `vramscope record FILE`")]
+    Foreign,
+    #[error("has format version {0}, and this vramscope reads version {VERSION}. Upgrade vramscope")]
+    Newer(u32),
+    #[error("holds no samples. Record for longer")]
+    Empty,
+    #[error(
+        "is truncated in line {0}. Every sample before it was played; copy or record it again for the rest"
+    )]
+    Truncated(usize),
+    #[error("is damaged in line {0} ({1}). Every sample before it was played; delete that line to play on")]
+    Damaged(usize, Text),
+}
+
+/// Where a recording is, so that it can be opened again to seek.
+#[derive(Clone, Debug)]
+pub enum Origin {
+    File(PathBuf),
+    Stdin,
+    Demo,
+}
+
+/// Yields samples one at a time, in constant memory, and ends after the first fault.
+pub struct Reader {
+    input: Box<dyn BufRead + Send>,
+    pub note: Option<Text>,
+    /// The last sample began one of several joined recordings, so nothing seen before it applies.
+    pub has_restarted: bool,
+    line: Vec<u8>,
+    number: usize,
+    ended: bool,
+}
+
+impl Origin {
+    pub fn named(path: PathBuf) -> Self {
+        if path.as_os_str() == STANDARD_STREAM { Self::Stdin } else { Self::File(path) }
+    }
+
+    /// A pipe can be read only once.
+    pub fn can_reopen(&self) -> bool {
+        match self {
+            Self::File(path) => path.is_file(),
+            Self::Stdin => false,
+            Self::Demo => true,
+        }
+    }
+
+    pub fn open(&self) -> Result<Reader, Fault> {
+        match self {
+            Self::File(path) => Reader::new(BufReader::new(File::open(path).map_err(Fault::Unreadable)?)),
+            Self::Stdin => Reader::new(BufReader::new(io::stdin())),
+            Self::Demo => Reader::new(DEMO),
+        }
+    }
+
+    pub fn name(&self) -> Text {
+        match self {
+            Self::File(path) => Text::from_os(path),
+            Self::Stdin => "standard input".into(),
+            Self::Demo => "the demo".into(),
+        }
+    }
+}
+
+impl Reader {
+    pub fn new(input: impl BufRead + Send + 'static) -> Result<Self, Fault> {
+        let input = Box::new(BufReader::new(Gunzip::new(input)));
+        let mut reader =
+            Self { input, note: None, has_restarted: false, line: Vec::new(), number: 0, ended: false };
+        match reader.read_line().and_then(|_| reader.parse()) {
+            Ok(header) => reader.begin(header).map(|()| reader),
+            Err(fault @ Fault::Unreadable(_)) => Err(fault),
+            Err(_) => Err(Fault::Foreign),
+        }
+    }
+
+    fn begin(&mut self, header: Header) -> Result<(), Fault> {
+        if header.vramscope_recording > VERSION {
+            return Err(Fault::Newer(header.vramscope_recording));
+        }
+        self.note = header.note;
+        Ok(())
+    }
+
+    /// Skips up to `count` samples without building them. Returns how many it skipped.
+    pub fn pass_over(&mut self, count: usize) -> usize {
+        let mut skipped = 0;
+        while skipped < count && self.read_line().unwrap_or(false) {
+            skipped += usize::from(self.parse::<Header>().is_err());
+        }
+        skipped
+    }
+
+    fn read_sample(&mut self) -> Result<Option<Sample>, Fault> {
+        self.has_restarted = false;
+        while self.read_line()? {
+            match self.parse() {
+                Ok(sample) => return self.checked(sample).map(Some),
+                Err(fault) => self.begin(self.parse().map_err(|_| fault)?)?,
+            }
+            self.has_restarted = true;
+        }
+        Ok(None)
+    }
+
+    fn checked(&self, sample: Sample) -> Result<Sample, Fault> {
+        let damaged = |why: String| Err(Fault::Damaged(self.number, why.into()));
+        let mut indices = BTreeSet::new();
+        match sample.gpus.iter().find(|gpu| !indices.insert(gpu.index)) {
+            Some(gpu) => damaged(format!("GPU {} is there twice", gpu.index)),
+            None if indices.len() > MOST_GPUS => damaged(format!("more than {MOST_GPUS} GPUs")),
+            None => Ok(sample),
+        }
+    }
+
+    /// Reads the next line that is not blank. Returns false at the end.
+    fn read_line(&mut self) -> Result<bool, Fault> {
+        loop {
+            self.line.clear();
+            self.number += 1;
+            if !self.read_within(FOREIGN_LINE_LIMIT)? {
+                let damaged = |why: &str, number| Err(Fault::Damaged(number, why.into()));
+                if !self.text().starts_with(b"{") {
+                    return damaged("longer than 16 MiB, and not JSON", self.number);
+                } else if !self.read_within(LINE_LIMIT)? {
+                    return damaged("longer than 1 GiB", self.number);
+                }
+            }
+            if self.line.is_empty() || !self.text().is_empty() {
+                return Ok(!self.line.is_empty());
+            }
+        }
+    }
+
+    /// Reads on in the line. Returns whether it ended within `limit` bytes.
+    fn read_within(&mut self, limit: usize) -> Result<bool, Fault> {
+        match (&mut self.input).take((limit - self.line.len()) as u64).read_until(b'\n', &mut self.line) {
+            Ok(_) => Ok(self.line.len() < limit || self.line.ends_with(b"\n")),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(Fault::Truncated(self.number)),
+            Err(error) => Err(Fault::Unreadable(error)),
+        }
+    }
+
+    /// The line, without the byte-order mark or carriage return that an editor may have added.
+    fn text(&self) -> &[u8] {
+        self.line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.line).trim_ascii()
+    }
+
+    fn parse<T: for<'a> Deserialize<'a>>(&self) -> Result<T, Fault> {
+        serde_json::from_slice(self.text()).map_err(|error| match self.line.last() {
+            // The error's own line number would always be 1.
+            Some(b'\n') => Fault::Damaged(self.number, error.to_string().replace("line 1 ", "").into()),
+            _ => Fault::Truncated(self.number),
+        })
+    }
+}
+
+impl Iterator for Reader {
+    type Item = Result<Sample, Fault>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let sample = if self.ended { None } else { self.read_sample().transpose() };
+        self.ended = !matches!(sample, Some(Ok(_)));
+        sample
+    }
+}
+
+/// Opens a file that only its owner can read. One that cannot be made so keeps its contents.
+fn create_private(path: &Path, overwrite: bool) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    let file =
+        options.write(true).create(true).truncate(false).create_new(!overwrite).mode(0o600).open(path)?;
+    // The mode of a device, such as /dev/null, is not ours to change.
+    if overwrite && file.metadata()?.is_file() {
+        file.set_permissions(Permissions::from_mode(0o600)).map_err(|error| {
+            io::Error::other(format!("it cannot be made private ({error}); choose another name"))
+        })?;
+        file.set_len(0)?;
+    }
+    Ok(file)
+}
+
+/// Writes whole lines and flushes each, so that a recorder that is killed loses nothing.
+pub enum Writer {
+    Plain(File),
+    Gzip(GzEncoder<File>),
+}
+
+impl Writer {
+    /// Compresses if the name ends in `.gz`. The file is private, as it holds command lines.
+    pub fn create(path: &Path, overwrite: bool, note: Option<Text>) -> io::Result<Self> {
+        let file = if path.as_os_str() == STANDARD_STREAM {
+            io::stdout().as_fd().try_clone_to_owned()?.into()
+        } else {
+            create_private(path, overwrite)?
+        };
+        let mut writer = match path.extension() {
+            Some(extension) if extension == "gz" => Self::Gzip(GzEncoder::new(file, Compression::default())),
+            _ => Self::Plain(file),
+        };
+        writer.write(&Header { vramscope_recording: VERSION, note })?;
+        Ok(writer)
+    }
+
+    pub fn write(&mut self, value: &impl Serialize) -> io::Result<()> {
+        let mut line = serde_json::to_vec(value)?;
+        line.push(b'\n');
+        if line.len() > LINE_LIMIT {
+            return Err(io::Error::other("a sample is larger than the 1 GiB that can be played"));
+        }
+        let output: &mut dyn Write = match self {
+            Self::Plain(file) => file,
+            Self::Gzip(encoder) => encoder,
+        };
+        output.write_all(&line)?;
+        output.flush()
+    }
+
+    pub fn finish(self) -> io::Result<()> {
+        match self {
+            Self::Plain(_) => Ok(()),
+            Self::Gzip(encoder) => encoder.finish().map(drop),
+        }
+    }
+}

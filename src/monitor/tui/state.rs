@@ -1,0 +1,199 @@
+//! Everything that the screen shows. Only `update`, and what it calls, changes it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use ratatui::layout::Rect;
+
+use super::Ending;
+use super::feed::Control;
+use super::table::Table;
+use super::task::Task;
+use super::theme::Theme;
+use super::trends::Trends;
+use crate::monitor::findings::Look;
+use crate::monitor::model::Row;
+use crate::monitor::output::columns::Column;
+use crate::monitor::output::holders::Report;
+use crate::monitor::output::selection::Selection;
+use crate::monitor::sample::Pid;
+use crate::monitor::text::Text;
+
+pub struct State {
+    pub access: Access,
+    pub theme: Theme,
+    /// `None` until the driver has answered.
+    pub look: Option<Arc<Look>>,
+    pub trends: Trends,
+    pub table: Table,
+    pub hits: Hits,
+    pub page: Page,
+    pub mode: Mode,
+    pub playback: Playback,
+    /// The number of the last task that was started.
+    pub ticket: u64,
+    pub ending: Ending,
+}
+
+/// What the loop is to do for `update`.
+#[derive(Debug)]
+pub enum Effect {
+    Work(u64, Task),
+    Steer(Control),
+    Suspend,
+    Resume,
+    Repaint,
+    Quit,
+}
+
+/// What the last frame found out: where the table is, for the mouse, and how far a box scrolls.
+#[derive(Clone, Debug, Default)]
+pub struct Hits {
+    pub table: Rect,
+    /// The line at its top.
+    pub first: usize,
+    pub column_ends: Vec<(Column, usize)>,
+    /// The scroll that shows the last line of the help or of a dialog's listing.
+    pub most_scroll: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Access {
+    Full,
+    ReadOnly,
+    Recording { name: Text, note: Option<Text> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Playback {
+    Running,
+    Paused,
+    Ended,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Page {
+    Overview,
+    /// Of the selected row.
+    Details,
+    Gpus {
+        first: usize,
+    },
+}
+
+/// What has the keyboard.
+#[derive(Clone, Debug)]
+pub enum Mode {
+    Table,
+    Filter,
+    Signals {
+        look: Arc<Look>,
+        pids: Vec<Pid>,
+        cursor: usize,
+    },
+    Help {
+        scroll: usize,
+    },
+    /// A task is running. Only one that changes nothing can be walked away from.
+    Busy {
+        doing: &'static str,
+        can_leave: bool,
+    },
+    Dialog(Box<Dialog>),
+    Holders(Box<Holders>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Holders {
+    pub look: Arc<Look>,
+    pub pid: Pid,
+    pub report: Report,
+    pub cursor: usize,
+    pub expanded: BTreeSet<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Dialog {
+    pub title: &'static str,
+    pub tone: Tone,
+    /// Lines that are cut rather than wrapped, and scroll when there are many.
+    pub listing: Vec<String>,
+    pub scroll: usize,
+    pub shift: usize,
+    pub lines: Vec<String>,
+    pub on_yes: Option<Task>,
+    pub on_launcher: Option<Task>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tone {
+    Plain,
+    Good,
+    Bad,
+}
+
+impl Dialog {
+    pub fn notice(title: &'static str, tone: Tone, lines: Vec<String>) -> Self {
+        Self { title, tone, listing: Vec::new(), scroll: 0, shift: 0, lines, on_yes: None, on_launcher: None }
+    }
+}
+
+impl State {
+    pub fn new(access: Access, theme: Theme, selection: Selection) -> Self {
+        Self {
+            access,
+            theme,
+            look: None,
+            trends: Trends::default(),
+            table: Table::new(selection),
+            hits: Hits::default(),
+            page: Page::Overview,
+            mode: Mode::Table,
+            playback: Playback::Running,
+            ticket: 0,
+            ending: Ending::Quit,
+        }
+    }
+
+    /// The row under the cursor. A launcher or worker in the tree has none.
+    pub fn selected(&self) -> Option<&Row> {
+        self.table.selected()?.subject(self.look.as_ref()?).row
+    }
+
+    pub fn choose(&mut self, place: usize) {
+        if let Some(look) = &self.look {
+            self.table.choose(look, place);
+        }
+    }
+
+    pub fn arrange(&mut self) {
+        let is_still_there = self.look.as_ref().is_some_and(|look| self.table.arrange(look));
+        if !is_still_there && self.page == Page::Details {
+            self.page = Page::Overview;
+        }
+    }
+
+    /// Takes back any scrolling past the end, which the next keys would otherwise have to undo.
+    pub fn note_drawn(&mut self, hits: Hits) {
+        match &mut self.mode {
+            Mode::Help { scroll } => *scroll = hits.most_scroll.min(*scroll),
+            Mode::Dialog(dialog) => dialog.scroll = hits.most_scroll.min(dialog.scroll),
+            _ => {}
+        }
+        self.hits = hits;
+    }
+
+    pub fn start(&mut self, task: Task) -> Effect {
+        self.mode = task.busy();
+        self.ticket += 1;
+        Effect::Work(self.ticket, task)
+    }
+
+    pub fn is_recording(&self) -> bool {
+        matches!(self.access, Access::Recording { .. })
+    }
+
+    pub fn notify(&mut self, title: &'static str, message: String) {
+        self.mode = Mode::Dialog(Box::new(Dialog::notice(title, Tone::Bad, vec![message])));
+    }
+}

@@ -1,0 +1,135 @@
+//! Which lines the process table has, in what order, and which of them are chosen.
+
+use std::collections::BTreeSet;
+
+use super::tree;
+use crate::monitor::findings::Look;
+use crate::monitor::model::Row;
+use crate::monitor::output::columns::{Column, Subject};
+use crate::monitor::output::selection::Selection;
+use crate::monitor::sample::Pid;
+
+#[derive(Clone, Debug)]
+pub struct Line {
+    pub pid: Pid,
+    /// A place in the look's rows. In the tree, launchers and workers have none.
+    pub row: Option<usize>,
+    /// The tree's branches, drawn before the command.
+    pub branches: String,
+}
+
+#[derive(Debug)]
+pub struct Table {
+    pub selection: Selection,
+    pub filter: String,
+    pub sort: Column,
+    pub is_reversed: bool,
+    pub is_tree: bool,
+    /// How many characters of each command are scrolled off to the left.
+    pub shift: usize,
+    /// By PID and start time, so that a tag never passes to another process.
+    pub tagged: BTreeSet<(Pid, Option<u64>)>,
+    /// The last tag went with its process, so the next action must not fall on the cursor unawares.
+    pub has_lost_tags: bool,
+    pub lines: Vec<Line>,
+    pub cursor: usize,
+    /// The PID and GPU that the cursor follows. Until it has been moved, it stays at the top.
+    chosen: Option<(Pid, Option<u32>)>,
+}
+
+impl Line {
+    pub fn new(pid: Pid, row: Option<usize>) -> Self {
+        Self { pid, row, branches: String::new() }
+    }
+
+    pub fn subject<'a>(&self, look: &'a Look) -> Subject<'a> {
+        match self.row.and_then(|place| look.model.rows.get(place)) {
+            Some(row) => Subject::of(look, row),
+            None => Subject { pid: self.pid, row: None, process: look.model.sample.processes.get(&self.pid) },
+        }
+    }
+
+    pub fn tag(&self, look: &Look) -> (Pid, Option<u64>) {
+        (self.pid, self.subject(look).process.map(|process| process.start))
+    }
+
+    fn key(&self, look: &Look) -> (Pid, Option<u32>) {
+        (self.pid, self.subject(look).row.map(|row| row.gpu))
+    }
+}
+
+impl Table {
+    pub fn new(selection: Selection) -> Self {
+        Self {
+            selection,
+            filter: String::new(),
+            sort: Column::Gpu,
+            is_reversed: false,
+            is_tree: false,
+            shift: 0,
+            tagged: BTreeSet::new(),
+            has_lost_tags: false,
+            lines: Vec::new(),
+            cursor: 0,
+            chosen: None,
+        }
+    }
+
+    pub fn selected(&self) -> Option<&Line> {
+        self.lines.get(self.cursor)
+    }
+
+    pub fn choose(&mut self, look: &Look, place: usize) {
+        self.cursor = place.min(self.lines.len().saturating_sub(1));
+        self.chosen = self.selected().map(|line| line.key(look));
+    }
+
+    /// Lays the lines out again. Returns whether the chosen one is still among them.
+    pub fn arrange(&mut self, look: &Look) -> bool {
+        let filter = self.filter.to_lowercase();
+        let matches = |row: &Row| {
+            let searched = [Column::Pid, Column::User, Column::Job, Column::Flags, Column::Command];
+            filter.is_empty()
+                || searched
+                    .iter()
+                    .any(|column| column.cell(look, Subject::of(look, row)).to_lowercase().contains(&filter))
+        };
+        let rows = look
+            .model
+            .rows
+            .iter()
+            .enumerate()
+            .filter(|(_, row)| self.selection.admits(look, row) && matches(row));
+        self.lines = rows.map(|(place, row)| Line::new(row.pid, Some(place))).collect();
+        self.lines.sort_by_cached_key(|line| self.sort.rank(look, line.subject(look)));
+        if self.is_reversed {
+            self.lines.reverse();
+        }
+        if self.is_tree {
+            self.lines = tree::of(look, &self.lines);
+        }
+        if !self.tagged.is_empty() {
+            // What is not on the table must not be acted on.
+            self.tagged = self
+                .lines
+                .iter()
+                .map(|line| line.tag(look))
+                .filter(|tag| self.tagged.contains(tag))
+                .collect();
+            self.has_lost_tags = self.tagged.is_empty();
+        }
+        let followed = self.lines.iter().position(|line| Some(line.key(look)) == self.chosen);
+        match (followed, self.chosen) {
+            (None, None) => self.cursor = 0,
+            _ => self.choose(look, followed.unwrap_or(self.cursor)),
+        }
+        followed.is_some()
+    }
+
+    /// What an action applies to: the tagged lines, or else the selected one.
+    pub fn targets(&self, look: &Look) -> Vec<&Line> {
+        let tagged: Vec<&Line> =
+            self.lines.iter().filter(|line| self.tagged.contains(&line.tag(look))).collect();
+        if tagged.is_empty() { self.selected().into_iter().collect() } else { tagged }
+    }
+}

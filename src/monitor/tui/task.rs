@@ -1,0 +1,171 @@
+//! The work that the screen hands to another thread, and the question or result that comes back.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::state::{Dialog, Holders, Mode, Tone};
+use crate::monitor::action::kill::{self, Manner};
+use crate::monitor::action::plan::Plan;
+use crate::monitor::action::{empty, environment, holders};
+use crate::monitor::findings::Look;
+use crate::monitor::sample::{Pid, Process};
+use crate::monitor::source::live::Monitor;
+use crate::monitor::source::local::Care;
+use crate::monitor::text::{agree, count, list};
+use crate::monitor::units::Bytes;
+
+/// Each task carries the look that the user chose from. A PID means the process that had it there.
+#[derive(Clone, Debug)]
+pub enum Task {
+    Predict(Arc<Look>, Vec<Pid>),
+    Empty(Arc<Look>, Vec<Pid>),
+    PlanKill(Arc<Look>, Vec<Pid>, Manner),
+    Kill(Box<Plan>, Manner),
+    Environment(Box<Process>),
+    Holders { look: Arc<Look>, pid: Pid, garbage: bool },
+}
+
+impl Task {
+    /// What the screen shows meanwhile.
+    pub fn busy(&self) -> Mode {
+        let (doing, can_leave) = match self {
+            Self::Predict(..) => ("Asking the job what it would return", true),
+            Self::PlanKill(..) => ("Checking who holds the memory", true),
+            Self::Holders { .. } => ("Asking the job what holds its memory", true),
+            Self::Environment(_) => ("Reading its environment", true),
+            Self::Empty(..) => ("Emptying the cache", false),
+            Self::Kill(..) => ("Waiting to see what comes back", false),
+        };
+        Mode::Busy { doing, can_leave }
+    }
+
+    /// Blocks, and returns what the screen shows next.
+    pub fn perform(
+        self,
+        monitor: &Monitor,
+        patience: Option<Duration>,
+        is_wanted: impl Fn() -> bool,
+    ) -> Mode {
+        let dialog = match self {
+            Self::Holders { look, pid, garbage } => {
+                let look = with_new_channels(monitor, look, &[pid]);
+                match holders::ask(&look, pid, garbage, patience, is_wanted) {
+                    Ok(report) => {
+                        let page = Holders { look, pid, report, cursor: 0, expanded: BTreeSet::new() };
+                        return Mode::Holders(Box::new(page));
+                    }
+                    Err(refusal) => refused("Holders", refusal),
+                }
+            }
+            Self::Predict(look, pids) => {
+                let look = with_new_channels(monitor, look, &pids);
+                offer_to_empty(&empty::predict(&look, &pids, patience), look)
+            }
+            Self::Empty(look, pids) => {
+                let outcomes = empty::empty(monitor, &look, &pids, patience);
+                let succeeded = outcomes.iter().all(|outcome| outcome.error.is_none());
+                result("Empty cache", succeeded, sentences(&outcomes))
+            }
+            Self::Environment(process) => match environment::lines(&process) {
+                Ok(listing) => {
+                    let caption = format!("As {} had it at its start. Secrets are masked.", process.pid);
+                    Dialog { listing, ..Dialog::notice("Environment", Tone::Plain, vec![caption]) }
+                }
+                Err(refusal) => refused("Environment", refusal),
+            },
+            Self::PlanKill(seen, pids, manner) => {
+                offer_to_kill(&seen, monitor.look(Care::Thorough), &pids, manner)
+            }
+            Self::Kill(plan, Manner::Only(signal)) => {
+                Dialog::notice("Signal", Tone::Plain, kill::send(monitor, &plan, signal))
+            }
+            Self::Kill(plan, Manner::End) => {
+                let outcome = kill::execute(monitor, &plan, kill::GRACE);
+                result("Kill", outcome.failures.is_empty(), outcome.sentences())
+            }
+        };
+        Mode::Dialog(Box::new(dialog))
+    }
+}
+
+/// A job may have attached since it was seen. A fresh look serves only if each PID is still the same process.
+fn with_new_channels(monitor: &Monitor, seen: Arc<Look>, pids: &[Pid]) -> Arc<Look> {
+    let was_attached = |pid| seen.model.sample.processes.get(pid).is_some_and(|job| !job.channels.is_empty());
+    if pids.iter().all(was_attached) {
+        return seen;
+    }
+    let now = monitor.look(Care::Thorough);
+    if first_changed(&seen, &now, pids).is_none() { Arc::new(now) } else { seen }
+}
+
+/// The first of these PIDs that no longer means what it did in `seen`.
+fn first_changed(seen: &Look, now: &Look, pids: &[Pid]) -> Option<Pid> {
+    let identity = |look: &Look, pid: &Pid| look.model.sample.processes.get(pid).map(Process::identity);
+    pids.iter().copied().find(|pid| identity(seen, pid) != identity(now, pid))
+}
+
+fn result(title: &'static str, succeeded: bool, lines: Vec<String>) -> Dialog {
+    Dialog::notice(title, if succeeded { Tone::Good } else { Tone::Bad }, lines)
+}
+
+fn refused(title: &'static str, refusal: String) -> Dialog {
+    Dialog::notice(title, Tone::Bad, vec![as_sentence(refusal)])
+}
+
+fn sentences(outcomes: &[empty::Outcome]) -> Vec<String> {
+    outcomes
+        .iter()
+        .flat_map(|outcome| outcome.sentence().into_iter().chain(outcome.refusal().map(as_sentence)))
+        .collect()
+}
+
+fn as_sentence(message: String) -> String {
+    let mut characters = message.chars();
+    characters.next().into_iter().flat_map(char::to_uppercase).chain(characters).chain(['.']).collect()
+}
+
+fn offer_to_empty(outcomes: &[empty::Outcome], look: Arc<Look>) -> Dialog {
+    let willing: Vec<Pid> =
+        outcomes.iter().filter(|outcome| outcome.error.is_none()).map(|outcome| outcome.pid).collect();
+    let mut lines = sentences(outcomes);
+    if willing.is_empty() {
+        return Dialog::notice("Empty cache", Tone::Bad, lines);
+    }
+    lines.push(if outcomes.iter().all(|outcome| outcome.predicted.unwrap_or_default() == Bytes::ZERO) {
+        "The rest is live, or stuck beside live blocks or in graph pools.".into()
+    } else {
+        "Live tensors are not touched. A job that needs the memory again will take it back.".into()
+    });
+    lines.push(String::new());
+    lines.push(format!("Empty the {} of {}?", agree(willing.len(), "cache", "caches"), list(&willing)));
+    Dialog { on_yes: Some(Task::Empty(look, willing)), ..Dialog::notice("Empty cache", Tone::Plain, lines) }
+}
+
+fn offer_to_kill(seen: &Look, now: Look, pids: &[Pid], manner: Manner) -> Dialog {
+    let plan = match first_changed(seen, &now, pids) {
+        Some(pid) => Err(format!("cannot end {pid}: it has exited already")),
+        None => Plan::new(&now, pids),
+    };
+    match plan {
+        Err(refusal) => refused("Kill", refusal),
+        Ok(plan) => {
+            let question = match manner {
+                Manner::End => plan.question(kill::GRACE),
+                Manner::Only(signal) => {
+                    format!("Send {} to {}?", signal.name, count(plan.victims.len(), "process"))
+                }
+            };
+            let lines = [plan.warnings.clone(), vec![question]].concat();
+            Dialog {
+                listing: plan.victim_lines().collect(),
+                on_launcher: plan
+                    .launcher
+                    .as_ref()
+                    .map(|launcher| Task::PlanKill(Arc::new(now), vec![launcher.pid], manner)),
+                on_yes: Some(Task::Kill(Box::new(plan), manner)),
+                ..Dialog::notice("Kill", Tone::Bad, lines)
+            }
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Turns an event into new state, and perhaps an effect for the loop to carry out. No I/O.
+
+use std::sync::Arc;
+
+use crossterm::event::{Event as Input, KeyEventKind};
+
+use super::feed::Control;
+use super::state::{Effect, Hits, Mode, Playback, State};
+use super::trends::Trends;
+use super::{Ending, input};
+use crate::monitor::findings::Look;
+use crate::monitor::source::local::NoDriver;
+use crate::monitor::source::recording::Fault;
+
+pub enum Event {
+    Input(Input),
+    Look(Arc<Look>),
+    Drawn(Hits),
+    /// The task with this ticket has something to show.
+    Finished(u64, Mode),
+    /// The looks that follow start earlier in the recording, or belong to the next of several.
+    Rewound,
+    RecordingEnded(Option<Fault>),
+    NoDriver(NoDriver),
+    Suspend,
+    /// The process was stopped, and has been continued.
+    Resume,
+    Quit,
+}
+
+pub fn update(state: &mut State, event: Event) -> Option<Effect> {
+    match event {
+        Event::Input(Input::Key(key)) if key.kind != KeyEventKind::Release => {
+            return input::press(state, key);
+        }
+        Event::Input(Input::Mouse(mouse)) => input::point(state, mouse),
+        Event::Drawn(hits) => state.note_drawn(hits),
+        Event::Input(_) => {}
+        Event::Look(look) => {
+            // A paused recording sends a look only when it seeks.
+            if state.is_recording() || state.playback != Playback::Paused {
+                state.trends.note(&look.model);
+                state.look = Some(look);
+                state.arrange();
+            }
+        }
+        Event::Finished(ticket, mode) => {
+            if ticket == state.ticket && matches!(state.mode, Mode::Busy { .. }) {
+                state.mode = mode;
+                return Some(Effect::Steer(Control::Refresh));
+            }
+        }
+        Event::Rewound => {
+            state.trends = Trends::default();
+            if state.playback == Playback::Ended {
+                state.playback = Playback::Running;
+            }
+        }
+        Event::RecordingEnded(fault) => {
+            if state.playback == Playback::Running {
+                state.playback = Playback::Ended;
+            }
+            if let Some(fault) = fault {
+                state.notify("Recording", format!("The recording {fault}."));
+                state.ending = Ending::Faulty(fault);
+            }
+        }
+        Event::NoDriver(no_driver) => {
+            state.ending = Ending::NoDriver(no_driver);
+            return Some(Effect::Quit);
+        }
+        Event::Suspend => return Some(Effect::Suspend),
+        Event::Resume => return Some(Effect::Resume),
+        Event::Quit => return Some(Effect::Quit),
+    }
+    None
+}

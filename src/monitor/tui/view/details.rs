@@ -1,0 +1,84 @@
+//! The page on one process and GPU: its verdict, its split over time, and its peaks.
+
+use ratatui::prelude::*;
+use ratatui::widgets::Paragraph;
+
+use super::{chart, findings, gpus, labelled, section, wrap};
+use crate::monitor::findings::Look;
+use crate::monitor::findings::verdict::verdict;
+use crate::monitor::model::Row;
+use crate::monitor::output::columns::{Column, Subject};
+use crate::monitor::text::list;
+use crate::monitor::tui::state::State;
+use crate::monitor::tui::theme::Theme;
+use crate::monitor::tui::trends::{self, Series};
+use crate::monitor::units::Bytes;
+
+const MOST_COMMAND_LINES: usize = 4;
+const MOST_CHART: u16 = 22;
+
+pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, row: &Row) {
+    let theme = state.theme;
+    let series = state.trends.rows.get(&(row.pid, row.gpu));
+    let stack = row.stack();
+    let area = section(area, buffer, theme, &format!("{} on GPU {}", row.pid, row.gpu), Line::default());
+
+    let mut above: Vec<Line> = wrap(&Column::Command.cell(look, Subject::of(look, row)), area.width)
+        .into_iter()
+        .take(MOST_COMMAND_LINES)
+        .map(Line::from)
+        .collect();
+    above.extend([facts(theme, look, row), Line::default()]);
+    above.extend(wrap(&verdict(row), area.width).into_iter().map(|line| Line::from(line).bold()));
+    above.push(Line::default());
+    above.push(gpus::stacked(theme, &stack, stack.total(), area.width.into()).into());
+    above.extend([
+        gpus::figures(theme, &stack, area.width.into()),
+        peaks(theme, row, series),
+        Line::default(),
+    ]);
+    let below: Vec<Line> =
+        look.findings_on(row).flat_map(|finding| findings::paragraph(theme, finding, area.width)).collect();
+
+    let spare = area.height.saturating_sub((above.len() + below.len() + 1) as u16).min(MOST_CHART);
+    let heights = [above.len() as u16, spare, 1, below.len() as u16].map(Constraint::Length);
+    let [top, middle, _, bottom] = Layout::vertical(heights).flex(layout::Flex::Start).areas(area);
+    Paragraph::new(above).render(top, buffer);
+    if let Some(series) = series {
+        chart::memory(middle, buffer, theme, "Over time", series, None);
+    }
+    Paragraph::new(below).render(bottom, buffer);
+}
+
+fn facts(theme: Theme, look: &Look, row: &Row) -> Line<'static> {
+    let columns = [
+        ("user", Column::User),
+        ("type", Column::Type),
+        ("time", Column::Time),
+        ("SM%", Column::Sm),
+        ("CPU%", Column::Cpu),
+        ("RAM", Column::Ram),
+        ("job", Column::Job),
+    ];
+    let cells = columns.map(|(label, column)| {
+        (label, Some(column.cell(look, Subject::of(look, row))).filter(|cell| !cell.is_empty()))
+    });
+    let allocators = row.split().map(|split| list(split.pools.iter().map(|pool| &pool.backend)));
+    labelled(theme, cells.into_iter().chain([("allocator", allocators)]))
+}
+
+fn peaks(theme: Theme, row: &Row, series: Option<&Series>) -> Line<'static> {
+    let split = row.split();
+    let seen = series.and_then(trends::peak);
+    let failures = split.and_then(|split| split.failures());
+    labelled(
+        theme,
+        [
+            ("peak live", split.map(|split| split.peak_live.short())),
+            ("with cache", split.map(|split| split.peak_held.short())),
+            ("used, as seen", seen.filter(|_| row.used.is_some()).map(Bytes::short)),
+            ("retries", failures.map(|(retries, _)| retries.to_string())),
+            ("OOMs", failures.map(|(_, ooms)| ooms.to_string())),
+        ],
+    )
+}

@@ -1,0 +1,59 @@
+//! The page that names what holds a job's live memory.
+
+use ratatui::prelude::*;
+use ratatui::widgets::{Clear, Paragraph};
+
+use super::{dialog, scrolled, section, wrap};
+use crate::monitor::output::holders::{self, Entry, Role, SIZE_WIDTH};
+use crate::monitor::tui::state::Holders;
+use crate::monitor::tui::theme::{self, Theme};
+
+pub fn draw(body: Rect, footer: Rect, buffer: &mut Buffer, theme: Theme, page: &Holders) {
+    Clear.render(body.union(footer), buffer);
+    let area = section(body, buffer, theme, "Holders", Line::default());
+    let mut lines = vec![Line::from(holders::heading(page.pid, &page.report)).bold(), Line::default()];
+    let mut cursor = 0;
+    for (place, holder) in page.report.holders.iter().enumerate() {
+        let is_expanded = page.expanded.contains(&place);
+        let mut block = written(theme, holders::entries(holder, is_expanded), area.width);
+        if let Some(first) = block.first_mut() {
+            first.spans[0] = match (holder.storages > 1, is_expanded) {
+                (false, _) => "  ".into(),
+                (true, false) => "+ ".into(),
+                (true, true) => "- ".into(),
+            };
+            if place == page.cursor {
+                cursor = lines.len();
+                *first = Line::styled(
+                    format!("{:<1$}", first.to_string(), usize::from(area.width)),
+                    theme.selected(),
+                );
+            }
+        }
+        lines.extend(block);
+    }
+    lines.push(Line::default());
+    lines.extend(written(theme, holders::remainder(&page.report, "press g to look"), area.width));
+
+    let first = scrolled(cursor + usize::from(area.height) / 4, lines.len(), area.height.into());
+    Paragraph::new(lines.split_off(first)).render(area, buffer);
+    dialog::key_hints(theme, &[("Enter", "expand"), ("g", "look for garbage"), ("Esc", "back")])
+        .render(footer, buffer);
+}
+
+fn written(theme: Theme, entries: Vec<Entry>, width: u16) -> Vec<Line<'static>> {
+    let mut lines = Vec::new();
+    for Entry { role, mut size, words } in entries {
+        let style = match role {
+            Role::Path => Style::new().bold(),
+            Role::Advice => theme.ink(theme::WARNING),
+            Role::Part => theme.ink(theme::MUTED),
+        };
+        for words in wrap(&words, width.saturating_sub(SIZE_WIDTH as u16 + 4)) {
+            let size =
+                Span::styled(format!("{:>SIZE_WIDTH$}  ", std::mem::take(&mut size)), theme.ink(theme::LIVE));
+            lines.push(Line::from(vec!["  ".into(), size, Span::styled(words, style)]));
+        }
+    }
+    lines
+}
