@@ -109,14 +109,14 @@ struct Lane {
 }
 
 #[derive(Default)]
-pub struct Pool {
+pub struct Blocks {
     nodes: Vec<Node>,
     /// Unused nodes, linked by `next`.
     vacant: Option<u32>,
     lanes: Vec<Lane>,
 }
 
-impl Pool {
+impl Blocks {
     /// The free block that fits best, cut to `size`, a multiple of [`ALIGNMENT`].
     pub fn take(&mut self, owner: Owner, size: u64) -> Option<Block> {
         let bins = &self.lanes[self.lane_of(owner, size)?].bins;

@@ -5,7 +5,7 @@
 
 use std::sync::Mutex;
 
-use super::blocks::{ALIGNMENT, Arena, Block, Piece, Pool};
+use super::blocks::{ALIGNMENT, Arena, Block, Blocks, Piece};
 use super::driver::{Driver, Owner, PAGE, PoolKey, StreamId};
 use super::stats::Traffic;
 use super::sync::lock;
@@ -38,7 +38,7 @@ pub struct Cache<D: Driver> {
 
 #[derive(Default)]
 struct Books {
-    pool: Pool,
+    pool: Blocks,
     /// Bytes that the driver has given and not yet taken back.
     held: u64,
     /// `cached` and `releasable` are worked out on reading.

@@ -8,13 +8,13 @@ mod torch;
 
 use std::sync::{Mutex, OnceLock};
 
-use self::status::Failure;
+use self::status::CallError;
 use crate::allocator::raw::Raw;
 
 static ALLOCATOR: OnceLock<Raw> = OnceLock::new();
 
 /// The process's allocator. It starts as late as it can, so that a job may fork until then.
-fn started() -> Result<&'static Raw, Failure> {
+fn started() -> Result<&'static Raw, CallError> {
     static STARTING: Mutex<()> = Mutex::new(());
     if let Some(allocator) = ALLOCATOR.get() {
         return Ok(allocator);
@@ -27,6 +27,6 @@ fn started() -> Result<&'static Raw, Failure> {
     }
 }
 
-fn ordinal(device: std::ffi::c_int) -> Result<usize, Failure> {
-    usize::try_from(device).map_err(|_| Failure::Invalid("the device number is negative"))
+fn ordinal(device: std::ffi::c_int) -> Result<usize, CallError> {
+    usize::try_from(device).map_err(|_| CallError::Invalid("the device number is negative"))
 }

@@ -8,14 +8,14 @@ use std::mem::MaybeUninit;
 
 use cudarc::driver::sys::CUstream;
 
-use super::status::{self, Failure, Status, guarded};
+use super::status::{self, CallError, Status, guarded};
 use super::{ALLOCATOR, ordinal, started};
 use crate::allocator::raw::Raw;
 
 /// A pointer through which to give a result. It may be null.
 pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
-const NULL_RESULT: Failure = Failure::Invalid("a pointer for a result is null");
+const NULL_RESULT: CallError = CallError::Invalid("a pointer for a result is null");
 
 #[repr(C)]
 pub struct Stats {
@@ -79,7 +79,7 @@ pub extern "C" fn vramscope_base_allocation(address: u64, buffer: Out<u64>, byte
     guarded(|| {
         let (buffer, bytes) = buffer.zip(bytes).ok_or(NULL_RESULT)?;
         let found = ALLOCATOR.get().and_then(|allocator| allocator.base_allocation(address));
-        let (start, size) = found.ok_or(Failure::Invalid("the address is in no live buffer"))?;
+        let (start, size) = found.ok_or(CallError::Invalid("the address is in no live buffer"))?;
         buffer.write(start);
         bytes.write(size as usize);
         Ok(())

@@ -20,7 +20,7 @@ pub enum Status {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Failure {
+pub enum CallError {
     #[error(transparent)]
     Allocator(#[from] Error),
     #[error("{0}")]
@@ -29,7 +29,7 @@ pub enum Failure {
     Panicked,
 }
 
-impl Failure {
+impl CallError {
     fn status(&self) -> Status {
         match self {
             Self::Allocator(Error::OutOfMemory { .. }) => Status::OutOfMemory,
@@ -54,18 +54,18 @@ pub fn message() -> *const c_char {
 
 /// Runs `work`, and lets no panic out. `describe` words its failure.
 pub fn guarded_with(
-    work: impl FnOnce() -> Result<(), Failure>,
-    describe: impl FnOnce(&Failure) -> String,
+    work: impl FnOnce() -> Result<(), CallError>,
+    describe: impl FnOnce(&CallError) -> String,
 ) -> Status {
-    let Err(failure) = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Failure::Panicked)) else {
+    let Err(failure) = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(CallError::Panicked)) else {
         return Status::Ok;
     };
     let _ = MESSAGE.try_with(|message| message.replace(CString::new(describe(&failure)).unwrap_or_default()));
     failure.status()
 }
 
-pub fn guarded(work: impl FnOnce() -> Result<(), Failure>) -> Status {
-    guarded_with(work, Failure::to_string)
+pub fn guarded(work: impl FnOnce() -> Result<(), CallError>) -> Status {
+    guarded_with(work, CallError::to_string)
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use std::mem::MaybeUninit;
 use cudarc::driver::sys::CUstream;
 
 use super::plain::{self, Out, on_device};
-use super::status::{self, Failure, Status, guarded, guarded_with};
+use super::status::{self, CallError, Status, guarded, guarded_with};
 use super::{cxx, ordinal, started};
 use crate::allocator::Error;
 
@@ -44,13 +44,13 @@ fn or_throw(work: &mut dyn FnMut() -> Status) {
 }
 
 /// Libraries that shrink their batch until it fits look for PyTorch's opening words.
-fn describe(failure: &Failure, device: c_int) -> String {
+fn describe(failure: &CallError, device: c_int) -> String {
     let size = |bytes: u64| match bytes as f64 / f64::from(1 << 20) {
         mib if mib < 1024.0 => format!("{mib:.2} MiB"),
         mib => format!("{:.2} GiB", mib / 1024.0),
     };
     match failure {
-        Failure::Allocator(Error::OutOfMemory { requested, stats, .. }) => format!(
+        CallError::Allocator(Error::OutOfMemory { requested, stats, .. }) => format!(
             "CUDA out of memory. Tried to allocate {}. On GPU {device}, vramscope's allocator has {} live \
              and {} cached that it cannot return. `vramscope holders {}` names what is live.",
             size(*requested),

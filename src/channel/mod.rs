@@ -1,7 +1,7 @@
 //! The shared-memory channel between a job and its monitors.
 //!
 //! `docs/channel.md` is the specification. This module holds the byte layout and the job's side;
-//! the monitor's side, which trusts none of it, is in `collect::channel`.
+//! the monitor's side, which trusts none of it, is in `monitor::channel`.
 
 // A build without the monitor writes the layout and never reads it back.
 #![cfg_attr(not(feature = "monitor"), allow(dead_code))]

@@ -2,6 +2,7 @@
 
 mod action;
 mod agent;
+mod channel;
 mod cli;
 mod debug_log;
 mod findings;

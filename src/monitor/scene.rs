@@ -1,12 +1,12 @@
 //! Builds samples for unit tests, of machines that a test cannot make: a host outside any
 //! container, with Slurm, systemd or sixteen GPUs.
 
-use crate::monitor::findings::Look;
+use crate::monitor::model::Look;
 use crate::monitor::model::Watch;
 use crate::monitor::sample::{
-    Channel, Connection, Endpoint, FarEnd, Files, Gpu, Host, Listing, Memory, Pid, Pool, Process, Sample,
+    Channel, Connection, Endpoint, FarEnd, Files, Gpu, Host, Listing, Memory, Pid, PoolStats, Process, Sample,
 };
-use crate::monitor::source::live::interpret;
+use crate::monitor::source::monitor::interpret;
 use crate::monitor::units::Bytes;
 
 #[derive(Clone)]
@@ -163,13 +163,13 @@ impl Actor<'_> {
     }
 
     /// Changes the pool that was added last.
-    pub fn with_pool(self, change: impl FnOnce(&mut Pool)) -> Self {
+    pub fn with_pool(self, change: impl FnOnce(&mut PoolStats)) -> Self {
         self.with(|process| change(process.channels[0].pools.last_mut().unwrap()))
     }
 
     /// Is attached, and has these MiB on `gpu` beside a context.
     pub fn pool(self, gpu: u32, [live, cached, releasable]: [u64; 3]) -> Self {
-        let pool = Pool {
+        let pool = PoolStats {
             device: uuid(gpu).into(),
             backend: "pytorch".into(),
             live: Bytes::mib(live),
@@ -181,7 +181,7 @@ impl Actor<'_> {
             ooms: Some(0),
             peak_live: Bytes::mib(live),
             peak_held: Bytes::mib(live + cached),
-            ..Pool::default()
+            ..PoolStats::default()
         };
         self.uses(gpu, 518 + live + cached).with(|process| {
             process.channels.resize(1, Channel::default());

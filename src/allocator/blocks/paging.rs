@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Arena, Bins, Block, LARGEST_SMALL_BLOCK, Lane, Node, Owner, PAGE, Pool, State};
+use super::{Arena, Bins, Block, Blocks, LARGEST_SMALL_BLOCK, Lane, Node, Owner, PAGE, State};
 
 /// A block that is taken for the driver to map or release.
 pub struct Piece {
@@ -22,7 +22,7 @@ impl Piece {
     }
 }
 
-impl Pool {
+impl Blocks {
     /// Adds an arena for blocks like this one.
     pub fn attach(&mut self, arena: Arena, owner: Owner, block_size: u64) {
         let lane = self.lane_of(owner, block_size).unwrap_or_else(|| {

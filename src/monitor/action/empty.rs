@@ -2,19 +2,21 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::{askable, mailbox};
+use super::askable;
 use crate::channel::mailbox::Ask;
-use crate::monitor::findings::Look;
-use crate::monitor::findings::verdict::{cannot_release, taken_back};
+use crate::monitor::channel::mailbox;
+use crate::monitor::channel::replies::Emptied;
+use crate::monitor::findings::cache::{cannot_release, taken_back};
+use crate::monitor::model::Look;
 use crate::monitor::model::Row;
 use crate::monitor::sample::Pid;
-use crate::monitor::source::live::Monitor;
-use crate::monitor::source::local::Care;
+use crate::monitor::source::local::Scan;
+use crate::monitor::source::monitor::Monitor;
 use crate::monitor::units::Bytes;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Its serialised form is part of the JSON contract.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -33,13 +35,6 @@ pub struct Outcome {
     pub error: Option<String>,
 }
 
-#[derive(Deserialize)]
-struct Answer {
-    predicted: Bytes,
-    exact: Option<bool>,
-    returned: Option<Bytes>,
-}
-
 /// Every attached job that this user may ask.
 pub fn attached(look: &Look) -> Vec<Pid> {
     let processes = look.model.sample.processes.values();
@@ -55,9 +50,9 @@ pub fn predict(look: &Look, pids: &[Pid], timeout: Option<Duration>) -> Vec<Outc
 
 /// Empties the caches of the processes that had these PIDs in `seen`.
 pub fn empty(monitor: &Monitor, seen: &Look, pids: &[Pid], timeout: Option<Duration>) -> Vec<Outcome> {
-    let before = monitor.look(Care::Routine);
+    let before = monitor.look(Scan::Routine);
     let mut outcomes = ask_all(seen, pids, Ask::EmptyCache, timeout);
-    let after = monitor.look(Care::Routine);
+    let after = monitor.look(Scan::Routine);
     for outcome in outcomes.iter_mut().filter(|outcome| outcome.returned.is_some()) {
         let used = |look| charged(look, outcome.pid);
         outcome.driver_returned = used(&before).zip(used(&after)).map(|(before, after)| before - after);
@@ -108,7 +103,7 @@ fn ask_one(look: &Look, pid: Pid, ask: Ask, timeout: Option<Duration>) -> Outcom
     for channel in
         process.channels.iter().filter(|channel| process.channels.len() == 1 || !channel.pools.is_empty())
     {
-        match mailbox::ask::<Answer>(process, channel.descriptor, ask, 0, timeout.unwrap_or(PATIENCE), || {
+        match mailbox::ask::<Emptied>(process, channel.descriptor, ask, 0, timeout.unwrap_or(TIMEOUT), || {
             true
         }) {
             Ok(answer) => {

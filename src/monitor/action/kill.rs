@@ -8,11 +8,11 @@ use serde::Serialize;
 
 use super::plan::Plan;
 use super::signal::Handle;
-use crate::monitor::findings::Look;
+use crate::monitor::model::Look;
 use crate::monitor::model::{Presence, Row};
 use crate::monitor::sample::{Pid, Process};
-use crate::monitor::source::live::Monitor;
-use crate::monitor::source::local::Care;
+use crate::monitor::source::local::Scan;
+use crate::monitor::source::monitor::Monitor;
 use crate::monitor::text::list;
 use crate::monitor::units::Bytes;
 
@@ -67,7 +67,7 @@ pub struct Outcome {
 }
 
 pub fn execute(monitor: &Monitor, plan: &Plan, grace: Duration) -> Outcome {
-    let before = monitor.look(Care::Routine);
+    let before = monitor.look(Scan::Routine);
     let mut outcome = Outcome::default();
     let mut handles: Vec<(Pid, Handle)> = Vec::new();
     for victim in &plan.victims {
@@ -100,7 +100,7 @@ pub fn execute(monitor: &Monitor, plan: &Plan, grace: Duration) -> Outcome {
 
 /// Sends one signal to each victim, and says in sentences what came of it.
 pub fn send(monitor: &Monitor, plan: &Plan, named: &Named) -> Vec<String> {
-    let before = monitor.look(Care::Routine);
+    let before = monitor.look(Scan::Routine);
     let sent: Vec<(Pid, Delivery)> =
         plan.victims.iter().map(|victim| (victim.pid, deliver(victim, named.signal))).collect();
     let is_running = |sent: &Delivery| matches!(sent, Some(Ok(handle)) if handle.stat().is_some());
@@ -172,7 +172,7 @@ fn measure(monitor: &Monitor, plan: &Plan, before: &Look, mut outcome: Outcome) 
     // Memory is on its way back unless something holds it that is not expected to go.
     let is_staying = |row: &Row| row.held_by.iter().any(|pid| !plan.forks.contains(pid));
     wait_until(TEARDOWN, || {
-        left = at_stake(plan, &monitor.look(Care::Thorough));
+        left = at_stake(plan, &monitor.look(Scan::Thorough));
         !outcome.failures.is_empty() || left.iter().flatten().all(is_staying)
     });
     let sum = |rows: &[Row]| rows.iter().map(|row| row.used).sum::<Option<Bytes>>();
@@ -193,8 +193,8 @@ fn measure(monitor: &Monitor, plan: &Plan, before: &Look, mut outcome: Outcome) 
     outcome
 }
 
-fn wait_until(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
-    let deadline = Instant::now() + patience;
+fn wait_until(timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + timeout;
     while !condition() {
         if Instant::now() >= deadline {
             return false;

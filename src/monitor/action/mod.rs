@@ -4,11 +4,10 @@ pub mod empty;
 pub mod environment;
 pub mod holders;
 pub mod kill;
-mod mailbox;
 pub mod plan;
 mod signal;
 
-use crate::monitor::findings::Look;
+use crate::monitor::model::Look;
 use crate::monitor::model::orphans::role;
 use crate::monitor::model::{Presence, Row, Unknown};
 use crate::monitor::output::gpu;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::signal::Handle;
 use super::{gpu_process, not_yours};
-use crate::monitor::findings::{Finding, Kind, Look};
 use crate::monitor::model::orphans::{lineage, role};
+use crate::monitor::model::{Finding, Kind, Look};
 use crate::monitor::model::{Model, Row};
 use crate::monitor::sample::{Pid, Process};
 use crate::monitor::text::{agree, count, list};

@@ -8,18 +8,18 @@ use super::args::{Clean, Consent, EmptyCache, Kill, Options};
 use super::{Done, Failure, complain, conclude, print, print_json};
 use crate::monitor::action::plan::{Plan, certain_orphans};
 use crate::monitor::action::{empty, kill};
-use crate::monitor::findings::{Kind, Look};
+use crate::monitor::model::{Kind, Look};
 use crate::monitor::output::{gpu, table};
 use crate::monitor::sample::{Identity, Pid};
-use crate::monitor::source::live::Monitor;
-use crate::monitor::source::local::Care;
+use crate::monitor::source::local::Scan;
+use crate::monitor::source::monitor::Monitor;
 
 pub fn empty_cache(options: &Options, request: &EmptyCache) -> Done {
     if !request.dry_run {
         options.allow_actions()?;
     }
     let monitor = options.monitor()?;
-    let mut look = monitor.look(Care::Routine);
+    let mut look = monitor.look(Scan::Routine);
     if look.model.rows.iter().any(|row| row.disagrees()) {
         look = monitor.settled_look();
     }
@@ -52,7 +52,7 @@ pub fn empty_cache(options: &Options, request: &EmptyCache) -> Done {
 pub fn kill(options: &Options, request: &Kill) -> Done {
     options.allow_actions()?;
     let monitor = options.monitor()?;
-    let mut look = monitor.look(Care::Thorough);
+    let mut look = monitor.look(Scan::Thorough);
     if look.is_unsettled() {
         look = monitor.settled_look();
     }

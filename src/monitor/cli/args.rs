@@ -11,8 +11,8 @@ use super::failure::{Done, Failure};
 use super::values::{DEFAULT_ADDRESS, address, interval, size, timeout, wait};
 use super::view::{Filters, View};
 use crate::monitor::sample::Pid;
-use crate::monitor::source::live::Monitor;
 use crate::monitor::source::local::{NoDriver, Setup};
+use crate::monitor::source::monitor::Monitor;
 use crate::monitor::units::Bytes;
 
 /// See which GPU memory is live and which is cached, find leftover workers, and get memory back safely.
@@ -230,16 +230,16 @@ impl Options {
         // A short wait for a job's answer is no reason to give up on the driver sooner.
         let usual = Setup::default();
         Setup {
-            patience: self.timeout.unwrap_or_default().max(usual.patience),
+            start_timeout: self.timeout.unwrap_or_default().max(usual.start_timeout),
             peeks: !self.no_peek,
             ..usual
         }
     }
 
     /// For a command that stays up: unless given a timeout, it waits for the driver for as long as that takes.
-    pub fn patient_setup(&self) -> Setup {
+    pub fn long_running_setup(&self) -> Setup {
         let usual = self.setup();
-        Setup { patience: self.timeout.map_or(Duration::MAX, |_| usual.patience), ..usual }
+        Setup { start_timeout: self.timeout.map_or(Duration::MAX, |_| usual.start_timeout), ..usual }
     }
 
     pub fn monitor(&self) -> Result<Monitor, NoDriver> {

@@ -6,16 +6,16 @@ use super::args::{Holders, Options};
 use super::view::require_gpus;
 use super::{Done, Failure, conclude, print, print_json};
 use crate::monitor::action::holders;
-use crate::monitor::findings::Severity;
+use crate::monitor::model::Severity;
 use crate::monitor::output::selection::Selection;
 use crate::monitor::output::{self, json, table};
-use crate::monitor::source::local::Care;
+use crate::monitor::source::local::Scan;
 
 pub fn doctor(options: &Options, watch: Option<Duration>, selection: &Selection) -> Done {
     let monitor = options.monitor()?;
     let until = Instant::now() + watch.unwrap_or_default();
     while Instant::now() < until {
-        require_gpus(selection, &monitor.look(Care::Routine))?;
+        require_gpus(selection, &monitor.look(Scan::Routine))?;
         std::thread::sleep(options.pace().min(until.saturating_duration_since(Instant::now())));
     }
     let look = monitor.settled_look();
@@ -29,7 +29,7 @@ pub fn doctor(options: &Options, watch: Option<Duration>, selection: &Selection)
 }
 
 pub fn holders(options: &Options, request: &Holders) -> Done {
-    let look = options.monitor()?.look(Care::Routine);
+    let look = options.monitor()?.look(Scan::Routine);
     let found = holders::ask(&look, request.pid, request.garbage, options.timeout, || true)
         .map_err(Failure::Failed)?;
     if options.json {

@@ -9,7 +9,7 @@ use super::args::{Options, Pick};
 use super::sleep_while_read;
 use super::{Done, Failure, print, print_json};
 use crate::monitor::sample::Gpu;
-use crate::monitor::source::local::{Care, Collector, Setup};
+use crate::monitor::source::local::{Collector, Scan, Setup};
 use crate::monitor::text::{Text, agree, count};
 use crate::monitor::units::Bytes;
 
@@ -42,7 +42,7 @@ pub fn pick(options: &Options, request: &Pick) -> Done {
     let mut collector = Collector::start(Setup { peeks: false, ..options.setup() }, |_| Default::default())?;
     let deadline = request.wait.flatten().map(|limit| Instant::now() + limit);
     loop {
-        let gpus = collector.sample(Care::Routine).gpus;
+        let gpus = collector.sample(Scan::Routine).gpus;
         let devices = freest_first(&gpus, request.uuid || !indices_are_cudas(&gpus));
         let roomy = devices.iter().take_while(|device| device.has_room(request.min_free)).count();
         if roomy >= wanted {

@@ -8,8 +8,8 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::args::{Options, Record};
 use super::{Done, Failure, complain};
-use crate::monitor::source::live;
-use crate::monitor::source::local::Care;
+use crate::monitor::source::local::Scan;
+use crate::monitor::source::monitor;
 use crate::monitor::source::recording::{STANDARD_STREAM, Writer};
 use crate::monitor::text::{Text, count};
 
@@ -39,13 +39,13 @@ pub fn record(options: &Options, request: &Record) -> Done {
         signal_hook::low_level::emulate_default_handler(signal).ok()
     });
 
-    let mut collector = live::collector(options.setup())?;
+    let mut collector = monitor::collector(options.setup())?;
     let mut writer =
         Writer::create(&request.file, request.force, request.note.clone().map(Into::into)).map_err(failed)?;
     let mut written = 0;
     loop {
         let started = Instant::now();
-        writer.write(&collector.sample(Care::Routine)).map_err(failed)?;
+        writer.write(&collector.sample(Scan::Routine)).map_err(failed)?;
         written += 1;
         if request.count == Some(written)
             || stopped.recv_timeout(options.pace().saturating_sub(started.elapsed())).is_ok()

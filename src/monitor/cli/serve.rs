@@ -8,8 +8,8 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use super::args::Options;
 use super::{Done, Failure, complain};
 use crate::monitor::output::serve::{self, Exporter};
-use crate::monitor::source::live::Monitor;
-use crate::monitor::source::local::{Care, Setup};
+use crate::monitor::source::local::{Scan, Setup};
+use crate::monitor::source::monitor::Monitor;
 
 pub fn serve(options: &Options, address: SocketAddr) -> Done {
     let failed = |error| Failure::Failed(format!("the server failed: {error}"));
@@ -26,6 +26,6 @@ pub fn serve(options: &Options, address: SocketAddr) -> Done {
 
     // A driver that hangs as it starts is news for Prometheus, and no reason to stop answering.
     let monitor =
-        Monitor::start(Setup { reading_patience: serve::READING_PATIENCE, ..options.patient_setup() })?;
-    Err(failed(exporter.feed(|| monitor.look(Care::Routine))))
+        Monitor::start(Setup { reading_timeout: serve::READING_TIMEOUT, ..options.long_running_setup() })?;
+    Err(failed(exporter.feed(|| monitor.look(Scan::Routine))))
 }

@@ -6,12 +6,12 @@ use std::time::Instant;
 use super::args::Options;
 use super::view::{View, require_gpus};
 use super::{Done, Failure, print, print_exact, print_json, sleep_while_read};
-use crate::monitor::findings::Look;
+use crate::monitor::model::Look;
 use crate::monitor::model::Watch;
 use crate::monitor::output::{ascii, json, table};
-use crate::monitor::source::live::interpret;
-use crate::monitor::source::local::Care;
-use crate::monitor::source::recording::{Fault, Origin};
+use crate::monitor::source::local::Scan;
+use crate::monitor::source::monitor::interpret;
+use crate::monitor::source::recording::{Origin, RecordingError};
 use crate::monitor::tui::{self, Ending, Feed};
 
 /// Wide enough to lose no column and little of a command.
@@ -63,12 +63,12 @@ fn output_width() -> usize {
 pub fn live(options: &Options, view: &View) -> Done {
     match Output::chosen(options, view) {
         // Someone who is looking can quit, so the screen waits for the driver until they do.
-        Output::Screen => screen(Feed::Live(options.patient_setup()), options, view, None),
+        Output::Screen => screen(Feed::Live(options.long_running_setup()), options, view, None),
         output @ Output::JsonStream => {
             let monitor = options.monitor()?;
             loop {
                 let started = Instant::now();
-                output.print(&monitor.look(Care::Routine), view)?;
+                output.print(&monitor.look(Scan::Routine), view)?;
                 sleep_while_read(options.pace().saturating_sub(started.elapsed()))?;
             }
         }
@@ -99,7 +99,7 @@ pub fn replay(origin: &Origin, options: &Options, view: &View) -> Done {
         }
     }
     match &last {
-        None => fault = fault.or(Some(Fault::Empty)),
+        None => fault = fault.or(Some(RecordingError::Empty)),
         Some(_) if output == Output::JsonStream => {}
         Some(look) => {
             if output == Output::Table {
@@ -112,7 +112,7 @@ pub fn replay(origin: &Origin, options: &Options, view: &View) -> Done {
     fault.map_or(Ok(()), |fault| Err(faulty(origin, &fault)))
 }
 
-fn faulty(origin: &Origin, fault: &Fault) -> Failure {
+fn faulty(origin: &Origin, fault: &RecordingError) -> Failure {
     Failure::Failed(format!("{} {fault}", origin.name()))
 }
 
@@ -120,7 +120,7 @@ fn screen(feed: Feed, options: &Options, view: &View, origin: Option<&Origin>) -
     let settings = tui::Settings {
         interval: options.interval,
         readonly: options.readonly,
-        job_patience: options.timeout,
+        job_timeout: options.timeout,
         selection: view.filters.selection(),
         ascii: view.ascii || ascii::is_needed(),
         mouse: !view.no_mouse,

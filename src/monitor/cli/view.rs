@@ -4,7 +4,7 @@ use clap::Args;
 
 use super::values::{List, gpus, pids, users};
 use super::{Done, Failure};
-use crate::monitor::findings::Look;
+use crate::monitor::model::Look;
 use crate::monitor::output::selection::{GpuId, Selection};
 use crate::monitor::sample::Pid;
 use crate::monitor::text::Text;

@@ -1,8 +1,7 @@
 //! `fragmented`: much of the cache can be neither returned nor used for a large tensor.
 
-use super::verdict::{AT_REST_MS, high_peak};
-use super::{Finding, Kind, Severity};
-use crate::monitor::model::{Model, Row, Split};
+use super::cache::{AT_REST_MS, high_peak};
+use crate::monitor::model::{Finding, Kind, Model, Row, Severity, Split};
 
 const LASTING_MS: u64 = 30_000;
 

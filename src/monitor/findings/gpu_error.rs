@@ -1,7 +1,6 @@
 //! `gpu_error`: a GPU is lost, or its driver is not answering or fails to list its processes.
 
-use super::{Finding, Kind, Severity};
-use crate::monitor::model::{Model, Row};
+use crate::monitor::model::{Finding, Kind, Model, Row, Severity};
 use crate::monitor::sample::Gpu;
 
 pub fn find(model: &Model) -> Vec<Finding> {

@@ -1,39 +1,21 @@
 //! `growing`: the floor of live or of other memory is rising.
 
-use serde::Serialize;
-
 use super::rise::{self, Rise};
-use super::{Finding, Kind, Severity};
-use crate::monitor::model::{Model, Row};
+use crate::monitor::model::{Finding, GrowingPart, Growth, Kind, Model, Row, Severity};
 use crate::monitor::units::{Bytes, span};
 
 /// A rise that takes longer than this to fill the GPU will outlast most jobs.
 const DISTANT_S: u64 = 7 * 86_400;
-
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Growth {
-    pub part: Part,
-    pub bytes_per_minute: Bytes,
-    /// `None` when the driver gives no figure for free memory.
-    pub seconds_until_full: Option<u64>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum Part {
-    Live,
-    Other,
-}
 
 pub fn find(model: &Model) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (row, _) in model.jobs() {
         let Some(split) = row.recent_split() else { continue };
         let live = if split.history.is_empty() { &row.activity.live } else { &split.history };
-        for (part, rings, now) in
-            [(Part::Live, live, Some(split.live)), (Part::Other, &row.activity.other, row.other())]
-        {
+        for (part, rings, now) in [
+            (GrowingPart::Live, live, Some(split.live)),
+            (GrowingPart::Other, &row.activity.other, row.other()),
+        ] {
             let rise = now.and_then(|now| rise::find(rings, now.gib() * 1024.0));
             findings.extend(rise.map(|rise| describe(model, row, part, rise)));
         }
@@ -51,7 +33,7 @@ fn room(model: &Model, row: &Row) -> Option<Bytes> {
     Some(memory?.free + row.split()?.cached)
 }
 
-fn describe(model: &Model, row: &Row, part: Part, rise: Rise) -> Finding {
+fn describe(model: &Model, row: &Row, part: GrowingPart, rise: Rise) -> Finding {
     let rate = Bytes((rise.mib_per_minute * Bytes::mib(1).0 as f64) as u64);
     let seconds = room(model, row).map(|room| room.0.saturating_mul(60) / rate.0.max(1));
     let is_distant = seconds.is_some_and(|seconds| seconds > DISTANT_S);
@@ -60,7 +42,7 @@ fn describe(model: &Model, row: &Row, part: Part, rise: Rise) -> Finding {
         format!(" At that rate the GPU is full in about {}.", span(seconds.saturating_mul(1_000)))
     });
     let (name, advice) = match part {
-        Part::Live => (
+        GrowingPart::Live => (
             "live",
             format!(
                 "Something keeps tensors, often a loss stored without `.item()` or `.detach()`: \
@@ -68,7 +50,7 @@ fn describe(model: &Model, row: &Row, part: Part, rise: Rise) -> Finding {
                 row.pid
             ),
         ),
-        Part::Other => (
+        GrowingPart::Other => (
             "other",
             "It is outside the allocator: look for process groups, CUDA graphs or library handles that are \
              made again and again and never destroyed."

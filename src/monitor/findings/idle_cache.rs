@@ -1,8 +1,7 @@
 //! `idle_cache`: a job that is doing nothing keeps cache that it could give back.
 
-use super::verdict::{IDLE_MS, high_peak};
-use super::{Finding, Kind, Severity};
-use crate::monitor::model::Model;
+use super::cache::{IDLE_MS, high_peak};
+use crate::monitor::model::{Finding, Kind, Model, Severity};
 use crate::monitor::units::{Bytes, span};
 
 const LEAST: Bytes = Bytes::mib(1_024);

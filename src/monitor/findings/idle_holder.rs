@@ -1,7 +1,7 @@
 //! `idle_holder`: a process has long done nothing with memory that emptying its cache would not return.
 
-use super::{Finding, Kind, Severity, by_process};
-use crate::monitor::model::{Model, Row, Use};
+use super::by_process;
+use crate::monitor::model::{Finding, Kind, Model, Row, Severity, Use};
 use crate::monitor::units::{Bytes, span};
 
 const IDLE_MS: u64 = 600_000;

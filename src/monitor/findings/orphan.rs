@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{Finding, Kind, Severity};
 use crate::monitor::model::orphans::role::Role;
 use crate::monitor::model::orphans::{Cause, Doubt, Orphans};
-use crate::monitor::model::{Model, Presence, Row};
+use crate::monitor::model::{Finding, Kind, Model, Presence, Row, Severity};
 use crate::monitor::sample::Pid;
 use crate::monitor::text::{agree, count, kill_command, list};
 
@@ -66,7 +65,7 @@ fn advice(pids: &[Pid], doubt: Option<&Doubt>) -> String {
 fn unseen_holders(model: &Model) -> Vec<Finding> {
     // A process that exits between the driver's list and `/proc` looks like this for one sample.
     let is_unexplained =
-        |row: &&Row| row.presence == Presence::Dead && row.held_by.is_empty() && row.is_lastingly_odd();
+        |row: &&Row| row.presence == Presence::Dead && row.held_by.is_empty() && row.has_lasting_anomaly();
     let mut dead: BTreeMap<Pid, Vec<&Row>> = BTreeMap::new();
     model.sound_rows().filter(is_unexplained).for_each(|row| dead.entry(row.pid).or_default().push(row));
 

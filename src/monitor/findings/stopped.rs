@@ -1,7 +1,7 @@
 //! `stopped`: a suspended process keeps all its memory, though its terminal looks as if it had quit.
 
-use super::{Finding, Kind, Severity, by_process};
-use crate::monitor::model::Model;
+use super::by_process;
+use crate::monitor::model::{Finding, Kind, Model, Severity};
 
 pub fn find(model: &Model) -> Vec<Finding> {
     // State `t` is a debugger or a profiler at work, and often lasts only a moment.

@@ -5,9 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Finding, Kind, Severity};
 use crate::monitor::model::orphans::role;
-use crate::monitor::model::{Model, Row, Use};
+use crate::monitor::model::{Finding, Kind, Model, Row, Severity, Use};
 use crate::monitor::text::{agree, count, list};
 use crate::monitor::units::Bytes;
 

@@ -14,10 +14,11 @@ use crate::channel::layout::{Header, STATE};
 use crate::channel::mailbox::{Ask, Reply, Request};
 use crate::channel::server::{create, seal};
 use crate::channel::state::{History, Pool, State};
+use crate::monitor::channel::descriptor::Channel;
+use crate::monitor::channel::replies::Report;
 use crate::monitor::model::Watch;
-use crate::monitor::output::holders::{self, Report};
+use crate::monitor::output::holders;
 use crate::monitor::sample::{Gpu, Listing, Process, Sample};
-use crate::monitor::source::local::channel::Channel;
 use crate::monitor::units::Bytes;
 
 const DEVICE: Uuid = Uuid::from_bytes([7; 16]);

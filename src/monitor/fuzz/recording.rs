@@ -12,7 +12,7 @@ use super::{config, damaged, is_plain, number, tokens};
 use crate::monitor::model::Watch;
 use crate::monitor::output::{json, table};
 use crate::monitor::sample::{MigInstance, Peek, Sample};
-use crate::monitor::source::live::interpret;
+use crate::monitor::source::monitor::interpret;
 use crate::monitor::source::recording::{Origin, Reader};
 
 /// Panics unless every output is plain text.

@@ -1,6 +1,7 @@
 //! What a sample means: whose each listing is, and what its bytes are made of. No I/O, no clock.
 
 mod activity;
+mod look;
 mod ordinals;
 pub mod orphans;
 mod presence;
@@ -12,6 +13,7 @@ mod watch;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::activity::Activity;
+pub use self::look::{Finding, GrowingPart, Growth, Kind, Look, Severity};
 use self::orphans::family::{self, Family};
 use self::orphans::{Orphans, role, slurm};
 pub use self::presence::Presence;
@@ -79,7 +81,7 @@ impl Model {
     }
 
     /// The process to name in a row: its own, or for a dead PID the first that holds its memory.
-    pub fn face(&self, row: &Row) -> Option<&Process> {
+    pub fn named_process(&self, row: &Row) -> Option<&Process> {
         self.process(row).or_else(|| self.sample.processes.get(row.held_by.first()?))
     }
 

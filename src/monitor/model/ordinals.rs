@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::Row;
-use crate::monitor::sample::{Gpu, Pool, Process, Sample};
+use crate::monitor::sample::{Gpu, PoolStats, Process, Sample};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
 
@@ -19,16 +19,16 @@ const MOST_STEPS: u32 = 10_000;
 pub fn pools_of(
     sample: &Sample,
     process: &Process,
-    pools: &[Pool],
+    pools: &[PoolStats],
     now: Option<&Variables>,
     rows: &[&Row],
-) -> Vec<Option<Pool>> {
-    let is_busy = |pool: &&Pool| pool.live + pool.cached > Bytes::ZERO;
-    let fits = |pool: &Pool, row: &Row| row.used.is_none_or(|used| pool.live + pool.cached <= used);
+) -> Vec<Option<PoolStats>> {
+    let is_busy = |pool: &&PoolStats| pool.live + pool.cached > Bytes::ZERO;
+    let fits = |pool: &PoolStats, row: &Row| row.used.is_none_or(|used| pool.live + pool.cached <= used);
 
     // The variables may have been changed in code, before CUDA read them or after.
     let orders = now.into_iter().flat_map(|now| [now, &process.environment]);
-    let mut readings: Vec<Vec<Option<&Pool>>> = orders
+    let mut readings: Vec<Vec<Option<&PoolStats>>> = orders
         .filter_map(|variables| order(sample, process, variables, pools.len()))
         .map(|order| {
             rows.iter().map(|row| Some(&pools[order.iter().position(|&gpu| gpu == row.gpu)?])).collect()
@@ -52,7 +52,7 @@ pub fn pools_of(
 
     // A GPU that does not list its processes could be where any of the memory is.
     let is_unlisted = |gpu: &Gpu| !gpu.has_sound_listings() && process.holds(gpu.minor) == Some(true);
-    let (busy, idle): (Vec<&Pool>, Vec<&Pool>) = pools.iter().partition(is_busy);
+    let (busy, idle): (Vec<&PoolStats>, Vec<&PoolStats>) = pools.iter().partition(is_busy);
     let places = match rows {
         _ if pools.len() > 1 && sample.gpus.iter().any(is_unlisted) => None,
         // Whether the size fits is then the row's own check, with its own message.
@@ -72,7 +72,11 @@ pub fn pools_of(
 }
 
 /// The row of each pool, if the sizes allow just one way to give each a row of its own.
-fn only_assignment(pools: &[&Pool], rows: &[&Row], fits: &dyn Fn(&Pool, &Row) -> bool) -> Option<Vec<usize>> {
+fn only_assignment(
+    pools: &[&PoolStats],
+    rows: &[&Row],
+    fits: &dyn Fn(&PoolStats, &Row) -> bool,
+) -> Option<Vec<usize>> {
     let (mut partial, mut complete) = (vec![Vec::new()], Vec::new());
     for _ in 0..MOST_STEPS {
         let Some(places) = partial.pop().filter(|_| complete.len() < 2) else {
@@ -135,7 +139,7 @@ fn order(sample: &Sample, process: &Process, variables: &Variables, count: usize
 
 #[cfg(test)]
 mod tests {
-    use crate::monitor::sample::{Peek, Pool};
+    use crate::monitor::sample::{Peek, PoolStats};
     use crate::monitor::scene::{Scene, uuid};
     use crate::monitor::units::Bytes;
 
@@ -166,8 +170,11 @@ mod tests {
                     .map(|(name, value)| (format!("CUDA_{name}").into(), value.into()))
                     .collect()
             };
-            let pools =
-                self.live.iter().map(|&mib| Pool { live: Bytes::mib(mib), ..Pool::default() }).collect();
+            let pools = self
+                .live
+                .iter()
+                .map(|&mib| PoolStats { live: Bytes::mib(mib), ..PoolStats::default() })
+                .collect();
             let job = scene.process(100, 50, "python train.py").with(|process| {
                 process.environment = variables(self.at_start);
                 process.peek = Some(Peek::Counters { pools, variables: self.now.map(variables) });

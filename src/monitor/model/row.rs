@@ -5,7 +5,7 @@ use crate::monitor::sample::{Gpu, Listing, Pid, Sample};
 use crate::monitor::text::Text;
 use crate::monitor::units::{Bytes, span};
 
-/// An odd state is believed once it has been seen twice, this far apart.
+/// An anomaly is believed once it has been seen twice, this far apart.
 pub const LASTING_MS: u64 = 400;
 
 /// Which of the driver's lists a process is in. Each is written as nvidia-smi's letters.
@@ -31,8 +31,8 @@ pub struct Row {
     pub kind: Use,
     /// For a dead PID, the living forks that keep its memory.
     pub held_by: Vec<Pid>,
-    /// How long the row has been in an odd state, if it is: dead, or at odds with the driver.
-    pub odd_ms: Option<u64>,
+    /// How long the row has had an anomaly, if it has one: its PID is dead, or its counters contradict the driver.
+    pub anomaly_ms: Option<u64>,
     pub activity: Activity,
 }
 
@@ -59,7 +59,7 @@ impl Row {
                 (_, false) => Use::Compute,
             },
             held_by: Vec::new(),
-            odd_ms: None,
+            anomaly_ms: None,
             activity: Activity::default(),
         }
     }
@@ -98,8 +98,8 @@ impl Row {
         Stack::of([self]).filled_to(self.used.unwrap_or_default())
     }
 
-    pub fn is_lastingly_odd(&self) -> bool {
-        self.odd_ms.is_some_and(|ms| ms >= LASTING_MS)
+    pub fn has_lasting_anomaly(&self) -> bool {
+        self.anomaly_ms.is_some_and(|ms| ms >= LASTING_MS)
     }
 
     /// The reason for each dash in the row's memory figures.
@@ -123,7 +123,7 @@ impl Row {
     /// A sentence for a disagreement that is more than a matter of timing.
     pub fn disagreement(&self) -> Option<String> {
         let (split, used) = (self.fresh_split()?, self.used?);
-        (self.disagrees() && self.is_lastingly_odd()).then(|| {
+        (self.disagrees() && self.has_lasting_anomaly()).then(|| {
             format!(
                 "the job's counters say {} and the driver says {used}; it may have unmapped memory \
                  behind its allocator's back, as vLLM does asleep",

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::role;
-use crate::monitor::sample::{Channel, Floors, Peek, PeekFailure, Pool, Process, Source};
+use crate::monitor::sample::{Channel, Floors, Peek, PeekFailure, PoolStats, Process, SplitSource};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
 
@@ -12,7 +12,7 @@ const SILENT_MS: u64 = 3_000;
 
 #[derive(Clone, Debug, Default)]
 pub struct Split {
-    pub source: Source,
+    pub source: SplitSource,
     pub live: Bytes,
     pub cached: Bytes,
     pub releasable: Bytes,
@@ -22,7 +22,7 @@ pub struct Split {
     pub peak_held: Bytes,
     /// The age of the figures, when they are older than the driver's.
     pub stale_ms: Option<u64>,
-    pub pools: Vec<Pool>,
+    pub pools: Vec<PoolStats>,
     pub history: Vec<Floors>,
 }
 
@@ -106,8 +106,8 @@ impl Split {
     }
 
     /// A pool that was peeked at, checked against what the driver charges.
-    pub(super) fn peeked(pool: Option<Pool>, used: Option<Bytes>) -> Result<Self, Unknown> {
-        let mut split = Self { source: Source::Peek, releasable_exact: true, ..Self::default() };
+    pub(super) fn peeked(pool: Option<PoolStats>, used: Option<Bytes>) -> Result<Self, Unknown> {
+        let mut split = Self { source: SplitSource::Peek, releasable_exact: true, ..Self::default() };
         split.add_pool(&pool.ok_or(Unknown::WhichGpu)?);
         match used {
             Some(used) if split.held() > used => Err(Unknown::Contradicted { held: split.held(), used }),
@@ -149,7 +149,7 @@ pub fn of(process: &Process, device: Option<&Text>) -> Result<Split, Unknown> {
 }
 
 impl Split {
-    fn add_pool(&mut self, pool: &Pool) {
+    fn add_pool(&mut self, pool: &PoolStats) {
         self.live = self.live + pool.live;
         self.cached = self.cached + pool.cached;
         self.releasable = self.releasable + pool.releasable.min(pool.cached);

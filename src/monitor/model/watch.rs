@@ -18,8 +18,8 @@ pub struct Watch {
     processes: HashMap<Identity, Seen>,
     /// The image of each listed PID when it was last alive, by which its forks are known.
     images: HashMap<Pid, u32>,
-    /// When each row, by PID and GPU, entered an odd state.
-    odd_since: HashMap<(Pid, u32), u64>,
+    /// When each row, by PID and GPU, was first seen with its anomaly.
+    anomaly_since: HashMap<(Pid, u32), u64>,
     /// By process, GPU and MIG instance.
     followers: BTreeMap<(Identity, u32, Option<Text>), Follower>,
     last_uptime_ms: Option<u64>,
@@ -127,7 +127,8 @@ impl Watch {
 
     fn follow_rows(&mut self, model: &mut Model) {
         let now = model.sample.uptime_ms;
-        let (images, odd_since) = (std::mem::take(&mut self.images), std::mem::take(&mut self.odd_since));
+        let (images, anomaly_since) =
+            (std::mem::take(&mut self.images), std::mem::take(&mut self.anomaly_since));
         for row in &mut model.rows {
             let living = model.sample.processes.get(&row.pid).filter(|_| row.presence == Presence::Living);
             let image = living.and_then(|process| process.image).or(images.get(&row.pid).copied());
@@ -136,9 +137,9 @@ impl Watch {
                 || row.disagrees()
                 || matches!(row.split, Err(Unknown::Contradicted { .. }))
             {
-                let since = odd_since.get(&(row.pid, row.gpu)).copied().unwrap_or(now);
-                self.odd_since.insert((row.pid, row.gpu), since);
-                row.odd_ms = Some(now.saturating_sub(since));
+                let since = anomaly_since.get(&(row.pid, row.gpu)).copied().unwrap_or(now);
+                self.anomaly_since.insert((row.pid, row.gpu), since);
+                row.anomaly_ms = Some(now.saturating_sub(since));
             }
         }
     }

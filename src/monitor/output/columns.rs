@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 
 use unicode_width::UnicodeWidthStr;
 
-use crate::monitor::findings::{Kind, Look};
+use crate::monitor::model::{Kind, Look};
 use crate::monitor::model::{Row, Split, Unknown};
-use crate::monitor::sample::{Pid, Process, Source};
+use crate::monitor::sample::{Pid, Process, SplitSource};
 use crate::monitor::text::clip;
 use crate::monitor::units::{Bytes, span};
 
@@ -77,7 +77,7 @@ pub struct Subject<'a> {
 
 impl<'a> Subject<'a> {
     pub fn of(look: &'a Look, row: &'a Row) -> Self {
-        Self { pid: row.pid, row: Some(row), process: look.model.face(row) }
+        Self { pid: row.pid, row: Some(row), process: look.model.named_process(row) }
     }
 }
 
@@ -302,7 +302,7 @@ fn flags(look: &Look, row: &Row) -> Vec<String> {
         Ok(Split { stale_ms: Some(ms), .. }) => Some(format!("{} old", span(*ms.max(&1_000)))),
         // The finding on a dead process already says that it has exited.
         Err(Unknown::Dead) if !flags.is_empty() => None,
-        Ok(Split { source: Source::Peek, .. }) => Some(PEEKED.into()),
+        Ok(Split { source: SplitSource::Peek, .. }) => Some(PEEKED.into()),
         Ok(_) => Some(ATTACHED.into()),
         Err(Unknown::Dead) => Some("exited".into()),
         Err(Unknown::Contradicted { .. }) => Some("disagrees".into()),

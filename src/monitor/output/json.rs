@@ -3,9 +3,9 @@
 use serde::Serialize;
 
 use super::selection::Selection;
-use crate::monitor::findings::{Finding, Look};
+use crate::monitor::model::{Finding, Look};
 use crate::monitor::model::{Model, Row};
-use crate::monitor::sample::{Gpu, MigInstance, Pid, Sensors, Source};
+use crate::monitor::sample::{Gpu, MigInstance, Pid, Sensors, SplitSource};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
 
@@ -58,7 +58,7 @@ struct ProcessEntry<'a> {
     alive: Option<bool>,
     held_by: &'a [Pid],
     mig_uuid: &'a Option<Text>,
-    source: Option<Source>,
+    source: Option<SplitSource>,
     attached: bool,
     unknown_reason: Option<String>,
     stale_ms: Option<u64>,
@@ -126,13 +126,13 @@ fn gpu_entry<'a>(model: &Model, gpu: &'a Gpu) -> GpuEntry<'a> {
 }
 
 fn process_entry<'a>(model: &'a Model, row: &'a Row) -> ProcessEntry<'a> {
-    let face = model.face(row);
+    let named_process = model.named_process(row);
     let (process, split) = (model.process(row), row.split());
     ProcessEntry {
         pid: row.pid,
         gpu: row.gpu,
-        user: face.map(|process| process.user_name()),
-        command: face.map(|process| process.title()),
+        user: named_process.map(|process| process.user_name()),
+        command: named_process.map(|process| process.title()),
         alive: row.presence.alive(),
         held_by: &row.held_by,
         mig_uuid: &row.mig_uuid,
@@ -145,9 +145,9 @@ fn process_entry<'a>(model: &'a Model, row: &'a Row) -> ProcessEntry<'a> {
         cpu_percent: process.and_then(|process| process.cpu_percent),
         ram: process.and_then(|process| process.resident),
         age_ms: process.map(|process| process.age_ms),
-        container: face.and_then(|process| process.container.as_ref()),
-        slurm_job: face.and_then(|process| process.slurm_job.as_ref()),
-        rank: face.and_then(|process| process.rank()),
+        container: named_process.and_then(|process| process.container.as_ref()),
+        slurm_job: named_process.and_then(|process| process.slurm_job.as_ref()),
+        rank: named_process.and_then(|process| process.rank()),
         memory: ProcessMemory {
             used: row.used,
             live: split.map(|split| split.live),

@@ -3,8 +3,8 @@
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 
-use crate::monitor::findings::{Finding, Look};
 use crate::monitor::model::Row;
+use crate::monitor::model::{Finding, Look};
 use crate::monitor::sample::{Gpu, Pid};
 use crate::monitor::text::Text;
 
@@ -108,7 +108,7 @@ impl Selection {
     pub fn admits(&self, look: &Look, row: &Row) -> bool {
         let is_user = |wanted: &Text| {
             look.model
-                .face(row)
+                .named_process(row)
                 .is_some_and(|process| *wanted == process.user_name() || wanted.parse() == Ok(process.uid))
         };
         let is_place = |id: &GpuId| {

@@ -222,7 +222,7 @@ pub struct Process {
 pub enum Peek {
     Counters {
         /// One for each CUDA ordinal. Their `device` is empty.
-        pools: Vec<Pool>,
+        pools: Vec<PoolStats>,
         /// The variables that order its GPUs, as they are now. Read only if it is on several.
         variables: Option<BTreeMap<Text, Text>>,
     },
@@ -283,7 +283,7 @@ pub struct Libraries {
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Source {
+pub enum SplitSource {
     Peek,
     #[default]
     Agent,
@@ -295,7 +295,7 @@ pub enum Source {
 #[serde(default)]
 pub struct Channel {
     pub descriptor: i32,
-    pub source: Source,
+    pub source: SplitSource,
     /// Why it could not be read. The fields below are then empty.
     pub damage: Option<Text>,
     /// What its writer reported as going wrong.
@@ -305,14 +305,14 @@ pub struct Channel {
     /// Its writer has a doorbell and gave no new figures, so these are older than the driver's.
     pub unanswered: bool,
     pub rank: Option<u32>,
-    pub pools: Vec<Pool>,
+    pub pools: Vec<PoolStats>,
     pub history: Vec<Floors>,
 }
 
 /// One allocator on one device. `docs/channel.md` defines the fields.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Pool {
+pub struct PoolStats {
     /// The device's UUID, without its `GPU-` or `MIG-` prefix.
     pub device: Text,
     pub backend: Text,

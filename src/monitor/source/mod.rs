@@ -1,6 +1,6 @@
 //! Where samples come from.
 
 mod gunzip;
-pub mod live;
 pub mod local;
+pub mod monitor;
 pub mod recording;

@@ -35,7 +35,7 @@ struct Header {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum RecordingError {
     #[error("cannot be read: {0}")]
     Unreadable(io::Error),
     #[error("is not a vramscope recording. Make one with `vramscope record FILE`")]
@@ -85,9 +85,11 @@ impl Origin {
         }
     }
 
-    pub fn open(&self) -> Result<Reader, Fault> {
+    pub fn open(&self) -> Result<Reader, RecordingError> {
         match self {
-            Self::File(path) => Reader::new(BufReader::new(File::open(path).map_err(Fault::Unreadable)?)),
+            Self::File(path) => {
+                Reader::new(BufReader::new(File::open(path).map_err(RecordingError::Unreadable)?))
+            }
             Self::Stdin => Reader::new(BufReader::new(io::stdin())),
             Self::Demo => Reader::new(DEMO),
         }
@@ -103,20 +105,20 @@ impl Origin {
 }
 
 impl Reader {
-    pub fn new(input: impl BufRead + Send + 'static) -> Result<Self, Fault> {
+    pub fn new(input: impl BufRead + Send + 'static) -> Result<Self, RecordingError> {
         let input = Box::new(BufReader::new(Gunzip::new(input)));
         let mut reader =
             Self { input, note: None, has_restarted: false, line: Vec::new(), number: 0, ended: false };
         match reader.read_line().and_then(|_| reader.parse()) {
             Ok(header) => reader.begin(header).map(|()| reader),
-            Err(fault @ Fault::Unreadable(_)) => Err(fault),
-            Err(_) => Err(Fault::Foreign),
+            Err(fault @ RecordingError::Unreadable(_)) => Err(fault),
+            Err(_) => Err(RecordingError::Foreign),
         }
     }
 
-    fn begin(&mut self, header: Header) -> Result<(), Fault> {
+    fn begin(&mut self, header: Header) -> Result<(), RecordingError> {
         if header.vramscope_recording > VERSION {
-            return Err(Fault::Newer(header.vramscope_recording));
+            return Err(RecordingError::Newer(header.vramscope_recording));
         }
         self.note = header.note;
         Ok(())
@@ -131,7 +133,7 @@ impl Reader {
         skipped
     }
 
-    fn read_sample(&mut self) -> Result<Option<Sample>, Fault> {
+    fn read_sample(&mut self) -> Result<Option<Sample>, RecordingError> {
         self.has_restarted = false;
         while self.read_line()? {
             match self.parse() {
@@ -143,8 +145,8 @@ impl Reader {
         Ok(None)
     }
 
-    fn checked(&self, sample: Sample) -> Result<Sample, Fault> {
-        let damaged = |why: String| Err(Fault::Damaged(self.number, why.into()));
+    fn checked(&self, sample: Sample) -> Result<Sample, RecordingError> {
+        let damaged = |why: String| Err(RecordingError::Damaged(self.number, why.into()));
         let mut indices = BTreeSet::new();
         match sample.gpus.iter().find(|gpu| !indices.insert(gpu.index)) {
             Some(gpu) => damaged(format!("GPU {} is there twice", gpu.index)),
@@ -154,12 +156,12 @@ impl Reader {
     }
 
     /// Reads the next line that is not blank. Returns false at the end.
-    fn read_line(&mut self) -> Result<bool, Fault> {
+    fn read_line(&mut self) -> Result<bool, RecordingError> {
         loop {
             self.line.clear();
             self.number += 1;
             if !self.read_within(FOREIGN_LINE_LIMIT)? {
-                let damaged = |why: &str, number| Err(Fault::Damaged(number, why.into()));
+                let damaged = |why: &str, number| Err(RecordingError::Damaged(number, why.into()));
                 if !self.text().starts_with(b"{") {
                     return damaged("longer than 16 MiB, and not JSON", self.number);
                 } else if !self.read_within(LINE_LIMIT)? {
@@ -173,11 +175,13 @@ impl Reader {
     }
 
     /// Reads on in the line. Returns whether it ended within `limit` bytes.
-    fn read_within(&mut self, limit: usize) -> Result<bool, Fault> {
+    fn read_within(&mut self, limit: usize) -> Result<bool, RecordingError> {
         match (&mut self.input).take((limit - self.line.len()) as u64).read_until(b'\n', &mut self.line) {
             Ok(_) => Ok(self.line.len() < limit || self.line.ends_with(b"\n")),
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(Fault::Truncated(self.number)),
-            Err(error) => Err(Fault::Unreadable(error)),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                Err(RecordingError::Truncated(self.number))
+            }
+            Err(error) => Err(RecordingError::Unreadable(error)),
         }
     }
 
@@ -186,17 +190,19 @@ impl Reader {
         self.line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.line).trim_ascii()
     }
 
-    fn parse<T: for<'a> Deserialize<'a>>(&self) -> Result<T, Fault> {
+    fn parse<T: for<'a> Deserialize<'a>>(&self) -> Result<T, RecordingError> {
         serde_json::from_slice(self.text()).map_err(|error| match self.line.last() {
             // The error's own line number would always be 1.
-            Some(b'\n') => Fault::Damaged(self.number, error.to_string().replace("line 1 ", "").into()),
-            _ => Fault::Truncated(self.number),
+            Some(b'\n') => {
+                RecordingError::Damaged(self.number, error.to_string().replace("line 1 ", "").into())
+            }
+            _ => RecordingError::Truncated(self.number),
         })
     }
 }
 
 impl Iterator for Reader {
-    type Item = Result<Sample, Fault>;
+    type Item = Result<Sample, RecordingError>;
 
     fn next(&mut self) -> Option<Self::Item> {
         let sample = if self.ended { None } else { self.read_sample().transpose() };

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use super::trends;
 use super::update::Event;
 use crate::monitor::model::Watch;
-use crate::monitor::source::live::{Monitor, interpret};
-use crate::monitor::source::local::{Care, Setup};
-use crate::monitor::source::recording::{Fault, Origin, Reader};
+use crate::monitor::source::local::{Scan, Setup};
+use crate::monitor::source::monitor::{Monitor, interpret};
+use crate::monitor::source::recording::{Origin, Reader, RecordingError};
 
 const USUAL_PACE: Duration = Duration::from_secs(1);
 /// A gap in a recording is played no longer than this.
@@ -69,13 +69,13 @@ impl Link {
     }
 
     fn watch(&self, monitor: &Monitor) -> Result<(), Closed> {
-        let mut care = Care::Routine;
+        let mut scan = Scan::Routine;
         loop {
             let started = Instant::now();
-            self.send(Event::Look(Arc::new(monitor.look(care))))?;
+            self.send(Event::Look(Arc::new(monitor.look(scan))))?;
             let rest = self.interval.unwrap_or(USUAL_PACE).saturating_sub(started.elapsed());
             if let Some(Control::Workers(wanted)) = self.wait(rest)? {
-                care = if wanted { Care::WithWorkers } else { Care::Routine };
+                scan = if wanted { Scan::WithWorkers } else { Scan::Routine };
             }
         }
     }
@@ -131,7 +131,7 @@ impl Player<'_> {
             let sample = match self.reader.next() {
                 Some(Ok(sample)) => sample,
                 Some(Err(fault)) => return self.end(Some(fault)),
-                None => return self.end((self.position == 0).then_some(Fault::Empty)),
+                None => return self.end((self.position == 0).then_some(RecordingError::Empty)),
             };
             self.position += 1;
             if self.reader.has_restarted {
@@ -147,7 +147,7 @@ impl Player<'_> {
         Ok(())
     }
 
-    fn end(&mut self, fault: Option<Fault>) -> Result<(), Closed> {
+    fn end(&mut self, fault: Option<RecordingError>) -> Result<(), Closed> {
         self.pace = None;
         self.link.send(Event::RecordingEnded(fault))
     }

@@ -15,6 +15,7 @@ mod theme;
 mod tree;
 mod trends;
 mod update;
+mod verdict;
 mod view;
 mod work;
 
@@ -29,14 +30,14 @@ use self::update::{Event, update};
 use self::work::Workers;
 use crate::monitor::output::selection::Selection;
 use crate::monitor::source::local::NoDriver;
-use crate::monitor::source::recording::Fault;
+use crate::monitor::source::recording::RecordingError;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// `None` is a second when live, and the recorded pace in a replay.
     pub interval: Option<Duration>,
     pub readonly: bool,
-    pub job_patience: Option<Duration>,
+    pub job_timeout: Option<Duration>,
     pub selection: Selection,
     pub ascii: bool,
     pub mouse: bool,
@@ -47,7 +48,7 @@ pub struct Settings {
 pub enum Ending {
     Quit,
     NoDriver(NoDriver),
-    Faulty(Fault),
+    Faulty(RecordingError),
 }
 
 pub fn run(feed: Feed, settings: Settings) -> std::io::Result<Ending> {

@@ -8,7 +8,7 @@ use super::state::{Access, Effect, Mode, Page, State};
 use super::table::Line;
 use super::task::Task;
 use crate::monitor::action::kill::{Manner, TERM};
-use crate::monitor::findings::{Kind, Look};
+use crate::monitor::model::{Kind, Look};
 use crate::monitor::sample::Pid;
 
 pub fn propose(state: &mut State, command: Command) -> Option<Effect> {

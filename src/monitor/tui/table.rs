@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::tree;
-use crate::monitor::findings::Look;
+use crate::monitor::model::Look;
 use crate::monitor::model::Row;
 use crate::monitor::output::columns::{Column, Subject};
 use crate::monitor::output::selection::Selection;

@@ -8,10 +8,10 @@ use super::state::{Dialog, Holders, Mode, Tone};
 use crate::monitor::action::kill::{self, Manner};
 use crate::monitor::action::plan::Plan;
 use crate::monitor::action::{empty, environment, holders};
-use crate::monitor::findings::Look;
+use crate::monitor::model::Look;
 use crate::monitor::sample::{Pid, Process};
-use crate::monitor::source::live::Monitor;
-use crate::monitor::source::local::Care;
+use crate::monitor::source::local::Scan;
+use crate::monitor::source::monitor::Monitor;
 use crate::monitor::text::{agree, count, list};
 use crate::monitor::units::Bytes;
 
@@ -41,16 +41,11 @@ impl Task {
     }
 
     /// Blocks, and returns what the screen shows next.
-    pub fn perform(
-        self,
-        monitor: &Monitor,
-        patience: Option<Duration>,
-        is_wanted: impl Fn() -> bool,
-    ) -> Mode {
+    pub fn perform(self, monitor: &Monitor, timeout: Option<Duration>, is_wanted: impl Fn() -> bool) -> Mode {
         let dialog = match self {
             Self::Holders { look, pid, garbage } => {
                 let look = with_new_channels(monitor, look, &[pid]);
-                match holders::ask(&look, pid, garbage, patience, is_wanted) {
+                match holders::ask(&look, pid, garbage, timeout, is_wanted) {
                     Ok(report) => {
                         let page = Holders { look, pid, report, cursor: 0, expanded: BTreeSet::new() };
                         return Mode::Holders(Box::new(page));
@@ -60,10 +55,10 @@ impl Task {
             }
             Self::Predict(look, pids) => {
                 let look = with_new_channels(monitor, look, &pids);
-                offer_to_empty(&empty::predict(&look, &pids, patience), look)
+                offer_to_empty(&empty::predict(&look, &pids, timeout), look)
             }
             Self::Empty(look, pids) => {
-                let outcomes = empty::empty(monitor, &look, &pids, patience);
+                let outcomes = empty::empty(monitor, &look, &pids, timeout);
                 let succeeded = outcomes.iter().all(|outcome| outcome.error.is_none());
                 result("Empty cache", succeeded, sentences(&outcomes))
             }
@@ -75,7 +70,7 @@ impl Task {
                 Err(refusal) => refused("Environment", refusal),
             },
             Self::PlanKill(seen, pids, manner) => {
-                offer_to_kill(&seen, monitor.look(Care::Thorough), &pids, manner)
+                offer_to_kill(&seen, monitor.look(Scan::Thorough), &pids, manner)
             }
             Self::Kill(plan, Manner::Only(signal)) => {
                 Dialog::notice("Signal", Tone::Plain, kill::send(monitor, &plan, signal))
@@ -95,7 +90,7 @@ fn with_new_channels(monitor: &Monitor, seen: Arc<Look>, pids: &[Pid]) -> Arc<Lo
     if pids.iter().all(was_attached) {
         return seen;
     }
-    let now = monitor.look(Care::Thorough);
+    let now = monitor.look(Scan::Thorough);
     if first_changed(&seen, &now, pids).is_none() { Arc::new(now) } else { seen }
 }
 

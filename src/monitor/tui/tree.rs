@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::table::Line;
-use crate::monitor::findings::Look;
+use crate::monitor::model::Look;
 use crate::monitor::model::Presence;
 use crate::monitor::model::orphans::role;
 use crate::monitor::sample::{Pid, Process};

@@ -8,9 +8,9 @@ use super::feed::Control;
 use super::state::{Effect, Hits, Mode, Playback, State};
 use super::trends::Trends;
 use super::{Ending, input};
-use crate::monitor::findings::Look;
+use crate::monitor::model::Look;
 use crate::monitor::source::local::NoDriver;
-use crate::monitor::source::recording::Fault;
+use crate::monitor::source::recording::RecordingError;
 
 pub enum Event {
     Input(Input),
@@ -20,7 +20,7 @@ pub enum Event {
     Finished(u64, Mode),
     /// The looks that follow start earlier in the recording, or belong to the next of several.
     Rewound,
-    RecordingEnded(Option<Fault>),
+    RecordingEnded(Option<RecordingError>),
     NoDriver(NoDriver),
     Suspend,
     /// The process was stopped, and has been continued.

@@ -9,14 +9,14 @@ use super::Settings;
 use super::feed::{Control, Feed, Link};
 use super::task::Task;
 use super::update::Event;
-use crate::monitor::source::live::Monitor;
+use crate::monitor::source::monitor::Monitor;
 
 pub struct Workers {
     /// Stays empty in a replay, so that no task can run there.
     monitor: Arc<OnceLock<Monitor>>,
     events: SyncSender<Event>,
     controls: Sender<Control>,
-    job_patience: Option<Duration>,
+    job_timeout: Option<Duration>,
     /// The ticket of the task that the screen is waiting for, or 0.
     awaited: Arc<AtomicU64>,
 }
@@ -28,7 +28,7 @@ impl Workers {
         let link = Link { events: events.clone(), controls: steered, interval: settings.interval };
         let shared = Arc::clone(&monitor);
         std::thread::spawn(move || link.run(feed, &shared));
-        Self { monitor, events, controls, job_patience: settings.job_patience, awaited: Arc::default() }
+        Self { monitor, events, controls, job_timeout: settings.job_timeout, awaited: Arc::default() }
     }
 
     pub fn steer(&self, control: Control) {
@@ -37,12 +37,12 @@ impl Workers {
     }
 
     pub fn work(&self, ticket: u64, task: Task) {
-        let (monitor, events, patience) = (Arc::clone(&self.monitor), self.events.clone(), self.job_patience);
+        let (monitor, events, timeout) = (Arc::clone(&self.monitor), self.events.clone(), self.job_timeout);
         let awaited = Arc::clone(&self.awaited);
         awaited.store(ticket, Ordering::Relaxed);
         std::thread::spawn(move || {
             let is_wanted = || awaited.load(Ordering::Relaxed) == ticket;
-            events.send(Event::Finished(ticket, task.perform(monitor.get()?, patience, is_wanted))).ok()
+            events.send(Event::Finished(ticket, task.perform(monitor.get()?, timeout, is_wanted))).ok()
         });
     }
 

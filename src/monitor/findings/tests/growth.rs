@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use crate::channel::floors::Floors as Rings;
-use crate::monitor::findings::growing::Part;
-use crate::monitor::findings::{Severity, rise};
+use crate::monitor::findings::rise;
+use crate::monitor::model::GrowingPart;
+use crate::monitor::model::Severity;
 use crate::monitor::model::Watch;
 use crate::monitor::sample::Floors;
 use crate::monitor::scene::{Scene, uuid};
-use crate::monitor::source::live::interpret;
+use crate::monitor::source::monitor::interpret;
 use crate::monitor::units::Bytes;
 
 struct Dice(u64);
@@ -150,7 +151,7 @@ fn one_look_at_a_jobs_history_gives_the_rate_and_the_time_left() {
 #[test]
 fn a_watching_monitor_sees_live_and_other_grow_and_ignores_cache() {
     for (rates, expected) in
-        [([20, 0, 0], Some(Part::Live)), ([0, 20, 0], None), ([0, 0, 20], Some(Part::Other))]
+        [([20, 0, 0], Some(GrowingPart::Live)), ([0, 20, 0], None), ([0, 0, 20], Some(GrowingPart::Other))]
     {
         let mut watch = Watch::default();
         let looks = (0..=45).map(|second| {
@@ -161,7 +162,7 @@ fn a_watching_monitor_sees_live_and_other_grow_and_ignores_cache() {
             interpret(&mut watch, scene.0)
         });
         let findings = looks.collect::<Vec<_>>().pop().unwrap().findings;
-        let parts: Vec<Part> = findings.iter().map(|finding| finding.growth.unwrap().part).collect();
+        let parts: Vec<GrowingPart> = findings.iter().map(|finding| finding.growth.unwrap().part).collect();
         assert_eq!(parts, Vec::from_iter(expected));
     }
 }

@@ -1,18 +1,18 @@
 //! Fragmented, idle, stopped and still jobs.
 
-use crate::monitor::findings::Kind::{self, *};
-use crate::monitor::findings::Look;
-use crate::monitor::findings::Severity::{self, *};
+use crate::monitor::model::Kind::{self, *};
+use crate::monitor::model::Look;
+use crate::monitor::model::Severity::{self, *};
 use crate::monitor::model::Watch;
-use crate::monitor::sample::{Pool, Sample};
+use crate::monitor::sample::{PoolStats, Sample};
 use crate::monitor::scene::Scene;
-use crate::monitor::source::live::interpret;
+use crate::monitor::source::monitor::interpret;
 
 fn kinds(look: &Look) -> Vec<(Kind, Severity)> {
     look.findings.iter().map(|finding| (finding.kind, finding.severity)).collect()
 }
 
-fn job(sizes: [u64; 3], change: impl FnOnce(&mut Pool)) -> Scene {
+fn job(sizes: [u64; 3], change: impl FnOnce(&mut PoolStats)) -> Scene {
     let mut scene = Scene::new(1);
     scene.process(100, 50, "python train.py").pool(0, sizes).with_pool(change);
     scene

@@ -2,8 +2,8 @@
 
 mod random_trees;
 
-use crate::monitor::findings::{Finding, Kind, Severity};
 use crate::monitor::model::Presence;
+use crate::monitor::model::{Finding, Kind, Severity};
 use crate::monitor::sample::{Endpoint, FarEnd, Libraries, Pid};
 use crate::monitor::scene::{Actor, Scene};
 
@@ -86,7 +86,9 @@ fn a_dead_pid_with_no_holder_is_reported_only_once_it_lasts() {
     let mut scene = Scene::new(1);
     scene.list(100, 0, 600);
     assert!(
-        crate::monitor::source::live::interpret(&mut Default::default(), scene.0.clone()).findings.is_empty()
+        crate::monitor::source::monitor::interpret(&mut Default::default(), scene.0.clone())
+            .findings
+            .is_empty()
     );
     assert_eq!(orphans(&scene), [(vec![], 600, false)]);
 }

@@ -4,9 +4,9 @@ use strum::VariantArray;
 
 use super::page::{Labels, Page};
 use super::processes;
-use crate::monitor::findings::verdict::spare;
-use crate::monitor::findings::{Finding, Kind, Look, Severity};
+use crate::monitor::findings::cache::spare;
 use crate::monitor::model::Row;
+use crate::monitor::model::{Finding, Kind, Look, Severity};
 use crate::monitor::units::Bytes;
 
 pub fn add(page: &mut Page, look: &Look) {

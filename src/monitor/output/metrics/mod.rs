@@ -11,7 +11,7 @@ mod processes;
 mod tests;
 
 use self::page::{Labels, Page};
-use crate::monitor::findings::Look;
+use crate::monitor::model::Look;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 

@@ -8,7 +8,7 @@ use crate::monitor::model::{Model, Presence, Row};
 pub fn owner(model: &Model, row: &Row) -> Labels {
     let place =
         model.gpu(row.gpu).map(gpus::labels).unwrap_or_default().maybe("mig_uuid", row.mig_uuid.as_ref());
-    let Some(process) = model.face(row) else { return place };
+    let Some(process) = model.named_process(row) else { return place };
     place
         .with("user", process.user_name())
         .maybe("container", process.container.as_ref())

@@ -13,11 +13,11 @@ use std::time::{Duration, Instant};
 use hyper::body::Bytes;
 use tokio::sync::watch;
 
-use crate::monitor::findings::Look;
+use crate::monitor::model::Look;
 use crate::monitor::output::metrics;
 
 /// Nobody is watching a screen, so a driver that is only slow is waited for, and not called hung.
-pub const READING_PATIENCE: Duration = Duration::from_secs(5);
+pub const READING_TIMEOUT: Duration = Duration::from_secs(5);
 /// A sample that is this much overdue is no longer served. A hung driver delays one by less.
 const OVERDUE: Duration = Duration::from_secs(10);
 /// How long the first scrapes are kept waiting for the first sample.

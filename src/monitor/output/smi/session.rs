@@ -6,7 +6,7 @@ use super::exit::Exit;
 use super::value::{Cell, Gap, text};
 use crate::monitor::model::Model;
 use crate::monitor::nvml::{Device, Library};
-use crate::monitor::source::live::Monitor;
+use crate::monitor::source::monitor::Monitor;
 
 pub struct Session {
     pub library: Library,

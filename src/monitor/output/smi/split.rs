@@ -9,8 +9,8 @@ use super::session::Session;
 use super::value::{Cell, Gap, Value};
 use crate::monitor::model::{Model, Row};
 use crate::monitor::sample::{Pid, UNSEEN_PROCESS};
-use crate::monitor::source::live::Monitor;
-use crate::monitor::source::local::{Care, Setup};
+use crate::monitor::source::local::{Scan, Setup};
+use crate::monitor::source::monitor::Monitor;
 use crate::monitor::units::Bytes;
 
 #[derive(Clone, Copy)]
@@ -21,11 +21,15 @@ pub enum Part {
 }
 
 fn model(session: &Session) -> Result<&Model, Gap> {
-    let setup =
-        Setup { patience: Duration::from_secs(3), sensors: false, peeks: session.peeks, ..Setup::default() };
+    let setup = Setup {
+        start_timeout: Duration::from_secs(3),
+        sensors: false,
+        peeks: session.peeks,
+        ..Setup::default()
+    };
     let monitor =
         session.monitor.get_or_init(|| Monitor::start(setup).ok()).as_ref().ok_or(Gap::Unavailable)?;
-    Ok(session.model.get_or_init(|| monitor.look(Care::Routine).model))
+    Ok(session.model.get_or_init(|| monitor.look(Scan::Routine).model))
 }
 
 pub fn of_gpu(gpu: &Gpu, part: Part) -> Cell {

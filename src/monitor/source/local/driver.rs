@@ -40,7 +40,7 @@ struct Slot {
 impl Driver {
     /// Waits for the driver to start, for as long as it shows progress within the setup's timeout.
     pub fn start(setup: Setup) -> Result<Self, NoDriver> {
-        let (library, [version, cuda]) = load(setup.patience).map_err(NoDriver)?;
+        let (library, [version, cuda]) = load(setup.start_timeout).map_err(NoDriver)?;
         let mut gpus = Vec::new();
         for index in 0..library.count {
             let mut reader = Reader::new(library, index, setup.sensors);
@@ -52,7 +52,7 @@ impl Driver {
                 (worker.map_err(no_thread).map_err(NoDriver)?, Gpu { index, ..Gpu::default() });
             gpus.push(Slot { worker, busy: false, last, answered: None, asked: Instant::now() });
         }
-        Ok(Self { version, cuda, reading_timeout: setup.reading_patience, gpus })
+        Ok(Self { version, cuda, reading_timeout: setup.reading_timeout, gpus })
     }
 
     pub fn read(&mut self) -> Vec<Gpu> {

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
 
-use super::channel::{Channel, is_written_by};
 use crate::channel::layout::Header;
 use crate::channel::state::State;
 use crate::channel::unix_ms;
+use crate::monitor::channel::descriptor::{Channel, is_written_by};
 use crate::monitor::debug_log;
 use crate::monitor::sample::{self, Process};
 

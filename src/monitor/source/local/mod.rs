@@ -2,7 +2,6 @@
 
 mod activity;
 mod cgroup;
-pub mod channel;
 mod connections;
 mod driver;
 mod jobs;
@@ -40,9 +39,9 @@ const SEARCH_AGAIN: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
     /// How long the driver may show no progress in starting.
-    pub patience: Duration,
+    pub start_timeout: Duration,
     /// How long a sample waits for a GPU's reading.
-    pub reading_patience: Duration,
+    pub reading_timeout: Duration,
     /// Whether other processes' memory may be read.
     pub peeks: bool,
     /// Whether to read the lesser sensors, whose first reading costs several milliseconds.
@@ -52,8 +51,8 @@ pub struct Setup {
 impl Default for Setup {
     fn default() -> Self {
         Self {
-            patience: Duration::from_secs(4),
-            reading_patience: Duration::from_secs(1),
+            start_timeout: Duration::from_secs(4),
+            reading_timeout: Duration::from_secs(1),
             peeks: true,
             sensors: true,
         }
@@ -62,7 +61,7 @@ impl Default for Setup {
 
 /// How much a sample may rely on earlier ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Care {
+pub enum Scan {
     Routine,
     /// For the tree: also search now and then for the forked workers of living jobs.
     WithWorkers,
@@ -78,7 +77,7 @@ struct Unexplained {
     /// Unattributed memory, in steps of `UNSEEN_PROCESS`.
     memory: u64,
     /// GPU processes of Slurm jobs that are not under a step.
-    adrift: BTreeSet<Pid>,
+    without_step: BTreeSet<Pid>,
 }
 
 pub struct Collector {
@@ -89,7 +88,7 @@ pub struct Collector {
     load: Load,
     found: Found,
     last_search: Option<(Unexplained, Depth, Instant)>,
-    adrift: BTreeSet<Pid>,
+    without_step: BTreeSet<Pid>,
     tracer: Tracer,
 }
 
@@ -114,35 +113,35 @@ impl Collector {
             host,
             found,
             last_search: None,
-            adrift: BTreeSet::new(),
+            without_step: BTreeSet::new(),
             tracer: Tracer::new(suspects),
         })
     }
 
-    pub fn sample(&mut self, care: Care) -> Sample {
+    pub fn sample(&mut self, scan: Scan) -> Sample {
         let gpus = self.driver.read();
-        let mut sample = self.join(gpus, care);
+        let mut sample = self.join(gpus, scan);
         // Whether a process is under a Slurm step shows only once its environment has been read.
-        let adrift = adrift(&sample);
-        let has_new_adrift = std::mem::replace(&mut self.adrift, adrift) != self.adrift;
-        self.tracer.update(&sample, care == Care::Thorough);
-        if has_new_adrift || self.tracer.pids().any(|pid| !sample.processes.contains_key(&pid)) {
-            sample = self.join(sample.gpus, care);
+        let without_step = without_step(&sample);
+        let has_changed = std::mem::replace(&mut self.without_step, without_step) != self.without_step;
+        self.tracer.update(&sample, scan == Scan::Thorough);
+        if has_changed || self.tracer.pids().any(|pid| !sample.processes.contains_key(&pid)) {
+            sample = self.join(sample.gpus, scan);
         }
         self.tracer.fill(&mut sample);
         sample
     }
 
-    fn join(&mut self, gpus: Vec<Gpu>, care: Care) -> Sample {
+    fn join(&mut self, gpus: Vec<Gpu>, scan: Scan) -> Sample {
         let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
         let uptime_ms = Duration::try_from(uptime).map_or(0, |uptime| uptime.as_millis() as u64);
         let mut sample = Sample { time_ms: unix_ms(), uptime_ms, gpus, ..Sample::default() };
-        self.processes.begin(uptime_ms, care == Care::Thorough);
+        self.processes.begin(uptime_ms, scan == Scan::Thorough);
 
         let absent = self.read_listed(&mut sample);
         let memory =
             sample.gpus.iter().filter_map(Gpu::unattributed).map(|size| size.0 / UNSEEN_PROCESS.0).sum();
-        self.search(Unexplained { absent, memory, adrift: self.adrift.clone() }, care);
+        self.search(Unexplained { absent, memory, without_step: self.without_step.clone() }, scan);
         self.found.holders.retain(|&pid| self.processes.read(pid, Interest::Holder).is_some());
         self.found.steps.retain(|&pid| self.processes.read(pid, Interest::Ancestor).is_some());
         for pid in self.tracer.pids() {
@@ -159,7 +158,7 @@ impl Collector {
         let sees_steps = self.found.has_slurmd || (!self.host.in_namespace && proc::stat(1).is_some());
         sample.host = Host {
             unreadable_forks: self.found.unreadable_forks,
-            slurm_jobs: search::slurm_jobs(steps).filter(|_| sees_steps && !self.adrift.is_empty()),
+            slurm_jobs: search::slurm_jobs(steps).filter(|_| sees_steps && !self.without_step.is_empty()),
             ..self.host.clone()
         };
         self.load.fill(&mut sample.host);
@@ -194,30 +193,31 @@ impl Collector {
         absent
     }
 
-    fn search(&mut self, unexplained: Unexplained, care: Care) {
+    fn search(&mut self, unexplained: Unexplained, scan: Scan) {
         let has_absent = !unexplained.absent.is_empty();
-        let is_amiss = has_absent || unexplained.memory > 0;
+        let is_unexplained = has_absent || unexplained.memory > 0;
         // In a container, any process here may be one that the driver lists under the host's PID.
-        let depth = if is_amiss && self.host.in_namespace {
+        let depth = if is_unexplained && self.host.in_namespace {
             Depth::Everything
-        } else if is_amiss || care != Care::Routine {
+        } else if is_unexplained || scan != Scan::Routine {
             Depth::Forks
-        } else if !unexplained.adrift.is_empty() {
+        } else if !unexplained.without_step.is_empty() {
             Depth::Names
         } else {
             (self.found, self.last_search) = (Found::default(), None);
             return;
         };
         // Memory that stays unattributed, as another container's does, is no reason to look again.
-        let may_have_changed = has_absent || !unexplained.adrift.is_empty() || care == Care::WithWorkers;
+        let may_have_changed =
+            has_absent || !unexplained.without_step.is_empty() || scan == Scan::WithWorkers;
         let is_known = self.last_search.as_ref().is_some_and(|(before, reached, when)| {
             let is_less = unexplained.absent.is_subset(&before.absent) && unexplained.memory <= before.memory;
             is_less
                 && depth <= *reached
-                && unexplained.adrift == before.adrift
+                && unexplained.without_step == before.without_step
                 && (!may_have_changed || when.elapsed() < SEARCH_AGAIN)
         });
-        if !is_known || care == Care::Thorough {
+        if !is_known || scan == Scan::Thorough {
             self.found = search::search(depth);
             self.last_search = Some((unexplained, depth, Instant::now()));
         }
@@ -225,7 +225,7 @@ impl Collector {
 }
 
 /// GPU processes that started in a Slurm job and have no step among their ancestors.
-fn adrift(sample: &Sample) -> BTreeSet<Pid> {
+fn without_step(sample: &Sample) -> BTreeSet<Pid> {
     let in_jobs = sample
         .processes
         .values()

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::peek::{Counters, Located, PeekError};
 use super::slow::Lookups;
 use crate::monitor::debug_log;
-use crate::monitor::sample::{Identity, Peek, PeekFailure, Pid, Pool, Sample};
+use crate::monitor::sample::{Identity, Peek, PeekFailure, Pid, PoolStats, Sample};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
 
@@ -137,8 +137,8 @@ fn reason(failure: PeekError) -> PeekFailure {
     }
 }
 
-fn pool(counters: Counters) -> Pool {
-    Pool {
+fn pool(counters: Counters) -> PoolStats {
+    PoolStats {
         backend: "pytorch".into(),
         live: Bytes(counters.live),
         cached: Bytes(counters.held - counters.live),
@@ -150,6 +150,6 @@ fn pool(counters: Counters) -> Pool {
         retries: counters.failures.map(|(retries, _)| retries),
         ooms: counters.failures.map(|(_, ooms)| ooms),
         allocations: counters.allocations,
-        ..Pool::default()
+        ..PoolStats::default()
     }
 }

@@ -8,7 +8,7 @@ const MOST_THREADS: usize = 16;
 /// After this long with no answer, the threads are taken to be stuck and another is started.
 const STALL: Duration = Duration::from_millis(20);
 /// After this long with no answer, a sample goes ahead without the rest.
-const PATIENCE: Duration = Duration::from_millis(250);
+const TIMEOUT: Duration = Duration::from_millis(250);
 
 /// A look-up, and later its answer, goes with the number of the batch that asked for it.
 type Task<T> = (u64, Box<dyn FnOnce() -> T + Send>);
@@ -55,7 +55,7 @@ impl<T: Send + 'static> Lookups<T> {
         let mut done = Vec::new();
         let mut last_answer = Instant::now();
         loop {
-            let waiting = self.in_batch > 0 && last_answer.elapsed() < PATIENCE;
+            let waiting = self.in_batch > 0 && last_answer.elapsed() < TIMEOUT;
             match self.answers.recv_timeout(if waiting { STALL } else { Duration::ZERO }) {
                 Ok((batch, answer)) => {
                     self.in_batch -= usize::from(batch == self.batch);

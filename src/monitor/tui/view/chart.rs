@@ -4,7 +4,7 @@ use ratatui::prelude::*;
 use ratatui::symbols::bar::NINE_LEVELS;
 
 use super::section;
-use crate::monitor::findings::Look;
+use crate::monitor::model::Look;
 use crate::monitor::model::Model;
 use crate::monitor::output::bar;
 use crate::monitor::sample::Gpu;

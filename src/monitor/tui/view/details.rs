@@ -4,14 +4,14 @@ use ratatui::prelude::*;
 use ratatui::widgets::Paragraph;
 
 use super::{chart, findings, gpus, labelled, section, wrap};
-use crate::monitor::findings::Look;
-use crate::monitor::findings::verdict::verdict;
+use crate::monitor::model::Look;
 use crate::monitor::model::Row;
 use crate::monitor::output::columns::{Column, Subject};
 use crate::monitor::text::list;
 use crate::monitor::tui::state::State;
 use crate::monitor::tui::theme::Theme;
 use crate::monitor::tui::trends::{self, Series};
+use crate::monitor::tui::verdict::verdict;
 use crate::monitor::units::Bytes;
 
 const MOST_COMMAND_LINES: usize = 4;

@@ -4,7 +4,7 @@ use ratatui::prelude::*;
 use ratatui::widgets::Paragraph;
 
 use super::{section, wrap};
-use crate::monitor::findings::{Finding, Look, Severity};
+use crate::monitor::model::{Finding, Look, Severity};
 use crate::monitor::text::count;
 use crate::monitor::tui::state::State;
 use crate::monitor::tui::theme::{self, Theme};

@@ -5,7 +5,7 @@ use ratatui::widgets::Paragraph;
 use unicode_width::UnicodeWidthStr;
 
 use super::{labelled, scrolled, section};
-use crate::monitor::findings::Look;
+use crate::monitor::model::Look;
 use crate::monitor::model::{Model, Stack};
 use crate::monitor::output::columns::{UNKNOWN, flush_left};
 use crate::monitor::output::{bar, gpu};

@@ -5,7 +5,7 @@ use ratatui::widgets::Paragraph;
 
 use super::gpus::{self, Detail};
 use super::{chart, findings, processes};
-use crate::monitor::findings::Look;
+use crate::monitor::model::Look;
 use crate::monitor::tui::state::{Hits, State};
 
 /// The table's heading and this many rows come before any other panel's comfort.

@@ -4,13 +4,13 @@ use ratatui::prelude::*;
 use ratatui::widgets::Paragraph;
 
 use super::{scrolled, wrap};
-use crate::monitor::findings::verdict::verdict;
-use crate::monitor::findings::{Look, Severity};
+use crate::monitor::model::{Look, Severity};
 use crate::monitor::output::columns::{self, ATTACHED, Column, GAP, PEEKED, Subject, UNKNOWN};
 use crate::monitor::output::gpu;
 use crate::monitor::tui::state::{Hits, State};
 use crate::monitor::tui::table;
 use crate::monitor::tui::theme::{self, Theme};
+use crate::monitor::tui::verdict::verdict;
 
 const MARKER: usize = 2;
 

@@ -3,10 +3,11 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::monitor::findings::Look;
+use crate::monitor::findings::diagnose;
+use crate::monitor::model::Look;
 use crate::monitor::model::{LASTING_MS, Watch, orphans};
 use crate::monitor::sample::Sample;
-use crate::monitor::source::local::{Care, Collector, NoDriver, Setup};
+use crate::monitor::source::local::{Collector, NoDriver, Scan, Setup};
 
 /// The live machine. The screen and an action can share one; their looks take turns.
 pub struct Monitor(Mutex<(Collector, Watch)>);
@@ -16,20 +17,20 @@ impl Monitor {
         Ok(Self(Mutex::new((collector(setup)?, Watch::default()))))
     }
 
-    pub fn look(&self, care: Care) -> Look {
+    pub fn look(&self, scan: Scan) -> Look {
         let (collector, watch) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        interpret(watch, collector.sample(care))
+        interpret(watch, collector.sample(scan))
     }
 
     /// For commands that look once: looks again if, and only if, that could settle a verdict.
     pub fn settled_look(&self) -> Look {
-        let first = self.look(Care::Routine);
+        let first = self.look(Scan::Routine);
         if !first.is_unsettled() {
             return first;
         }
         std::thread::sleep(Duration::from_millis(LASTING_MS + 100));
         // An orphan's verdict must not rest on connections that were traced a while ago.
-        self.look(if first.model.orphans.is_empty() { Care::Routine } else { Care::Thorough })
+        self.look(if first.model.orphans.is_empty() { Scan::Routine } else { Scan::Thorough })
     }
 }
 
@@ -40,5 +41,5 @@ pub fn collector(setup: Setup) -> Result<Collector, NoDriver> {
 
 /// The path that live samples and recorded ones share.
 pub fn interpret(watch: &mut Watch, sample: Sample) -> Look {
-    Look::of(watch.observe(sample))
+    diagnose(watch.observe(sample))
 }

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use rustix::fs::OFlags;
 use serde::de::DeserializeOwned;
 
+use super::descriptor::{Channel, is_written_by};
 use crate::channel::layout::{Header, REPLY, REQUEST};
 use crate::channel::mailbox::{Ask, Reply, Request};
 use crate::channel::unix_ms;
 use crate::monitor::proc;
 use crate::monitor::sample::Process;
-use crate::monitor::source::local::channel::{Channel, is_written_by};
 use crate::monitor::text::{Text, clip};
 use crate::monitor::units::span;
 

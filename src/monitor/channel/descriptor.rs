@@ -12,7 +12,7 @@ use rustix::fs::{Mode, OFlags, SealFlags};
 use crate::channel::layout::{self, Damage, Header, STATE, Writer};
 use crate::channel::state::{self, State};
 use crate::channel::unix_ms;
-use crate::monitor::sample::{self, Pid, Process, Source};
+use crate::monitor::sample::{self, Pid, Process, SplitSource};
 use crate::monitor::units::Bytes;
 
 /// A write takes microseconds, unless its thread loses the CPU half-way.
@@ -88,8 +88,8 @@ impl Channel {
 
     pub fn to_sample(&self, header: Option<&Header>, state: Result<State, Damage>) -> sample::Channel {
         let source = match header.map(|header| header.writer) {
-            Some(Writer::Allocator) => Source::Allocator,
-            _ => Source::Agent,
+            Some(Writer::Allocator) => SplitSource::Allocator,
+            _ => SplitSource::Agent,
         };
         let empty = sample::Channel { descriptor: self.descriptor, source, ..Default::default() };
         match state {
@@ -118,8 +118,8 @@ pub fn is_written_by(header: &Header, process: &Process) -> bool {
     header.pid == process.inner_pid && header.start == process.start
 }
 
-fn pool(pool: state::Pool) -> sample::Pool {
-    sample::Pool {
+fn pool(pool: state::Pool) -> sample::PoolStats {
+    sample::PoolStats {
         device: pool.device.to_string().into(),
         backend: pool.backend.into(),
         live: Bytes(pool.live),

@@ -1,0 +1,113 @@
+//! A look: the model of one sample with its findings, which is all that any output reads.
+//!
+//! These are only the types. The rules that make findings, and their words, are in `findings`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use super::{Model, Row};
+use crate::monitor::sample::Pid;
+use crate::monitor::units::Bytes;
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display, strum::VariantArray,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Kind {
+    GpuError,
+    Orphan,
+    StrayContext,
+    Growing,
+    Stopped,
+    Fragmented,
+    IdleCache,
+    IdleHolder,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display, strum::VariantArray,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Severity {
+    Problem,
+    Note,
+}
+
+/// Its serialised form is part of the JSON contract.
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    pub kind: Kind,
+    pub severity: Severity,
+    /// Living processes only.
+    pub pids: Vec<Pid>,
+    pub gpus: Vec<u32>,
+    /// `None` when the driver gives no figure.
+    pub bytes: Option<Bytes>,
+    pub evidence: String,
+    pub advice: String,
+    /// For an orphan: whether it is certain, and so safe to end unasked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub certain: Option<bool>,
+    /// For `growing`: what grows, and how fast.
+    #[serde(flatten)]
+    pub growth: Option<Growth>,
+    /// The rows that it is about, by PID and GPU.
+    #[serde(skip)]
+    pub rows: Vec<(Pid, u32)>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Growth {
+    pub part: GrowingPart,
+    pub bytes_per_minute: Bytes,
+    /// `None` when the driver gives no figure for free memory.
+    pub seconds_until_full: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum GrowingPart {
+    Live,
+    Other,
+}
+
+/// A model with its findings: all that any output shows.
+#[derive(Clone, Debug, Default)]
+pub struct Look {
+    pub model: Model,
+    pub findings: Vec<Finding>,
+    /// The places in `findings` of those about each row, by PID and GPU.
+    places: BTreeMap<(Pid, u32), BTreeSet<usize>>,
+}
+
+impl Look {
+    /// Findings are indexed by row, so a look with other findings is made anew and not edited.
+    pub fn with(model: Model, findings: Vec<Finding>) -> Self {
+        let mut places: BTreeMap<_, BTreeSet<usize>> = BTreeMap::new();
+        for (place, finding) in findings.iter().enumerate() {
+            for &row in &finding.rows {
+                places.entry(row).or_default().insert(place);
+            }
+        }
+        Self { model, findings, places }
+    }
+
+    pub fn findings_on<'a>(&'a self, row: &Row) -> impl Iterator<Item = &'a Finding> + use<'a> {
+        self.places
+            .get(&(row.pid, row.gpu))
+            .into_iter()
+            .flatten()
+            .filter_map(|&place| self.findings.get(place))
+    }
+
+    /// Whether a second look, a moment later, could settle something that this one cannot.
+    pub fn is_unsettled(&self) -> bool {
+        let is_new = |row: &Row| row.anomaly_ms.is_some() && !row.has_lasting_anomaly();
+        self.model.rows.iter().any(is_new)
+            || self.findings.iter().any(|finding| finding.certain == Some(false))
+    }
+}
