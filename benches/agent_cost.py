@@ -42,7 +42,7 @@ class Switch:
             self._thread = threading.get_native_id()
             rang: bool = wait(doorbell, seconds)
             if not self.on.is_set():
-                _gc.wait_in(self.on.wait)
+                collector.wait_in(self.on.wait)
             return rang
 
         doorbell_class.wait = parked_wait
@@ -65,9 +65,10 @@ def mean_step(step: Callable[[], object], seconds: float) -> float:
 
 
 sys.path.insert(0, str(ROOT / "assets" / "python"))
-from vramscope import _channel, _gc, attach  # noqa: E402
+from vramscope import attach  # noqa: E402
+from vramscope.agent import channel, collector  # noqa: E402
 
-switch = Switch(_channel.Doorbell)
+switch = Switch(channel.Doorbell)
 attach()
 step = runpy.run_path(str(ROOT / "tests" / "gpu" / "scripts" / "healthy.py"))["launch_bound"]()
 step()

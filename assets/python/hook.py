@@ -10,7 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
-# The packages of the modules that `vramscope._frameworks` awaits.
+# The packages of the modules that `vramscope.frameworks.watch` awaits.
 _awaited = {"torch", "cupy", "jax"}
 # Python has yet to put the script's directory in front of this entry.
 _first_entry = sys.path[0]

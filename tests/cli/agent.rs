@@ -44,7 +44,7 @@ fn a_job_that_is_not_attached_is_unknown_with_a_remedy() {
 #[test]
 fn nothing_is_loaded_or_started_before_the_job_uses_cuda() {
     within("two-gpus", |world| {
-        let probe = "import os, sys; print(len(os.listdir('/proc/self/task')), 'torch' in sys.modules, 'vramscope._agent' in sys.modules)";
+        let probe = "import os, sys; print(len(os.listdir('/proc/self/task')), 'torch' in sys.modules, 'vramscope.agent.service' in sys.modules)";
         assert_eq!(Ran::of(vramscope("run --").args([&python(), "-c", probe])).ok(), "1 False False\n");
         let mut job = Job::attached("");
         assert_eq!(
@@ -176,7 +176,7 @@ fn a_failing_agent_is_silent_in_the_job_and_visible_in_the_monitor() {
 fn a_python_without_memfd_create_still_attaches() {
     within("two-gpus", |_| {
         let job = Job::attached(
-            "from vramscope._stdlib import posix; vars(posix).pop('memfd_create', None); kept = Tensor(8 * MIB)",
+            "from vramscope.agent.stdlib import posix; vars(posix).pop('memfd_create', None); kept = Tensor(8 * MIB)",
         );
         entry_when(job.pid, |entry| entry["memory"]["live"] == 8 * MIB);
     });
@@ -218,7 +218,8 @@ fn emptying_a_job_on_gpu_1_creates_no_context_on_gpu_0() {
 #[test]
 fn without_its_device_guard_the_agent_would_create_that_context() {
     within("two-gpus", |world| {
-        let job = under_edited_agent(world, ("_torch.py", "self._cuda.set_device(ordinal)", "pass"));
+        let job =
+            under_edited_agent(world, ("frameworks/torch.py", "self._cuda.set_device(ordinal)", "pass"));
         assert_eq!(contexts_after_emptying(world, &job), ["context gpu=1", "context gpu=0"]);
     });
 }
@@ -245,7 +246,7 @@ fn nothing_is_freed_during_a_capture() {
 #[test]
 fn without_its_capture_guard_the_agent_would_free_during_one() {
     within("two-gpus", |world| {
-        let mut job = under_edited_agent(world, ("_captures.py", "not under_way and ", ""));
+        let mut job = under_edited_agent(world, ("frameworks/captures.py", "not in_progress and ", ""));
         assert!(frees_during_a_capture(world, &mut job).1);
     });
 }
@@ -267,7 +268,7 @@ fn a_script_that_exits_while_the_agent_samples_never_changes_its_status_or_outpu
         // Forks spare 500 starts of Python. Each attaches by itself, samples without a pause, and
         // leaves through the interpreter's whole shutdown at a moment of its own.
         let script = "\
-import os, sys, time, torch, vramscope._agent as agent, vramscope._torch
+import os, sys, time, torch, vramscope.agent.service as agent, vramscope.frameworks.torch
 agent._TICK_SECONDS = 0
 for turn in range(500):
     if os.fork() == 0:
@@ -308,7 +309,7 @@ class Finder:
 sys.meta_path.insert(1, Finder())
 import torch
 torch.Tensor(8)
-print('vramscope._agent' in sys.modules)";
+print('vramscope.agent.service' in sys.modules)";
         assert_eq!(Ran::of(vramscope("run --").args([&python(), "-c", script])).ok(), "True\n");
     });
 }
@@ -431,10 +432,10 @@ fn an_empty_cache_whose_asker_was_killed_never_runs() {
         let mut job = Job::attached(&format!("from meddling import *; {ON_GPU_1}"));
         job.run("graph = torch.cuda.CUDAGraph(); graph.capture_begin()");
         let mut asker = vramscope(&format!("empty-cache {} --timeout 600", job.pid)).spawn().unwrap();
-        wait_until(|| job.run("agent_is_in('held_back')") == true);
+        wait_until(|| job.run("agent_is_in('excluded')") == true);
         asker.kill().unwrap();
         asker.wait().unwrap();
-        wait_until(|| job.run("agent_is_in('held_back')") == false);
+        wait_until(|| job.run("agent_is_in('excluded')") == false);
         assert_eq!(job.run("graph.capture_end(); beats(2); torch.cuda._sum(1, 'total_size')"), 72 * MIB);
     });
 }

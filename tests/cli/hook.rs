@@ -86,14 +86,33 @@ fn installing_again_upgrades_and_removing_leaves_nothing() {
         let site = PathBuf::from(hook("install --json").json()["site"].as_str().unwrap());
         let package = site.join("_vramscope_hook/vramscope");
         assert!(package.join("__pycache__").exists());
-        fs::write(package.join("_agent.py"), "").unwrap();
-        fs::write(package.join("_retired.py"), "").unwrap();
+        fs::write(package.join("agent/service.py"), "").unwrap();
+        fs::write(package.join("agent/retired.py"), "").unwrap();
         assert_eq!(state(), json!([true, false]));
         hook("install").ok();
-        assert_eq!((state(), package.join("_retired.py").exists()), (json!([true, true]), false));
+        assert_eq!((state(), package.join("agent/retired.py").exists()), (json!([true, true]), false));
         assert!(hook("remove").ok().contains("Removed"));
         assert_eq!(shell("find env | sort"), before);
         assert!(hook("remove").ok().contains("no hook"));
+    });
+}
+
+#[test]
+fn upgrading_the_first_releases_hook_leaves_nothing_stale() {
+    within("two-gpus", |_| {
+        let site = hooked();
+        let listing = || shell("find env | sort; find env -type f ! -name '*.pyc' | sort | xargs cksum");
+        let fresh = listing();
+        hook("remove").ok();
+        // The archive holds what that release's `hook install` wrote, apart from the bytecode.
+        shell(&format!("tar -xzf {ROOT}/tests/data/hook-v1.tar.gz -C {}", site.display()));
+        shell(&format!("{PYTHON} -I -m compileall -q {}", site.display()));
+        assert!(listing().contains("vramscope/__pycache__/_torch_calm."));
+        assert_eq!(state(), json!([true, false]));
+        hook("install").ok();
+        assert_eq!((state(), listing()), (json!([true, true]), fresh));
+        let job = Job::puppet(&mut Command::new(PYTHON), "kept = Tensor(8 * MIB)");
+        entry_when(job.pid, |entry| entry["memory"]["live"] == 8 * MIB);
     });
 }
 
@@ -113,7 +132,7 @@ fn the_entry_point_for_newer_pythons_sets_off_the_hook_without_the_import_line()
 fn python_starts_silently_when_the_hooks_files_are_gone() {
     within("two-gpus", |_| {
         let copy = hooked().join("_vramscope_hook");
-        for gone in [copy.join("vramscope/_frameworks.py"), copy] {
+        for gone in [copy.join("vramscope/frameworks/watch.py"), copy] {
             Ran::of(Command::new("rm").arg("-r").arg(gone)).ok();
             let ran = Ran::of(Command::new(PYTHON).args(["-c", "import torch; print(1)"]));
             assert_eq!((ran.code, &*ran.out, &*ran.err), (0, "1\n", ""));

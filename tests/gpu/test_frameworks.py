@@ -21,7 +21,7 @@ from harness import (
     wait_for,
 )
 
-AGENT_IS_LOADED = "import sys; 'vramscope._agent' in sys.modules"
+AGENT_IS_LOADED = "import sys; 'vramscope.agent.service' in sys.modules"
 CUPY = """
     import cupy
     pool = cupy.get_default_memory_pool()

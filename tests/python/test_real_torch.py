@@ -1,26 +1,40 @@
 """What the stand-in PyTorch only imitates, checked on a real one. A build for the CPU will do."""
 
-import pathlib
-import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-
-sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[2] / "assets" / "python"))
-
-from vramscope import _objects, _pacer, _torch_graphs, _torch_tensors
+from vramscope.agent.pacer import Pacer
+from vramscope.frameworks.torch_graphs import Graphs
+from vramscope.frameworks.torch_segments import Blocks
+from vramscope.holders.objects import Kind
+from vramscope.holders.report import explain
+from vramscope.holders.tensors import Tensors
 
 
 @pytest.mark.parametrize("holder", [lambda tensor: tensor[3:], torch.Tensor.untyped_storage])
 def test_reading_a_lazy_clone_leaves_it_shared(holder, monkeypatch):
-    monkeypatch.setattr(_torch_tensors, "_DEVICE", "cpu")
+    monkeypatch.setattr("vramscope.holders.tensors.DEVICE_TYPE", "cpu")
     original = torch.ones(1000)
     address = original.data_ptr()
     clone = original._lazy_clone()
-    tensors = _torch_tensors.Tensors(_pacer.Pacer(float("inf"), lambda _: None))
+    tensors = Tensors(Pacer(float("inf"), lambda _: None))
     for item in map(holder, (original, clone)):
-        assert tensors.storage(item, _objects.Kind(type(item)))[:2] == (address, 4000)
+        assert tensors.storage(item, Kind(type(item)))[:2] == (address, 4000)
     assert torch._C._is_cow_tensor(original) and torch._C._is_cow_tensor(clone)
+
+
+def test_a_stored_loss_is_charged_with_what_its_graph_saved(monkeypatch):
+    monkeypatch.setattr("vramscope.holders.tensors.DEVICE_TYPE", "cpu")
+    losses = [torch.ones(1 << 20, requires_grad=True).exp().sum()]
+    # The walk skips its own thread's variables. With no snapshot, a storage counts as its size.
+    with ThreadPoolExecutor() as agent:
+        report = agent.submit(explain, lambda: Blocks(None), time.time() + 60, False, time.sleep).result()
+    row = report["holders"][0]
+    assert row["paths"][0].endswith('local "losses"') and losses
+    # The graph keeps the input and the result of `exp`, of 4 MiB each.
+    assert (row["autograd"], report["partial"]) == (8 << 20, None)
 
 
 def test_every_way_to_begin_or_end_a_capture_is_followed():
@@ -31,6 +45,6 @@ def test_every_way_to_begin_or_end_a_capture_is_followed():
         if name.startswith(("capture_begin", "capture_end"))
     ]
     before = [getattr(*method) for method in methods]
-    _torch_graphs.Graphs(torch)
+    Graphs(torch)
     assert len(methods) >= 4
     assert [getattr(*method).__wrapped__ for method in methods] == before

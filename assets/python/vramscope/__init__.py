@@ -1,6 +1,6 @@
 """Shows this process's live and cached GPU memory in vramscope."""
 
-from . import _frameworks
+from .frameworks import watch as _watch
 
 __all__ = ["attach"]
 
@@ -11,4 +11,4 @@ def attach() -> None:
     Until then this imports no framework, starts no thread and makes no CUDA call. It prints
     nothing and raises nothing; the monitor shows what went wrong. A second call changes nothing.
     """
-    _frameworks.watch()
+    _watch.watch()

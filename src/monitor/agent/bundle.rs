@@ -1,14 +1,32 @@
-//! The Python agent's source, embedded, and its unpacking into a private directory.
+//! The Python agent's source, embedded, and its unpacking into a directory.
+//!
+//! `run` unpacks it into a private cache, and `hook` into an environment. Only Python sources and
+//! `py.typed` are embedded, whatever else lies in the checkout.
 
 use std::fs::{self, DirBuilder};
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-/// The files of the `vramscope` Python package.
-pub const PACKAGE: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/agent_files.rs"));
+#[derive(rust_embed::Embed)]
+#[folder = "assets/python"]
+#[include = "vramscope/*.py"]
+#[include = "vramscope/py.typed"]
+#[exclude = "*/.*"]
+struct Package;
+
+/// A path that is relative to a directory on `sys.path`, and the text that belongs there.
+pub type File = (String, String);
+
 const SITECUSTOMIZE: &str = include_str!("../../../assets/python/sitecustomize.py");
+
+/// The files of the `vramscope` package, in a fixed order, with paths like `vramscope/agent/service.py`.
+pub fn package() -> impl Iterator<Item = File> {
+    Package::iter().filter_map(|path| {
+        Some((path.to_string(), String::from_utf8_lossy(&Package::get(&path)?.data).into_owned()))
+    })
+}
 
 /// A directory that attaches any Python which has it on its path.
 ///
@@ -26,7 +44,7 @@ pub fn bootstrap() -> Result<PathBuf, String> {
         cache.ancestors().find_map(|path| fs::metadata(path).ok()).is_some_and(|found| is_ours(&found))
     });
     for base in cache.map(|cache| cache.join("vramscope")).into_iter().chain([temporary]) {
-        match unpack(&base) {
+        match unpack_privately(&base) {
             Ok(directory) => return Ok(directory),
             Err(error) => refusals.push(format!("{}: {error}", base.display())),
         }
@@ -41,31 +59,33 @@ fn is_ours(file: &fs::Metadata) -> bool {
     file.uid() == rustix::process::geteuid().as_raw()
 }
 
-fn unpack(base: &Path) -> io::Result<PathBuf> {
+fn unpack_privately(base: &Path) -> io::Result<PathBuf> {
     if base.as_os_str().as_encoded_bytes().contains(&b':') {
         return Err(io::Error::other("PYTHONPATH cannot hold a path with a colon"));
     }
     make_private(base)?;
-    let files = PACKAGE.iter().map(|&(name, text)| (format!("vramscope/{name}"), text));
-    let files: Vec<_> = files.chain([("sitecustomize.py".into(), SITECUSTOMIZE)]).collect();
+    let files: Vec<File> = package().chain([("sitecustomize.py".into(), SITECUSTOMIZE.into())]).collect();
     let mut digest = crc32fast::Hasher::new();
-    files.iter().for_each(|(_, text)| digest.update(text.as_bytes()));
+    files.hash(&mut digest);
 
     // `sitecustomize.py` knows other versions' directories by this prefix.
     let directory = base.join(format!("vramscope-agent-{:08x}", digest.finalize()));
     make_private(&directory)?;
-    make_private(&directory.join("vramscope"))?;
-    for (name, text) in files {
-        put(&directory.join(name), text)?;
-    }
+    unpack(&directory, &files)?;
     Ok(directory)
 }
 
+/// Writes the files in order, making their folders as needed.
+pub fn unpack(directory: &Path, files: &[File]) -> io::Result<()> {
+    files.iter().try_for_each(|(name, text)| put(&directory.join(name), text))
+}
+
 /// Gives a file these contents in one step, so that no Python ever reads half of it.
-pub fn put(path: &Path, text: &str) -> io::Result<()> {
+fn put(path: &Path, text: &str) -> io::Result<()> {
     if holds(path, text) {
         return Ok(());
     }
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
     // Many ranks start at once, perhaps on nodes that share this directory.
     let draft = path.with_extension(format!("{:x}", RandomState::new().hash_one(())));
     fs::write(&draft, text).and_then(|()| fs::rename(&draft, path)).inspect_err(|_| {
@@ -85,5 +105,21 @@ fn make_private(directory: &Path) -> io::Result<()> {
         Ok(())
     } else {
         Err(io::Error::other("it is not a directory that only you can use"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_package_is_every_source_file_and_nothing_else() {
+        let mut find = std::process::Command::new("find");
+        find.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/assets/python"));
+        let found =
+            find.args(["vramscope", "-name", "[!.]*.py", "-o", "-name", "py.typed"]).output().unwrap();
+        let mut sources: Vec<&str> = str::from_utf8(&found.stdout).unwrap().lines().collect();
+        sources.sort_unstable();
+        assert_eq!(package().map(|(path, _)| path).collect::<Vec<_>>(), sources);
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
 
-use crate::monitor::agent::bundle::{self, PACKAGE};
+use crate::monitor::agent::bundle::{self, File};
 
 /// The package that `IMPORT_LINE` imports. The copy of the agent is inside it, apart from any of pip's.
 const COPY: &str = "_vramscope_hook";
@@ -27,12 +27,8 @@ const STARTER_SOURCE: &str = include_str!("../../../../assets/python/start.py");
 pub struct Site<'a>(pub &'a Path);
 
 impl Site<'_> {
-    fn copy(self) -> PathBuf {
-        self.0.join(COPY)
-    }
-
     pub fn packages(self) -> [PathBuf; 2] {
-        [self.0.join(STARTER), self.copy()]
+        [self.0.join(STARTER), self.0.join(COPY)]
     }
 
     pub fn is_writable(self) -> bool {
@@ -47,36 +43,15 @@ impl Site<'_> {
 
     /// Whether all of the hook is here, as this executable would write it.
     pub fn is_current(self) -> bool {
-        let package = self.copy().join("vramscope");
-        bundle::holds(&self.0.join(PTH), &pth(self.created()))
-            && bundle::holds(&self.copy().join("__init__.py"), LOADER)
-            && bundle::holds(&self.0.join(START), ENTRY_POINT)
-            && bundle::holds(&self.0.join(STARTER).join("__init__.py"), STARTER_SOURCE)
-            && PACKAGE.iter().all(|(name, text)| bundle::holds(&package.join(name), text))
+        files(self.created()).iter().all(|(name, text)| bundle::holds(&self.0.join(name), text))
     }
 
     pub fn install(self) -> io::Result<()> {
         let missing = self.0.ancestors().take_while(|path| !path.exists()).count();
-        let package = self.copy().join("vramscope");
-        fs::create_dir_all(self.0)?;
-        // First, so that `remove` can undo an installation that stops half way.
-        bundle::put(&self.0.join(PTH), &pth(missing.max(self.created())))?;
-        fs::create_dir_all(&package)?;
-        PACKAGE.iter().try_for_each(|(name, text)| bundle::put(&package.join(name), text))?;
-        bundle::put(&self.copy().join("__init__.py"), LOADER)?;
-        fs::create_dir_all(self.0.join(STARTER))?;
-        bundle::put(&self.0.join(STARTER).join("__init__.py"), STARTER_SOURCE)?;
-        // A Python that starts at any moment must never find the entry point without its module.
-        bundle::put(&self.0.join(START), ENTRY_POINT)?;
-        for entry in fs::read_dir(&package)? {
-            let entry = entry?;
-            if entry.file_type()?.is_dir() {
-                fs::remove_dir_all(entry.path())?;
-            } else if !PACKAGE.iter().any(|(name, _)| entry.file_name() == *name) {
-                fs::remove_file(entry.path())?;
-            }
-        }
-        Ok(())
+        let files = files(missing.max(self.created()));
+        bundle::unpack(self.0, &files)?;
+        let wanted: Vec<PathBuf> = files.iter().map(|(name, _)| self.0.join(name)).collect();
+        self.packages().iter().try_for_each(|package| prune(package, &wanted))
     }
 
     pub fn remove(self) -> io::Result<()> {
@@ -94,6 +69,33 @@ impl Site<'_> {
         let text = fs::read_to_string(self.0.join(PTH)).unwrap_or_default();
         text.lines().find_map(|line| line.strip_prefix(CREATED)?.parse().ok()).unwrap_or(0)
     }
+}
+
+/// The hook's files, in the order in which they must be written.
+fn files(created: usize) -> Vec<File> {
+    // This comes first, so that `remove` can undo an installation that stops half way.
+    let mut files = vec![(PTH.into(), pth(created))];
+    files.extend(bundle::package().map(|(name, text)| (format!("{COPY}/{name}"), text)));
+    files.push((format!("{COPY}/__init__.py"), LOADER.into()));
+    files.push((format!("{STARTER}/__init__.py"), STARTER_SOURCE.into()));
+    // This comes last, so that a Python starting at any moment never finds it without its module.
+    files.push((START.into(), ENTRY_POINT.into()));
+    files
+}
+
+/// Deletes everything else under a directory, such as an earlier version's modules and their bytecode.
+fn prune(directory: &Path, wanted: &[PathBuf]) -> io::Result<()> {
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        let path = entry.path();
+        match (entry.file_type()?.is_dir(), wanted.iter().any(|file| file.starts_with(&path))) {
+            (true, true) => prune(&path, wanted)?,
+            (true, false) => fs::remove_dir_all(path)?,
+            (false, true) => {}
+            (false, false) => fs::remove_file(path)?,
+        }
+    }
+    Ok(())
 }
 
 fn pth(created: usize) -> String {

@@ -1,0 +1,89 @@
+"""Keeps the cycle collector off the agent's thread, without the job seeing it.
+
+A collection would run the job's finalisers there, where some abort (Tk's) and others would use the
+wrong GPU. So the thread raises the collector's thresholds out of reach whenever it is awake. Jobs read,
+scale and restore those, so `gc.get_threshold` and `gc.set_threshold` are redirected to a copy of the
+job's own values, which is put into effect whenever the thread waits.
+
+Each switch is made by iterators that were built beforehand. They run inside one C call and allocate
+nothing, so neither another thread nor a collection can start half-way.
+"""
+
+from __future__ import annotations
+
+import gc
+import operator
+from array import array
+from functools import partial
+from itertools import repeat, starmap
+from typing import Callable, Iterator, TypeVar
+
+from . import capi, stdlib
+
+_Result = TypeVar("_Result")
+
+_NEVER = 2_000_000_000
+_OWN, _NO_FULL, _PAUSED = range(3)
+
+
+class _Thresholds:
+    """The job may set its thresholds after this module's globals have been cleared, so `set` uses none."""
+
+    def __init__(self) -> None:
+        self._never = _NEVER
+        self._as_c_ints = partial(array, "i")
+        self._set_for_real = stdlib.gc.set_threshold
+        # The thresholds of each mode, and the mode in effect.
+        self._values: list[tuple[int, ...]] = [stdlib.gc.get_threshold(), (), (_NEVER,) * 3]
+        self._mode = [_OWN]
+        current = map(self._values.__getitem__, map(self._mode.__getitem__, repeat(0)))
+        self._apply = starmap(self._set_for_real, current)
+        self.get = partial(self._values.__getitem__, _OWN)
+        self.set(*self.get())
+
+    def set(self, *given: int) -> None:
+        if not 1 <= len(given) <= 3:
+            self._set_for_real(*given)  # Raises this Python's own error.
+        own = (*self._as_c_ints(given), *self.get()[len(given) :])
+        self._values[:2] = own, (*own[:2], self._never)
+        next(self._apply)
+
+    def switch(self, mode: int) -> tuple[Iterator[None], Iterator[None]]:
+        """Advancing these in turn puts a mode into effect."""
+        return starmap(operator.setitem, repeat((self._mode, 0, mode))), self._apply
+
+
+_thresholds = _Thresholds()
+capi.redirect(gc.get_threshold, _thresholds.get)
+capi.redirect(gc.set_threshold, _thresholds.set)
+_waiting_mode = _OWN
+
+pause = zip(*_thresholds.switch(_PAUSED)).__next__
+resume = zip(*_thresholds.switch(_OWN)).__next__
+
+
+def wait_in(call: Callable[..., _Result], *arguments: object) -> _Result:
+    """Make a call that blocks, and let the job's collections go on meanwhile."""
+    before, after = _thresholds.switch(_waiting_mode), _thresholds.switch(_PAUSED)
+    try:
+        return next(zip(before[0], before[1], starmap(call, [arguments]), after[0], after[1]))[2]
+    finally:
+        pause()
+
+
+def sleep(seconds: float) -> None:
+    wait_in(stdlib.time.sleep, seconds)
+
+
+def defer_full() -> None:
+    """Keep our allocations from bringing on a full collection, which stalls a large job."""
+    global _waiting_mode
+    _waiting_mode = _NO_FULL
+
+
+def allow_full() -> None:
+    global _waiting_mode
+    _waiting_mode = _OWN
+
+
+stdlib.posix.register_at_fork(after_in_child=resume)

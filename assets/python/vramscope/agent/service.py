@@ -1,0 +1,189 @@
+"""The agent's one thread: it publishes the adapters' figures and serves the mailbox.
+
+`frameworks.watch` starts it when the job first uses CUDA. It serves one request at a time, and hands
+the work to `empty_cache` or to `holders.report`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from signal import SIG_SETMASK, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP
+from typing import Callable
+
+from ..allocator.adapter import AllocatorAdapter
+from ..frameworks import cupy, driver, fork_lock, jax, torch
+from ..frameworks.adapter import Adapter, Pool, RefusedError
+from ..holders import report
+
+# All of it is imported here, on the job's thread. Later, an import would run the job's import hooks on ours.
+from . import capi, collector, empty_cache
+from .channel import EMPTY_CACHE, HOLDERS, PREDICT, WHILE_LOCKED, WITH_GARBAGE, Channel, Doorbell, Request
+from .history import History
+from .pacer import Rest
+from .stdlib import atexit, posix, signal, thread, time
+
+_ADAPTERS: dict[str, Callable[[], Adapter]] = {
+    "torch": torch.Adapter,
+    "allocator": AllocatorAdapter,
+    "cupy": cupy.Adapter,
+    "jax": jax.Adapter,
+}
+# The kernel sends these to the thread at fault. Were they blocked, it would skip the job's crash handler.
+_FAULTS = {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP}
+# How often an unwatched job publishes, which is also how finely it sees its floor.
+_TICK_SECONDS = 0.25
+# How often a long request checks that its requester is still there.
+_REQUESTER_CHECK_SECONDS = 0.05
+
+
+class _Requester:
+    """The monitor behind a request. It may be interrupted or killed, or stop waiting."""
+
+    def __init__(self, channel: Channel, request: Request) -> None:
+        self._channel, self._request = channel, request
+        # Monitors that predate the flag hold the lock too. One that never takes it is not taken for dead.
+        self._holds_lock = bool(request.flags & WHILE_LOCKED) or channel.is_locked()
+        self._next_check = 0.0
+        self._has_left = False
+
+    def has_left(self) -> bool:
+        if not self._has_left and time.monotonic() >= self._next_check:
+            is_dead = self._holds_lock and not self._channel.is_locked()
+            self._has_left = is_dead or self._channel.request() != self._request
+            self._next_check = time.monotonic() + _REQUESTER_CHECK_SECONDS
+        return self._has_left
+
+
+class _Agent:
+    def __init__(self) -> None:
+        self.pid = posix.getpid()
+        self._doorbell = Doorbell()
+        self._channel = Channel(self._doorbell)
+        self._history = History()
+        self._adapters: list[Adapter] = []
+        self._added: set[str] = set()
+        self._fault: str | None = None
+        self._served: int | None = None
+        self._next_tick = 0.0
+        self._stopping = False
+        self._running = thread.allocate_lock()
+
+    def add(self, adapter: str) -> None:
+        if adapter in self._added:
+            return
+        self._added.add(adapter)
+        try:
+            self._adapters.append(_ADAPTERS[adapter]())
+        except Exception as error:
+            self._fault = _describe(error)
+
+    def start(self) -> None:
+        atexit.register(self._stop)
+        posix.register_at_fork(after_in_child=self._doorbell.close)
+        capi.start_untraced_thread(self._run)
+
+    def _stop(self) -> None:
+        # A thread that is inside the framework's C++ when the interpreter ends aborts the process.
+        with contextlib.suppress(BaseException):
+            if self.pid == posix.getpid():
+                self._stopping = True
+                self._doorbell.ring()
+                self._running.acquire(timeout=fork_lock.TIMEOUT_SECONDS)
+
+    def _run(self) -> None:
+        collector.pause()
+        with self._running:
+            try:
+                # Signals sent to the process must reach the job's threads, as they would without us.
+                signal.pthread_sigmask(SIG_SETMASK, signal.valid_signals() - _FAULTS)
+                driver.relax_capture_mode()
+                self._publish(watched=False)
+                while not self._stopping:
+                    self._serve()
+                    # The last round publishes what the job holds as it begins to exit.
+                    self._publish(watched=self._doorbell.wait(_TICK_SECONDS) and not self._stopping)
+            except BaseException as error:
+                self._channel.publish([], _describe(error))
+            finally:
+                collector.resume()
+
+    def _publish(self, watched: bool) -> None:
+        pools: list[Pool] = []
+        fault = self._fault
+        for adapter in self._adapters:
+            try:
+                pools += adapter.pools(watched)
+            except Exception as error:
+                fault = _describe(error)
+        now = time.monotonic()
+        self._next_tick = now + _TICK_SECONDS
+        self._channel.publish(self._history.sections(pools, int(now * 1000)), fault)
+
+    def _rest(self, seconds: float) -> None:
+        """A pause in a long request, which keeps the figures as fresh as they are between requests."""
+        watched = self._doorbell.wait(seconds)
+        if watched or time.monotonic() >= self._next_tick:
+            self._publish(watched)
+
+    def _serve(self) -> None:
+        # A request that came during another has had its ring answered already.
+        while (request := self._channel.request()) and request.id != self._served and not self._stopping:
+            self._served = request.id
+            requester = _Requester(self._channel, request)
+            if time.time() > request.deadline or requester.has_left():
+                continue
+            work = "walking its objects" if request.ask == HOLDERS else "waiting for the GPU"
+            self._channel.reply(request, {"working": work})
+            try:
+                answer = self._answer(request, requester)
+                self._publish(watched=False)
+                self._channel.reply(request, answer)
+            except Exception as error:
+                self._channel.reply(request, {"error": _describe(error)})
+
+    def _answer(self, request: Request, requester: _Requester) -> dict[str, object]:
+        def rest(seconds: float) -> None:
+            self._rest(seconds)
+            if self._stopping:
+                raise RefusedError("the job is exiting")
+            if requester.has_left():
+                raise RefusedError("the request was withdrawn")
+
+        if request.ask == PREDICT:
+            return empty_cache.predict(self._adapters)
+        if request.ask == EMPTY_CACHE:
+            return empty_cache.empty(self._adapters, request.deadline, rest)
+        if request.ask == HOLDERS:
+            return self._holders(request, rest)
+        raise RefusedError("the job's agent is older than this request; restart the job to update it")
+
+    def _holders(self, request: Request, rest: Rest) -> dict[str, object]:
+        for adapter in self._adapters:
+            if isinstance(adapter, (torch.Adapter, AllocatorAdapter)):
+                garbage = bool(request.flags & WITH_GARBAGE)
+                collector.defer_full()
+                try:
+                    return report.explain(adapter.live_blocks, request.deadline, garbage, rest)
+                finally:
+                    collector.allow_full()
+        raise RefusedError("only PyTorch's tensors can be named, and the job has none")
+
+
+def _describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, RefusedError) else f"{type(error).__name__}: {error}"
+
+
+_agent: _Agent | None = None
+_starting = thread.allocate_lock()
+
+
+def add(adapter: str) -> None:
+    """Publish the figures of the adapter of that name, starting the agent if need be."""
+    global _agent
+    with _starting:
+        if _agent is None:
+            _agent = _Agent()
+            _agent.add(adapter)
+            _agent.start()
+        elif _agent.pid == posix.getpid():
+            _agent.add(adapter)

@@ -1,0 +1,48 @@
+"""The part of the allocator's C interface that Python calls. `include/vramscope.h` declares it.
+
+`swap` loads it, and `stats` reads its figures.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+
+_ABI_VERSION = 1
+
+
+class Stats(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_uint64)
+        for name in "live cached releasable peak_live peak_held allocations retries ooms".split()
+    )
+
+
+class Library:
+    """Loading it starts no thread and makes no CUDA call, so the job may still fork."""
+
+    def __init__(self, path: str) -> None:
+        self._functions = ctypes.CDLL(path)
+        if self._functions.vramscope_abi_version() != _ABI_VERSION:
+            raise RuntimeError(f"{path} is from another version of vramscope")
+        self._functions.vramscope_last_error.restype = ctypes.c_char_p
+
+    def address(self, name: str) -> int | None:
+        return ctypes.cast(getattr(self._functions, name), ctypes.c_void_p).value
+
+    def stats(self, device: int) -> Stats:
+        stats = Stats()
+        self._check(self._functions.vramscope_get_stats(device, ctypes.byref(stats)))
+        return stats
+
+    def reset_peaks(self, device: int) -> None:
+        self._check(self._functions.vramscope_reset_peaks(device))
+
+    def _check(self, status: int) -> None:
+        if status != 0:
+            raise RuntimeError(self._functions.vramscope_last_error().decode())
+
+
+@functools.lru_cache(maxsize=None)
+def load(path: str) -> Library:
+    return Library(path)

@@ -1,0 +1,38 @@
+"""Replaces PyTorch's allocator with ours, for `vramscope run --allocator`.
+
+`frameworks.watch` calls it when PyTorch has been imported. It is too late once CUDA is initialised.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import limits, stats
+from .library import load
+
+# Without any one of these, PyTorch would silently let memory be reused while it is in use.
+_HOOKS = {
+    "set_record_stream_fn": "vramscope_torch_record_stream",
+    "set_reset_fn": "vramscope_torch_empty_cache",
+    "set_base_alloc_fn": "vramscope_torch_base_allocation",
+    "set_begin_allocate_to_pool": "vramscope_torch_begin_pool",
+    "set_end_allocate_to_pool_fn": "vramscope_torch_end_pool",
+    "set_release_pool": "vramscope_torch_release_pool",
+}
+
+
+def swap(torch: Any, path: str) -> None:
+    if not torch.version.cuda:
+        raise RuntimeError("this PyTorch was built without CUDA")
+    if torch.cuda.is_initialized():
+        raise RuntimeError("PyTorch has initialised CUDA already")
+    library, memory = load(path), torch.cuda.memory
+    allocator = memory.CUDAPluggableAllocator(path, "vramscope_torch_alloc", "vramscope_torch_free")
+    hooks = allocator.allocator()
+    for setter, function in _HOOKS.items():
+        if not hasattr(hooks, setter):
+            raise RuntimeError(f"this PyTorch is too old to have the hook {setter}")
+        getattr(hooks, setter)(library.address(function))
+    memory.change_current_allocator(allocator)
+    stats.install(torch, library)
+    limits.install(torch)

@@ -1,0 +1,51 @@
+"""The few CUDA driver calls that the agent makes. None of them creates a context.
+
+The driver is loaded at the first call, by when the job's framework has initialised it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from ctypes import CDLL
+
+_CAPTURE_MODE_RELAXED = 2
+_ERROR_STREAM_CAPTURE_IMPLICIT = 906
+
+
+@functools.lru_cache(maxsize=None)
+def _library() -> CDLL:
+    return CDLL("libcuda.so.1")
+
+
+def _call(name: str, *arguments: object) -> None:
+    status = getattr(_library(), name)(*arguments)
+    if status != 0:
+        raise OSError(f"{name} failed with CUDA error {status}")
+
+
+@functools.lru_cache(maxsize=None)
+def device_uuids() -> list[bytes]:
+    """The UUID of each CUDA ordinal, as the job's own CUDA_VISIBLE_DEVICES made them."""
+    count = ctypes.c_int()
+    _call("cuDeviceGetCount", ctypes.byref(count))
+    # Only the second version tells a MIG instance from its card.
+    query = "cuDeviceGetUuid_v2" if hasattr(_library(), "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
+    uuids = []
+    for ordinal in range(count.value):
+        device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
+        _call("cuDeviceGet", ctypes.byref(device), ordinal)
+        _call(query, uuid, device)
+        uuids.append(uuid.raw)
+    return uuids
+
+
+def relax_capture_mode() -> None:
+    """Keep this thread's calls from invalidating a graph capture on another thread."""
+    _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
+
+
+def blocking_stream_is_capturing() -> bool:
+    """Whether any library is capturing on a stream that the default stream would wait for."""
+    status = _library().cuStreamIsCapturing(None, ctypes.byref(ctypes.c_int()))
+    return bool(status == _ERROR_STREAM_CAPTURE_IMPLICIT)

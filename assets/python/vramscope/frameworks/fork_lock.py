@@ -1,0 +1,37 @@
+"""Keeps a fork and a release of cache apart.
+
+A child forked in the middle of a release would inherit the allocator's lock, held for ever.
+"""
+
+from __future__ import annotations
+
+from typing import Callable
+
+from ..agent import collector
+from ..agent.stdlib import posix, thread
+
+# How long an exit or a fork waits for a release that is itself waiting for the GPU.
+TIMEOUT_SECONDS = 30
+
+_lock = thread.allocate_lock()
+_forking: set[int] = set()
+
+
+def run(release: Callable[[], object]) -> None:
+    with _lock:
+        # It may wait for the GPU, and the job's collections must go on meanwhile.
+        collector.wait_in(release)
+
+
+def _before_fork() -> None:
+    if _lock.acquire(timeout=TIMEOUT_SECONDS):
+        _forking.add(thread.get_ident())
+
+
+def _after_fork() -> None:
+    if thread.get_ident() in _forking:
+        _forking.remove(thread.get_ident())
+        _lock.release()
+
+
+posix.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -1,0 +1,124 @@
+"""Waits for a framework to initialise CUDA, and only then loads the rest of the agent.
+
+This runs at the start of every attached Python, so it imports nothing that is not loaded already.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any, Callable, Sequence
+
+# Set by `vramscope run --allocator`: the library that is to replace PyTorch's allocator.
+_library = os.environ.get("VRAMSCOPE_ALLOCATOR")
+
+
+def _start(adapter: str) -> None:
+    try:
+        from ..agent import service
+
+        service.add(adapter)
+    except Exception:
+        pass  # With no channel there is nowhere to report to. The monitor says "not attached".
+
+
+def _await_torch(cuda: "Any") -> None:
+    # Runs the call inside PyTorch's own initialisation, or at once if that is past. A child forked
+    # before then inherits the queue, and so attaches in its own right.
+    cuda._lazy_call(lambda: _start("allocator" if _library else "torch"))
+
+
+def _swap_allocator(torch: "Any") -> None:
+    try:
+        from ..allocator import swap
+
+        swap.swap(torch, str(_library))
+    except Exception as error:
+        # The user asked for this, so the job must not go on without it, even on a second import.
+        _awaited["torch"] = _swap_allocator
+        print(
+            f"vramscope: cannot replace PyTorch's allocator: {error}; run without --allocator",
+            file=sys.stderr,
+        )
+        raise SystemExit(1) from error
+
+
+def _await_cupy(cupy: "Any") -> None:
+    from .cupy import on_first_use
+
+    on_first_use(cupy, lambda: _start("cupy"))
+
+
+def _await_jax(bridge: "Any") -> None:
+    from .jax import on_first_use
+
+    on_first_use(bridge, lambda: _start("jax"))
+
+
+# The module whose import announces each framework, and what then waits for its first use of CUDA.
+_awaited: "dict[str, Callable[[Any], None]]" = {
+    "torch.cuda": _await_torch,
+    "cupy": _await_cupy,
+    "jax._src.xla_bridge": _await_jax,
+}
+if _library:
+    _awaited["torch"] = _swap_allocator
+
+
+def _imported(name: str) -> None:
+    try:
+        _awaited.pop(name)(sys.modules[name])
+    except Exception:
+        pass  # A framework that we do not understand is left alone.
+
+
+class _ImportWatcher:
+    """A finder that finds nothing itself, and calls `_imported` after an awaited module has run."""
+
+    def __init__(self) -> None:
+        # A finder that we ask may ask all the others in its turn, and so ask us again.
+        self._finding: set[str] = set()
+
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if name not in _awaited or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+                spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                if spec is not None:
+                    _call_back_after(spec.loader, name)
+                    return spec
+            return None
+        finally:
+            self._finding.discard(name)
+
+
+def _call_back_after(loader: "Any", name: str) -> None:
+    # The loader keeps its identity and type: `inspect` and `importlib.resources` depend on both.
+    def exec_module(module: "ModuleType") -> None:
+        original(module)
+        if module.__name__ == name:
+            loader.exec_module = original
+            _imported(name)
+
+    try:
+        original = loader.exec_module
+        loader.exec_module = exec_module
+    except AttributeError:
+        pass
+
+
+_watcher = _ImportWatcher()
+
+
+def watch() -> None:
+    for name in [name for name in _awaited if name in sys.modules]:
+        _imported(name)
+    if _awaited and _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)

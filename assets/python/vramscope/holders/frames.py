@@ -1,0 +1,76 @@
+"""Reads a frame's local variables without changing the frame.
+
+Before Python 3.13, `f_locals` stores a snapshot in the frame, which keeps a deleted variable alive
+and can overwrite a debugger's changes. There the variables are read from the frame's own array,
+whose place is fixed in each of those releases.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import inspect
+import sys
+from types import CodeType, FrameType
+from typing import Any
+
+from ..agent import stdlib
+
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+# In 3.11 and 3.12, the words of an `_PyInterpreterFrame` that come before its variables.
+_FRAME_HEADER_WORDS = 9
+
+
+def of_other_threads() -> dict[int, FrameType]:
+    """The innermost frame of every thread but this one."""
+    tops = stdlib.sys._current_frames()
+    del tops[stdlib.thread.get_ident()]
+    return tops
+
+
+def variables(frame: FrameType) -> list[tuple[str, object]]:
+    """Those of a function. A module's are its globals. A closed-over variable may come as its cell."""
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return []
+    if sys.version_info >= (3, 13):
+        return list(frame.f_locals.items())
+    if not _layout_is_known():
+        return []
+    slots, first = _slots(frame, ctypes.py_object)
+    found = []
+    for place, name in enumerate(_names(frame.f_code), first):
+        try:
+            found.append((name, slots[place]))
+        except ValueError:
+            pass  # Unbound.
+    return found
+
+
+def _slots(frame: FrameType, kind: Any) -> tuple[Any, int]:
+    """A pointer, and the index under it of the first variable.
+
+    Indexing follows the pointer and takes a reference in one step, under the interpreter's lock, so
+    it is safe even if the function returns and its variables move in the meantime.
+    """
+    if sys.version_info >= (3, 11):
+        # The frame object's second field points at the interpreter's frame.
+        field = id(frame) + object.__basicsize__ + _WORD
+        return ctypes.POINTER(kind).from_address(field), _FRAME_HEADER_WORDS
+    # The variables begin in the frame object's last word.
+    return ctypes.cast(id(frame), ctypes.POINTER(kind)), FrameType.__basicsize__ // _WORD - 1
+
+
+def _names(code: CodeType) -> tuple[str, ...]:
+    cells = code.co_cellvars
+    if sys.version_info >= (3, 11):
+        cells = tuple(name for name in cells if name not in code.co_varnames)
+    return code.co_varnames + cells + code.co_freevars
+
+
+@functools.lru_cache(maxsize=None)
+def _layout_is_known() -> bool:
+    def probe(one: object, two: object) -> bool:
+        slots, first = _slots(stdlib.sys._getframe(), ctypes.c_size_t)
+        return bool((slots[first], slots[first + 1]) == (id(one), id(two)))
+
+    return sys.implementation.name == "cpython" and probe(object(), object())
