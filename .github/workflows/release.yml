@@ -27,6 +27,7 @@ jobs:
       - run: scripts/build-wheel
       - name: Let the tests make their namespaces
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: echo VRAMSCOPE_REQUIRE_NAMESPACES=1 >>"$GITHUB_ENV"
       - run: cargo test --locked
       - run: cargo test --locked --test cli -- --ignored 'wheel::'
       - uses: actions/upload-artifact@v4

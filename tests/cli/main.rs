@@ -2,6 +2,7 @@
 
 mod exporter;
 mod job;
+mod namespaces;
 #[path = "../support/standins.rs"]
 mod standins;
 mod terminal;

@@ -41,12 +41,9 @@ pub fn within(scenario: &str, test: impl FnOnce(&World)) {
         test(&world);
         return std::fs::write(world.directory.join("passed"), "").unwrap();
     }
+    let mut unshare = crate::namespaces::unshare();
     let directory = tempfile::tempdir().unwrap();
-    let mut unshare = Command::new("unshare");
-    if !rustix::process::geteuid().is_root() {
-        unshare.args(["--user", "--map-root-user"]);
-    }
-    unshare.args(["--pid", "--fork", "--kill-child", "--mount-proc", "--net", "sh", "-c", ENTER, "sh"]);
+    unshare.args(["sh", "-c", ENTER, "sh"]);
     unshare.arg(std::env::current_exe().unwrap());
     unshare.args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--include-ignored"]);
     unshare.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", directory.path());
@@ -57,7 +54,7 @@ pub fn within(scenario: &str, test: impl FnOnce(&World)) {
         .output()
         .expect("these tests need unshare");
     let said = String::from_utf8_lossy(&output.stderr);
-    assert!(!said.starts_with("unshare:"), "these tests need user namespaces, or root: {said}");
+    assert!(!said.starts_with("unshare:"), "{said}{}", crate::namespaces::REMEDY);
     assert!(directory.path().join("passed").exists(), "{}\n{said}", output.status);
 }
 
