@@ -78,7 +78,9 @@ def test_clean_ends_what_a_killed_job_left(job, tmp_path, measured):
     unshare = ["unshare", *(["--user", "--map-root-user"] if os.geteuid() else [])]
     unshare += ["--pid", "--fork", "--kill-child", "--mount-proc", sys.executable, __file__, *arguments]
     loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    said = subprocess.check_output(unshare, cwd=tmp_path, env={**os.environ, **loopback})
+    said = subprocess.check_output(
+        unshare, cwd=tmp_path, env={**os.environ, **loopback, "VRAMSCOPE_INSTALLED": VRAMSCOPE}
+    )
     false_alarms, workers, used, finding, outcome, left = json.loads(said)
     measured(f'"{finding["evidence"]}" clean returned {mib(outcome["returned"])}')
     assert (false_alarms, finding["pids"], outcome["ended"], left) == ([], workers, workers, {})

@@ -88,5 +88,5 @@ def test_q7_it_is_the_context(start, screen, measured):
     job.read()
     wait_for(lambda: "512 B is live" in verdict(screen, job))
     measured(f'"{verdict(screen, job)}"')
-    assert "is other: the CUDA context and libraries, which only exit frees" in verdict(screen, job)
+    assert "is other: the CUDA context and libraries, outside any cache" in verdict(screen, job)
     assert entry(job.pid)["memory"]["other"] > 200 * MIB

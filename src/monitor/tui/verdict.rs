@@ -40,7 +40,7 @@ fn of_split(row: &Row, split: &Split) -> String {
     let kept: u64 = split.pools.iter().filter(|pool| !pool.can_release).map(|pool| pool.cached.0).sum();
     let is_mostly_kept = Bytes(kept) >= cached - Bytes(kept);
     if other > live + cached && cached < NEGLIGIBLE.max(Bytes(other.0 / 4)) {
-        format!("{other} is other: the CUDA context and libraries, which only exit frees. {live} is live.")
+        format!("{other} is other: the CUDA context and libraries, outside any cache. {live} is live.")
     } else if let Some(why) = cannot_release(&split.pools).filter(|_| is_mostly_kept) {
         let rest = if releasable >= NEGLIGIBLE {
             format!(" E would return {gain} of the rest.")
