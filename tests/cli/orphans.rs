@@ -321,13 +321,16 @@ fn ranks_are_orphans_although_the_forks_of_rank_0_keep_its_store_open() {
 }
 
 #[test]
-fn ranks_with_no_variables_are_reported_once_their_store_is_gone() {
+fn ranks_whose_variables_name_no_store_are_reported_once_it_is_gone() {
     within("eight-gpus", |_| {
-        let mut launcher = Job::plain("from launchers import *");
-        let ranks = launcher.pids("launch('12', with_variables=False)");
-        assert_no_orphans();
-        launcher.kill();
-        assert_only_reported(&ranks);
+        for options in ["told=[]", "told=['RANK'], new_sessions=True"] {
+            let mut launcher = Job::plain("from launchers import *");
+            let ranks = launcher.pids(&format!("launch('12', {options})"));
+            assert_no_orphans();
+            launcher.kill();
+            assert_only_reported(&ranks);
+            run(&format!("kill {} {} --yes", ranks[0], ranks[1])).ok();
+        }
     });
 }
 

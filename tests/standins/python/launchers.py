@@ -81,12 +81,12 @@ def command(code="", device=0):
     return [sys.executable, "-c", script]
 
 
-def launch(ranks, new_sessions=False, with_variables=True, **variables):
+def launch(ranks, new_sessions=False, told=("RANK", "MASTER_PORT"), **variables):
     """Hosts a store, and starts ranks that join it, each on the GPU of its number."""
     store, pids = listen(), []
     for rank in ranks:
-        if with_variables:
-            variables.update(LOCAL_RANK=rank, RANK=rank, MASTER_PORT=str(store.getsockname()[1]))
+        known = {"RANK": rank, "MASTER_PORT": str(store.getsockname()[1])}
+        variables.update((name, known[name]) for name in told)
         child = subprocess.Popen(
             command(f"connect({store.getsockname()})", "int(sys.stdin.readline())"),
             env={**os.environ, **variables},

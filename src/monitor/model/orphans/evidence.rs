@@ -190,14 +190,17 @@ impl<'a> Evidence<'a> {
         let has_lost_store = if store.is_empty() { was_reset } else { store.iter().copied().all(is_dead) };
 
         let is_named = role::has_rank_variables(process);
-        let is_likely = if is_named {
-            has_lost_store || (store.is_empty() && self.seems_torchruns(process, outermost))
-        } else {
-            let has_lost_server = opened().any(|each| {
-                is_dead(each) && matches!(each.endpoint, Endpoint::Tcp { server_is_gone: true, .. })
-            });
-            (has_lost_server || was_reset) && adoption == Adoption::Yes && !was_meant_to_stay(process)
+        // A launcher of the user's own may keep its store anywhere, and pass its address as an argument.
+        let is_to_launcher = |each: &Connection| match each.endpoint {
+            Endpoint::Tcp { server_is_gone, .. } => server_is_gone,
+            Endpoint::Unix { .. } => is_named && !plumbing::is_plumbing(process, each),
+            _ => false,
         };
+        let has_lost_launcher = (was_reset || opened().any(|each| is_dead(each) && is_to_launcher(each)))
+            && adoption == Adoption::Yes
+            && if is_named { !process.ignores_hangup } else { !was_meant_to_stay(process) };
+        let is_likely = (is_named && has_lost_store)
+            || (store.is_empty() && (has_lost_launcher || self.seems_torchruns(process, outermost)));
         let is_proven = is_named && store_port.is_some() && has_lost_store && adoption == Adoption::Yes;
         is_likely.then_some(Loss { role: Role::Rank, noun: "launcher", is_proven })
     }

@@ -104,7 +104,13 @@ impl<'a> Leftovers<'a> {
 
     fn counts(&self, process: &Process, connection: &Connection) -> bool {
         let is_unused = || plumbing::is_dormant_fork(process) && self.was_the_dead_jobs(process, connection);
-        !plumbing::is_plumbing(process, connection) && !self.is_output(process, connection) && !is_unused()
+        // A rank's DataLoader workers hold copies of its sockets, and have none of the threads that explain them.
+        let parent = self.model.sample.parent_of(process).filter(|_| process.forked);
+        let original =
+            parent.filter(|parent| parent.connections().any(|each| each.inode == connection.inode));
+        !plumbing::is_plumbing(original.unwrap_or(process), connection)
+            && !self.is_output(process, connection)
+            && !is_unused()
     }
 
     /// A further output stream that a script or a CI runner left open for its job, as `exec 3>&1` does.

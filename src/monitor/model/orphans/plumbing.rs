@@ -9,8 +9,9 @@ use crate::monitor::sample::{Connection, Endpoint, FarEnd, Process};
 
 /// Parts of the paths of Unix sockets that a library listens on for its own kind.
 const LIBRARY_SOCKETS: [&str; 5] = ["@cuda-", "nccl-socket-", "/pymp-", "@listener-", "/torch-shm-dir-"];
-/// Parts of the paths of the driver's and the system's services, to which libraries stay connected.
-const SERVICES: [&str; 7] = [
+/// Parts of the paths of the services of PyTorch, the driver and the system, to which libraries stay connected.
+const SERVICES: [&str; 8] = [
+    "/torch-shm-dir-",
     "/nvidia-persistenced/",
     "/nvidia-fabricmanager/",
     "/nvidia-mps",

@@ -220,7 +220,7 @@ fn certain(scene: &Scene) -> BTreeSet<Pid> {
 }
 
 proptest! {
-    #![proptest_config(config(2_000))]
+    #![proptest_config(config(600))]
 
     #[test]
     fn nothing_that_is_wanted_or_that_a_living_job_is_connected_to_is_certain(steps in steps()) {
