@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from vramscope.agent import main_thread
 from vramscope.agent.pacer import Pacer
 from vramscope.frameworks.torch_graphs import Graphs
 from vramscope.frameworks.torch_segments import Blocks
@@ -48,3 +49,26 @@ def test_every_way_to_begin_or_end_a_capture_is_followed():
     Graphs(torch)
     assert len(methods) >= 4
     assert [getattr(*method).__wrapped__ for method in methods] == before
+
+
+def test_a_call_on_the_main_thread_is_not_compiled_with_the_jobs_function():
+    graphs, tensor = [], torch.ones(2)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def add(tensor=tensor):
+        return tensor + 1
+
+    with ThreadPoolExecutor(1) as agent:
+        # This leaves the compiler's hook on, as the eager parts of a compiled function do.
+        @torch.compiler.disable(recursive=False)
+        def wait():
+            future = agent.submit(main_thread.run, add, 30, time.sleep)
+            while not future.done():
+                time.sleep(0)
+            return future
+
+        future = torch.compile(lambda: wait(), backend=backend)()
+    assert future.result().tolist() == [2, 2] and not graphs
