@@ -29,7 +29,7 @@ fn main() -> std::io::Result<()> {
     let mut output = BufReader::new(job.stdout.take().expect("it is piped"));
     output.read_line(&mut String::new())?;
 
-    let find = || peek::Located::find(job.id(), None).expect("the counters are found");
+    let find = || peek::Located::find(format!("/proc/{}", job.id()), None).expect("the counters are found");
     println!("locate: {}", median_and_worst(200, || drop(find())));
     let located = find();
     println!(

@@ -1,12 +1,11 @@
 //! Builds samples for unit tests, of machines that a test cannot make: a host outside any
 //! container, with Slurm, systemd or sixteen GPUs.
 
-use crate::monitor::model::Look;
-use crate::monitor::model::Watch;
+use crate::monitor::findings::diagnose;
+use crate::monitor::model::{Look, Watch};
 use crate::monitor::sample::{
     Channel, Connection, Endpoint, FarEnd, Files, Gpu, Host, Listing, Memory, Pid, PoolStats, Process, Sample,
 };
-use crate::monitor::source::monitor::interpret;
 use crate::monitor::units::Bytes;
 
 #[derive(Clone)]
@@ -106,8 +105,8 @@ impl Scene {
     /// The second of two looks, a second apart, between which nothing changed.
     pub fn look(&self) -> Look {
         let mut watch = Watch::default();
-        interpret(&mut watch, self.0.clone());
-        interpret(&mut watch, Sample { uptime_ms: self.0.uptime_ms + 1_000, ..self.0.clone() })
+        watch.observe(self.0.clone());
+        diagnose(watch.observe(Sample { uptime_ms: self.0.uptime_ms + 1_000, ..self.0.clone() }))
     }
 }
 

@@ -9,10 +9,9 @@ use crate::channel::mailbox::Ask;
 use crate::monitor::channel::mailbox;
 use crate::monitor::channel::replies::Emptied;
 use crate::monitor::findings::cache::{cannot_release, taken_back};
-use crate::monitor::model::Look;
-use crate::monitor::model::Row;
+use crate::monitor::model::{Look, Row};
 use crate::monitor::sample::Pid;
-use crate::monitor::source::local::Scan;
+use crate::monitor::source::Scan;
 use crate::monitor::source::monitor::Monitor;
 use crate::monitor::units::Bytes;
 

@@ -1,8 +1,8 @@
 //! A process's environment for the screen, with whatever looks like a secret masked.
 //! It is read on request, and never enters a sample or a recording.
 
-use crate::monitor::proc;
 use crate::monitor::sample::Process;
+use crate::monitor::source::local;
 
 const MASK: &str = "********";
 const SECRET_NAMES: [&str; 12] = [
@@ -27,12 +27,10 @@ const SECRET_STARTS: [&str; 9] =
 /// `NAME=value` lines, as the process had them at its start.
 pub fn lines(process: &Process) -> Result<Vec<String>, String> {
     let pid = process.pid;
-    let variables = proc::environment(pid, |_| true).map_err(|error| {
+    let variables = local::environment(process.identity()).ok_or(format!("{pid} has exited"))?;
+    let variables = variables.map_err(|error| {
         format!("cannot read the environment of {pid}: {error}; another user's needs sudo")
     })?;
-    if proc::stat_of(process.identity()).is_none() {
-        return Err(format!("{pid} has exited"));
-    }
     Ok(variables
         .iter()
         .map(|(name, value)| format!("{name}={}", if is_secret(name, value) { MASK } else { value }))

@@ -7,11 +7,10 @@ use rustix::process::Signal;
 use serde::Serialize;
 
 use super::plan::Plan;
-use super::signal::Handle;
-use crate::monitor::model::Look;
-use crate::monitor::model::{Presence, Row};
+use crate::monitor::model::{Look, Presence, Row};
 use crate::monitor::sample::{Pid, Process};
-use crate::monitor::source::local::Scan;
+use crate::monitor::source::Scan;
+use crate::monitor::source::local::signal::Handle;
 use crate::monitor::source::monitor::Monitor;
 use crate::monitor::text::list;
 use crate::monitor::units::Bytes;

@@ -5,14 +5,12 @@ pub mod environment;
 pub mod holders;
 pub mod kill;
 pub mod plan;
-mod signal;
 
-use crate::monitor::model::Look;
 use crate::monitor::model::orphans::role;
-use crate::monitor::model::{Presence, Row, Unknown};
+use crate::monitor::model::{Look, Presence, Row, Unknown};
 use crate::monitor::output::gpu;
-use crate::monitor::proc;
 use crate::monitor::sample::{Pid, Process};
+use crate::monitor::source::local;
 use crate::monitor::text::{agree, kill_command, list};
 
 /// The GPU process, or holder of a dead one's memory, that has this PID. The error gives the
@@ -34,7 +32,7 @@ fn gpu_process(look: &Look, pid: Pid) -> Result<&Process, String> {
             )
         }
         Some(row) => row.split.as_ref().err().map(ToString::to_string).unwrap_or_default(),
-        None if proc::exists(pid) => match gpu::unlisted(model.sample.gpus.iter()).first() {
+        None if local::exists(&model.sample, pid) => match gpu::unlisted(model.sample.gpus.iter()).first() {
             Some(unknown) => {
                 format!("it is not known to be a GPU process. {}", unknown.trim_end_matches('.'))
             }

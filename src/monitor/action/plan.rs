@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::signal::Handle;
 use super::{gpu_process, not_yours};
 use crate::monitor::model::orphans::{lineage, role};
-use crate::monitor::model::{Finding, Kind, Look};
-use crate::monitor::model::{Model, Row};
+use crate::monitor::model::{Finding, Kind, Look, Model, Row};
 use crate::monitor::sample::{Pid, Process};
+use crate::monitor::source::local::signal::Handle;
 use crate::monitor::text::{agree, count, list};
 use crate::monitor::units::{Bytes, span};
 

@@ -3,7 +3,6 @@
 
 use std::fs::{File, Metadata};
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::time::Duration;
 
@@ -12,6 +11,7 @@ use rustix::fs::{Mode, OFlags, SealFlags};
 use crate::channel::layout::{self, Damage, Header, STATE, Writer};
 use crate::channel::state::{self, State};
 use crate::channel::unix_ms;
+use crate::monitor::proc::{PROC, own_link};
 use crate::monitor::sample::{self, Pid, Process, SplitSource};
 use crate::monitor::units::Bytes;
 
@@ -37,9 +37,12 @@ fn open_checked(
     access: OFlags,
     expected: impl Fn(&Metadata) -> bool,
 ) -> io::Result<File> {
-    let path = format!("/proc/{pid}/fd/{descriptor}");
-    let pinned = File::from(rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?);
-    let own_path = format!("/proc/self/fd/{}", pinned.as_raw_fd());
+    let pinned = File::from(rustix::fs::open(
+        PROC.link(pid, descriptor),
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?);
+    let own_path = own_link(&pinned);
     if std::fs::read_link(&own_path)?.as_os_str() != link || !expected(&pinned.metadata()?) {
         return Err(io::Error::other("the descriptor is not what it was said to be"));
     }
@@ -148,7 +151,7 @@ fn floors(history: state::History) -> sample::Floors {
 #[cfg(test)]
 mod tests {
     use std::io::Read;
-    use std::os::fd::OwnedFd;
+    use std::os::fd::{AsRawFd, OwnedFd};
     use std::sync::atomic::{AtomicBool, Ordering};
 
     use super::*;

@@ -11,7 +11,7 @@ use super::descriptor::{Channel, is_written_by};
 use crate::channel::layout::{Header, REPLY, REQUEST};
 use crate::channel::mailbox::{Ask, Reply, Request};
 use crate::channel::unix_ms;
-use crate::monitor::proc;
+use crate::monitor::proc::PROC;
 use crate::monitor::sample::Process;
 use crate::monitor::text::{Text, clip};
 use crate::monitor::units::span;
@@ -34,6 +34,7 @@ pub fn ask<T: DeserializeOwned>(
     let deadline = Instant::now() + timeout;
     let deadline_ms = unix_ms().saturating_add(timeout.as_millis() as u64);
     let gone = || "it has exited or closed its channel".to_owned();
+    PROC.stat_of(process.identity()).ok_or_else(gone)?;
     let channel = Channel::open(process, descriptor, OFlags::RDWR).map_err(|_| gone())?;
     let header = Header::read(&channel.file).map_err(|damage| damage.to_string())?;
     // This is what ties the request to the process that the user saw, whoever has its PID by now.
@@ -63,7 +64,7 @@ pub fn ask<T: DeserializeOwned>(
                     .map_err(|_| "its reply makes no sense; upgrade vramscope".into());
             }
         }
-        if proc::stat_of(process.identity()).is_none_or(|stat| stat.state == 'Z') {
+        if PROC.stat_of(process.identity()).is_none_or(|stat| stat.state == 'Z') {
             break Err(gone());
         }
         if !is_wanted() {

@@ -11,7 +11,7 @@ use crate::monitor::action::{empty, kill};
 use crate::monitor::model::{Kind, Look};
 use crate::monitor::output::{gpu, table};
 use crate::monitor::sample::{Identity, Pid};
-use crate::monitor::source::local::Scan;
+use crate::monitor::source::Scan;
 use crate::monitor::source::monitor::Monitor;
 
 pub fn empty_cache(options: &Options, request: &EmptyCache) -> Done {

@@ -9,14 +9,15 @@ use crate::monitor::action::holders;
 use crate::monitor::model::Severity;
 use crate::monitor::output::selection::Selection;
 use crate::monitor::output::{self, json, table};
-use crate::monitor::source::local::Scan;
+use crate::monitor::source::{Scan, sleep, ticks};
 
 pub fn doctor(options: &Options, watch: Option<Duration>, selection: &Selection) -> Done {
     let monitor = options.monitor()?;
     let until = Instant::now() + watch.unwrap_or_default();
-    while Instant::now() < until {
+    let left = || until.saturating_duration_since(Instant::now());
+    let ticks = ticks(options.pace(), |rest| sleep(rest.min(left())));
+    for () in ticks.take_while(|()| !left().is_zero()) {
         require_gpus(selection, &monitor.look(Scan::Routine))?;
-        std::thread::sleep(options.pace().min(until.saturating_duration_since(Instant::now())));
     }
     let look = monitor.settled_look();
     require_gpus(selection, &look)?;

@@ -39,11 +39,9 @@ pub fn complain(message: &dyn std::fmt::Display) {
     let _ = writeln!(std::io::stderr(), "vramscope: {message}");
 }
 
-/// Sleeps, but ends the command as soon as the output's reader has gone.
-pub fn sleep_while_read(time: Duration) -> Done {
+/// Sleeps, but returns false as soon as the output's reader has gone.
+pub fn sleep_while_read(time: Duration) -> bool {
     let output = std::io::stdout();
-    match poll(&mut [PollFd::new(&output, PollFlags::empty())], Timespec::try_from(time).ok().as_ref()) {
-        Ok(1..) => Err(Failure::PipeClosed),
-        _ => Ok(()),
-    }
+    let timeout = Timespec::try_from(time).ok();
+    !matches!(poll(&mut [PollFd::new(&output, PollFlags::empty())], timeout.as_ref()), Ok(1..))
 }

@@ -1,15 +1,15 @@
 //! `pick`: the freest GPUs, as a value for `CUDA_VISIBLE_DEVICES`.
 
 use std::cmp::Reverse;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
 use super::args::{Options, Pick};
-use super::sleep_while_read;
-use super::{Done, Failure, print, print_json};
+use super::{Done, Failure, print, print_json, sleep_while_read};
 use crate::monitor::sample::Gpu;
-use crate::monitor::source::local::{Collector, Scan, Setup};
+use crate::monitor::source::local::{Collector, Setup};
+use crate::monitor::source::{Scan, ticks};
 use crate::monitor::text::{Text, agree, count};
 use crate::monitor::units::Bytes;
 
@@ -39,10 +39,11 @@ struct Choice<'a> {
 
 pub fn pick(options: &Options, request: &Pick) -> Done {
     let wanted = usize::from(request.number.or(request.count).unwrap_or(1));
-    let mut collector = Collector::start(Setup { peeks: false, ..options.setup() }, |_| Default::default())?;
+    let mut collector = Collector::start(Setup { peeks: false, traces: false, ..options.setup() })?;
     let deadline = request.wait.flatten().map(|limit| Instant::now() + limit);
-    loop {
-        let gpus = collector.sample(Scan::Routine).gpus;
+    let left = || deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
+    for () in ticks(options.pace(), |rest| sleep_while_read(rest.min(left()))) {
+        let gpus = collector.collect(Scan::Routine).gpus;
         let devices = freest_first(&gpus, request.uuid || !indices_are_cudas(&gpus));
         let roomy = devices.iter().take_while(|device| device.has_room(request.min_free)).count();
         if roomy >= wanted {
@@ -52,12 +53,11 @@ pub fn pick(options: &Options, request: &Pick) -> Done {
         let present: usize = permitted().map(|gpu| gpu.mig.len().max(1)).sum();
         // No wait adds a GPU, although one in error may recover, and show its instances.
         let is_hopeless = present < wanted && permitted().all(|gpu| gpu.error.is_none());
-        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        if request.wait.is_none() || is_hopeless || left.is_some_and(|left| left.is_zero()) {
+        if request.wait.is_none() || is_hopeless || left().is_zero() {
             return Err(Failure::Failed(shortage(request, wanted, &gpus, &devices, roomy)));
         }
-        sleep_while_read(left.map_or(options.pace(), |left| left.min(options.pace())))?;
     }
+    Err(Failure::PipeClosed)
 }
 
 /// CUDA numbers the fastest GPU first and leaves out those that it cannot use. Only among equal,

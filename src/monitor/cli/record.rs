@@ -2,15 +2,15 @@
 
 use std::io;
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::args::{Options, Record};
 use super::{Done, Failure, complain};
-use crate::monitor::source::local::Scan;
-use crate::monitor::source::monitor;
+use crate::monitor::source::local::Collector;
 use crate::monitor::source::recording::{STANDARD_STREAM, Writer};
+use crate::monitor::source::{Scan, ticks};
 use crate::monitor::text::{Text, count};
 
 /// How long after a signal a write may stay blocked, as on a pipe that nobody reads.
@@ -39,21 +39,16 @@ pub fn record(options: &Options, request: &Record) -> Done {
         signal_hook::low_level::emulate_default_handler(signal).ok()
     });
 
-    let mut collector = monitor::collector(options.setup())?;
+    let mut collector = Collector::start(options.setup())?;
     let mut writer =
         Writer::create(&request.file, request.force, request.note.clone().map(Into::into)).map_err(failed)?;
+    let ticks = ticks(options.pace(), |rest| stopped.recv_timeout(rest).is_err());
     let mut written = 0;
-    loop {
-        let started = Instant::now();
-        writer.write(&collector.sample(Scan::Routine)).map_err(failed)?;
+    for () in ticks.take(request.count.map_or(usize::MAX, |count| count as usize)) {
+        writer.write(&collector.collect(Scan::Routine)).map_err(failed)?;
         written += 1;
-        if request.count == Some(written)
-            || stopped.recv_timeout(options.pace().saturating_sub(started.elapsed())).is_ok()
-        {
-            break;
-        }
     }
     writer.finish().map_err(failed)?;
-    complain(&format!("recorded {} in {name}", count(written as usize, "sample")));
+    complain(&format!("recorded {} in {name}", count(written, "sample")));
     Ok(())
 }

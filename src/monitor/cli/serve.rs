@@ -8,7 +8,8 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use super::args::Options;
 use super::{Done, Failure, complain};
 use crate::monitor::output::serve::{self, Exporter};
-use crate::monitor::source::local::{Scan, Setup};
+use crate::monitor::source::Scan;
+use crate::monitor::source::local::Setup;
 use crate::monitor::source::monitor::Monitor;
 
 pub fn serve(options: &Options, address: SocketAddr) -> Done {

@@ -1,17 +1,15 @@
 //! The commands that only look: the screen, `--once` and `--json`, live or from a recording.
 
 use std::io::IsTerminal;
-use std::time::Instant;
 
 use super::args::Options;
 use super::view::{View, require_gpus};
 use super::{Done, Failure, print, print_exact, print_json, sleep_while_read};
 use crate::monitor::model::Look;
-use crate::monitor::model::Watch;
 use crate::monitor::output::{ascii, json, table};
-use crate::monitor::source::local::Scan;
-use crate::monitor::source::monitor::interpret;
+use crate::monitor::source::monitor::Monitor;
 use crate::monitor::source::recording::{Origin, RecordingError};
+use crate::monitor::source::{Scan, ticks};
 use crate::monitor::tui::{self, Ending, Feed};
 
 /// Wide enough to lose no column and little of a command.
@@ -66,11 +64,8 @@ pub fn live(options: &Options, view: &View) -> Done {
         Output::Screen => screen(Feed::Live(options.long_running_setup()), options, view, None),
         output @ Output::JsonStream => {
             let monitor = options.monitor()?;
-            loop {
-                let started = Instant::now();
-                output.print(&monitor.look(Scan::Routine), view)?;
-                sleep_while_read(options.pace().saturating_sub(started.elapsed()))?;
-            }
+            let mut ticks = ticks(options.pace(), sleep_while_read);
+            ticks.try_for_each(|()| output.print(&monitor.look(Scan::Routine), view))
         }
         output => output.print(&options.monitor()?.settled_look(), view),
     }
@@ -78,32 +73,26 @@ pub fn live(options: &Options, view: &View) -> Done {
 
 /// What is intact is shown, and then a fault is reported.
 pub fn replay(origin: &Origin, options: &Options, view: &View) -> Done {
-    let mut reader = origin.open().map_err(|fault| faulty(origin, &fault))?;
+    let reader = origin.open().map_err(|fault| faulty(origin, &fault))?;
     let output = Output::chosen(options, view);
     if output == Output::Screen {
         return screen(Feed::Recording { origin: origin.clone(), reader }, options, view, Some(origin));
     }
-    let (mut watch, mut last, mut fault) = (Watch::default(), None, None);
-    while let Some(sample) = reader.next() {
-        match sample {
-            Ok(sample) => {
-                if reader.has_restarted {
-                    watch = Watch::default();
-                }
-                let look = last.insert(interpret(&mut watch, sample));
-                if output == Output::JsonStream {
-                    output.print(look, view)?;
-                }
-            }
-            Err(found) => fault = Some(found),
+    let (note, mut last) = (reader.note.clone(), None);
+    let recording = Monitor::of(reader);
+    let mut fault = loop {
+        match recording.next_look(Scan::Routine) {
+            Ok(look) if output == Output::JsonStream => output.print(last.insert(look), view)?,
+            Ok(look) => last = Some(look),
+            Err(fault) => break fault,
         }
-    }
+    };
     match &last {
         None => fault = fault.or(Some(RecordingError::Empty)),
         Some(_) if output == Output::JsonStream => {}
         Some(look) => {
             if output == Output::Table {
-                let note = reader.note.map(|note| format!(": {note}")).unwrap_or_default();
+                let note = note.map(|note| format!(": {note}")).unwrap_or_default();
                 print(&format!("This is a recording ({}{note}).\n", origin.name()))?;
             }
             output.print(look, view)?;

@@ -1,6 +1,6 @@
 //! `idle_holder`: a process has long done nothing with memory that emptying its cache would not return.
 
-use super::by_process;
+use super::subject::by_process;
 use crate::monitor::model::{Finding, Kind, Model, Row, Severity, Use};
 use crate::monitor::units::{Bytes, span};
 

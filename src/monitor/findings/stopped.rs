@@ -1,6 +1,6 @@
 //! `stopped`: a suspended process keeps all its memory, though its terminal looks as if it had quit.
 
-use super::by_process;
+use super::subject::by_process;
 use crate::monitor::model::{Finding, Kind, Model, Severity};
 
 pub fn find(model: &Model) -> Vec<Finding> {

@@ -3,7 +3,8 @@
 mod growth;
 mod states;
 
-use super::*;
+use crate::monitor::model::{Finding, Kind, Severity};
+use crate::monitor::sample::Pid;
 use crate::monitor::scene::Scene;
 
 fn of_kind(scene: &Scene, kind: Kind) -> Vec<Finding> {

@@ -6,7 +6,7 @@ use super::{config, damaged, is_plain, tokens};
 use crate::monitor::proc::{parse_stat, parse_status};
 
 const AFTER_NAME: &[u8] = b") S 3 4 5 0 -1 4194368 0 0 0 0 10 20 0 0 20 0 2 0 999 1 2 3 4 5 1234 0\n";
-const STATUS: &[u8] = b"Name:\tpython\nTgid:\t40\nUid:\t1000\t0\t0\t0\nNStgid:\t40\t2\n";
+const STATUS: [&str; 4] = ["Name:\tpython", "Tgid:\t40", "Uid:\t1000\t0\t0\t0", "NStgid:\t40\t2"];
 
 fn stat_line(name: &[u8]) -> Vec<u8> {
     [b"7 (", name, AFTER_NAME].concat()
@@ -28,7 +28,22 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_status_is_read_or_refused(text in damaged(STATUS.to_vec(), tokens())) {
-        parse_status(&text);
+    fn a_damaged_status_gives_what_its_intact_lines_say(
+        (place, line) in (0..4usize).prop_flat_map(|place| (Just(place), damaged(STATUS[place].into(), tokens()))),
+    ) {
+        let mut lines = STATUS.map(Vec::from);
+        lines[place] = line;
+        let Some(status) = parse_status(&lines.join(&b'\n')) else {
+            prop_assert!(matches!(place, 1 | 2), "only Tgid and Uid are needed");
+            return Ok(());
+        };
+        // A figure is its own line's, and a damaged line gives only a number that is written in it.
+        let words = String::from_utf8_lossy(&lines[place]).into_owned();
+        let is_written = |figure| words.split(|letter: char| !letter.is_ascii_digit()).any(|word| word.parse() == Ok(figure));
+        for (line, figure, expected) in [(1, status.process, 40), (2, status.uid, 1000), (3, status.inner_pid, 2)] {
+            let is_fallback = line == 3 && figure == status.process;
+            let is_right = if line == place { is_written(figure) || is_fallback } else { figure == expected };
+            prop_assert!(is_right, "{:?}", status);
+        }
     }
 }

@@ -1,23 +1,26 @@
 //! A recording, which may come from anyone, through the model and the findings to the outputs.
 
 use std::collections::BTreeSet;
-use std::io::{Cursor, Write};
+use std::io::{Cursor, Read, Write};
+use std::sync::LazyLock;
 
+use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::{Value, json};
 
 use super::{config, damaged, is_plain, number, tokens};
+use crate::monitor::findings::diagnose;
 use crate::monitor::model::Watch;
 use crate::monitor::output::{json, table};
 use crate::monitor::sample::{MigInstance, Peek, Sample};
-use crate::monitor::source::monitor::interpret;
-use crate::monitor::source::recording::{Origin, Reader};
+use crate::monitor::source::recording::{Origin, Reader, RecordingError};
+use crate::monitor::source::{Scan, Source};
 
 /// Panics unless every output is plain text.
 pub fn show(watch: &mut Watch, sample: Sample) {
-    let look = interpret(watch, sample);
+    let look = diagnose(watch.observe(sample));
     let document = serde_json::to_string(&json::document(&look, &Default::default())).unwrap();
     for output in [
         table::render(&look, &Default::default(), 80),
@@ -28,17 +31,42 @@ pub fn show(watch: &mut Watch, sample: Sample) {
     }
 }
 
-fn play(bytes: Vec<u8>) {
+/// Shows every sample up to the first fault, and returns them as JSON.
+fn play(bytes: Vec<u8>) -> (Vec<Value>, Option<RecordingError>) {
+    let (samples, fault) = match Reader::new(Cursor::new(bytes)) {
+        Ok(reader) => read(reader),
+        Err(fault) => (Vec::new(), Some(fault)),
+    };
     let mut watch = Watch::default();
-    for sample in Reader::new(Cursor::new(bytes)).into_iter().flatten().flatten() {
-        show(&mut watch, sample);
+    samples.iter().for_each(|sample| show(&mut watch, sample.clone()));
+    (samples.iter().map(|sample| json!(sample)).collect(), fault)
+}
+
+fn read(mut reader: Reader) -> (Vec<Sample>, Option<RecordingError>) {
+    let mut samples = Vec::new();
+    loop {
+        match reader.sample(Scan::Routine) {
+            Ok(sample) => samples.push(sample),
+            Err(fault) => return (samples, fault),
+        }
     }
+}
+
+/// How many samples `bytes` has whole and unchanged before its first difference from `original`.
+fn intact(original: &[u8], bytes: &[u8]) -> usize {
+    let mut same: Vec<u8> = original.iter().zip(bytes).take_while(|(a, b)| a == b).map(|(&a, _)| a).collect();
+    if original.starts_with(b"\x1f\x8b") {
+        let mut decoder = GzDecoder::new(Cursor::new(std::mem::take(&mut same)));
+        // What was decoded before the stream broke off is kept.
+        let _ = decoder.read_to_end(&mut same);
+    }
+    same.iter().filter(|&&byte| byte == b'\n').count().saturating_sub(1)
 }
 
 /// The demo's end, with what it lacks: a second GPU, MIG, a peeked job and a listed thread.
 fn samples() -> Value {
-    let demo: Vec<Sample> = Origin::Demo.open().unwrap().map(Result::unwrap).collect();
-    let mut samples = demo[demo.len() - 3..].to_vec();
+    static DEMO: LazyLock<Vec<Sample>> = LazyLock::new(|| read(Origin::Demo.open().unwrap()).0);
+    let mut samples = DEMO[DEMO.len() - 3..].to_vec();
     for sample in &mut samples {
         let mut second = sample.gpus[0].clone();
         second.mig.push(MigInstance { memory: second.memory, ..MigInstance::default() });
@@ -121,9 +149,16 @@ proptest! {
 
     #[test]
     fn a_damaged_file_plays_up_to_the_damage(
-        bytes in prop_oneof![damaged(file(&samples()), tokens()), damaged(gzipped(&file(&samples())), tokens())],
+        (original, bytes) in select(vec![file(&samples()), gzipped(&file(&samples()))])
+            .prop_flat_map(|original| (Just(original.clone()), damaged(original, tokens()))),
     ) {
-        play(bytes);
+        let (intact, is_cut) = (intact(&original, &bytes), original.starts_with(&bytes));
+        let ((whole, _), (played, fault)) = (play(original), play(bytes.clone()));
+        prop_assert_eq!(whole.len(), 3);
+        prop_assert!(played.get(..intact) == Some(&whole[..intact]), "{} of {} played", played.len(), intact);
+        // Only a file that was cut at the end of a line may lose samples in silence.
+        let is_whole_lines = is_cut && matches!(bytes.trim_ascii_end().last(), Some(b'}'));
+        prop_assert!(played.len() == whole.len() || fault.is_some() || is_whole_lines);
     }
 }
 
@@ -132,7 +167,7 @@ fn a_sample_with_repeated_or_countless_gpus_is_refused() {
     for (indices, words) in [(vec![0, 1, 0], "GPU 0 is there twice"), ((0..257).collect(), "more than 256")] {
         let gpus: Vec<Value> = indices.into_iter().map(|index| json!({"index": index})).collect();
         let sample = json!([{"time_ms": 0, "uptime_ms": 0, "host": {}, "gpus": gpus, "processes": {}}]);
-        let fault = Reader::new(Cursor::new(file(&sample))).unwrap().next().unwrap().unwrap_err();
+        let fault = play(file(&sample)).1.unwrap();
         assert!(fault.to_string().contains(words), "{fault}");
     }
 }

@@ -1,21 +1,9 @@
 //! Follows one row over time: its floors, when it last worked, and how long its cache has been stuck.
 
-use super::{Row, Split};
+use super::{Activity, Row, Split};
 use crate::channel::floors::Floors as Rings;
 use crate::monitor::sample::{Floors, Gpu};
 use crate::monitor::units::Bytes;
-
-/// What earlier samples say of one process on one GPU.
-#[derive(Clone, Debug, Default)]
-pub struct Activity {
-    /// How long it is known to have done nothing there. Zero when utilisation is unknown.
-    pub idle_ms: u64,
-    /// How long much of its cache has been seen to be stuck.
-    pub stuck_ms: u64,
-    /// The floors that the monitor saw, kept only where the job keeps none.
-    pub live: Vec<Floors>,
-    pub other: Vec<Floors>,
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct Follower {

@@ -1,6 +1,7 @@
 //! What a sample means: whose each listing is, and what its bytes are made of. No I/O, no clock.
 
 mod activity;
+mod build;
 mod look;
 mod ordinals;
 pub mod orphans;
@@ -10,19 +11,17 @@ mod split;
 mod stack;
 mod watch;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-pub use self::activity::Activity;
 pub use self::look::{Finding, GrowingPart, Growth, Kind, Look, Severity};
-use self::orphans::family::{self, Family};
-use self::orphans::{Orphans, role, slurm};
+use self::orphans::family::Family;
+use self::orphans::{Orphans, role};
 pub use self::presence::Presence;
-pub use self::row::{LASTING_MS, Row, Use};
+pub use self::row::{Activity, LASTING_MS, Row, Use};
 pub use self::split::{Split, Unknown};
 pub use self::stack::Stack;
 pub use self::watch::Watch;
-use crate::monitor::sample::{Gpu, Listing, Memory, Peek, Pid, Process, Sample};
-use crate::monitor::text::Text;
+use crate::monitor::sample::{Gpu, Memory, Pid, Process, Sample};
 use crate::monitor::units::Bytes;
 
 #[derive(Clone, Debug, Default)]
@@ -34,6 +33,8 @@ pub struct Model {
     pub families: Vec<Family>,
     pub orphans: Vec<Orphans>,
     pub past: BTreeMap<Pid, Past>,
+    /// The time since the sample before. `None` for the first of a series.
+    pub elapsed_ms: Option<u64>,
 }
 
 /// What earlier samples say of a process.
@@ -46,35 +47,6 @@ pub struct Past {
 }
 
 impl Model {
-    fn new(mut sample: Sample, watch: &Watch) -> Self {
-        inherit_jobs(&mut sample);
-        let mut rows = Vec::new();
-        let translates = presence::driver_translates(&sample);
-        for gpu in &sample.gpus {
-            let first = rows.len();
-            for listing in merge_threads(&sample, gpu) {
-                let presence = presence::of(&sample, gpu, listing.pid, translates);
-                rows.push(Row::new(&sample, gpu, listing, presence));
-            }
-            let unlisted = unlisted_jobs(&sample, gpu, &rows[first..]);
-            rows.extend(
-                unlisted.into_iter().map(|listing| Row::new(&sample, gpu, listing, Presence::Living)),
-            );
-        }
-        rows.sort_by_key(|row| (row.gpu, row.pid));
-
-        apply_peeks(&sample, &mut rows);
-
-        let families = family::find(&sample, &rows, watch);
-        for row in rows.iter_mut().filter(|row| row.presence.may_be_dead()) {
-            if let Some(family) = families.iter().find(|family| family.dead.contains(&row.pid)) {
-                (row.presence, row.split) = (Presence::Dead, Err(Unknown::Dead));
-                row.held_by = family.members.clone();
-            }
-        }
-        Self { sample, rows, families, orphans: Vec::new(), past: BTreeMap::new() }
-    }
-
     /// The process behind a row, if it is known to be that process.
     pub fn process(&self, row: &Row) -> Option<&Process> {
         self.sample.processes.get(&row.pid).filter(|_| row.presence == Presence::Living)
@@ -138,64 +110,4 @@ impl Model {
     pub fn stack(&self, gpu: &Gpu) -> Stack {
         Stack::of(self.rows_on(gpu.index)).filled_to(self.used(gpu).unwrap_or_default())
     }
-}
-
-/// A process that sets its title overwrites its environment, so its Slurm job and rank come from above.
-fn inherit_jobs(sample: &mut Sample) {
-    let inherit = |process: &Process| {
-        let job = process.slurm_job.clone().or_else(|| slurm::inferred_job(sample, process));
-        (job, sample.ancestors_of(process).find_map(Process::rank))
-    };
-    let inherited: Vec<_> = sample.processes.values().map(inherit).collect();
-    for (process, (job, rank)) in sample.processes.values_mut().zip(inherited) {
-        (process.slurm_job, process.inherited_rank) = (job, rank);
-    }
-}
-
-/// Peeked counters are matched to GPUs with all of a process's rows in view.
-fn apply_peeks(sample: &Sample, rows: &mut [Row]) {
-    let mut places: BTreeMap<Pid, Vec<usize>> = BTreeMap::new();
-    for (place, row) in rows
-        .iter()
-        .enumerate()
-        .filter(|(_, row)| row.presence == Presence::Living && row.kind != Use::Graphics)
-    {
-        places.entry(row.pid).or_default().push(place);
-    }
-    for (process, places) in
-        places.into_iter().filter_map(|(pid, places)| Some((sample.processes.get(&pid)?, places)))
-    {
-        let Some(Peek::Counters { pools, variables }) = &process.peek else { continue };
-        let own: Vec<&Row> = places.iter().map(|&place| &rows[place]).collect();
-        for (pool, place) in
-            ordinals::pools_of(sample, process, pools, variables.as_ref(), &own).into_iter().zip(places)
-        {
-            rows[place].split = Split::peeked(pool, rows[place].used).map_err(|why| why.suited_to(process));
-        }
-    }
-}
-
-/// Some drivers list the thread that opened them, and several threads may be one process.
-fn merge_threads(sample: &Sample, gpu: &Gpu) -> Vec<Listing> {
-    let mut merged: BTreeMap<(Pid, Option<Text>), Listing> = BTreeMap::new();
-    for listing in gpu.listings() {
-        let pid = presence::process_of_thread(sample, gpu, listing.pid).unwrap_or(listing.pid);
-        (merged.entry((pid, listing.mig_uuid.clone())))
-            .and_modify(|first| first.used = first.used.zip(listing.used).map(|(a, b)| a + b))
-            .or_insert(Listing { pid, ..listing.clone() });
-    }
-    merged.into_values().collect()
-}
-
-/// Jobs that report memory on this GPU, although the driver lists them under no PID that we know.
-fn unlisted_jobs(sample: &Sample, gpu: &Gpu, listed: &[Row]) -> Vec<Listing> {
-    if gpu.listings.is_some() && listed.iter().all(|row| row.presence != Presence::Unresolved) {
-        return Vec::new();
-    }
-    let listed: BTreeSet<Pid> = listed.iter().map(|row| row.pid).collect();
-    let holds_memory =
-        |process: &Process| split::of(process, gpu.uuid.as_ref()).is_ok_and(|split| split.held().0 > 0);
-    let jobs =
-        sample.processes.values().filter(|process| !listed.contains(&process.pid) && holds_memory(process));
-    jobs.map(|process| Listing { pid: process.pid, compute: true, ..Listing::default() }).collect()
 }

@@ -1,7 +1,7 @@
 //! One process on one GPU, and the figures that follow from its split.
 
-use super::{Activity, Presence, Split, Stack, Unknown, split};
-use crate::monitor::sample::{Gpu, Listing, Pid, Sample};
+use super::{Presence, Split, Unknown, split};
+use crate::monitor::sample::{Floors, Gpu, Listing, Pid, Sample};
 use crate::monitor::text::Text;
 use crate::monitor::units::{Bytes, span};
 
@@ -34,6 +34,18 @@ pub struct Row {
     /// How long the row has had an anomaly, if it has one: its PID is dead, or its counters contradict the driver.
     pub anomaly_ms: Option<u64>,
     pub activity: Activity,
+}
+
+/// What earlier samples say of one process on one GPU.
+#[derive(Clone, Debug, Default)]
+pub struct Activity {
+    /// How long it is known to have done nothing there. Zero when utilisation is unknown.
+    pub idle_ms: u64,
+    /// How long much of its cache has been seen to be stuck.
+    pub stuck_ms: u64,
+    /// The floors that the monitor saw, kept only where the job keeps none.
+    pub live: Vec<Floors>,
+    pub other: Vec<Floors>,
 }
 
 impl Row {
@@ -92,10 +104,6 @@ impl Row {
     /// Nothing is promised while the job and the driver disagree.
     pub fn releasable(&self) -> Option<Bytes> {
         self.split().filter(|_| !self.disagrees()).map(|split| split.releasable)
-    }
-
-    pub fn stack(&self) -> Stack {
-        Stack::of([self]).filled_to(self.used.unwrap_or_default())
     }
 
     pub fn has_lasting_anomaly(&self) -> bool {

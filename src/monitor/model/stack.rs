@@ -38,6 +38,10 @@ impl Stack {
         stack
     }
 
+    pub fn of_row(row: &Row) -> Self {
+        Self::of([row]).filled_to(row.used.unwrap_or_default())
+    }
+
     /// Counts as unknown whatever of `used` the rows do not account for.
     pub fn filled_to(self, used: Bytes) -> Self {
         Self { unknown: self.unknown + (used - self.total()), ..self }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::activity::Follower;
-use super::{Model, Past, Presence, Unknown, orphans};
+use super::{Model, Past, Presence, Unknown, build, orphans};
 use crate::monitor::sample::{Identity, Pid, Process, Sample};
 use crate::monitor::text::Text;
 
@@ -72,26 +72,18 @@ impl Seen {
 impl Watch {
     /// Interprets the next sample.
     pub fn observe(&mut self, sample: Sample) -> Model {
-        let last = self.last_uptime_ms.replace(sample.uptime_ms).unwrap_or(sample.uptime_ms);
-        if sample.uptime_ms < last {
+        let last = self.last_uptime_ms.replace(sample.uptime_ms);
+        if Some(sample.uptime_ms) < last {
             // A recording has started again.
             self.followers.clear();
         }
-        let elapsed_ms = sample.uptime_ms.saturating_sub(last);
-        let mut model = Model::new(sample, self);
-        model.past = self.follow_processes(&model, elapsed_ms);
+        let elapsed_ms = last.map(|last| sample.uptime_ms.saturating_sub(last));
+        let mut model = Model { elapsed_ms, ..build::model(sample, &self.images) };
+        model.past = self.follow_processes(&model, elapsed_ms.unwrap_or(0));
         self.follow_activity(&mut model);
         self.follow_rows(&mut model);
         model.orphans = orphans::find(&model);
         model
-    }
-
-    pub fn last_uptime_ms(&self) -> Option<u64> {
-        self.last_uptime_ms
-    }
-
-    pub(super) fn image_of(&self, pid: Pid) -> Option<u32> {
-        self.images.get(&pid).copied()
     }
 
     fn follow_processes(&mut self, model: &Model, elapsed_ms: u64) -> BTreeMap<Pid, Past> {

@@ -4,8 +4,7 @@ use std::cmp::Reverse;
 
 use unicode_width::UnicodeWidthStr;
 
-use crate::monitor::model::{Kind, Look};
-use crate::monitor::model::{Row, Split, Unknown};
+use crate::monitor::model::{Kind, Look, Row, Split, Unknown};
 use crate::monitor::sample::{Pid, Process, SplitSource};
 use crate::monitor::text::clip;
 use crate::monitor::units::{Bytes, span};

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use super::columns::UNKNOWN;
 use super::selection::Selection;
-use crate::monitor::model::Model;
-use crate::monitor::model::{Kind, Look};
+use crate::monitor::model::{Kind, Look, Model};
 use crate::monitor::sample::{Gpu, Host, Memory, Traffic};
 use crate::monitor::text::{self, list};
 use crate::monitor::units::Bytes;

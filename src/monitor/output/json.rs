@@ -3,8 +3,7 @@
 use serde::Serialize;
 
 use super::selection::Selection;
-use crate::monitor::model::{Finding, Look};
-use crate::monitor::model::{Model, Row};
+use crate::monitor::model::{Finding, Look, Model, Row};
 use crate::monitor::sample::{Gpu, MigInstance, Pid, Sensors, SplitSource};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;

@@ -3,8 +3,7 @@
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 
-use crate::monitor::model::Row;
-use crate::monitor::model::{Finding, Look};
+use crate::monitor::model::{Finding, Look, Row};
 use crate::monitor::sample::{Gpu, Pid};
 use crate::monitor::text::Text;
 

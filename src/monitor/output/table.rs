@@ -7,8 +7,7 @@ use unicode_width::UnicodeWidthStr;
 use super::columns::{self, Column, GAP, Subject};
 use super::selection::Selection;
 use super::{bar, gpu};
-use crate::monitor::model::Model;
-use crate::monitor::model::{Finding, Look, Severity};
+use crate::monitor::model::{Finding, Look, Model, Severity};
 use crate::monitor::sample::{Gpu, Pid};
 use crate::monitor::text::{count, list};
 

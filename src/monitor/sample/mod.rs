@@ -17,9 +17,19 @@ pub type Pid = u32;
 /// Unattributed memory of this size may be a process. The driver's own overhead stays far below it.
 pub const UNSEEN_PROCESS: Bytes = Bytes::mib(256);
 
-/// One process for all time. A PID alone may come to mean another.
+/// Where a process runs. It is never serialised, so nothing that was read from a file or a pipe is local.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum HostId {
+    #[default]
+    Recorded,
+    /// Only these PIDs may be looked up or signalled.
+    Local,
+}
+
+/// One process for all time. A PID alone may come to mean another, and means another on each host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Identity {
+    pub host: HostId,
     pub pid: Pid,
     pub start: u64,
 }
@@ -45,6 +55,8 @@ pub struct Sample {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Host {
+    #[serde(skip)]
+    pub id: HostId,
     pub name: Text,
     pub driver: Option<Text>,
     pub cuda: Option<Text>,
@@ -163,6 +175,8 @@ pub struct Listing {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Process {
+    #[serde(skip)]
+    pub host: HostId,
     pub pid: Pid,
     /// Clock ticks from boot to its start.
     pub start: u64,
@@ -385,7 +399,7 @@ impl Gpu {
 
 impl Process {
     pub fn identity(&self) -> Identity {
-        Identity { pid: self.pid, start: self.start }
+        Identity { host: self.host, pid: self.pid, start: self.start }
     }
 
     /// Only its exit status is left. A zombie with threads still running holds everything.

@@ -1,6 +1,51 @@
-//! Where samples come from.
+//! Where samples come from and actions go to: this host, or a recording.
+//!
+//! A `Source` only gathers. `monitor::Monitor` passes its samples through the model and the findings, and
+//! `ticks` sets the pace for every command that keeps looking. Only this host accepts actions.
 
 mod gunzip;
 pub mod local;
 pub mod monitor;
 pub mod recording;
+
+use std::time::{Duration, Instant};
+
+use crate::monitor::sample::Sample;
+
+/// How much a sample may rely on earlier ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scan {
+    Routine,
+    /// For the tree: also search now and then for the forked workers of living jobs.
+    WithWorkers,
+    /// Before and after a kill: read everything again, and search for forks.
+    Thorough,
+}
+
+pub trait Source {
+    /// Why there are no more samples.
+    type End;
+
+    fn sample(&mut self, scan: Scan) -> Result<Sample, Self::End>;
+
+    /// Whether the last sample began a new series, so that nothing seen before it applies.
+    fn has_restarted(&self) -> bool {
+        false
+    }
+}
+
+/// Yields at once, and then once in each `interval`, counting the time that the caller takes between ticks.
+/// `wait` sleeps for what is left, and returns whether to go on.
+pub fn ticks(interval: Duration, mut wait: impl FnMut(Duration) -> bool) -> impl Iterator<Item = ()> {
+    let mut last: Option<Instant> = None;
+    std::iter::from_fn(move || {
+        let goes_on = last.is_none_or(|last| wait(interval.saturating_sub(last.elapsed())));
+        goes_on.then(|| last = Some(Instant::now()))
+    })
+}
+
+/// A wait for `ticks` that nothing interrupts.
+pub fn sleep(time: Duration) -> bool {
+    std::thread::sleep(time);
+    true
+}

@@ -1,25 +1,39 @@
-//! Joins the layers: a sample is collected, modelled and diagnosed.
+//! Turns a source's samples into looks. Every source takes this one path through the model and the findings.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use super::local::{Collector, NoDriver, Setup};
+use super::{Scan, Source};
 use crate::monitor::findings::diagnose;
-use crate::monitor::model::Look;
-use crate::monitor::model::{LASTING_MS, Watch, orphans};
-use crate::monitor::sample::Sample;
-use crate::monitor::source::local::{Collector, NoDriver, Scan, Setup};
+use crate::monitor::model::{LASTING_MS, Look, Watch};
 
-/// The live machine. The screen and an action can share one; their looks take turns.
-pub struct Monitor(Mutex<(Collector, Watch)>);
+/// A source, with what is remembered of its samples. The screen and an action can share one, and their
+/// looks take turns. Actions take a monitor of this host, so no other source can be given to them.
+pub struct Monitor<S = Collector>(Mutex<(S, Watch)>);
+
+impl<S: Source> Monitor<S> {
+    pub fn of(source: S) -> Self {
+        Self(Mutex::new((source, Watch::default())))
+    }
+
+    pub fn next_look(&self, scan: Scan) -> Result<Look, S::End> {
+        let (source, watch) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let sample = source.sample(scan)?;
+        if source.has_restarted() {
+            *watch = Watch::default();
+        }
+        Ok(diagnose(watch.observe(sample)))
+    }
+}
 
 impl Monitor {
     pub fn start(setup: Setup) -> Result<Self, NoDriver> {
-        Ok(Self(Mutex::new((collector(setup)?, Watch::default()))))
+        Collector::start(setup).map(Self::of)
     }
 
     pub fn look(&self, scan: Scan) -> Look {
-        let (collector, watch) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        interpret(watch, collector.sample(scan))
+        self.next_look(scan).unwrap_or_else(|never| match never {})
     }
 
     /// For commands that look once: looks again if, and only if, that could settle a verdict.
@@ -32,14 +46,4 @@ impl Monitor {
         // An orphan's verdict must not rest on connections that were traced a while ago.
         self.look(if first.model.orphans.is_empty() { Scan::Routine } else { Scan::Thorough })
     }
-}
-
-/// A collector that traces the connections of the processes that the model suspects.
-pub fn collector(setup: Setup) -> Result<Collector, NoDriver> {
-    Collector::start(setup, orphans::suspects)
-}
-
-/// The path that live samples and recorded ones share.
-pub fn interpret(watch: &mut Watch, sample: Sample) -> Look {
-    diagnose(watch.observe(sample))
 }

@@ -13,6 +13,7 @@ use flate2::write::GzEncoder;
 use serde::{Deserialize, Serialize};
 
 use super::gunzip::Gunzip;
+use super::{Scan, Source};
 use crate::monitor::sample::Sample;
 use crate::monitor::text::Text;
 
@@ -65,7 +66,7 @@ pub struct Reader {
     input: Box<dyn BufRead + Send>,
     pub note: Option<Text>,
     /// The last sample began one of several joined recordings, so nothing seen before it applies.
-    pub has_restarted: bool,
+    has_restarted: bool,
     line: Vec<u8>,
     number: usize,
     ended: bool,
@@ -201,13 +202,18 @@ impl Reader {
     }
 }
 
-impl Iterator for Reader {
-    type Item = Result<Sample, RecordingError>;
+impl Source for Reader {
+    /// `None` at the proper end.
+    type End = Option<RecordingError>;
 
-    fn next(&mut self) -> Option<Self::Item> {
-        let sample = if self.ended { None } else { self.read_sample().transpose() };
-        self.ended = !matches!(sample, Some(Ok(_)));
-        sample
+    fn sample(&mut self, _: Scan) -> Result<Sample, Self::End> {
+        let sample = if self.ended { Ok(None) } else { self.read_sample() };
+        self.ended = !matches!(sample, Ok(Some(_)));
+        sample?.ok_or(None)
+    }
+
+    fn has_restarted(&self) -> bool {
+        self.has_restarted
     }
 }
 

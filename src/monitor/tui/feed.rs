@@ -1,15 +1,17 @@
 //! Where the screen's looks come from: the machine, or a recording.
 
+use std::cell::Cell;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use super::state::Control;
 use super::trends;
 use super::update::Event;
-use crate::monitor::model::Watch;
-use crate::monitor::source::local::{Scan, Setup};
-use crate::monitor::source::monitor::{Monitor, interpret};
+use crate::monitor::source::local::Setup;
+use crate::monitor::source::monitor::Monitor;
 use crate::monitor::source::recording::{Origin, Reader, RecordingError};
+use crate::monitor::source::{Scan, ticks};
 
 const USUAL_PACE: Duration = Duration::from_secs(1);
 /// A gap in a recording is played no longer than this.
@@ -20,17 +22,6 @@ const DEMO_OPENING: usize = 60;
 pub enum Feed {
     Live(Setup),
     Recording { origin: Origin, reader: Reader },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Control {
-    /// Look now, as an action has just changed things.
-    Refresh,
-    Pause(bool),
-    /// Whether to look for the workers of living jobs.
-    Workers(bool),
-    /// Move by this many samples in a recording.
-    Seek(isize),
 }
 
 /// The screen has gone, and so the feed stops.
@@ -51,7 +42,7 @@ impl Link {
                 Err(no_driver) => self.send(Event::NoDriver(no_driver)),
             },
             Feed::Recording { origin, reader } => {
-                Player { link: self, origin, reader, watch: Watch::default(), position: 0, pace: None }.play()
+                Player { link: self, origin, recording: Monitor::of(reader), position: 0, pace: None }.play()
             }
         }
     }
@@ -69,23 +60,23 @@ impl Link {
     }
 
     fn watch(&self, monitor: &Monitor) -> Result<(), Closed> {
-        let mut scan = Scan::Routine;
-        loop {
-            let started = Instant::now();
-            self.send(Event::Look(Arc::new(monitor.look(scan))))?;
-            let rest = self.interval.unwrap_or(USUAL_PACE).saturating_sub(started.elapsed());
-            if let Some(Control::Workers(wanted)) = self.wait(rest)? {
-                scan = if wanted { Scan::WithWorkers } else { Scan::Routine };
+        let scan = Cell::new(Scan::Routine);
+        let wait = |rest| {
+            let control = self.wait(rest);
+            if let Ok(Some(Control::Workers(wanted))) = control {
+                scan.set(if wanted { Scan::WithWorkers } else { Scan::Routine });
             }
-        }
+            control.is_ok()
+        };
+        let mut ticks = ticks(self.interval.unwrap_or(USUAL_PACE), wait);
+        ticks.try_for_each(|()| self.send(Event::Look(Arc::new(monitor.look(scan.get())))))
     }
 }
 
 struct Player<'a> {
     link: &'a Link,
     origin: Origin,
-    reader: Reader,
-    watch: Watch,
+    recording: Monitor<Reader>,
     /// How many samples have been read.
     position: usize,
     /// The recorded time between the last two of them. `None` at the end.
@@ -128,21 +119,18 @@ impl Player<'_> {
     fn advance_to(&mut self, target: usize) -> Result<(), Closed> {
         self.pace = Some(USUAL_PACE);
         while self.position < target {
-            let sample = match self.reader.next() {
-                Some(Ok(sample)) => sample,
-                Some(Err(fault)) => return self.end(Some(fault)),
-                None => return self.end((self.position == 0).then_some(RecordingError::Empty)),
+            let look = match self.recording.next_look(Scan::Routine) {
+                Ok(look) => look,
+                Err(fault) => {
+                    return self.end(fault.or((self.position == 0).then_some(RecordingError::Empty)));
+                }
             };
             self.position += 1;
-            if self.reader.has_restarted {
-                self.watch = Watch::default();
-                self.link.send(Event::Rewound)?;
+            match look.model.elapsed_ms {
+                Some(gap) => self.pace = Some(Duration::from_millis(gap).min(LONGEST_PAUSE)),
+                None => self.link.send(Event::Rewound)?,
             }
-            if let Some(before) = self.watch.last_uptime_ms() {
-                let gap = Duration::from_millis(sample.uptime_ms.saturating_sub(before));
-                self.pace = Some(gap.min(LONGEST_PAUSE));
-            }
-            self.link.send(Event::Look(Arc::new(interpret(&mut self.watch, sample))))?;
+            self.link.send(Event::Look(Arc::new(look)))?;
         }
         Ok(())
     }
@@ -158,13 +146,12 @@ impl Player<'_> {
             if !self.origin.can_reopen() {
                 return Ok(());
             }
-            self.reader = match self.origin.open() {
+            let mut reader = match self.origin.open() {
                 Ok(reader) => reader,
                 Err(fault) => return self.end(Some(fault)),
             };
-            self.watch = Watch::default();
-            self.position = self.reader.pass_over(target.saturating_sub(trends::LENGTH));
-            self.link.send(Event::Rewound)?;
+            self.position = reader.pass_over(target.saturating_sub(trends::LENGTH));
+            self.recording = Monitor::of(reader);
         }
         self.advance_to(target)
     }

@@ -4,11 +4,9 @@ use std::sync::Arc;
 
 use crossterm::event::{KeyCode, KeyEvent, MouseButton, MouseEvent, MouseEventKind};
 
-use super::feed::Control;
 use super::keys::{self, Command};
 use super::propose::propose;
-use super::state::{Effect, Mode, Page, Playback, State};
-use super::task::Task;
+use super::state::{Control, Effect, Mode, Page, Playback, State, Task};
 use crate::monitor::action::kill::{Manner, SIGNALS};
 use crate::monitor::text::Text;
 

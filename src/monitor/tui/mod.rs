@@ -4,6 +4,7 @@
 mod feed;
 mod input;
 mod keys;
+mod line;
 mod propose;
 mod state;
 mod table;
@@ -20,36 +21,15 @@ mod view;
 mod work;
 
 use std::sync::mpsc;
-use std::time::Duration;
 
 pub use self::feed::Feed;
+pub use self::state::Ending;
 use self::state::{Access, Effect, Mode, State};
 use self::terminal::Screen;
 use self::theme::Theme;
 use self::update::{Event, update};
+pub use self::work::Settings;
 use self::work::Workers;
-use crate::monitor::output::selection::Selection;
-use crate::monitor::source::local::NoDriver;
-use crate::monitor::source::recording::RecordingError;
-
-#[derive(Clone, Debug)]
-pub struct Settings {
-    /// `None` is a second when live, and the recorded pace in a replay.
-    pub interval: Option<Duration>,
-    pub readonly: bool,
-    pub job_timeout: Option<Duration>,
-    pub selection: Selection,
-    pub ascii: bool,
-    pub mouse: bool,
-}
-
-/// What there is to say once the terminal has been restored.
-#[derive(Debug)]
-pub enum Ending {
-    Quit,
-    NoDriver(NoDriver),
-    Faulty(RecordingError),
-}
 
 pub fn run(feed: Feed, settings: Settings) -> std::io::Result<Ending> {
     let access = match &feed {

@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::keys::Command;
-use super::state::{Access, Effect, Mode, Page, State};
-use super::table::Line;
-use super::task::Task;
+use super::line::Line;
+use super::state::{Access, Effect, Mode, Page, State, Task};
 use crate::monitor::action::kill::{Manner, TERM};
 use crate::monitor::model::{Kind, Look};
 use crate::monitor::sample::Pid;

@@ -5,18 +5,18 @@ use std::sync::Arc;
 
 use ratatui::layout::Rect;
 
-use super::Ending;
-use super::feed::Control;
 use super::table::Table;
-use super::task::Task;
 use super::theme::Theme;
 use super::trends::Trends;
+use crate::monitor::action::kill::Manner;
+use crate::monitor::action::plan::Plan;
 use crate::monitor::channel::replies::Report;
-use crate::monitor::model::Look;
-use crate::monitor::model::Row;
+use crate::monitor::model::{Look, Row};
 use crate::monitor::output::columns::Column;
 use crate::monitor::output::selection::Selection;
-use crate::monitor::sample::Pid;
+use crate::monitor::sample::{Pid, Process};
+use crate::monitor::source::local::NoDriver;
+use crate::monitor::source::recording::RecordingError;
 use crate::monitor::text::Text;
 
 pub struct State {
@@ -44,6 +44,51 @@ pub enum Effect {
     Resume,
     Repaint,
     Quit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Control {
+    /// Look now, as an action has just changed things.
+    Refresh,
+    Pause(bool),
+    /// Whether to look for the workers of living jobs.
+    Workers(bool),
+    /// Move by this many samples in a recording.
+    Seek(isize),
+}
+
+/// What there is to say once the terminal has been restored.
+#[derive(Debug)]
+pub enum Ending {
+    Quit,
+    NoDriver(NoDriver),
+    Faulty(RecordingError),
+}
+
+/// Each task carries the look that the user chose from. A PID means the process that had it there.
+#[derive(Clone, Debug)]
+pub enum Task {
+    Predict(Arc<Look>, Vec<Pid>),
+    Empty(Arc<Look>, Vec<Pid>),
+    PlanKill(Arc<Look>, Vec<Pid>, Manner),
+    Kill(Box<Plan>, Manner),
+    Environment(Box<Process>),
+    Holders { look: Arc<Look>, pid: Pid, garbage: bool },
+}
+
+impl Task {
+    /// What the screen shows meanwhile.
+    pub fn busy(&self) -> Mode {
+        let (doing, can_leave) = match self {
+            Self::Predict(..) => ("Asking the job what it would return", true),
+            Self::PlanKill(..) => ("Checking who holds the memory", true),
+            Self::Holders { .. } => ("Asking the job what holds its memory", true),
+            Self::Environment(_) => ("Reading its environment", true),
+            Self::Empty(..) => ("Emptying the cache", false),
+            Self::Kill(..) => ("Waiting to see what comes back", false),
+        };
+        Mode::Busy { doing, can_leave }
+    }
 }
 
 /// What the last frame found out: where the table is, for the mouse, and how far a box scrolls.

@@ -2,21 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use super::line::Line;
 use super::tree;
-use crate::monitor::model::Look;
-use crate::monitor::model::Row;
+use crate::monitor::model::{Look, Row};
 use crate::monitor::output::columns::{Column, Subject};
 use crate::monitor::output::selection::Selection;
 use crate::monitor::sample::Pid;
-
-#[derive(Clone, Debug)]
-pub struct Line {
-    pub pid: Pid,
-    /// A place in the look's rows. In the tree, launchers and workers have none.
-    pub row: Option<usize>,
-    /// The tree's branches, drawn before the command.
-    pub branches: String,
-}
 
 #[derive(Debug)]
 pub struct Table {
@@ -35,27 +26,6 @@ pub struct Table {
     pub cursor: usize,
     /// The PID and GPU that the cursor follows. Until it has been moved, it stays at the top.
     chosen: Option<(Pid, Option<u32>)>,
-}
-
-impl Line {
-    pub fn new(pid: Pid, row: Option<usize>) -> Self {
-        Self { pid, row, branches: String::new() }
-    }
-
-    pub fn subject<'a>(&self, look: &'a Look) -> Subject<'a> {
-        match self.row.and_then(|place| look.model.rows.get(place)) {
-            Some(row) => Subject::of(look, row),
-            None => Subject { pid: self.pid, row: None, process: look.model.sample.processes.get(&self.pid) },
-        }
-    }
-
-    pub fn tag(&self, look: &Look) -> (Pid, Option<u64>) {
-        (self.pid, self.subject(look).process.map(|process| process.start))
-    }
-
-    fn key(&self, look: &Look) -> (Pid, Option<u32>) {
-        (self.pid, self.subject(look).row.map(|row| row.gpu))
-    }
 }
 
 impl Table {

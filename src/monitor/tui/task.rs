@@ -4,42 +4,18 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::state::{Dialog, Holders, Mode, Tone};
+use super::state::{Dialog, Holders, Mode, Task, Tone};
 use crate::monitor::action::kill::{self, Manner};
 use crate::monitor::action::plan::Plan;
 use crate::monitor::action::{empty, environment, holders};
 use crate::monitor::model::Look;
 use crate::monitor::sample::{Pid, Process};
-use crate::monitor::source::local::Scan;
+use crate::monitor::source::Scan;
 use crate::monitor::source::monitor::Monitor;
 use crate::monitor::text::{agree, count, list};
 use crate::monitor::units::Bytes;
 
-/// Each task carries the look that the user chose from. A PID means the process that had it there.
-#[derive(Clone, Debug)]
-pub enum Task {
-    Predict(Arc<Look>, Vec<Pid>),
-    Empty(Arc<Look>, Vec<Pid>),
-    PlanKill(Arc<Look>, Vec<Pid>, Manner),
-    Kill(Box<Plan>, Manner),
-    Environment(Box<Process>),
-    Holders { look: Arc<Look>, pid: Pid, garbage: bool },
-}
-
 impl Task {
-    /// What the screen shows meanwhile.
-    pub fn busy(&self) -> Mode {
-        let (doing, can_leave) = match self {
-            Self::Predict(..) => ("Asking the job what it would return", true),
-            Self::PlanKill(..) => ("Checking who holds the memory", true),
-            Self::Holders { .. } => ("Asking the job what holds its memory", true),
-            Self::Environment(_) => ("Reading its environment", true),
-            Self::Empty(..) => ("Emptying the cache", false),
-            Self::Kill(..) => ("Waiting to see what comes back", false),
-        };
-        Mode::Busy { doing, can_leave }
-    }
-
     /// Blocks, and returns what the screen shows next.
     pub fn perform(self, monitor: &Monitor, timeout: Option<Duration>, is_wanted: impl Fn() -> bool) -> Mode {
         let dialog = match self {

@@ -6,8 +6,7 @@ use crossterm::event::{Event as Input, KeyCode, KeyEvent};
 use ratatui::prelude::*;
 use unicode_width::UnicodeWidthStr;
 
-use super::state::{Access, Dialog, Effect, Mode, State, Tone};
-use super::task::Task;
+use super::state::{Access, Dialog, Effect, Mode, State, Task, Tone};
 use super::theme::Theme;
 use super::update::{Event, update};
 use crate::monitor::scene::Scene;

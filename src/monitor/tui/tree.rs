@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::table::Line;
-use crate::monitor::model::Look;
-use crate::monitor::model::Presence;
+use super::line::Line;
 use crate::monitor::model::orphans::role;
+use crate::monitor::model::{Look, Presence};
 use crate::monitor::sample::{Pid, Process};
 
 /// A tree starts below these, since they lead to everyone's processes.

@@ -41,7 +41,7 @@ impl Trends {
             push(self.gpus.entry(gpu.index).or_default(), point);
             for row in model.rows_on(gpu.index) {
                 let mut series = before.remove(&(row.pid, row.gpu)).unwrap_or_default();
-                let stack = is_fresh.then(|| row.stack());
+                let stack = is_fresh.then(|| Stack::of_row(row));
                 push(&mut series, Point { stack, utilization: row.sm, ..point });
                 self.rows.insert((row.pid, row.gpu), series);
             }

@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use crossterm::event::{Event as Input, KeyEventKind};
 
-use super::feed::Control;
-use super::state::{Effect, Hits, Mode, Playback, State};
+use super::input;
+use super::state::{Control, Effect, Ending, Hits, Mode, Playback, State};
 use super::trends::Trends;
-use super::{Ending, input};
 use crate::monitor::model::Look;
 use crate::monitor::source::local::NoDriver;
 use crate::monitor::source::recording::RecordingError;

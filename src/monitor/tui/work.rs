@@ -5,11 +5,22 @@ use std::sync::mpsc::{self, Sender, SyncSender};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::Settings;
-use super::feed::{Control, Feed, Link};
-use super::task::Task;
+use super::feed::{Feed, Link};
+use super::state::{Control, Task};
 use super::update::Event;
+use crate::monitor::output::selection::Selection;
 use crate::monitor::source::monitor::Monitor;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// `None` is a second when live, and the recorded pace in a replay.
+    pub interval: Option<Duration>,
+    pub readonly: bool,
+    pub job_timeout: Option<Duration>,
+    pub selection: Selection,
+    pub ascii: bool,
+    pub mouse: bool,
+}
 
 pub struct Workers {
     /// Stays empty in a replay, so that no task can run there.

@@ -3,13 +3,11 @@
 use std::ops::Range;
 
 use crate::channel::floors::Floors as Rings;
+use crate::monitor::findings::diagnose;
 use crate::monitor::findings::rise;
-use crate::monitor::model::GrowingPart;
-use crate::monitor::model::Severity;
-use crate::monitor::model::Watch;
+use crate::monitor::model::{GrowingPart, Severity, Watch};
 use crate::monitor::sample::Floors;
 use crate::monitor::scene::{Scene, uuid};
-use crate::monitor::source::monitor::interpret;
 use crate::monitor::units::Bytes;
 
 struct Dice(u64);
@@ -139,7 +137,7 @@ fn one_look_at_a_jobs_history_gives_the_rate_and_the_time_left() {
             job.channels[0].history = history(&rings);
         });
         scene.0.gpus[0].memory.as_mut().unwrap().free = Bytes::mib(30_000);
-        let finding = &interpret(&mut Watch::default(), scene.0).findings[0];
+        let finding = &diagnose(Watch::default().observe(scene.0)).findings[0];
         assert_eq!(finding.severity, severity);
         if pace_s == 1 {
             let json = serde_json::to_value(finding).unwrap();
@@ -159,7 +157,7 @@ fn a_watching_monitor_sees_live_and_other_grow_and_ignores_cache() {
             let mut scene = Scene::new(1);
             scene.process(100, 50, "python train.py").pool(0, [live, cached, cached]).uses(0, other);
             scene.0.uptime_ms = second * 1_000;
-            interpret(&mut watch, scene.0)
+            diagnose(watch.observe(scene.0))
         });
         let findings = looks.collect::<Vec<_>>().pop().unwrap().findings;
         let parts: Vec<GrowingPart> = findings.iter().map(|finding| finding.growth.unwrap().part).collect();

@@ -1,12 +1,11 @@
 //! Fragmented, idle, stopped and still jobs.
 
+use crate::monitor::findings::diagnose;
 use crate::monitor::model::Kind::{self, *};
-use crate::monitor::model::Look;
 use crate::monitor::model::Severity::{self, *};
-use crate::monitor::model::Watch;
+use crate::monitor::model::{Look, Watch};
 use crate::monitor::sample::{PoolStats, Sample};
 use crate::monitor::scene::Scene;
-use crate::monitor::source::monitor::interpret;
 
 fn kinds(look: &Look) -> Vec<(Kind, Severity)> {
     look.findings.iter().map(|finding| (finding.kind, finding.severity)).collect()
@@ -24,7 +23,7 @@ fn watched(scene: &Scene, seconds: u64, mut change: impl FnMut(u64, &mut Sample)
     for second in 0..=seconds {
         sample.uptime_ms = second * 1_000;
         change(second, &mut sample);
-        look = interpret(&mut watch, sample.clone());
+        look = diagnose(watch.observe(sample.clone()));
     }
     look
 }

@@ -9,20 +9,12 @@
 
 use std::collections::BTreeSet;
 
+use super::Loss;
 use super::lineage::{self, Adoption};
 use super::plumbing;
 use super::role::{self, Role};
 use crate::monitor::model::Model;
 use crate::monitor::sample::{Connection, Endpoint, FarEnd, Pid, Process, Sample};
-
-/// What a helper has lost.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Loss {
-    pub role: Role,
-    /// Completes "whose ... has exited".
-    pub noun: &'static str,
-    pub is_proven: bool,
-}
 
 pub struct Evidence<'a> {
     model: &'a Model,

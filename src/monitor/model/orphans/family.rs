@@ -5,10 +5,10 @@
 //! so that is worked out from evidence. Where the evidence cannot tell two families apart they are
 //! reported as one, which keeps every figure true.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::role;
-use crate::monitor::model::{Presence, Row, Watch, presence};
+use crate::monitor::model::{Presence, Row, presence};
 use crate::monitor::sample::{Pid, Process, Sample};
 
 #[derive(Clone, Debug)]
@@ -70,7 +70,7 @@ impl Siblings<'_> {
     }
 }
 
-pub fn find(sample: &Sample, rows: &[Row], watch: &Watch) -> Vec<Family> {
+pub fn find(sample: &Sample, rows: &[Row], images: &HashMap<Pid, u32>) -> Vec<Family> {
     let mut dead: BTreeMap<Pid, Vec<Option<u32>>> = BTreeMap::new();
     for row in rows.iter().filter(|row| row.presence.may_be_dead() && row.pid != 0) {
         if let Some(gpu) = sample.gpu(row.gpu).filter(|gpu| gpu.error.is_none()) {
@@ -82,7 +82,7 @@ pub fn find(sample: &Sample, rows: &[Row], watch: &Watch) -> Vec<Family> {
     }
     let working = rows.iter().filter(|row| row.presence == Presence::Living).map(|row| row.pid).collect();
     let mut groups: Vec<Siblings> = (parentless_forks(sample, &working).into_iter())
-        .map(|members| Siblings { links: links(sample, &members, &dead, watch), members })
+        .map(|members| Siblings { links: links(sample, &members, &dead, images), members })
         .collect();
     groups.iter_mut().for_each(|group| group.doubt_if_parented(sample));
     let possible: Vec<_> = groups.iter().map(|group| group.links.clone()).collect();
@@ -151,7 +151,7 @@ fn links(
     sample: &Sample,
     members: &[&Process],
     dead: &BTreeMap<Pid, Vec<Option<u32>>>,
-    watch: &Watch,
+    images: &HashMap<Pid, u32>,
 ) -> BTreeMap<Pid, Link> {
     let eldest = members[0];
     let Some(files) = &eldest.files else { return BTreeMap::new() };
@@ -165,7 +165,7 @@ fn links(
 
     let link = |pid: Pid, minors: &[Option<u32>]| {
         let in_our_namespace = eldest.inner_pid == eldest.pid;
-        let has_its_image = eldest.image.is_some() && watch.image_of(pid) == eldest.image;
+        let has_its_image = eldest.image.is_some() && images.get(&pid).copied() == eldest.image;
         if !minors.iter().all(|&minor| eldest.holds(minor) == Some(true)) {
             None
         } else if in_our_namespace && files.inherited_from.contains(&pid) {

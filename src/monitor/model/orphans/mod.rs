@@ -8,7 +8,7 @@
 //! 3. None of those processes has made progress between two looks.
 //!
 //! A name, a title or a variable (`role`) can raise a suspicion, and can say which connection matters.
-//! It never stands in for the first condition. `diagnose::orphan` puts the result into words.
+//! It never stands in for the first condition. `findings::orphan` puts the result into words.
 
 mod evidence;
 pub(super) mod family;
@@ -16,71 +16,21 @@ pub mod lineage;
 mod peers;
 mod plumbing;
 pub mod role;
-pub(super) mod slurm;
+pub mod slurm;
 #[cfg(test)]
 mod tests;
+mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use self::evidence::{Evidence, Loss};
+use self::evidence::Evidence;
 use self::family::Family;
 use self::peers::Leftovers;
 pub(super) use self::plumbing::runs_collectives;
 use self::role::Role;
+pub use self::verdict::{Cause, Doubt, Loss, Orphans};
 use super::{LASTING_MS, Model, Row};
 use crate::monitor::sample::{Pid, Process, Sample};
-use crate::monitor::text::Text;
-
-/// Processes that one dead job left behind.
-#[derive(Clone, Debug)]
-pub struct Orphans {
-    pub pids: Vec<Pid>,
-    pub cause: Cause,
-    /// `None` when they are certain.
-    pub doubt: Option<Doubt>,
-    /// A healthy process can look the same, so they are worth only a note.
-    pub may_be_healthy: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Cause {
-    /// They are forks, and keep the memory of these dead PIDs. Unless `is_linked`, that is only likely.
-    Forks {
-        dead: Vec<Pid>,
-        is_linked: bool,
-    },
-    /// They have contexts of their own, and have lost whoever they worked for.
-    Lost(Loss),
-    SlurmJobEnded {
-        job: Text,
-        role: Option<Role>,
-    },
-}
-
-/// Why an orphan is not certain.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Doubt {
-    /// The kernel shows no dead connection to whoever it worked for.
-    Unproven,
-    /// This process left its job's session, as a daemon does.
-    Detached(Pid),
-    /// This process's connections cannot be read.
-    Untraced(Pid),
-    Listens {
-        pid: Pid,
-        on: String,
-    },
-    LivingPeer {
-        pid: Pid,
-        peer: Pid,
-    },
-    /// This process is connected to another host, or to a process that cannot be seen.
-    UnseenPeer(Pid),
-    /// The driver cannot say who is computing on their GPU, which is busy.
-    UnknownUtilization,
-    /// They, or something that they are connected to, made progress or have been seen only once.
-    Working,
-}
 
 /// The processes whose connections the collector should trace for the verdict on this sample.
 pub fn suspects(sample: &Sample) -> BTreeSet<Pid> {

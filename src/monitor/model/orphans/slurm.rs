@@ -1,6 +1,8 @@
 //! Which Slurm job a process belongs to, and whether that job has ended.
 
-use crate::monitor::sample::{Process, Sample};
+use std::collections::BTreeSet;
+
+use crate::monitor::sample::{Pid, Process, Sample};
 use crate::monitor::text::Text;
 
 /// The job of a process whose own environment and control group give no number. A process that sets
@@ -33,4 +35,22 @@ pub fn ended_job(sample: &Sample, process: &Process) -> Option<Text> {
     let is_wanted = is_in_a_running_job(process)
         || sample.ancestors_of(process).any(|above| attends(above) || is_in_a_running_job(above));
     (!is_wanted).then(|| job.clone())
+}
+
+/// GPU processes that started in a Slurm job and have no step among their ancestors.
+pub fn without_step(sample: &Sample) -> BTreeSet<Pid> {
+    let is_in_a_job = |process: &&Process| process.slurm_job.is_some() || process.slurm_cgroup.is_some();
+    let on_gpus = sample.processes.values().filter(|process| process.holds(None) == Some(true));
+    let has_step = |process| sample.ancestors_of(process).any(|above| above.name.starts_with("slurmstepd"));
+    on_gpus.filter(is_in_a_job).filter(|process| !has_step(process)).map(|process| process.pid).collect()
+}
+
+/// The jobs of these steps, by their control groups and titles. `None` if any title is unknown.
+pub fn jobs_of<'a>(steps: impl Iterator<Item = Option<&'a Process>>) -> Option<BTreeSet<Text>> {
+    let mut jobs = BTreeSet::new();
+    for step in steps {
+        let step = step.filter(|step| step.command.is_some())?;
+        jobs.extend(step.job_of_step().into_iter().chain(step.slurm_cgroup.clone()));
+    }
+    Some(jobs)
 }

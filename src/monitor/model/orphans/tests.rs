@@ -2,8 +2,7 @@
 
 mod random_trees;
 
-use crate::monitor::model::Presence;
-use crate::monitor::model::{Finding, Kind, Severity};
+use crate::monitor::model::{Finding, Kind, Presence, Severity};
 use crate::monitor::sample::{Endpoint, FarEnd, Libraries, Pid};
 use crate::monitor::scene::{Actor, Scene};
 
@@ -86,7 +85,7 @@ fn a_dead_pid_with_no_holder_is_reported_only_once_it_lasts() {
     let mut scene = Scene::new(1);
     scene.list(100, 0, 600);
     assert!(
-        crate::monitor::source::monitor::interpret(&mut Default::default(), scene.0.clone())
+        crate::monitor::findings::diagnose(crate::monitor::model::Watch::default().observe(scene.0.clone()))
             .findings
             .is_empty()
     );

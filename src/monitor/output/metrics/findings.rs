@@ -5,8 +5,7 @@ use strum::VariantArray;
 use super::page::{Labels, Page};
 use super::processes;
 use crate::monitor::findings::cache::spare;
-use crate::monitor::model::Row;
-use crate::monitor::model::{Finding, Kind, Look, Severity};
+use crate::monitor::model::{Finding, Kind, Look, Row, Severity};
 use crate::monitor::units::Bytes;
 
 pub fn add(page: &mut Page, look: &Look) {

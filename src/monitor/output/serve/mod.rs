@@ -15,6 +15,7 @@ use tokio::sync::watch;
 
 use crate::monitor::model::Look;
 use crate::monitor::output::metrics;
+use crate::monitor::source::{sleep, ticks};
 
 /// Nobody is watching a screen, so a driver that is only slow is waited for, and not called hung.
 pub const READING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -59,14 +60,9 @@ impl Exporter {
 
     /// Serves what `look` gives, again and again. Returns only if the server fails.
     pub fn feed(self, look: impl Fn() -> Look) -> io::Error {
-        while !self.server.is_finished() {
-            let started = Instant::now();
-            self.latest.send_replace(Some(Latest {
-                look: look(),
-                taken: Instant::now(),
-                page: OnceLock::new(),
-            }));
-            std::thread::sleep(self.pace.saturating_sub(started.elapsed()));
+        for () in ticks(self.pace, sleep).take_while(|()| !self.server.is_finished()) {
+            let latest = Latest { look: look(), taken: Instant::now(), page: OnceLock::new() };
+            self.latest.send_replace(Some(latest));
         }
         self.server.join().ok().and_then(Result::err).unwrap_or(io::Error::other("its thread ended"))
     }

@@ -4,12 +4,12 @@ use super::exit::Exit;
 use super::gpu::Gpu;
 use super::value::{Cell, Gap, MIB, count};
 use crate::monitor::nvml::{Device, List, Listed, Process};
-use crate::monitor::proc;
+use crate::monitor::proc::PROC;
 use crate::monitor::text::Text;
 
 /// The first word of the command line. A dead process has none.
 pub fn name(process: &Process) -> Result<Text, Gap> {
-    proc::program(process.pid).ok_or(Gap::NotFound)
+    PROC.program(process.pid).ok_or(Gap::NotFound)
 }
 
 pub fn used(process: &Process) -> Cell {

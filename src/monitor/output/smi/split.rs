@@ -9,7 +9,8 @@ use super::session::Session;
 use super::value::{Cell, Gap, Value};
 use crate::monitor::model::{Model, Row};
 use crate::monitor::sample::{Pid, UNSEEN_PROCESS};
-use crate::monitor::source::local::{Scan, Setup};
+use crate::monitor::source::Scan;
+use crate::monitor::source::local::Setup;
 use crate::monitor::source::monitor::Monitor;
 use crate::monitor::units::Bytes;
 

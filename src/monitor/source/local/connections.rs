@@ -8,18 +8,15 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use super::sockets::{self, Sockets};
-use crate::monitor::proc::{self, Descriptors};
-use crate::monitor::sample::{Connection, Connections, Endpoint, FarEnd, Identity, Pid, Sample};
-
-/// Chooses the processes of a sample whose connections are to be traced.
-pub type Suspects = fn(&Sample) -> BTreeSet<Pid>;
+use crate::monitor::model::orphans;
+use crate::monitor::proc::{self, Descriptors, PROC};
+use crate::monitor::sample::{Connection, Connections, Endpoint, FarEnd, HostId, Identity, Pid, Sample};
 
 /// A suspect's peers are traced too, and theirs, to this depth. Any beyond count as living.
 const DEPTH: usize = 4;
 const LONGEST_REST: Duration = Duration::from_secs(30);
 
 pub struct Tracer {
-    choose: Suspects,
     suspects: BTreeSet<Identity>,
     /// When the suspects last changed.
     since: Instant,
@@ -28,14 +25,14 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    pub fn new(choose: Suspects) -> Self {
+    pub fn new() -> Self {
         let now = Instant::now();
-        Self { choose, suspects: BTreeSet::new(), since: now, next: now, traced: BTreeMap::new() }
+        Self { suspects: BTreeSet::new(), since: now, next: now, traced: BTreeMap::new() }
     }
 
     /// Traces again if anything suggests a change, or if the result must be `fresh`.
     pub fn update(&mut self, sample: &Sample, fresh: bool) {
-        let chosen = (self.choose)(sample);
+        let chosen = orphans::suspects(sample);
         let suspects: BTreeSet<_> =
             chosen.iter().filter_map(|&pid| Some(sample.process(pid)?.identity())).collect();
         let now = Instant::now();
@@ -76,8 +73,8 @@ struct Host {
 impl Host {
     fn read() -> Self {
         let mut host = Self::default();
-        for pid in proc::pids() {
-            let Some(own) = proc::descriptors(pid) else {
+        for pid in PROC.pids() {
+            let Some(own) = PROC.descriptors(pid) else {
                 host.has_unreadable |= proc::exists(pid);
                 continue;
             };
@@ -95,8 +92,8 @@ impl Host {
         let mut tables: HashMap<Option<u64>, Option<Sockets>> = HashMap::new();
         for _ in 0..DEPTH {
             for pid in std::mem::take(&mut wanted).into_iter().filter(|&pid| done.insert(pid)) {
-                let Some((own, stat)) = self.descriptors.get(&pid).zip(proc::stat(pid)) else { continue };
-                let table = tables.entry(proc::network_namespace(pid)).or_insert_with(|| {
+                let Some((own, stat)) = self.descriptors.get(&pid).zip(PROC.stat(pid)) else { continue };
+                let table = tables.entry(PROC.network_namespace(pid)).or_insert_with(|| {
                     sockets::read(pid)
                         .inspect_err(|error| log::debug!("{pid}'s sockets are unknown: {error}"))
                         .ok()
@@ -109,12 +106,15 @@ impl Host {
                 list.retain(|connection| !self.is_ambient(own, connection));
                 log::debug!("{pid} has {list:?}");
                 // A service such as D-Bus would lead on to every process on the host, and is another user's.
-                let user = |pid: Pid| proc::status(pid).map(|status| status.uid);
+                let user = |pid: Pid| PROC.status(pid).map(|status| status.uid);
                 let peers: BTreeSet<Pid> =
                     list.iter().flat_map(|connection| connection.peers.clone()).collect();
                 wanted.extend(peers.into_iter().filter(|&peer| peer != 1 && user(peer) == user(pid)));
-                let [threads, waits] = ["comm", "wchan"].map(|file| proc::of_threads(pid, file).collect());
-                traced.insert(Identity { pid, start: stat.start }, Connections { list, threads, waits });
+                let [threads, waits] = ["comm", "wchan"].map(|file| PROC.of_threads(pid, file).collect());
+                traced.insert(
+                    Identity { host: HostId::Local, pid, start: stat.start },
+                    Connections { list, threads, waits },
+                );
             }
         }
         traced
@@ -128,7 +128,7 @@ impl Host {
             pipe(init).filter(|&ends| Some(ends) == pipe(own)).and_then(|ends| ends.read.or(ends.write));
         same_pipe
             .or(init.sockets.get(&connection.inode).copied())
-            .is_some_and(|number| proc::is_inheritable(1, number))
+            .is_some_and(|number| PROC.is_inheritable(1, number))
     }
 
     fn others(&self, pid: Pid, inode: u64) -> impl Iterator<Item = Pid> {
@@ -149,7 +149,8 @@ impl Host {
                 let peers: Vec<Pid> = self.others(pid, inode).filter(has_far_end).collect();
                 let far_end = if own_far_end.is_some() || !peers.is_empty() {
                     FarEnd::Held
-                } else if proc::pipe_is_broken(pid, number, inode, writes)
+                } else if PROC
+                    .pipe_is_broken(pid, number, inode, writes)
                     .unwrap_or(!self.has_unreadable && !self.streams.contains(&inode))
                 {
                     FarEnd::Closed
@@ -162,13 +163,13 @@ impl Host {
                 found.push(Connection {
                     inode,
                     endpoint,
-                    inheritable: proc::is_inheritable(pid, number),
+                    inheritable: PROC.is_inheritable(pid, number),
                     far_end,
                     peers,
                 });
             }
         }
-        let named = own.files.iter().filter_map(move |&number| proc::named_pipe(pid, number));
+        let named = own.files.iter().filter_map(move |&number| PROC.named_pipe(pid, number));
         found.into_iter().chain(named.map(|inode| Connection {
             inode,
             endpoint: Endpoint::NamedPipe,
@@ -179,12 +180,12 @@ impl Host {
 
     fn socket(&self, pid: Pid, inode: u64, number: i32, table: Option<&Sockets>) -> Option<Connection> {
         let unknown =
-            Connection { inode, inheritable: proc::is_inheritable(pid, number), ..Connection::default() };
+            Connection { inode, inheritable: PROC.is_inheritable(pid, number), ..Connection::default() };
         let Some(table) = table else { return Some(unknown) };
         let Some(socket) = table.get(&inode) else {
             let endpoint =
                 Endpoint::Tcp { port: 0, peer_port: 0, is_ephemeral: false, server_is_gone: false };
-            return proc::is_tcp(pid, number).then_some(Connection {
+            return PROC.is_tcp(pid, number).then_some(Connection {
                 endpoint,
                 far_end: FarEnd::Closed,
                 ..unknown

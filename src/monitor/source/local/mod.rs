@@ -14,14 +14,18 @@ mod reader;
 mod relations;
 mod search;
 mod sensors;
+mod setup;
+pub mod signal;
 mod slow;
 mod sockets;
+#[cfg(test)]
+mod tests;
 mod traffic;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-pub use self::connections::Suspects;
 use self::connections::Tracer;
 use self::driver::Driver;
 pub use self::driver::NoDriver;
@@ -29,45 +33,16 @@ use self::load::Load;
 use self::peeker::Peeker;
 use self::processes::{Interest, Processes};
 use self::search::{Depth, Found};
+pub use self::setup::Setup;
+use super::{Scan, Source};
 use crate::channel::unix_ms;
-use crate::monitor::proc;
-use crate::monitor::sample::{Gpu, Host, Pid, Sample, UNSEEN_PROCESS};
+use crate::monitor::model::orphans::slurm;
+use crate::monitor::proc::{self, PROC};
+use crate::monitor::sample::{Gpu, Host, HostId, Identity, Pid, Sample, UNSEEN_PROCESS};
+use crate::monitor::text::Text;
 
 /// While a listed PID stays absent, the host is searched this often.
 const SEARCH_AGAIN: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Copy, Debug)]
-pub struct Setup {
-    /// How long the driver may show no progress in starting.
-    pub start_timeout: Duration,
-    /// How long a sample waits for a GPU's reading.
-    pub reading_timeout: Duration,
-    /// Whether other processes' memory may be read.
-    pub peeks: bool,
-    /// Whether to read the lesser sensors, whose first reading costs several milliseconds.
-    pub sensors: bool,
-}
-
-impl Default for Setup {
-    fn default() -> Self {
-        Self {
-            start_timeout: Duration::from_secs(4),
-            reading_timeout: Duration::from_secs(1),
-            peeks: true,
-            sensors: true,
-        }
-    }
-}
-
-/// How much a sample may rely on earlier ones.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scan {
-    Routine,
-    /// For the tree: also search now and then for the forked workers of living jobs.
-    WithWorkers,
-    /// Before and after a kill: read everything again, and search for forks.
-    Thorough,
-}
 
 /// What the driver's lists fail to explain. A change in it calls for a new search.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -90,41 +65,64 @@ pub struct Collector {
     last_search: Option<(Unexplained, Depth, Instant)>,
     without_step: BTreeSet<Pid>,
     tracer: Tracer,
+    traces: bool,
+}
+
+impl Source for Collector {
+    type End = Infallible;
+
+    fn sample(&mut self, scan: Scan) -> Result<Sample, Infallible> {
+        Ok(self.collect(scan))
+    }
+}
+
+/// Whether this PID is in use on the host of `sample`, which can be asked only of this host.
+pub fn exists(sample: &Sample, pid: Pid) -> bool {
+    sample.host.id == HostId::Local && proc::exists(pid)
+}
+
+/// All the variables that a process of this host started with. `None` once it has exited.
+pub fn environment(process: Identity) -> Option<std::io::Result<BTreeMap<Text, Text>>> {
+    let variables = PROC.stat_of(process).map(|_| PROC.environment(process.pid, |_| true));
+    PROC.stat_of(process).and(variables)
 }
 
 impl Collector {
-    pub fn start(setup: Setup, suspects: Suspects) -> Result<Self, NoDriver> {
+    pub fn start(setup: Setup) -> Result<Self, NoDriver> {
         let driver = Driver::start(setup)?;
         let host = Host {
+            id: HostId::Local,
             name: sysinfo::System::host_name().unwrap_or_default().into(),
             driver: driver.version.clone(),
             cuda: driver.cuda.clone(),
             uid: rustix::process::geteuid().as_raw(),
-            in_namespace: proc::in_pid_namespace(),
+            in_namespace: PROC.in_pid_namespace(),
             traces_connections: true,
             ..Host::default()
         };
-        let (processes, found) = (Processes::new(), Found::default());
         Ok(Self {
             driver,
-            processes,
+            processes: Processes::new(PROC),
             load: Load::default(),
             peeker: setup.peeks.then(Peeker::new),
             host,
-            found,
+            found: Found::default(),
             last_search: None,
             without_step: BTreeSet::new(),
-            tracer: Tracer::new(suspects),
+            tracer: Tracer::new(),
+            traces: setup.traces,
         })
     }
 
-    pub fn sample(&mut self, scan: Scan) -> Sample {
+    pub fn collect(&mut self, scan: Scan) -> Sample {
         let gpus = self.driver.read();
         let mut sample = self.join(gpus, scan);
         // Whether a process is under a Slurm step shows only once its environment has been read.
-        let without_step = without_step(&sample);
+        let without_step = slurm::without_step(&sample);
         let has_changed = std::mem::replace(&mut self.without_step, without_step) != self.without_step;
-        self.tracer.update(&sample, scan == Scan::Thorough);
+        if self.traces {
+            self.tracer.update(&sample, scan == Scan::Thorough);
+        }
         if has_changed || self.tracer.pids().any(|pid| !sample.processes.contains_key(&pid)) {
             sample = self.join(sample.gpus, scan);
         }
@@ -155,10 +153,10 @@ impl Collector {
 
         let steps = self.found.steps.iter().map(|&pid| sample.process(pid));
         // Seeing no step proves something only to a monitor that could see one.
-        let sees_steps = self.found.has_slurmd || (!self.host.in_namespace && proc::stat(1).is_some());
+        let sees_steps = self.found.has_slurmd || (!self.host.in_namespace && PROC.stat(1).is_some());
         sample.host = Host {
             unreadable_forks: self.found.unreadable_forks,
-            slurm_jobs: search::slurm_jobs(steps).filter(|_| sees_steps && !self.without_step.is_empty()),
+            slurm_jobs: slurm::jobs_of(steps).filter(|_| sees_steps && !self.without_step.is_empty()),
             ..self.host.clone()
         };
         self.load.fill(&mut sample.host);
@@ -218,23 +216,8 @@ impl Collector {
                 && (!may_have_changed || when.elapsed() < SEARCH_AGAIN)
         });
         if !is_known || scan == Scan::Thorough {
-            self.found = search::search(depth);
+            self.found = search::search(PROC, depth);
             self.last_search = Some((unexplained, depth, Instant::now()));
         }
     }
-}
-
-/// GPU processes that started in a Slurm job and have no step among their ancestors.
-fn without_step(sample: &Sample) -> BTreeSet<Pid> {
-    let in_jobs = sample
-        .processes
-        .values()
-        .filter(|process| process.slurm_job.is_some() || process.slurm_cgroup.is_some());
-    in_jobs
-        .filter(|process| process.holds(None) == Some(true))
-        .filter(|process| {
-            !sample.ancestors_of(process).any(|ancestor| ancestor.name.starts_with("slurmstepd"))
-        })
-        .map(|process| process.pid)
-        .collect()
 }

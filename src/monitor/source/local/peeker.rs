@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::peek::{Counters, Located, PeekError};
 use super::slow::Lookups;
 use crate::monitor::debug_log;
+use crate::monitor::proc::PROC;
 use crate::monitor::sample::{Identity, Peek, PeekFailure, Pid, PoolStats, Sample};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
@@ -115,7 +116,7 @@ impl Subject {
         if let Some((failure, _)) = self.failed.filter(|&(_, until)| Instant::now() < until) {
             return Err(failure);
         }
-        let outcome = Located::find(pid, used.map(|used| used.0))
+        let outcome = Located::find(PROC.path(pid, ""), used.map(|used| used.0))
             .and_then(|located| self.located.insert(located).read());
         self.failed = outcome.as_ref().err().map(|&failure| {
             let may_pass = matches!(failure, PeekError::NothingYet | PeekError::Ambiguous | PeekError::Torn);

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::slow::Lookups;
 use super::{cgroup, jobs, relations};
-use crate::monitor::proc::{self, Descriptors, Stat, Status};
-use crate::monitor::sample::{Files, Identity, Libraries, Pid, Process};
+use crate::monitor::proc::{Descriptors, Proc, Stat, Status};
+use crate::monitor::sample::{Files, HostId, Identity, Libraries, Pid, Process};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
 
@@ -50,14 +50,14 @@ struct Details {
 
 impl Details {
     /// Blocking.
-    fn read(pid: Pid) -> Self {
+    fn read(proc: Proc, pid: Pid) -> Self {
         let is_kept = |name: &str| VARIABLES.contains(&name) || name.starts_with("SLURM_JOB_ID_HET_GROUP_");
-        let environment = proc::environment(pid, is_kept).unwrap_or_default();
-        let cgroups = proc::cgroups(pid);
+        let environment = proc.environment(pid, is_kept).unwrap_or_default();
+        let cgroups = proc.cgroups(pid);
         let slurm_cgroup = cgroup::slurm_job(&cgroups);
         Self {
-            command: proc::command(pid),
-            executable: proc::executable(pid),
+            command: proc.command(pid),
+            executable: proc.executable(pid),
             container: cgroup::container(&cgroups),
             slurm_job: (slurm_cgroup.clone().filter(|job| job.parse::<u64>().is_ok()))
                 .or_else(|| environment.get(&"SLURM_JOB_ID".into()).cloned()),
@@ -112,6 +112,7 @@ impl CpuUse {
 }
 
 pub struct Processes {
+    proc: Proc,
     entries: HashMap<Identity, Entry>,
     users: HashMap<u32, Option<Text>>,
     lookups: Lookups<Answer>,
@@ -121,8 +122,9 @@ pub struct Processes {
 }
 
 impl Processes {
-    pub fn new() -> Self {
+    pub fn new(proc: Proc) -> Self {
         Self {
+            proc,
             entries: HashMap::new(),
             users: HashMap::new(),
             lookups: Lookups::new(),
@@ -148,15 +150,15 @@ impl Processes {
         if self.current.contains_key(&id) {
             return Some(id);
         }
-        let stat = proc::stat(id)?;
-        let identity = Identity { pid: id, start: stat.start };
+        let stat = self.proc.stat(id)?;
+        let identity = Identity { host: HostId::Local, pid: id, start: stat.start };
         let signature = (stat.name.clone(), stat.image, stat.parent, interest);
         match self.entries.get_mut(&identity) {
             Some(entry) if entry.signature == signature && entry.read.elapsed() < REFRESH => {
-                entry.look_for_a_new_channel(id, interest);
+                entry.look_for_a_new_channel(self.proc, id, interest);
             }
             _ => {
-                let status = proc::status(id)?;
+                let status = self.proc.status(id)?;
                 if status.process != id {
                     return self.read(status.process, interest);
                 }
@@ -217,8 +219,8 @@ impl Processes {
     }
 
     fn refresh(&mut self, identity: Identity, signature: Signature, status: Status) {
-        let (pid, uid) = (identity.pid, status.uid);
-        let (descriptor_count, descriptors) = (proc::descriptor_count(pid), proc::descriptors(pid));
+        let (proc, pid, uid) = (self.proc, identity.pid, status.uid);
+        let (descriptor_count, descriptors) = (proc.descriptor_count(pid), proc.descriptors(pid));
         let pipes = descriptors.iter().flat_map(|found| found.pipes.values());
         let mut only_written = pipes.filter(|ends| ends.read.is_none()).filter_map(|ends| ends.write);
         let mut entry = Entry {
@@ -226,7 +228,7 @@ impl Processes {
             read: Instant::now(),
             status,
             descriptor_count,
-            has_handed_pipe: only_written.any(|descriptor| proc::is_inheritable(pid, descriptor)),
+            has_handed_pipe: only_written.any(|descriptor| proc.is_inheritable(pid, descriptor)),
             descriptors,
             details: Details::default(),
             libraries: None,
@@ -241,7 +243,7 @@ impl Processes {
         }
         if entry.lookups_out == 0 {
             entry.lookups_out += 1;
-            self.lookups.start(move || Answer::Details(identity, Details::read(pid)));
+            self.lookups.start(move || Answer::Details(identity, Details::read(proc, pid)));
         }
         self.users.entry(uid).or_insert_with(|| {
             self.lookups.start(move || {
@@ -270,6 +272,7 @@ impl Processes {
             }
         });
         Process {
+            host: identity.host,
             pid: identity.pid,
             start: stat.start,
             age_ms: self.uptime_ms.saturating_sub(ms(stat.start)),
@@ -297,7 +300,7 @@ impl Processes {
     /// Memory maps are long, so only two kinds of process have theirs read: forks that hold a GPU
     /// without being listed, and the parents of ranks, which may or may not be their launchers.
     fn ask_for_libraries(&mut self, processes: &BTreeMap<Pid, Process>) {
-        let mut wanted = Vec::new();
+        let (proc, mut wanted) = (self.proc, Vec::new());
         for process in processes.values() {
             let entry = &self.entries[&process.identity()];
             if entry.interest() == Interest::Holder && process.forked {
@@ -310,7 +313,7 @@ impl Processes {
             let Some(entry) = self.entries.get_mut(&identity) else { continue };
             if !entry.libraries_asked && entry.lookups_out == 0 {
                 (entry.libraries_asked, entry.lookups_out) = (true, 1);
-                self.lookups.start(move || Answer::Libraries(identity, proc::libraries(identity.pid)));
+                self.lookups.start(move || Answer::Libraries(identity, proc.libraries(identity.pid)));
             }
         }
     }
@@ -346,12 +349,12 @@ impl Entry {
     }
 
     /// A job may attach, or open its GPU, at any time.
-    fn look_for_a_new_channel(&mut self, pid: Pid, interest: Interest) {
+    fn look_for_a_new_channel(&mut self, proc: Proc, pid: Pid, interest: Interest) {
         let lacks_one = self.descriptors.as_ref().is_some_and(|found| found.channels.is_empty());
         if lacks_one && interest != Interest::Ancestor {
-            let count = proc::descriptor_count(pid);
+            let count = proc.descriptor_count(pid);
             if std::mem::replace(&mut self.descriptor_count, count) != count {
-                self.descriptors = proc::descriptors(pid);
+                self.descriptors = proc.descriptors(pid);
             }
         }
     }

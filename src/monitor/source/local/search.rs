@@ -1,11 +1,8 @@
 //! Searches every process on the host, for what the driver's lists leave out. This is costly, so
 //! the collector asks for it only when something is unexplained.
 
-use std::collections::BTreeSet;
-
-use crate::monitor::proc;
-use crate::monitor::sample::{Pid, Process};
-use crate::monitor::text::Text;
+use crate::monitor::proc::Proc;
+use crate::monitor::sample::Pid;
 
 /// How much of the host to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,10 +24,10 @@ pub struct Found {
     pub has_slurmd: bool,
 }
 
-pub fn search(depth: Depth) -> Found {
+pub fn search(proc: Proc, depth: Depth) -> Found {
     let mut found = Found::default();
-    for pid in proc::pids().into_iter().filter(|&pid| pid != std::process::id()) {
-        let Some(stat) = proc::stat(pid).filter(|stat| !stat.kernel_thread && stat.state != 'Z') else {
+    for pid in proc.pids().into_iter().filter(|&pid| pid != std::process::id()) {
+        let Some(stat) = proc.stat(pid).filter(|stat| !stat.kernel_thread && stat.state != 'Z') else {
             continue;
         };
         found.has_slurmd |= &*stat.name == "slurmd";
@@ -38,7 +35,7 @@ pub fn search(depth: Depth) -> Found {
             found.steps.push(pid);
         }
         if depth == Depth::Everything || (depth == Depth::Forks && stat.forked) {
-            match proc::descriptors(pid) {
+            match proc.descriptors(pid) {
                 Some(own) if own.devices.is_empty() && own.channels.is_empty() => {}
                 Some(_) => found.holders.push(pid),
                 None => found.unreadable_forks |= stat.forked,
@@ -46,14 +43,4 @@ pub fn search(depth: Depth) -> Found {
         }
     }
     found
-}
-
-/// The jobs of these steps, by their control groups and titles. `None` if any title is unknown.
-pub fn slurm_jobs<'a>(steps: impl Iterator<Item = Option<&'a Process>>) -> Option<BTreeSet<Text>> {
-    let mut jobs = BTreeSet::new();
-    for step in steps {
-        let step = step.filter(|step| step.command.is_some())?;
-        jobs.extend(step.job_of_step().into_iter().chain(step.slurm_cgroup.clone()));
-    }
-    Some(jobs)
 }

@@ -16,7 +16,7 @@ use procfs_core::{ExplicitSystemInfo, FromBufRead, FromBufReadSI};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use crate::monitor::proc;
+use crate::monitor::proc::PROC;
 use crate::monitor::sample::{Endpoint, FarEnd, Pid};
 use crate::monitor::text::Text;
 
@@ -54,7 +54,7 @@ pub fn read(pid: Pid) -> Outcome<Sockets> {
 
 /// A kernel without IPv6 has no such tables.
 fn both_families(pid: Pid, name: &str) -> Outcome<[Vec<u8>; 2]> {
-    let table = |suffix: &str| proc::read(pid, &format!("net/{name}{suffix}"), TABLE_LIMIT);
+    let table = |suffix: &str| PROC.read(pid, &format!("net/{name}{suffix}"), TABLE_LIMIT);
     Ok([table("")?, table("6").unwrap_or_default()])
 }
 
@@ -70,7 +70,7 @@ fn tcp(pid: Pid) -> Outcome<Sockets> {
         .collect();
     let listeners = entries.iter().filter(|entry| entry.state == TcpState::Listen);
     let served: HashSet<u16> = listeners.map(|entry| entry.local_address.port()).collect();
-    let first_ephemeral = proc::first_ephemeral_port();
+    let first_ephemeral = PROC.first_ephemeral_port();
 
     let sockets = entries.iter().map(|entry| {
         let (local, remote) = (plain(entry.local_address), plain(entry.remote_address));
@@ -107,7 +107,7 @@ fn udp(pid: Pid) -> Outcome<Sockets> {
 }
 
 fn unix(pid: Pid) -> Outcome<Sockets> {
-    let table = proc::read(pid, "net/unix", TABLE_LIMIT)?;
+    let table = PROC.read(pid, "net/unix", TABLE_LIMIT)?;
     let entries = UnixNetEntries::from_buf_read(String::from_utf8_lossy(&table).as_bytes())?.0;
     let paths: HashMap<u64, Text> =
         entries.iter().filter_map(|entry| Some((entry.inode, Text::from_os(entry.path.as_ref()?)))).collect();
@@ -141,7 +141,7 @@ fn unix(pid: Pid) -> Outcome<Sockets> {
 
 /// The inode of each connected Unix socket's peer, which is 0 once nobody holds it.
 fn unix_peers(pid: Pid) -> Outcome<HashMap<u64, u64>> {
-    let namespace = proc::other_network_namespace(pid)?;
+    let namespace = PROC.other_network_namespace(pid)?;
     // A socket stays in the namespace where it was made, so only a short-lived thread has to go there.
     let open = move || {
         if let Some(namespace) = namespace {

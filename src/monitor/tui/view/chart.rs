@@ -3,9 +3,8 @@
 use ratatui::prelude::*;
 use ratatui::symbols::bar::NINE_LEVELS;
 
-use super::section;
-use crate::monitor::model::Look;
-use crate::monitor::model::Model;
+use super::widgets::section;
+use crate::monitor::model::{Look, Model};
 use crate::monitor::output::bar;
 use crate::monitor::sample::Gpu;
 use crate::monitor::tui::state::State;

@@ -3,9 +3,9 @@
 use ratatui::prelude::*;
 use ratatui::widgets::Paragraph;
 
-use super::{chart, findings, gpus, labelled, section, wrap};
-use crate::monitor::model::Look;
-use crate::monitor::model::Row;
+use super::widgets::{labelled, section, wrap};
+use super::{chart, findings, gpus};
+use crate::monitor::model::{Look, Row, Stack};
 use crate::monitor::output::columns::{Column, Subject};
 use crate::monitor::text::list;
 use crate::monitor::tui::state::State;
@@ -20,7 +20,7 @@ const MOST_CHART: u16 = 22;
 pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, row: &Row) {
     let theme = state.theme;
     let series = state.trends.rows.get(&(row.pid, row.gpu));
-    let stack = row.stack();
+    let stack = Stack::of_row(row);
     let area = section(area, buffer, theme, &format!("{} on GPU {}", row.pid, row.gpu), Line::default());
 
     let mut above: Vec<Line> = wrap(&Column::Command.cell(look, Subject::of(look, row)), area.width)

@@ -3,7 +3,7 @@
 use ratatui::prelude::*;
 use ratatui::widgets::{Block, BorderType, Clear, Padding, Paragraph};
 
-use super::wrap;
+use super::widgets::wrap;
 use crate::monitor::action::kill::SIGNALS;
 use crate::monitor::text::clip;
 use crate::monitor::tui::state::{Dialog, Tone};

@@ -3,7 +3,7 @@
 use ratatui::prelude::*;
 use ratatui::widgets::Paragraph;
 
-use super::{section, wrap};
+use super::widgets::{section, wrap};
 use crate::monitor::model::{Finding, Look, Severity};
 use crate::monitor::text::count;
 use crate::monitor::tui::state::State;

@@ -4,9 +4,8 @@ use ratatui::prelude::*;
 use ratatui::widgets::Paragraph;
 use unicode_width::UnicodeWidthStr;
 
-use super::{labelled, scrolled, section};
-use crate::monitor::model::Look;
-use crate::monitor::model::{Model, Stack};
+use super::widgets::{labelled, scrolled, section};
+use crate::monitor::model::{Look, Model, Stack};
 use crate::monitor::output::columns::{UNKNOWN, flush_left};
 use crate::monitor::output::{bar, gpu};
 use crate::monitor::sample::{Gpu, MigInstance};

@@ -3,7 +3,8 @@
 use ratatui::prelude::*;
 use ratatui::widgets::{Clear, Paragraph};
 
-use super::{dialog, scrolled, section, wrap};
+use super::dialog;
+use super::widgets::{scrolled, section, wrap};
 use crate::monitor::output::holders::{self, Entry, Role, SIZE_WIDTH};
 use crate::monitor::tui::state::Holders;
 use crate::monitor::tui::theme::{self, Theme};

@@ -3,12 +3,12 @@
 use ratatui::prelude::*;
 use ratatui::widgets::Paragraph;
 
-use super::{scrolled, wrap};
+use super::widgets::{scrolled, wrap};
 use crate::monitor::model::{Look, Severity};
 use crate::monitor::output::columns::{self, ATTACHED, Column, GAP, PEEKED, Subject, UNKNOWN};
 use crate::monitor::output::gpu;
+use crate::monitor::tui::line;
 use crate::monitor::tui::state::{Hits, State};
-use crate::monitor::tui::table;
 use crate::monitor::tui::theme::{self, Theme};
 use crate::monitor::tui::verdict::verdict;
 
@@ -72,7 +72,7 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) -> Hits
     Hits { table: area, first, column_ends: ends.collect(), most_scroll: 0 }
 }
 
-fn text_of(look: &Look, line: &table::Line, column: Column, shift: usize) -> String {
+fn text_of(look: &Look, line: &line::Line, column: Column, shift: usize) -> String {
     let text = column.cell(look, line.subject(look));
     match column {
         Column::Command => line.branches.chars().chain(text.chars()).skip(shift).collect(),

@@ -99,8 +99,8 @@ pub struct Process<'a> {
 }
 
 impl<'a> Process<'a> {
-    pub fn open(pid: u32, map: &'a Map) -> io::Result<Self> {
-        Ok(Self { file: File::open(format!("/proc/{pid}/mem"))?, map })
+    pub fn open(directory: &str, map: &'a Map) -> io::Result<Self> {
+        Ok(Self { file: File::open(format!("{directory}/mem"))?, map })
     }
 }
 

@@ -18,6 +18,7 @@ use std::time::Duration;
 pub use self::counters::Counters;
 use self::memory::{Map, Memory, Process};
 use self::search::Layout;
+pub use self::search::PeekError;
 
 const SYMBOL: &str = "_ZN3c104cuda20CUDACachingAllocator9allocatorE";
 const MAPS_LIMIT: u64 = 32 << 20;
@@ -25,26 +26,10 @@ const MAPS_LIMIT: u64 = 32 << 20;
 /// lost the CPU in the middle of an update.
 const RETRY_PAUSES_US: [u64; 8] = [0, 0, 0, 0, 20, 100, 500, 2_000];
 
-/// Where a search meets several of these, it gives the last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum PeekError {
-    /// The kernel will not let this user read the process.
-    Refused,
-    NoPytorch,
-    AsyncBackend,
-    OtherBackend,
-    Unrecognised,
-    /// PyTorch has not allocated, and counters that are all zero cannot be recognised.
-    NothingYet,
-    Ambiguous,
-    /// The counters that were found no longer hold together.
-    Torn,
-}
-
 /// Where one process keeps its counters.
 #[derive(Debug)]
 pub struct Located {
-    pid: u32,
+    directory: String,
     map: Map,
     layout: Layout,
 }
@@ -53,9 +38,9 @@ fn refusal(error: io::Error) -> PeekError {
     if error.kind() == io::ErrorKind::PermissionDenied { PeekError::Refused } else { PeekError::NoPytorch }
 }
 
-fn read_map(pid: u32) -> Result<Map, PeekError> {
+fn read_map(directory: &str) -> Result<Map, PeekError> {
     let mut maps = Vec::with_capacity(512 << 10);
-    let file = std::fs::File::open(format!("/proc/{pid}/maps")).map_err(refusal)?;
+    let file = std::fs::File::open(format!("{directory}/maps")).map_err(refusal)?;
     file.take(MAPS_LIMIT).read_to_end(&mut maps).map_err(refusal)?;
     Ok(Map::parse(&maps))
 }
@@ -83,27 +68,27 @@ fn read_counters(memory: &impl Memory, layout: &Layout) -> Result<Vec<Counters>,
 }
 
 impl Located {
-    /// `used` is all that the driver charges the process, if it says.
-    pub fn find(pid: u32, used: Option<u64>) -> Result<Self, PeekError> {
-        let map = read_map(pid)?;
+    /// `directory` is the process's, in `/proc`. `used` is all that the driver charges the process, if it says.
+    pub fn find(directory: String, used: Option<u64>) -> Result<Self, PeekError> {
+        let map = read_map(&directory)?;
         let library = match map.allocators[..] {
             [] => return Err(PeekError::NoPytorch),
             [library] => library,
             _ => return Err(PeekError::Ambiguous),
         };
-        let memory = Process::open(pid, &map).map_err(refusal)?;
+        let memory = Process::open(&directory, &map).map_err(refusal)?;
         let symbol = symbols::find(&memory, library, SYMBOL).ok_or(PeekError::Unrecognised)?;
         let layout = with_retries(|| search::locate(&memory, symbol, used))?;
-        Ok(Self { pid, map, layout })
+        Ok(Self { directory, map, layout })
     }
 
     /// The counters of each CUDA ordinal.
     pub fn read(&self) -> Result<Vec<Counters>, PeekError> {
-        read_counters(&Process::open(self.pid, &self.map).map_err(refusal)?, &self.layout)
+        read_counters(&Process::open(&self.directory, &self.map).map_err(refusal)?, &self.layout)
     }
 
     /// Those of the variables that order its GPUs which are set now.
     pub fn device_variables(&self) -> Option<Vec<(String, String)>> {
-        environment::read(&Process::open(self.pid, &self.map).ok()?, &self.map)
+        environment::read(&Process::open(&self.directory, &self.map).ok()?, &self.map)
     }
 }

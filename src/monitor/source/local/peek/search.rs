@@ -3,9 +3,24 @@
 //! The allocator holds a vector with a pointer for each CUDA ordinal, and each of those objects
 //! holds the counters. Where more than one place fits, the answer is "unknown".
 
-use super::PeekError;
 use super::counters::{Counters, GAPS, LENGTH};
 use super::memory::Memory;
+
+/// Where a search meets several of these, it gives the last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PeekError {
+    /// The kernel will not let this user read the process.
+    Refused,
+    NoPytorch,
+    AsyncBackend,
+    OtherBackend,
+    Unrecognised,
+    /// PyTorch has not allocated, and counters that are all zero cannot be recognised.
+    NothingYet,
+    Ambiguous,
+    /// The counters that were found no longer hold together.
+    Torn,
+}
 
 /// How far into the allocator, and into a device's object, to look. Both are in words.
 const ALLOCATOR_REACH: usize = 8 << 10;

@@ -3,9 +3,9 @@
 use std::os::fd::OwnedFd;
 
 use rustix::io::Errno;
-use rustix::process::{PidfdFlags, Signal};
+use rustix::process::{PidfdFlags, Signal, pidfd_open};
 
-use crate::monitor::proc::{self, Stat};
+use crate::monitor::proc::{PROC, Stat};
 use crate::monitor::sample::Identity;
 
 pub struct Handle {
@@ -16,18 +16,18 @@ pub struct Handle {
 }
 
 impl Handle {
-    /// `None` if that process has ended.
+    /// `None` if that process has ended, or is not on this host.
     pub fn open(identity: Identity) -> Option<Self> {
         let pid = rustix::process::Pid::from_raw(i32::try_from(identity.pid).ok()?)?;
-        let handle =
-            Self { identity, pid, pidfd: rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok() };
+        let pidfd = PROC.stat_of(identity).map(|_| pidfd_open(pid, PidfdFlags::empty()).ok())?;
+        let handle = Self { identity, pid, pidfd };
         // The process was seen before the descriptor was opened and again after, so it is that one's.
         handle.stat().map(|_| handle)
     }
 
     /// `None` once the process has ended. A zombie whose threads still run has not.
     pub fn stat(&self) -> Option<Stat> {
-        let stat = proc::stat_of(self.identity)?;
+        let stat = PROC.stat_of(self.identity)?;
         (!matches!(stat.state, 'Z' | 'X') || stat.thread_count > 1).then_some(stat)
     }
 

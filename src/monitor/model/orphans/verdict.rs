@@ -1,0 +1,67 @@
+//! The verdict on a group of orphans: why they are suspected, and what keeps them from being certain.
+//!
+//! These are only the types. The rest of this folder decides them, and `findings::orphan` gives them words.
+
+use super::role::Role;
+use crate::monitor::sample::Pid;
+use crate::monitor::text::Text;
+
+/// Processes that one dead job left behind.
+#[derive(Clone, Debug)]
+pub struct Orphans {
+    pub pids: Vec<Pid>,
+    pub cause: Cause,
+    /// `None` when they are certain.
+    pub doubt: Option<Doubt>,
+    /// A healthy process can look the same, so they are worth only a note.
+    pub may_be_healthy: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cause {
+    /// They are forks, and keep the memory of these dead PIDs. Unless `is_linked`, that is only likely.
+    Forks {
+        dead: Vec<Pid>,
+        is_linked: bool,
+    },
+    /// They have contexts of their own, and have lost whoever they worked for.
+    Lost(Loss),
+    SlurmJobEnded {
+        job: Text,
+        role: Option<Role>,
+    },
+}
+
+/// Why an orphan is not certain.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    /// The kernel shows no dead connection to whoever it worked for.
+    Unproven,
+    /// This process left its job's session, as a daemon does.
+    Detached(Pid),
+    /// This process's connections cannot be read.
+    Untraced(Pid),
+    Listens {
+        pid: Pid,
+        on: String,
+    },
+    LivingPeer {
+        pid: Pid,
+        peer: Pid,
+    },
+    /// This process is connected to another host, or to a process that cannot be seen.
+    UnseenPeer(Pid),
+    /// The driver cannot say who is computing on their GPU, which is busy.
+    UnknownUtilization,
+    /// They, or something that they are connected to, made progress or have been seen only once.
+    Working,
+}
+
+/// What a helper has lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Loss {
+    pub role: Role,
+    /// Completes "whose ... has exited".
+    pub noun: &'static str,
+    pub is_proven: bool,
+}
