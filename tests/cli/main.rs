@@ -30,6 +30,7 @@ mod peek;
 mod peek_wheels;
 mod pick;
 mod plugged;
+mod python;
 mod real_agent;
 mod real_hook;
 mod real_libraries;

@@ -1,0 +1,328 @@
+"""`vramscope holders`, and its promise to leave the job as it found it."""
+
+import signal
+from typing import TYPE_CHECKING
+
+from world import CONTEXT, KEPT, MIB, Job, entry_when, run, run_in_background, wait_for, within
+
+if TYPE_CHECKING:
+    # The jobs have these names.
+    from antics import Tensor, os, sys, threading, time, torch
+    from models import Box, Net
+
+
+def start(*code):
+    # A free-threaded Python is refused while its GIL is off.
+    return Job.attached("from models import *", *code, PYTHON_GIL="1")
+
+
+def report(job, flags=""):
+    return run(f"holders {job.pid} --json {flags}").json()
+
+
+def report_within_two_seconds(job):
+    """On a busy machine, so short a request may go unanswered."""
+
+    def answered():
+        ran = run(f"holders {job.pid} --json --timeout 2")
+        return ran.code == 0 and ran.json()
+
+    return wait_for(answered)
+
+
+def rows(job):
+    """Each row's MiB and paths."""
+    found = report(job)
+    assert found["partial"] is None, found
+    return [(holder["bytes"] // MIB, holder["paths"]) for holder in found["holders"]]
+
+
+@within("two-gpus")
+def test_a_row_lists_every_name_that_must_go():
+    job = start("nets, optimizers, schedulers = three_lists()")
+    assert rows(job) == [(300, ["nets", "optimizers", "schedulers[*].optimizer"])]
+    job.run("del nets, optimizers, schedulers[1]")
+    assert rows(job) == [(150, ["schedulers[0].optimizer"])]
+    job.run("del schedulers")
+    assert run(f"holders {job.pid}").ok() == f"{job.pid} has no live memory.\n"
+
+
+@within("two-gpus")
+def test_paths_are_those_that_the_author_wrote():
+    def program():
+        pipeline = Box(unet=Net(weight=Tensor(90 * MIB)), vae=Net(weight=Tensor(80 * MIB)))
+
+        def train():
+            losses = [Tensor(35 * MIB), Tensor(35 * MIB)]
+            ready.set()
+            time.sleep(3600)
+
+        ready = threading.Event()
+        threading.Thread(target=train, daemon=True).start()
+        ready.wait()
+        Out = _oh = {n: Tensor(60 * MIB if n == 12 else 512) for n in range(20)}  # noqa: N806
+
+        def step():
+            x = Tensor(50 * MIB)
+            return 1 / 0
+
+        try:
+            step()
+        except ZeroDivisionError:
+            sys.last_traceback = sys.exc_info()[2]
+        hook = (lambda kept: lambda: kept)(Tensor(45 * MIB))
+
+        class Registry:
+            cache = {"a": Tensor(40 * MIB)}  # noqa: RUF012
+
+        def batches(big):
+            yield
+
+        loader = batches(Tensor(30 * MIB))
+        threading.leak = Tensor(20 * MIB)
+        first = second = [Tensor(10 * MIB)]
+
+    job = start(program)
+    assert rows(job)[:10] == [
+        (90, ["pipeline.unet"]),
+        (80, ["pipeline.vae"]),
+        (70, ['train() local "losses"']),
+        (60, ["Out[12]"]),
+        (50, ['sys.last_traceback → step() local "x"']),
+        (45, ['hook → <lambda>() closure "kept"']),
+        (40, ["Registry.cache['a']"]),
+        (30, ['loader → batches() local "big"']),
+        (20, ["threading.leak"]),
+        (10, ["first", "second"]),
+    ]
+    assert job.run("len(Out), bool(sys.last_traceback)") == [20, True]
+
+
+@within("two-gpus")
+def test_views_garbage_and_the_unnamed_are_pointed_out():
+    def program():
+        import gc
+
+        gc.disable()
+        row = Tensor(MIB, viewing=Tensor(100 * MIB))
+        cycle = Box(tensor=Tensor(50 * MIB))
+        cycle.me = cycle
+        del cycle
+        torch.cuda._allocate(32 * MIB, 0)
+        torch.cuda._allocate(7 * MIB, 0)
+
+    job = start(program)
+    said = run(f"holders {job.pid}").ok()
+    for words in (
+        "100 MiB  row",
+        "100 MiB is pinned by views",
+        "32 MiB  is unnamed: probably cuBLAS",
+        "57 MiB  is unnamed",
+        "--garbage",
+    ):
+        assert words in said, said
+    found = report(job, "--garbage")
+    assert (found["live"], found["named"], found["garbage"]) == (189 * MIB, 100 * MIB, 50 * MIB)
+
+
+@within("two-gpus")
+def test_none_of_the_jobs_code_is_run():
+    def program():
+        ran = []
+
+        def trap(name):
+            return lambda *_: ran.append(name) or 1
+
+        def traps():
+            names = "repr str len iter eq hash bool getattr getattribute getitem contains instancecheck subclasscheck"
+            return {f"__{name}__": trap(name) for name in names.split()}
+
+        meta = type("Meta", (type,), traps())
+        extras = {name: property(trap(name)) for name in ("__class__", "__dict__", "grad")}
+        extras.update(traps(), items=trap("items"))
+        kinds = [meta("Trap", (base,), dict(extras)) for base in (object, dict, list, type(sys))]
+        plain, table, row = (kind() for kind in kinds[:3])
+        sys.modules["trap"] = kinds[3]("trap")
+        object.__setattr__(plain, "x", Tensor(3 * MIB))
+        dict.update(table, {plain: Tensor(2 * MIB)})
+        list.append(row, Tensor(MIB))
+        many = [kinds[0]() for _ in range(50)]
+        ran.clear()
+
+    job = start(program)
+    assert report(job, "--garbage")["named"] == 6 * MIB
+    assert job.run("ran") == []
+
+
+@within("two-gpus")
+def test_a_local_that_is_deleted_after_a_walk_is_freed():
+    def program():
+        ready, go, done = (threading.Event() for _ in range(3))
+
+        def work():
+            x = Tensor(8 * MIB)
+            ready.set()
+            go.wait()
+            del x
+            done.set()
+            time.sleep(3600)
+
+        threading.Thread(target=work, daemon=True).start()
+        ready.wait()
+
+    job = start(program)
+    assert rows(job) == [(8, ['work() local "x"'])]
+    assert job.run("go.set(); done.wait(); torch.cuda._sum(0, 'allocated_size')") == 0
+
+
+@within("two-gpus")
+def test_a_tuple_under_construction_survives_a_search_for_garbage():
+    def program():
+        kept, errors, built = Tensor(MIB), [], [0]
+        sys.setswitchinterval(1e-5)
+
+        def build():
+            while True:
+                try:
+                    tuple([number] for number in range(3000))
+                    built[0] += 1
+                except SystemError as error:
+                    errors.append(str(error))
+
+        threading.Thread(target=build, daemon=True).start()
+
+    job = start(program)
+    for _ in range(5):
+        assert report(job, "--garbage")["named"] == MIB
+    assert job.run("errors, built[0] > 0") == [[], True]
+
+
+@within("two-gpus")
+def test_an_answer_that_ran_out_of_time_says_so():
+    job = start("first = Tensor(MIB); chain = None", "for _ in range(2_000_000): chain = [chain]")
+    found = report_within_two_seconds(job)
+    assert found["partial"] and found["named"] == MIB, found
+
+
+@within("two-gpus")
+def test_every_route_from_one_root_is_listed_and_an_odd_class_spoils_nothing():
+    def program():
+        trainer = Box(history=[Tensor(9 * MIB)])
+        trainer.logger = Box(buffer=trainer.history, trainer=trainer)
+
+        class Slotted:
+            __slots__ = ("x",)
+
+        class Odd(Box):
+            get = Slotted.x
+
+        odd = Odd(tensor=Tensor(MIB))
+
+    assert rows(start(program)) == [(9, ["trainer.history", "trainer.logger.buffer"]), (1, ["odd.tensor"])]
+
+
+@within("two-gpus")
+def test_a_global_that_is_deleted_during_a_walk_is_freed_at_once():
+    job = start(
+        "from meddling import agent_is_in; chain = None",
+        "for _ in range(300_000): chain = [chain]",
+        "x = Tensor(8 * MIB)",
+    )
+    request = run_in_background(f"holders {job.pid}")
+    job.run("while not agent_is_in('enter'): time.sleep(0.001)")
+    assert job.run("del x; torch.cuda._sum(0, 'allocated_size')") == 0
+    assert request.wait() == 0
+
+
+def stuck_in(*lines):
+    """A job with a thread that stays in the last line, with the interpreter's lock released, until `go()`.
+
+    `reads` lists the fields of a tensor that were read meanwhile.
+    """
+
+    def program():
+        out, into = os.pipe()
+        reads, entered = [], threading.Event()
+
+        def field(name):
+            return property(lambda _: reads.append(name), os.read)
+
+        torch.TensorBase.grad, torch.TensorBase.grad_fn = field("grad"), field("grad_fn")
+        torch.TensorBase.is_leaf = property(lambda _: reads.append("is_leaf"))
+        Tensor.__index__ = lambda _: entered.set() or out
+        Tensor.add_ = Tensor.get = staticmethod(os.read)
+        x = queue_ = Tensor(MIB)
+        sys.setswitchinterval(100)
+
+    return start(
+        program,
+        "\n  ".join(["def work():", *lines]),
+        "thread = threading.Thread(target=work); thread.start(); entered.wait()",
+        "def go(): os.write(into, b'x'); thread.join()",
+    )
+
+
+@within("two-gpus")
+def test_a_field_is_not_read_while_another_thread_changes_it():
+    for statement, field in (
+        ("x.grad = 1", "is_leaf"),
+        ("setattr(x, 'grad', 1)", "is_leaf"),
+        ("x.add_(x, 1)", "grad_fn"),
+    ):
+        job = stuck_in(statement)
+        assert report_within_two_seconds(job)["partial"], statement
+        assert field not in job.run("reads"), statement
+        job.run("go()")
+        assert rows(job) == [(1, ["x", "queue_"])]
+        assert field in job.run("reads"), statement
+
+
+@within("two-gpus")
+def test_a_thread_that_only_waits_does_not_hold_up_a_walk():
+    job = stuck_in("setattr(thread, 'note', 1)", "queue_.get(x, 1)")
+    assert rows(job) == [(1, ["x", "queue_"])]
+
+
+@within("two-gpus")
+def test_a_lazy_clone_is_not_copied():
+    job = start(
+        "x = Tensor(8 * MIB); y = torch._lazy_clone(x); bare = torch._lazy_clone(x).untyped_storage()"
+    )
+    assert rows(job) == [(8, ["x", "y", "bare"])]
+    assert job.run("torch.cuda._sum(0, 'allocated_size')") == 8 * MIB
+
+
+def slow_to_walk():
+    """A job whose walks last for as long as they are allowed to."""
+    return start("from meddling import *", KEPT, "hold_up_walks()")
+
+
+def until_walking(job, is_walking):
+    wait_for(lambda: job.run("agent_is_in('explain')") == is_walking)
+
+
+@within("two-gpus")
+def test_a_walk_stops_when_its_requester_is_interrupted_or_killed():
+    job = slow_to_walk()
+    for ending in (signal.SIGINT, signal.SIGKILL):
+        request = run_in_background(f"holders {job.pid} --timeout 600")
+        until_walking(job, True)
+        request.send_signal(ending)
+        request.wait()
+        until_walking(job, False)
+
+
+@within("two-gpus")
+def test_figures_stay_fresh_during_a_walk():
+    job = slow_to_walk()
+    run_in_background(f"holders {job.pid} --timeout 600")
+    until_walking(job, True)
+    job.run("more = Tensor(16 * MIB)")
+    entry_when(job.pid, lambda it: (it["memory"]["live"], it["memory"]["other"]) == (24 * MIB, CONTEXT))
+    assert job.run("beats(2); agent_is_in('explain')")
+
+
+@within("two-gpus")
+def test_any_name_survives_the_reply():
+    name = 'a"b\\c é😀'
+    assert rows(start(f"globals()[{name!r}] = Tensor(MIB)")) == [(1, [name])]
