@@ -30,6 +30,11 @@ pub fn once(part: &str, message: std::fmt::Arguments) {
     }
 }
 
+/// `once`, with the arguments of `format!`, in the name of the calling module.
+macro_rules! log_once {
+    ($($words:tt)*) => { crate::monitor::debug_log::once(module_path!(), format_args!($($words)*)) };
+}
+
 /// Starts the log, if it is asked for. The error names the file and the cause.
 pub fn start() -> Result<(), String> {
     let Some(path) = std::env::var_os(VARIABLE).filter(|path| !path.is_empty()) else { return Ok(()) };

@@ -1,10 +1,12 @@
 //! The `vramscope` executable. `docs/architecture.md` describes its parts, and `tests/layers.rs` orders them.
 
+#[macro_use]
+mod debug_log;
+
 mod action;
 mod agent;
 mod channel;
 mod cli;
-mod debug_log;
 mod findings;
 #[cfg(test)]
 mod fuzz;

@@ -1,4 +1,7 @@
 //! Asks attached jobs to return their caches to the driver.
+//!
+//! Live memory is never touched. The job's own measurement is reported beside the fall in the driver's
+//! figure, since a working job refills its cache at once.
 
 use std::time::Duration;
 

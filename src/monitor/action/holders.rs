@@ -1,4 +1,6 @@
 //! Asks a job's agent what keeps its live memory alive.
+//!
+//! The walk runs in the job, within a time limit. `output::holders` puts the reply into words.
 
 use std::time::Duration;
 

@@ -1,4 +1,7 @@
 //! Ends exactly the processes that a plan lists, and measures what came back.
+//!
+//! No group or child is ever signalled. `plan` has chosen the victims, and `source::local::signal` makes
+//! sure that each is still the same process.
 
 use std::time::{Duration, Instant};
 
@@ -179,14 +182,11 @@ fn measure(monitor: &Monitor, plan: &Plan, before: &Look, mut outcome: Outcome) 
     outcome.returned = was.zip(left.as_deref().and_then(sum)).map(|(was, left)| was - left);
     for row in left.iter().flatten() {
         let size = row.used.map_or("Memory".into(), |bytes| bytes.to_string());
+        let held = format!("{size} on GPU {} is still held", row.gpu);
         if !row.held_by.is_empty() {
-            outcome.failures.push(format!(
-                "{size} on GPU {} is still held by {}.",
-                row.gpu,
-                list(&row.held_by)
-            ));
+            outcome.failures.push(format!("{held} by {}.", list(&row.held_by)));
         } else if row.presence != Presence::Living || outcome.failures.is_empty() {
-            outcome.failures.push(format!("{size} on GPU {} is still held under PID {}.", row.gpu, row.pid));
+            outcome.failures.push(format!("{held} under PID {}.", row.pid));
         }
     }
     outcome

@@ -1,4 +1,7 @@
 //! What vramscope can ask of a job or do to it. A change is planned, shown, made, and then measured.
+//!
+//! Actions take a monitor of this host, and name their targets by identity, so a PID that was reused or is
+//! another host's is never touched. They ask no questions themselves: `cli` and `tui` do.
 
 pub mod empty;
 pub mod environment;

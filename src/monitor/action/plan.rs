@@ -1,4 +1,6 @@
 //! Decides whom a kill would signal and what should come of it, for a confirmation to show.
+//!
+//! Making a plan changes nothing. `kill` carries it out.
 
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -98,10 +98,7 @@ impl Channel {
         match state {
             Err(damage) => {
                 let (pid, descriptor) = (self.pid, self.descriptor);
-                crate::monitor::debug_log::once(
-                    module_path!(),
-                    format_args!("{pid}: channel {descriptor}: {damage}"),
-                );
+                log_once!("{pid}: channel {descriptor}: {damage}");
                 sample::Channel { damage: Some(damage.to_string().into()), ..empty }
             }
             Ok(state) => sample::Channel {

@@ -1,4 +1,7 @@
 //! Puts one request to one channel and waits for the reply.
+//!
+//! A mailbox holds one request, so monitors take turns under a file lock. A request expires, and is
+//! withdrawn when we stop waiting, so a job never acts on one late.
 
 use std::fs::TryLockError;
 use std::hash::{BuildHasher, RandomState};

@@ -1,4 +1,7 @@
 //! The commands that act on jobs.
+//!
+//! Each lists its targets and asks before it changes anything. The work and its measurement are in
+//! `action`.
 
 use std::collections::BTreeSet;
 use std::io::{IsTerminal, Write};

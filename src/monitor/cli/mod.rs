@@ -1,4 +1,7 @@
 //! The command line: its arguments, and one call for each command.
+//!
+//! A command starts a source, calls an action or an output, and prints. Questions and exit codes belong
+//! here, and no rule about memory or processes does.
 
 mod act;
 mod args;

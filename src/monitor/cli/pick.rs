@@ -7,10 +7,10 @@ use serde::Serialize;
 
 use super::args::{Options, Pick};
 use super::{Done, Failure, print, print_json, sleep_while_read};
-use crate::monitor::sample::Gpu;
+use crate::monitor::sample::{Gpu, Sample};
 use crate::monitor::source::local::{Collector, Setup};
-use crate::monitor::source::{Scan, ticks};
-use crate::monitor::text::{Text, agree, count};
+use crate::monitor::source::{Scan, Source, ticks};
+use crate::monitor::text::{self, Text, agree, count};
 use crate::monitor::units::Bytes;
 
 /// A GPU or a MIG instance that a job could use. Its serialised form is part of the JSON contract.
@@ -43,7 +43,7 @@ pub fn pick(options: &Options, request: &Pick) -> Done {
     let deadline = request.wait.flatten().map(|limit| Instant::now() + limit);
     let left = || deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
     for () in ticks(options.pace(), |rest| sleep_while_read(rest.min(left()))) {
-        let gpus = collector.collect(Scan::Routine).gpus;
+        let Ok(Sample { gpus, .. }) = collector.sample(Scan::Routine);
         let devices = freest_first(&gpus, request.uuid || !indices_are_cudas(&gpus));
         let roomy = devices.iter().take_while(|device| device.has_room(request.min_free)).count();
         if roomy >= wanted {
@@ -114,11 +114,7 @@ fn shortage(request: &Pick, wanted: usize, gpus: &[Gpu], devices: &[Device], roo
         let unusable = gpus.iter().filter(|gpu| gpu.error.is_some() && gpu.is_forbidden == is_forbidden);
         let indices: Vec<u32> = unusable.map(|gpu| gpu.index).collect();
         if !indices.is_empty() {
-            message += &format!(
-                "; {} {} {state}",
-                crate::monitor::text::gpus(&indices),
-                agree(indices.len(), "is", "are")
-            );
+            message += &format!("; {} {} {state}", text::gpus(&indices), agree(indices.len(), "is", "are"));
         }
     }
     let could_wait = request.wait.is_none() && devices.len() >= wanted;

@@ -10,7 +10,7 @@ use super::args::{Options, Record};
 use super::{Done, Failure, complain};
 use crate::monitor::source::local::Collector;
 use crate::monitor::source::recording::{STANDARD_STREAM, Writer};
-use crate::monitor::source::{Scan, ticks};
+use crate::monitor::source::{Scan, Source, ticks};
 use crate::monitor::text::{Text, count};
 
 /// How long after a signal a write may stay blocked, as on a pipe that nobody reads.
@@ -45,7 +45,8 @@ pub fn record(options: &Options, request: &Record) -> Done {
     let ticks = ticks(options.pace(), |rest| stopped.recv_timeout(rest).is_err());
     let mut written = 0;
     for () in ticks.take(request.count.map_or(usize::MAX, |count| count as usize)) {
-        writer.write(&collector.collect(Scan::Routine)).map_err(failed)?;
+        let Ok(sample) = collector.sample(Scan::Routine);
+        writer.write(&sample).map_err(failed)?;
         written += 1;
     }
     writer.finish().map_err(failed)?;

@@ -1,6 +1,9 @@
 //! Findings: what is wrong, the evidence for it, and what to do. No I/O, no clock.
 //!
 //! A false alarm is worse than a miss.
+//!
+//! Each kind has a file with one `find`, which reads the model. The words appear in every output, so they
+//! name commands and never keys of the screen.
 
 pub mod cache;
 mod fragmented;

@@ -1,4 +1,7 @@
 //! What a sample means: whose each listing is, and what its bytes are made of. No I/O, no clock.
+//!
+//! `Watch` takes a series of samples and yields a `Model` for each, so a replay and a test get the same
+//! answers as the live screen. `findings` then makes a `Look` of it. A figure that is not known is `None`.
 
 mod activity;
 mod build;

@@ -1,4 +1,7 @@
 //! Decides whether a PID in the driver's list is the process that has that PID here and now.
+//!
+//! The driver goes on listing a dead process while its forks hold its memory, and in a container an old
+//! driver lists the host's PIDs. Without evidence either way, a PID stays unresolved.
 
 use super::split;
 use crate::monitor::sample::{Gpu, Pid, Sample};

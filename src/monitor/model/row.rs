@@ -1,4 +1,7 @@
 //! One process on one GPU, and the figures that follow from its split.
+//!
+//! The driver's figure and the job's own are read at different moments. Where they disagree, whatever needs
+//! both is unknown.
 
 use super::{Presence, Split, Unknown, split};
 use crate::monitor::sample::{Floors, Gpu, Listing, Pid, Sample};

@@ -1,4 +1,7 @@
 //! Adds up one process's pools on one device, or says why there are none.
+//!
+//! The pools come from the job's channels, or from a peek. The reasons are written here once, with their
+//! remedies, for every output.
 
 use std::fmt;
 

@@ -72,6 +72,9 @@ impl Seen {
 impl Watch {
     /// Interprets the next sample.
     pub fn observe(&mut self, sample: Sample) -> Model {
+        if sample.restarts {
+            *self = Self::default();
+        }
         let last = self.last_uptime_ms.replace(sample.uptime_ms);
         if Some(sample.uptime_ms) < last {
             // A recording has started again.

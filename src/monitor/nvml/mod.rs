@@ -1,4 +1,4 @@
-//! The only code that calls the NVIDIA driver. `collect` and `smi` both read GPUs through it.
+//! The only code that calls the NVIDIA driver. `source::local` and `smi` both read GPUs through it.
 //!
 //! Each reading is one method, which makes its call when it is asked and keeps nothing, so a user pays only
 //! for what it shows. A reading is a typed value or the reason that there is none, and that reason also goes

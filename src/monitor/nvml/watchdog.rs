@@ -1,6 +1,6 @@
 //! Keeps a hung driver from hanging its caller: the calls run on a thread, and the caller waits with a timeout.
 //!
-//! A stuck thread cannot be stopped, so it is left to answer late or to end with the process. `collect` keeps
+//! A stuck thread cannot be stopped, so it is left to answer late or to end with the process. `source::local` keeps
 //! one worker for each GPU, and `smi` one for its whole report.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};

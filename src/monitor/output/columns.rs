@@ -9,8 +9,9 @@ use crate::monitor::sample::{Pid, Process, SplitSource};
 use crate::monitor::text::clip;
 use crate::monitor::units::{Bytes, span};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Column {
+    #[default]
     Gpu,
     Pid,
     User,

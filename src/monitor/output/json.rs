@@ -1,4 +1,6 @@
 //! The JSON document. Its names are a contract: add to them, and rename none.
+//!
+//! `docs/json.md` describes it. Sizes are bytes, and what is unknown is `null`.
 
 use serde::Serialize;
 

@@ -1,4 +1,6 @@
 //! Outputs other than the screen, and the columns that they share with it.
+//!
+//! Each reads a `Look` and returns text, which `cli` prints. Only `smi` reads the driver for itself.
 
 pub mod ascii;
 pub mod bar;

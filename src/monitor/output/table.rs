@@ -1,4 +1,7 @@
 //! One look as plain text.
+//!
+//! `--once` prints `render`, and `doctor` prints `diagnosis`. Every dash in the table has a line below it
+//! that gives the reason.
 
 use std::collections::BTreeMap;
 

@@ -26,7 +26,7 @@ const ENVIRONMENT_LIMIT: usize = 1 << 20;
 const MAPS_LIMIT: usize = 32 << 20;
 
 /// A proc file system, by the path of its root. Tests make small ones of their own.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Proc(pub &'static str);
 
 /// This host's.
@@ -50,7 +50,7 @@ pub struct Stat {
     pub image: Option<u32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Status {
     /// The process that this id belongs to: itself, unless it is a thread's.
     pub process: Pid,

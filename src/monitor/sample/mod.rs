@@ -50,6 +50,9 @@ pub struct Sample {
     /// Listed PIDs that exist although `/proc` does not show them.
     #[serde(default)]
     pub hidden: BTreeSet<Pid>,
+    /// It begins a new series, as where recordings were joined, so nothing seen before it applies.
+    #[serde(skip)]
+    pub restarts: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -360,6 +363,11 @@ impl Sample {
 
     pub fn process(&self, pid: Pid) -> Option<&Process> {
         self.processes.get(&pid)
+    }
+
+    /// The PID of a listed id, which may be a thread's.
+    pub fn pid_of(&self, listed: Pid) -> Pid {
+        self.threads.get(&listed).copied().unwrap_or(listed)
     }
 
     pub fn parent_of(&self, process: &Process) -> Option<&Process> {

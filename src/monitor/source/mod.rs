@@ -27,11 +27,6 @@ pub trait Source {
     type End;
 
     fn sample(&mut self, scan: Scan) -> Result<Sample, Self::End>;
-
-    /// Whether the last sample began a new series, so that nothing seen before it applies.
-    fn has_restarted(&self) -> bool {
-        false
-    }
 }
 
 /// Yields at once, and then once in each `interval`, counting the time that the caller takes between ticks.

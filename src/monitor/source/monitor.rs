@@ -19,11 +19,7 @@ impl<S: Source> Monitor<S> {
 
     pub fn next_look(&self, scan: Scan) -> Result<Look, S::End> {
         let (source, watch) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let sample = source.sample(scan)?;
-        if source.has_restarted() {
-            *watch = Watch::default();
-        }
-        Ok(diagnose(watch.observe(sample)))
+        Ok(diagnose(watch.observe(source.sample(scan)?)))
     }
 }
 

@@ -65,8 +65,6 @@ pub enum Origin {
 pub struct Reader {
     input: Box<dyn BufRead + Send>,
     pub note: Option<Text>,
-    /// The last sample began one of several joined recordings, so nothing seen before it applies.
-    has_restarted: bool,
     line: Vec<u8>,
     number: usize,
     ended: bool,
@@ -108,8 +106,7 @@ impl Origin {
 impl Reader {
     pub fn new(input: impl BufRead + Send + 'static) -> Result<Self, RecordingError> {
         let input = Box::new(BufReader::new(Gunzip::new(input)));
-        let mut reader =
-            Self { input, note: None, has_restarted: false, line: Vec::new(), number: 0, ended: false };
+        let mut reader = Self { input, note: None, line: Vec::new(), number: 0, ended: false };
         match reader.read_line().and_then(|_| reader.parse()) {
             Ok(header) => reader.begin(header).map(|()| reader),
             Err(fault @ RecordingError::Unreadable(_)) => Err(fault),
@@ -135,13 +132,13 @@ impl Reader {
     }
 
     fn read_sample(&mut self) -> Result<Option<Sample>, RecordingError> {
-        self.has_restarted = false;
+        let mut restarts = false;
         while self.read_line()? {
             match self.parse() {
-                Ok(sample) => return self.checked(sample).map(Some),
+                Ok(sample) => return self.checked(Sample { restarts, ..sample }).map(Some),
                 Err(fault) => self.begin(self.parse().map_err(|_| fault)?)?,
             }
-            self.has_restarted = true;
+            restarts = true;
         }
         Ok(None)
     }
@@ -210,10 +207,6 @@ impl Source for Reader {
         let sample = if self.ended { Ok(None) } else { self.read_sample() };
         self.ended = !matches!(sample, Ok(Some(_)));
         sample?.ok_or(None)
-    }
-
-    fn has_restarted(&self) -> bool {
-        self.has_restarted
     }
 }
 

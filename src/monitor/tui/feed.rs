@@ -1,11 +1,14 @@
 //! Where the screen's looks come from: the machine, or a recording.
+//!
+//! It runs on a thread that `work` starts, sends each look as an event, and is steered by `Control`s. A
+//! recording is read as it is played, so memory does not depend on its length.
 
 use std::cell::Cell;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::state::Control;
+use super::state::{Control, Effect};
 use super::trends;
 use super::update::Event;
 use crate::monitor::source::local::Setup;
@@ -89,7 +92,7 @@ impl Player<'_> {
         let opening = if is_demo { DEMO_OPENING } else { 1 };
         self.advance_to(opening)?;
         if self.position == 0 {
-            return self.link.send(Event::Quit);
+            return self.link.send(Event::Demand(Effect::Quit));
         }
         let mut is_paused = false;
         loop {

@@ -2,7 +2,7 @@
 
 use crate::monitor::model::Look;
 use crate::monitor::output::columns::Subject;
-use crate::monitor::sample::Pid;
+use crate::monitor::sample::{Identity, Pid, Process};
 
 #[derive(Clone, Debug)]
 pub struct Line {
@@ -25,8 +25,8 @@ impl Line {
         }
     }
 
-    pub fn tag(&self, look: &Look) -> (Pid, Option<u64>) {
-        (self.pid, self.subject(look).process.map(|process| process.start))
+    pub fn tag(&self, look: &Look) -> (Pid, Option<Identity>) {
+        (self.pid, self.subject(look).process.map(Process::identity))
     }
 
     pub fn key(&self, look: &Look) -> (Pid, Option<u32>) {

@@ -41,6 +41,7 @@ pub enum Effect {
     Work(u64, Task),
     Steer(Control),
     Suspend,
+    /// The process was stopped, and has been continued.
     Resume,
     Repaint,
     Quit,

@@ -7,9 +7,9 @@ use super::tree;
 use crate::monitor::model::{Look, Row};
 use crate::monitor::output::columns::{Column, Subject};
 use crate::monitor::output::selection::Selection;
-use crate::monitor::sample::Pid;
+use crate::monitor::sample::{Identity, Pid};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Table {
     pub selection: Selection,
     pub filter: String,
@@ -18,8 +18,8 @@ pub struct Table {
     pub is_tree: bool,
     /// How many characters of each command are scrolled off to the left.
     pub shift: usize,
-    /// By PID and start time, so that a tag never passes to another process.
-    pub tagged: BTreeSet<(Pid, Option<u64>)>,
+    /// With its identity, so that a tag never passes to another process.
+    pub tagged: BTreeSet<(Pid, Option<Identity>)>,
     /// The last tag went with its process, so the next action must not fall on the cursor unawares.
     pub has_lost_tags: bool,
     pub lines: Vec<Line>,
@@ -30,19 +30,7 @@ pub struct Table {
 
 impl Table {
     pub fn new(selection: Selection) -> Self {
-        Self {
-            selection,
-            filter: String::new(),
-            sort: Column::Gpu,
-            is_reversed: false,
-            is_tree: false,
-            shift: 0,
-            tagged: BTreeSet::new(),
-            has_lost_tags: false,
-            lines: Vec::new(),
-            cursor: 0,
-            chosen: None,
-        }
+        Self { selection, ..Self::default() }
     }
 
     pub fn selected(&self) -> Option<&Line> {
@@ -64,12 +52,8 @@ impl Table {
                     .iter()
                     .any(|column| column.cell(look, Subject::of(look, row)).to_lowercase().contains(&filter))
         };
-        let rows = look
-            .model
-            .rows
-            .iter()
-            .enumerate()
-            .filter(|(_, row)| self.selection.admits(look, row) && matches(row));
+        let is_shown = |(_, row): &(usize, &Row)| self.selection.admits(look, row) && matches(row);
+        let rows = look.model.rows.iter().enumerate().filter(is_shown);
         self.lines = rows.map(|(place, row)| Line::new(row.pid, Some(place))).collect();
         self.lines.sort_by_cached_key(|line| self.sort.rank(look, line.subject(look)));
         if self.is_reversed {
@@ -80,12 +64,7 @@ impl Table {
         }
         if !self.tagged.is_empty() {
             // What is not on the table must not be acted on.
-            self.tagged = self
-                .lines
-                .iter()
-                .map(|line| line.tag(look))
-                .filter(|tag| self.tagged.contains(tag))
-                .collect();
+            self.tagged = &self.tagged & &self.lines.iter().map(|line| line.tag(look)).collect();
             self.has_lost_tags = self.tagged.is_empty();
         }
         let followed = self.lines.iter().position(|line| Some(line.key(look)) == self.chosen);

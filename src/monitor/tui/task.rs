@@ -1,4 +1,7 @@
 //! The work that the screen hands to another thread, and the question or result that comes back.
+//!
+//! A task that changes something is only ever started as the answer to a question. The work itself is in
+//! `action`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -1,4 +1,7 @@
 //! Takes the terminal over, and gives it back whatever happens.
+//!
+//! That includes a panic, a signal, Ctrl-Z and a terminal that has gone. Keys and signals become events for
+//! `update`.
 
 use std::io::{self, BufWriter, Stdout};
 use std::mem::ManuallyDrop;
@@ -15,7 +18,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
 use signal_hook::iterator::Signals;
 
-use super::state::{Hits, State};
+use super::state::{Effect, Hits, State};
 use super::update::Event;
 use super::view;
 
@@ -58,7 +61,7 @@ impl Screen {
             endings.forever().next();
             IS_ENDING.store(true, Ordering::Relaxed);
             // A full queue wakes the screen by itself.
-            let _ = on_ending.try_send(Event::Quit);
+            let _ = on_ending.try_send(Event::Demand(Effect::Quit));
             std::thread::sleep(QUIT_TIMEOUT);
             // The screen's thread is blocked in a write. The modes can be restored without one.
             restore_modes();
@@ -66,19 +69,20 @@ impl Screen {
         });
         std::thread::spawn(move || {
             job_control.forever().try_for_each(|signal| {
-                on_job_control.send(if signal == SIGTSTP { Event::Suspend } else { Event::Resume }).ok()
+                let effect = if signal == SIGTSTP { Effect::Suspend } else { Effect::Resume };
+                on_job_control.send(Event::Demand(effect)).ok()
             })
         });
         // crossterm spins without returning once the terminal has gone, so that is watched apart.
         std::thread::spawn(move || {
             while poll(&mut [PollFd::new(&io::stdout(), PollFlags::empty())], None).is_err() {}
-            on_hangup.send(Event::Quit).ok()
+            on_hangup.send(Event::Demand(Effect::Quit)).ok()
         });
         std::thread::spawn(move || {
             while let Ok(input) = crossterm::event::read() {
                 events.send(Event::Input(input)).ok()?;
             }
-            events.send(Event::Quit).ok()
+            events.send(Event::Demand(Effect::Quit)).ok()
         });
         Ok(screen)
     }

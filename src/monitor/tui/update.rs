@@ -21,10 +21,8 @@ pub enum Event {
     Rewound,
     RecordingEnded(Option<RecordingError>),
     NoDriver(NoDriver),
-    Suspend,
-    /// The process was stopped, and has been continued.
-    Resume,
-    Quit,
+    /// A signal, or the loss of the terminal, asks for this.
+    Demand(Effect),
 }
 
 pub fn update(state: &mut State, event: Event) -> Option<Effect> {
@@ -68,9 +66,7 @@ pub fn update(state: &mut State, event: Event) -> Option<Effect> {
             state.ending = Ending::NoDriver(no_driver);
             return Some(Effect::Quit);
         }
-        Event::Suspend => return Some(Effect::Suspend),
-        Event::Resume => return Some(Effect::Resume),
-        Event::Quit => return Some(Effect::Quit),
+        Event::Demand(effect) => return Some(effect),
     }
     None
 }

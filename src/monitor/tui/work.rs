@@ -1,4 +1,6 @@
 //! Runs the feed and the actions, each on a thread of its own.
+//!
+//! Both report through the screen's one channel, so the screen never waits for a driver or a job.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Sender, SyncSender};

@@ -36,7 +36,7 @@ use crate::monitor::sample::{Pid, Process, Sample};
 pub fn suspects(sample: &Sample) -> BTreeSet<Pid> {
     let listed = sample.gpus.iter().flat_map(|gpu| gpu.listings());
     let processes: Vec<Option<&Process>> = listed
-        .map(|listing| sample.process(*sample.threads.get(&listing.pid).unwrap_or(&listing.pid)))
+        .map(|listing| sample.process(sample.pid_of(listing.pid)))
         .map(|process| process.filter(|process| !process.has_ended() && process.holds(None) != Some(false)))
         .collect();
     let living = || processes.iter().flatten();

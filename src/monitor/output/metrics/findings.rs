@@ -38,12 +38,8 @@ fn add_share(page: &mut Page, process: &Labels, finding: &Finding, row: &Row) {
         let part = process.with("part", growth.part);
         let rate = Bytes(growth.bytes_per_minute.0 / 60);
         page.add("process_memory_growth_bytes_per_second", "How fast a floor is rising.", &part, rate);
-        page.add(
-            "process_memory_until_full_seconds",
-            "At that rate, the time until the GPU is full.",
-            &part,
-            growth.seconds_until_full,
-        );
+        let help = "At that rate, the time until the GPU is full.";
+        page.add("process_memory_until_full_seconds", help, &part, growth.seconds_until_full);
     }
     let size = if finding.kind == Kind::IdleCache { finding.bytes } else { row.used };
     page.add("finding_bytes", "The memory that a finding is about, by process and GPU.", &labels, size);

@@ -63,26 +63,12 @@ fn split(page: &mut Page, model: &Model, gpu: &Gpu, labels: &Labels) {
     // A sum over none of the jobs would show unknown as 0.
     let has_no_jobs = rows.iter().all(|row| is_dead(&row)) && stack.unknown < UNSEEN_PROCESS;
     if has_no_jobs || rows.iter().any(|row| is_known(&row)) {
-        for (name, help, size) in [
-            ("gpu_memory_live_bytes", "Live, in processes whose split is known.", stack.live),
-            (
-                "gpu_memory_cached_bytes",
-                "Cached, in processes whose split is known.",
-                stack.releasable + stack.stuck,
-            ),
-            (
-                "gpu_memory_releasable_bytes",
-                "The part of cached that emptying would return.",
-                stack.releasable,
-            ),
-            (
-                "gpu_memory_other_bytes",
-                "Outside the allocator, in processes whose split is known.",
-                stack.other,
-            ),
-        ] {
-            page.add(name, help, labels, size);
-        }
+        let mut add = |name, help, size: Bytes| page.add(name, help, labels, size);
+        let Stack { live, releasable, stuck, other, .. } = stack;
+        add("gpu_memory_live_bytes", "Live, in processes whose split is known.", live);
+        add("gpu_memory_cached_bytes", "Cached, in processes whose split is known.", releasable + stuck);
+        add("gpu_memory_releasable_bytes", "The part of cached that emptying would return.", releasable);
+        add("gpu_memory_other_bytes", "Outside the allocator, in processes whose split is known.", other);
         page.add("gpu_memory_releasable_exact", "0 if releasable is an upper bound.", labels, !stack.bounded);
     }
 }

@@ -25,35 +25,21 @@ pub fn add(page: &mut Page, model: &Model) {
     for row in model.sound_rows().filter(|row| row.presence != Presence::Dead) {
         let labels = labels(model, row);
         page.add("process_memory_used_bytes", "What the driver charges the process.", &labels, row.used);
-        page.add(
-            "process_utilization_ratio",
-            "The share of time in which its kernels ran.",
-            &labels,
-            ratio(row.sm),
-        );
+        let busy = ratio(row.sm);
+        page.add("process_utilization_ratio", "The share of time in which its kernels ran.", &labels, busy);
         let Some(split) = row.fresh_split() else { continue };
         page.add("process_info", "Where its split comes from.", &labels.with("source", split.source), 1);
-        for (name, help, size) in [
-            ("process_memory_live_bytes", "Held by tensors or buffers.", Some(split.live)),
-            ("process_memory_cached_bytes", "Kept by the allocator for reuse.", Some(split.cached)),
-            (
-                "process_memory_releasable_bytes",
-                "The part of cached that emptying would return.",
-                row.releasable(),
-            ),
-            ("process_memory_other_bytes", "Outside the allocator: context, kernels, NCCL.", row.other()),
-        ] {
-            page.add(name, help, &labels, size);
-        }
+        let mut add = |name, help, size| page.add(name, help, &labels, size);
+        let releasable = row.releasable();
+        add("process_memory_live_bytes", "Held by tensors or buffers.", Some(split.live));
+        add("process_memory_cached_bytes", "Kept by the allocator for reuse.", Some(split.cached));
+        add("process_memory_releasable_bytes", "The part of cached that emptying would return.", releasable);
+        add("process_memory_other_bytes", "Outside the allocator: context, kernels, NCCL.", row.other());
         let is_exact = row.releasable().map(|_| split.releasable_exact);
         page.add("process_memory_releasable_exact", "0 if releasable is an upper bound.", &labels, is_exact);
         let (retries, ooms) = split.failures().unzip();
-        page.add(
-            "process_allocation_retries_total",
-            "Allocations tried again after emptying the cache.",
-            &labels,
-            retries,
-        );
+        let help = "Allocations tried again after emptying the cache.";
+        page.add("process_allocation_retries_total", help, &labels, retries);
         page.add("process_ooms_total", "Out-of-memory errors.", &labels, ooms);
     }
 }

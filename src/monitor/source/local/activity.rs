@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use crate::channel::unix_ms;
-use crate::monitor::debug_log;
 use crate::monitor::nvml::{Device, ProcessUtilizationSample};
 use crate::monitor::sample::{Gpu, Listing, Pid};
 
@@ -57,7 +56,7 @@ fn shares(gpu: &Gpu, samples: &[ProcessUtilizationSample]) -> BTreeMap<Pid, Opti
         if percent.is_none() {
             let why =
                 if listing.mps { "it may compute through MPS" } else { "no sample explains the GPU's work" };
-            debug_log::once(module_path!(), format_args!("GPU {index}: {pid} has no utilisation: {why}"));
+            log_once!("GPU {index}: {pid} has no utilisation: {why}");
         }
         (pid, percent)
     };

@@ -1,4 +1,6 @@
 //! What a process's control group says about its container and its Slurm job.
+//!
+//! Only the group's path is used, and no runtime is asked. `processes` reads the file.
 
 use crate::monitor::text::Text;
 

@@ -17,6 +17,7 @@ const DEPTH: usize = 4;
 const LONGEST_REST: Duration = Duration::from_secs(30);
 
 pub struct Tracer {
+    is_on: bool,
     suspects: BTreeSet<Identity>,
     /// When the suspects last changed.
     since: Instant,
@@ -25,14 +26,14 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    pub fn new() -> Self {
+    pub fn new(is_on: bool) -> Self {
         let now = Instant::now();
-        Self { suspects: BTreeSet::new(), since: now, next: now, traced: BTreeMap::new() }
+        Self { is_on, suspects: BTreeSet::new(), since: now, next: now, traced: BTreeMap::new() }
     }
 
     /// Traces again if anything suggests a change, or if the result must be `fresh`.
     pub fn update(&mut self, sample: &Sample, fresh: bool) {
-        let chosen = orphans::suspects(sample);
+        let chosen = if self.is_on { orphans::suspects(sample) } else { BTreeSet::new() };
         let suspects: BTreeSet<_> =
             chosen.iter().filter_map(|&pid| Some(sample.process(pid)?.identity())).collect();
         let now = Instant::now();

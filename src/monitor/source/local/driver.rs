@@ -83,10 +83,7 @@ impl Slot {
             return self.last.clone();
         }
         let age = self.answered.unwrap_or(self.asked).elapsed().as_millis() as u64;
-        crate::monitor::debug_log::once(
-            module_path!(),
-            format_args!("GPU {} did not answer in time", self.last.index),
-        );
+        log_once!("GPU {} did not answer in time", self.last.index);
         let error = format!("the driver has not answered for {}", span(age));
         Gpu { stale_ms: Some(age), error: Some(error.into()), is_forbidden: false, ..self.last.clone() }
     }

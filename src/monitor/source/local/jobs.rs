@@ -1,6 +1,6 @@
 //! Reads the channels of many processes, asking them all for fresh figures before waiting for any.
 //!
-//! `processes` finds the descriptors, and `channel` opens and checks them. A job that does not answer in time
+//! `processes` finds the descriptors, and `channel::descriptor` opens and checks them. A job that does not answer in time
 //! keeps its last figures, with their age.
 
 use std::collections::BTreeSet;
@@ -12,7 +12,6 @@ use crate::channel::layout::Header;
 use crate::channel::state::State;
 use crate::channel::unix_ms;
 use crate::monitor::channel::descriptor::{Channel, is_written_by};
-use crate::monitor::debug_log;
 use crate::monitor::sample::{self, Process};
 
 /// A Python hands over its lock within 5 ms, but may have many busy threads or a busy machine.
@@ -74,10 +73,7 @@ fn ring(process: &mut Process, descriptors: &[i32]) -> Vec<Rung> {
     for &descriptor in descriptors.iter().take(2 * MOST_CHANNELS) {
         let opened = Channel::open(process, descriptor, OFlags::RDONLY).inspect_err(|error| {
             let pid = process.pid;
-            debug_log::once(
-                module_path!(),
-                format_args!("{pid}: channel {descriptor} cannot be opened: {error}"),
-            );
+            log_once!("{pid}: channel {descriptor} cannot be opened: {error}");
         });
         let Ok(channel) = opened else { continue };
         if !seen.insert(channel.inode()) {

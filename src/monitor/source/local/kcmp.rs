@@ -16,10 +16,5 @@ pub fn compare_files(first: (Pid, i32), second: (Pid, i32)) -> Option<Ordering> 
     // SAFETY: with KCMP_FILE every argument is a plain integer, and no memory is read or written.
     let order =
         unsafe { libc::syscall(libc::SYS_kcmp, pids[0], pids[1], KCMP_FILE, descriptors[0], descriptors[1]) };
-    match order {
-        0 => Some(Ordering::Equal),
-        1 => Some(Ordering::Less),
-        2 => Some(Ordering::Greater),
-        _ => None,
-    }
+    [Ordering::Equal, Ordering::Less, Ordering::Greater].get(usize::try_from(order).ok()?).copied()
 }

@@ -1,4 +1,8 @@
-//! Turns the driver, `/proc` and the channels, or a recording, into samples.
+//! This host as a source: makes a sample from the driver, `/proc`, the jobs' channels and their memory.
+//!
+//! It gathers and does not judge: `model` says which processes deserve a closer look. Whatever can block runs
+//! on other threads with a deadline, and the whole host is searched only when something is unexplained.
+//! Actions reach this host's processes through `signal`, `exists` and `environment`.
 
 mod activity;
 mod cgroup;
@@ -65,14 +69,23 @@ pub struct Collector {
     last_search: Option<(Unexplained, Depth, Instant)>,
     without_step: BTreeSet<Pid>,
     tracer: Tracer,
-    traces: bool,
 }
 
 impl Source for Collector {
     type End = Infallible;
 
     fn sample(&mut self, scan: Scan) -> Result<Sample, Infallible> {
-        Ok(self.collect(scan))
+        let gpus = self.driver.read();
+        let mut sample = self.join(gpus, scan);
+        // Whether a process is under a Slurm step shows only once its environment has been read.
+        let without_step = slurm::without_step(&sample);
+        let has_changed = std::mem::replace(&mut self.without_step, without_step) != self.without_step;
+        self.tracer.update(&sample, scan == Scan::Thorough);
+        if has_changed || self.tracer.pids().any(|pid| !sample.processes.contains_key(&pid)) {
+            sample = self.join(sample.gpus, scan);
+        }
+        self.tracer.fill(&mut sample);
+        Ok(sample)
     }
 }
 
@@ -104,30 +117,13 @@ impl Collector {
             driver,
             processes: Processes::new(PROC),
             load: Load::default(),
-            peeker: setup.peeks.then(Peeker::new),
+            peeker: setup.peeks.then(Peeker::default),
             host,
             found: Found::default(),
             last_search: None,
             without_step: BTreeSet::new(),
-            tracer: Tracer::new(),
-            traces: setup.traces,
+            tracer: Tracer::new(setup.traces),
         })
-    }
-
-    pub fn collect(&mut self, scan: Scan) -> Sample {
-        let gpus = self.driver.read();
-        let mut sample = self.join(gpus, scan);
-        // Whether a process is under a Slurm step shows only once its environment has been read.
-        let without_step = slurm::without_step(&sample);
-        let has_changed = std::mem::replace(&mut self.without_step, without_step) != self.without_step;
-        if self.traces {
-            self.tracer.update(&sample, scan == Scan::Thorough);
-        }
-        if has_changed || self.tracer.pids().any(|pid| !sample.processes.contains_key(&pid)) {
-            sample = self.join(sample.gpus, scan);
-        }
-        self.tracer.fill(&mut sample);
-        sample
     }
 
     fn join(&mut self, gpus: Vec<Gpu>, scan: Scan) -> Sample {

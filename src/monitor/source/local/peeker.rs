@@ -8,9 +8,8 @@ use std::time::{Duration, Instant};
 
 use super::peek::{Counters, Located, PeekError};
 use super::slow::Lookups;
-use crate::monitor::debug_log;
 use crate::monitor::proc::PROC;
-use crate::monitor::sample::{Identity, Peek, PeekFailure, Pid, PoolStats, Sample};
+use crate::monitor::sample::{Identity, Peek, PeekFailure, Pid, PoolStats, Process, Sample};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
 
@@ -30,6 +29,7 @@ struct Subject {
     failed: Option<(PeekError, Instant)>,
 }
 
+#[derive(Default)]
 pub struct Peeker {
     /// A subject is away, and `None` here, while a thread works on it.
     subjects: HashMap<Key, Option<Subject>>,
@@ -37,32 +37,22 @@ pub struct Peeker {
 }
 
 impl Peeker {
-    pub fn new() -> Self {
-        Self { subjects: HashMap::new(), lookups: Lookups::new() }
-    }
-
     pub fn fill(&mut self, sample: &mut Sample) {
         let mut listed: BTreeMap<Pid, Vec<Option<Bytes>>> = BTreeMap::new();
         for listing in sample.gpus.iter().flat_map(|gpu| gpu.listings()).filter(|listing| listing.compute) {
-            listed
-                .entry(*sample.threads.get(&listing.pid).unwrap_or(&listing.pid))
-                .or_default()
-                .push(listing.used);
+            listed.entry(sample.pid_of(listing.pid)).or_default().push(listing.used);
         }
         let (started, mut before) = (Instant::now(), std::mem::take(&mut self.subjects));
         let is_first = before.is_empty();
         for (pid, sizes) in listed {
             // Only a process that is known to hold a GPU has its memory read.
-            let process = sample
-                .processes
-                .get_mut(&pid)
-                .filter(|process| process.channels.is_empty() && process.holds(None) == Some(true));
-            let Some(process) = process else { continue };
+            let is_wanted = |job: &&mut Process| job.channels.is_empty() && job.holds(None) == Some(true);
+            let Some(process) = sample.processes.get_mut(&pid).filter(is_wanted) else { continue };
             let key = (process.identity(), process.image);
             process.peek = Some(Peek::Failed(PeekFailure::Blocked));
             self.subjects.insert(key, None);
             let Some(mut subject) = before.remove(&key).unwrap_or(Some(Subject::default())) else {
-                debug_log::once(module_path!(), format_args!("{pid}: a read of its memory has not returned"));
+                log_once!("{pid}: a read of its memory has not returned");
                 continue;
             };
             self.lookups.start(move || {
@@ -86,10 +76,7 @@ impl Subject {
     fn peek(&mut self, pid: Pid, sizes: &[Option<Bytes>]) -> Peek {
         match self.counters(pid, sizes.iter().copied().sum()) {
             Err(failure) => {
-                debug_log::once(
-                    module_path!(),
-                    format_args!("{pid}: its counters cannot be read: {failure:?}"),
-                );
+                log_once!("{pid}: its counters cannot be read: {failure:?}");
                 Peek::Failed(reason(failure))
             }
             Ok(counters) => {
@@ -100,10 +87,8 @@ impl Subject {
                         found.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
                     });
                 }
-                Peek::Counters {
-                    pools: counters.into_iter().map(pool).collect(),
-                    variables: self.variables.clone(),
-                }
+                let pools = counters.into_iter().map(pool).collect();
+                Peek::Counters { pools, variables: self.variables.clone() }
             }
         }
     }

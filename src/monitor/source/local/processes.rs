@@ -1,4 +1,7 @@
 //! Reads processes, and keeps what is costly to read from one sample to the next.
+//!
+//! `stat` is read for every sample, and the rest only when something suggests a change. Files that can
+//! block on a process's memory lock are read on the threads of `slow`, and may arrive a sample late.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
@@ -29,12 +32,13 @@ const VARIABLES: [&str; 9] = [
 ];
 
 /// Why a process is read, which decides how closely.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Interest {
     /// The driver lists it on these GPUs, as a digest that changes when they do.
     Listed(u64),
     /// It holds a device file or a channel without being listed.
     Holder,
+    #[default]
     Ancestor,
 }
 
@@ -77,9 +81,11 @@ enum Answer {
 type Signature = (Text, Option<u32>, Pid, Interest);
 
 /// What is remembered of one process.
+#[derive(Default)]
 struct Entry {
     signature: Signature,
-    read: Instant,
+    /// `None` asks for it to be read again.
+    read: Option<Instant>,
     status: Status,
     descriptors: Option<Descriptors>,
     descriptor_count: u64,
@@ -111,6 +117,7 @@ impl CpuUse {
     }
 }
 
+#[derive(Default)]
 pub struct Processes {
     proc: Proc,
     entries: HashMap<Identity, Entry>,
@@ -123,21 +130,14 @@ pub struct Processes {
 
 impl Processes {
     pub fn new(proc: Proc) -> Self {
-        Self {
-            proc,
-            entries: HashMap::new(),
-            users: HashMap::new(),
-            lookups: Lookups::new(),
-            current: BTreeMap::new(),
-            uptime_ms: 0,
-        }
+        Self { proc, ..Self::default() }
     }
 
     /// Starts a sample. With `afresh`, nothing remembered is believed.
     pub fn begin(&mut self, uptime_ms: u64, afresh: bool) {
         self.uptime_ms = uptime_ms;
         if afresh {
-            self.entries.values_mut().for_each(|entry| entry.signature.0 = Text::default());
+            self.entries.values_mut().for_each(|entry| entry.read = None);
         }
     }
 
@@ -153,8 +153,9 @@ impl Processes {
         let stat = self.proc.stat(id)?;
         let identity = Identity { host: HostId::Local, pid: id, start: stat.start };
         let signature = (stat.name.clone(), stat.image, stat.parent, interest);
+        let is_recent = |read: Instant| read.elapsed() < REFRESH;
         match self.entries.get_mut(&identity) {
-            Some(entry) if entry.signature == signature && entry.read.elapsed() < REFRESH => {
+            Some(entry) if entry.signature == signature && entry.read.is_some_and(is_recent) => {
                 entry.look_for_a_new_channel(self.proc, id, interest);
             }
             _ => {
@@ -223,24 +224,10 @@ impl Processes {
         let (descriptor_count, descriptors) = (proc.descriptor_count(pid), proc.descriptors(pid));
         let pipes = descriptors.iter().flat_map(|found| found.pipes.values());
         let mut only_written = pipes.filter(|ends| ends.read.is_none()).filter_map(|ends| ends.write);
-        let mut entry = Entry {
-            signature,
-            read: Instant::now(),
-            status,
-            descriptor_count,
-            has_handed_pipe: only_written.any(|descriptor| proc.is_inheritable(pid, descriptor)),
-            descriptors,
-            details: Details::default(),
-            libraries: None,
-            lookups_out: 0,
-            libraries_asked: false,
-            cpu: CpuUse::default(),
-        };
-        if let Some(old) = self.entries.remove(&identity) {
-            entry.cpu = old.cpu;
-            (entry.details, entry.libraries, entry.lookups_out) =
-                (old.details, old.libraries, old.lookups_out);
-        }
+        let has_handed_pipe = only_written.any(|descriptor| proc.is_inheritable(pid, descriptor));
+        let old = self.entries.remove(&identity).unwrap_or_default();
+        let mut entry = Entry { signature, status, descriptor_count, has_handed_pipe, descriptors, ..old };
+        (entry.read, entry.libraries_asked) = (Some(Instant::now()), false);
         if entry.lookups_out == 0 {
             entry.lookups_out += 1;
             self.lookups.start(move || Answer::Details(identity, Details::read(proc, pid)));

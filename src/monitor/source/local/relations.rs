@@ -1,4 +1,6 @@
 //! Works out which processes share pipes and open device files.
+//!
+//! `model::orphans` uses the result to tell whose forks keep a dead process's memory.
 
 use std::collections::{BTreeMap, HashMap};
 

@@ -44,11 +44,7 @@ pub fn read(device: &Device, seldom: &Sensors, meter: Option<&Meter>) -> Sensors
         nvlink: meter.nvlink,
         sm_clock_mhz: device.clock_info(Clock::SM).ok(),
         memory_clock_mhz: device.clock_info(Clock::Memory).ok(),
-        performance_state: device
-            .performance_state()
-            .ok()
-            .map(|state| state.as_c())
-            .filter(|&state| state < 16),
+        performance_state: device.performance_state().map(|state| state.as_c()).ok().filter(|&n| n < 16),
         throttled_by,
         encoder_percent: device.encoder_utilization().ok().map(|use_of| use_of.utilization),
         decoder_percent: device.decoder_utilization().ok().map(|use_of| use_of.utilization),

@@ -1,4 +1,6 @@
 //! Sends signals to one particular process, never to whoever has its PID by then.
+//!
+//! A handle can be opened only on a process of this host. `action::kill` decides what to send.
 
 use std::os::fd::OwnedFd;
 

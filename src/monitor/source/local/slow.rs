@@ -1,4 +1,7 @@
 //! Runs look-ups that may never return on a bounded set of threads.
+//!
+//! Reading a command line or a job's memory blocks while that process is stuck in the driver. A sample then
+//! goes ahead without the answer, which is delivered with a later one.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
@@ -24,14 +27,16 @@ pub struct Lookups<T> {
     unanswered: usize,
 }
 
-impl<T: Send + 'static> Lookups<T> {
-    pub fn new() -> Self {
+impl<T> Default for Lookups<T> {
+    fn default() -> Self {
         let (tasks, queue) = mpsc::channel();
         let (answer, answers) = mpsc::channel();
         let queue = Arc::new(Mutex::new(queue));
         Self { tasks, queue, answer, answers, threads: 0, batch: 0, in_batch: 0, unanswered: 0 }
     }
+}
 
+impl<T: Send + 'static> Lookups<T> {
     pub fn start(&mut self, task: impl FnOnce() -> T + Send + 'static) {
         if self.threads == 0 {
             self.add_thread();
@@ -94,7 +99,7 @@ mod tests {
     #[test]
     fn a_stuck_lookup_delays_no_other_and_is_delivered_late() {
         let (release, stuck) = mpsc::channel::<()>();
-        let mut lookups = Lookups::new();
+        let mut lookups = Lookups::default();
         lookups.start(move || stuck.recv().map_or("late", |()| "late"));
         lookups.start(|| "prompt");
         let mut next = || std::iter::repeat_with(|| lookups.finish()).find(|done| !done.is_empty());
