@@ -9,13 +9,6 @@ use crate::world::{ROOT, VRAMSCOPE, python, vramscope};
 
 /// Code that leaves 100 MiB live and 300 MiB cached.
 pub const CACHING: &str = "kept = Tensor(100 * MIB); Tensor(300 * MIB)";
-/// Code that attaches a job which was not started under `run`.
-pub const ATTACH: &str = concat!(
-    "sys.path.append(subprocess.getoutput('",
-    env!("CARGO_BIN_EXE_vramscope"),
-    " python-path')); import vramscope; vramscope.attach()"
-);
-pub const THREADS: &str = "len(os.listdir('/proc/self/task'))";
 
 pub struct Job {
     pub pid: u32,

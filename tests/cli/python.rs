@@ -31,5 +31,9 @@ macro_rules! files {
 }
 
 files! {
+    test_agent
+    test_empty_cache
+    test_frameworks
     test_holders
+    test_hook
 }

@@ -12,7 +12,6 @@ ROOT = pathlib.Path(__file__).resolve().parents[2]
 # Bytecode beside the sources would make Cargo rebuild the executable that embeds them.
 sys.dont_write_bytecode = True
 sys.path[:0] = [str(ROOT / "assets/python"), str(ROOT / "tests/python")]
-pytest.register_assert_rewrite("world")
 
 
 @pytest.fixture(scope="session", autouse=True)

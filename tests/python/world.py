@@ -7,15 +7,14 @@ This needs only the standard library, so that `cargo test` can run the tests of 
 pytest is not installed, with `python world.py portable/test_holders.py`.
 """
 
-import ctypes
+import ast
 import fcntl
 import functools
 import inspect
 import json
 import os
-import runpy
 import shlex
-import signal
+import shutil
 import socket
 import struct
 import subprocess
@@ -23,7 +22,6 @@ import sys
 import tempfile
 import textwrap
 import time
-import traceback
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -43,99 +41,51 @@ ATTACH = (
 )
 THREADS = "len(os.listdir('/proc/self/task'))"
 
-_NEW_MOUNTS, _NEW_USER, _NEW_PIDS, _NEW_NETWORK = 0x20000, 0x10000000, 0x20000000, 0x40000000
-_PR_SET_PDEATHSIG, _SIOCSIFFLAGS = 1, 0x8914
+_SIOCSIFFLAGS = 0x8914
 _TIMEOUT_SECONDS = 200
-# Replaces /proc, and gives /dev the GPUs' device files and none of the machine's own.
-_MOUNTS = """
-mount --make-rprivate /; mount -t proc proc /proc
+# Replaces /dev with one that has the GPUs' device files and none of the machine's own.
+_ENTER = """
 mkdir dev; mount -t tmpfs -o mode=755 dev dev; mkdir -m 1777 dev/shm; ln -s /proc/self/fd dev/fd
 for name in null zero urandom; do : >dev/$name; mount --bind /dev/$name dev/$name; done
 for minor in 0 1 2 3 4 5 6 7; do : >dev/nvidia$minor; done
-mount --rbind dev /dev
+mount --rbind dev /dev; exec "$@"
 """
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def within(scenario):
-    """Runs the decorated test in a world with the GPUs of `tests/scenarios/NAME.txt`."""
+    """Runs the decorated test in a world with the GPUs of `tests/scenarios/NAME.txt`.
+
+    It runs in a new Python, so it takes no fixtures, and any parameters must be plain data.
+    """
 
     def decorate(test):
         @functools.wraps(test)
         def isolated(**arguments):
-            drivers = _drivers()
-
-            def as_init():
-                _enter(directory, scenario, drivers)
-                test(**arguments)
-
-            def as_parent():
-                _unshare()
-                _in_child(as_init)
-
+            __tracebackhide__ = True
+            command = ["unshare", *(["--user", "--map-root-user"] if os.geteuid() else [])]
+            command += ["--pid", "--fork", "--kill-child", "--mount-proc", "--net", "sh", "-ec", _ENTER, "sh"]
+            command += [PYTHON, ROOT / "tests/python/world.py", os.path.abspath(inspect.getfile(test))]
+            command += [test.__name__, json.dumps(arguments)]
             with tempfile.TemporaryDirectory() as directory:
-                _in_child(as_parent)
+                shutil.copy(ROOT / f"tests/scenarios/{scenario}.txt", f"{directory}/scenario")
+                environment = {
+                    "PATH": os.environ["PATH"],
+                    "HOME": directory,
+                    "STANDIN_DIR": directory,
+                    "LD_LIBRARY_PATH": _drivers(),
+                    "PYTHONPATH": str(ROOT / "tests/standins/python"),
+                    "PYTHONPYCACHEPREFIX": str(ROOT / "target/tmp"),
+                    "VRAMSCOPE_EXECUTABLE": VRAMSCOPE,
+                }
+                ended = subprocess.run(
+                    command, cwd=directory, env=environment, capture_output=True, timeout=_TIMEOUT_SECONDS
+                )
+                if not Path(directory, "passed").exists():
+                    raise AssertionError(ended.stderr.decode(errors="replace"))
 
         return isolated
 
     return decorate
-
-
-class ChildError(AssertionError):
-    """Holds the traceback of a child process."""
-
-
-def _in_child(work):
-    with tempfile.TemporaryFile("w+", encoding="utf-8") as outcome:
-        child = os.fork()
-        if child == 0:
-            try:
-                _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-                work()
-                outcome.write("passed")
-            except BaseException as error:
-                outcome.write(str(error) if isinstance(error, ChildError) else traceback.format_exc())
-            finally:
-                outcome.flush()
-                os._exit(0)
-        status = os.waitpid(child, 0)[1]
-        outcome.seek(0)
-        if (said := outcome.read()) != "passed":
-            raise ChildError(said or f"the test's process ended with wait status {status}")
-
-
-def _unshare():
-    user, group = os.geteuid(), os.getegid()
-    if _libc.unshare(_NEW_PIDS | _NEW_MOUNTS | _NEW_NETWORK | (_NEW_USER if user else 0)) != 0:
-        raise OSError(ctypes.get_errno(), "these tests need user namespaces, or root")
-    if user:
-        for name, text in (("setgroups", "deny"), ("uid_map", f"0 {user} 1"), ("gid_map", f"0 {group} 1")):
-            Path("/proc/self", name).write_text(text)
-
-
-def _enter(directory, scenario, drivers):
-    def give_up(*_):
-        raise TimeoutError(f"the test took more than {_TIMEOUT_SECONDS} s")
-
-    assert os.getpid() == 1
-    signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(_TIMEOUT_SECONDS)
-    os.chdir(directory)
-    path = os.environ["PATH"]
-    os.environ.clear()
-    os.environ.update(
-        PATH=path,
-        HOME=directory,
-        STANDIN_DIR=directory,
-        LD_LIBRARY_PATH=drivers,
-        PYTHONPATH=str(ROOT / "tests/standins/python"),
-        PYTHONPYCACHEPREFIX=str(ROOT / "target/tmp"),
-    )
-    subprocess.run(["sh", "-ec", _MOUNTS], check=True)
-    with socket.socket() as control:
-        # The only interface is loopback, which starts down.
-        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", 1))
-    write("scenario", (ROOT / f"tests/scenarios/{scenario}.txt").read_text())
 
 
 @functools.lru_cache(maxsize=None)
@@ -284,19 +234,41 @@ class Job:
         return self.process.returncode, said
 
 
-def _run_without_pytest(path):
-    tests = {name: test for name, test in runpy.run_path(path).items() if name.startswith("test_")}
+def _load(path):
+    """The names of a test file. A comparison that fails in it shows its operands, as under pytest."""
+    tree = ast.parse(Path(path).read_bytes(), path)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assert) and isinstance(node.test, ast.Compare) and not node.msg:
+            test = node.test
+            test.left = ast.NamedExpr(ast.Name("_left", ast.Store()), test.left)
+            test.comparators[0] = ast.NamedExpr(ast.Name("_right", ast.Store()), test.comparators[0])
+            node.msg = ast.parse("dict(left=_left, right=_right)", mode="eval").body
+    names = {"__name__": Path(path).stem}
+    exec(compile(ast.fix_missing_locations(tree), path, "exec"), names)
+    return names
+
+
+def _run_as_init(path, name, arguments):
+    assert os.getpid() == 1
+    with socket.socket() as control:
+        # The only interface is loopback, which starts down.
+        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", 1))
+    _load(path)[name].__wrapped__(**json.loads(arguments))
+    Path(os.environ["STANDIN_DIR"], "passed").touch()
+
+
+def _run_all(path):
+    tests = {name: test for name, test in _load(path).items() if name.startswith("test_")}
     assert tests, f"{path} has no tests"
-    failures = 0
+    failures = []
     for name, test in tests.items():
         try:
             test()
-        except ChildError as error:
-            failures += 1
-            print(f"{name} failed:\n{error}", file=sys.stderr, flush=True)
-    sys.exit(failures)
+        except (AssertionError, subprocess.TimeoutExpired) as error:
+            failures.append(f"{name} failed:\n{error}")
+    sys.exit("\n".join(failures) or 0)
 
 
 if __name__ == "__main__":
     sys.modules["world"] = sys.modules["__main__"]
-    _run_without_pytest(sys.argv[1])
+    (_run_all if len(sys.argv) == 2 else _run_as_init)(*sys.argv[1:])
