@@ -155,6 +155,8 @@ def main() -> None:
 
         queries = {"vramscope": [VRAMSCOPE, *QUERY], "nvidia-smi": ["nvidia-smi", *QUERY]}
         report(f"`{QUERY[0]}`", "ms", race(present(queries)), {"nvidia-smi": 1})
+        logs = {"vramscope": [VRAMSCOPE, "-q", "-x"], "nvidia-smi": ["nvidia-smi", "-q", "-x"]}
+        report("`-q -x`", "ms", race(present(logs)), {"nvidia-smi": 0.8})
         tables = {
             "vramscope": [VRAMSCOPE, "--once"],
             "nvidia-smi": ["nvidia-smi"],

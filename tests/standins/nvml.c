@@ -9,6 +9,7 @@
  *
  * The keys of a `gpu` line are in the definitions below, such as fan, sm_clock, pstate, throttle, ecc,
  * ecc_uncorrected, encoder, decoder, pcie_tx and pcie_rx. The defaults are an H100's, which has no fan.
+ * With `links=N` it has NVLinks, of which `down` is a mask. They lead to a switch, or to the GPU that `peer` names.
  *
  * `record` is the size of a process record, and with `scratch` the rest of a list's buffer is zeroed. A `sample` is
  * the utilisation of a PID that no list has.
@@ -193,8 +194,8 @@ REASONS(nvmlDeviceGetCurrentClocksEventReasons)
 REASONS(nvmlDeviceGetSupportedClocksThrottleReasons)
 
 int nvmlDeviceGetFanSpeed_v2(Device d, unsigned fan, unsigned *out) { ENTER(GPU(d)); *out = OWN("fan", ~0u); return fan || *out == ~0u ? NOT_SUPPORTED : OK; }
-int nvmlDeviceGetClockInfo(Device d, int clock, unsigned *out) { ENTER(GPU(d)); *out = clock == 2 ? OWN("memory_clock", 2619) : OWN("sm_clock", 1980); return OK; }
-int nvmlDeviceGetMaxClockInfo(Device d, int clock, unsigned *out) { ENTER(GPU(d)); *out = clock == 2 ? OWN("max_memory_clock", 2619) : OWN("max_sm_clock", 1980); return OK; }
+int nvmlDeviceGetClockInfo(Device d, int clock, unsigned *out) { ENTER(GPU(d)); *out = clock == 3 ? 1545 : clock == 2 ? OWN("memory_clock", 2619) : OWN("sm_clock", 1980); return OK; }
+int nvmlDeviceGetMaxClockInfo(Device d, int clock, unsigned *out) { ENTER(GPU(d)); *out = clock == 3 ? 1545 : clock == 2 ? OWN("max_memory_clock", 2619) : OWN("max_sm_clock", 1980); return OK; }
 int nvmlDeviceGetEccMode(Device d, unsigned *current, unsigned *pending) { ENTER(GPU(d)); *current = *pending = OWN("ecc", 1); return OK; }
 int nvmlDeviceGetTotalEccErrors(Device d, int kind, int span, uint64_t *out) { (void)span; ENTER(GPU(d)); *out = OWN(kind ? "ecc_uncorrected" : "ecc_corrected", 0); return OWN("ecc", 1) ? OK : NOT_SUPPORTED; }
 int nvmlDeviceGetPcieThroughput(Device d, int counter, unsigned *out) { ENTER(GPU(d)); *out = OWN(counter ? "pcie_rx" : "pcie_tx", 0); return OK; }
@@ -202,7 +203,7 @@ int nvmlDeviceGetCudaComputeCapability(Device d, int *major, int *minor) { ENTER
 int nvmlDeviceGetPowerManagementLimitConstraints(Device d, unsigned *least, unsigned *most) { ENTER(GPU(d)); *least = 200000; *most = 700000; return OK; }
 int nvmlDeviceGetMarginTemperature(Device d, int out[2]) { ENTER(GPU(d)); out[1] = 87 - OWN("temperature", 43); return OK; }
 int nvmlDeviceGetConfComputeProtectedMemoryUsage(Device d, uint64_t out[3]) { ENTER(GPU(d)); out[0] = out[1] = out[2] = 0; return OK; }
-int nvmlDeviceGetBAR1MemoryInfo(Device d, uint64_t out[3]) { ENTER(GPU(d)); out[0] = 128ull << 30; out[2] = OWN("bar1", 0); out[1] = out[0] - out[2]; return OK; }
+int nvmlDeviceGetBAR1MemoryInfo(Device d, uint64_t out[3]) { ENTER(GPU(d)); out[0] = OWN("bar1_total", 128ull << 30); out[2] = OWN("bar1", 0); out[1] = out[0] - out[2]; return OK; }
 
 typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } Pci;
 
@@ -211,6 +212,86 @@ int nvmlDeviceGetPciInfo_v3(Device d, Pci *out) {
     *out = (Pci){.device = 6 + GPU(d), .id = 0x233010DE, .subsystem = 0x16C110DE};
     snprintf(out->bus_id, sizeof out->bus_id, "00000000:00:%02X.0", out->device);
     return OK;
+}
+
+/* What only nvidia-smi's interface reads */
+
+/* Fills in a structure of unsigned numbers from the one at `first`, which passes over a version. */
+#define WORDS(name, first, ...) int name(Device d, unsigned *out) { \
+    ENTER(GPU(d)); unsigned words[] = {__VA_ARGS__}; memcpy(out + first, words, sizeof words); return OK; }
+#define CLOCK(name) int name(Device d, int clock, unsigned *out) { \
+    return fault(__func__, GPU(d), 0) ?: nvmlDeviceGetMaxClockInfo(d, clock, out); }
+
+TEXT(nvmlDeviceGetBoardPartNumber, "part", "692-2G520-0200-000")
+TEXT(nvmlDeviceGetInforomImageVersion, "inforom", "G520.0200.00.05")
+NUMBER(nvmlDeviceGetBrand, "brand", 14)
+NUMBER(nvmlDeviceGetArchitecture, "architecture", 9)
+NUMBER(nvmlDeviceGetVirtualizationMode, "virtualization", 1)
+NUMBER(nvmlDeviceGetDisplayMode, "display_attached", 1)
+NUMBER(nvmlDeviceGetAccountingMode, "accounting", 0)
+NUMBER(nvmlDeviceGetPcieReplayCounter, "replays", 0)
+WORDS(nvmlDeviceGetAccountingBufferSize, 0, 4000)
+WORDS(nvmlDeviceGetMultiGpuBoard, 0, 0)
+WORDS(nvmlDeviceGetBoardId, 0, 6 + GPU(d))
+WORDS(nvmlDeviceGetModuleId, 0, 2 + GPU(d))
+WORDS(nvmlDeviceGetC2cModeInfoV, 0, 0)
+WORDS(nvmlDeviceGetMaxPcieLinkGeneration, 0, 5)
+WORDS(nvmlDeviceGetGpuMaxPcieLinkGeneration, 0, 5)
+WORDS(nvmlDeviceGetMaxPcieLinkWidth, 0, 16)
+WORDS(nvmlDeviceGetFBCStats, 0, 0, 0, 0)
+WORDS(nvmlDeviceGetRowRemapperHistogram, 0, 2560, 0, 0, 0, 0)
+WORDS(nvmlDeviceGetAttributes_v2, 0, OWN("sms", 16), OWN("engines", 1), OWN("engines", 1), 0, OWN("engines", 1), 0)
+WORDS(nvmlDeviceGetAddressingMode, 1, OWN("addressing", 0))
+WORDS(nvmlDeviceGetRepairStatus, 1, 0, 0)
+WORDS(nvmlDeviceGetUnrepairableMemoryFlag_v1, 1, OWN("unrepairable", 0))
+WORDS(nvmlDeviceGetCapabilities, 1, 0)
+WORDS(nvmlDeviceGetPdi, 2, 0x89abcdef, 0x01234567)
+WORDS(nvmlDeviceGetSramEccErrorStatus, 2, OWN("sram_parity", 0))
+WORDS(nvmlDeviceGetPciInfoExt, 6, 3, 2)
+WORDS(nvmlDeviceGetPlatformInfo, 9, 1 << 16, 2 + GPU(d))
+WORDS(nvmlDeviceGetGpuFabricInfoV, 5, 0, OWN("clique", 0), OWN("fabric", 0), OWN("fabric_health", 0))
+CLOCK(nvmlDeviceGetApplicationsClock)
+CLOCK(nvmlDeviceGetDefaultApplicationsClock)
+CLOCK(nvmlDeviceGetMaxCustomerBoostClock)
+
+int nvmlUnitGetCount(unsigned *out) { ENTER(NONE); *out = number(nth("driver", NONE, 0), "units", 0); return OK; }
+int nvmlDeviceGetGspFirmwareVersion(Device d, char *out) { (void)d; return nvmlSystemGetDriverVersion(out, 80); }
+int nvmlDeviceGetInforomVersion(Device d, int object, char *out, unsigned length) { ENTER(GPU(d)); return object > 1 ? NOT_SUPPORTED : copy_name(out, length, object ? "7.16" : "2.1"); }
+int nvmlDeviceGetEncoderStats(Device d, unsigned *sessions, unsigned *fps, unsigned *latency) { ENTER(GPU(d)); *sessions = *fps = *latency = 0; return OK; }
+int nvmlDeviceGetSupportedMemoryClocks(Device d, unsigned *count, unsigned *out) { ENTER(GPU(d)); *count = 2, out[0] = 2619, out[1] = 1593; return OK; }
+int nvmlDeviceGetAccountingPids(Device d, unsigned *count, unsigned *out) { ENTER(GPU(d)); *count = !!OWN("accounted", 0); if (out) *out = OWN("accounted", 0); return OK; }
+int nvmlDeviceGetAccountingStats(Device d, unsigned pid, uint64_t out[3]) { (void)pid; ENTER(GPU(d)); out[0] = 70 | 20ull << 32, out[1] = 300 << 20, out[2] = 1500; return OK; }
+int nvmlDeviceGetTemperatureThreshold(Device d, int which, unsigned *out) { ENTER(GPU(d)); *out = 95 - which; return which > 3 ? NOT_SUPPORTED : OK; }
+
+int nvmlDeviceGetMemoryErrorCounter(Device d, int kind, int span, int place, uint64_t *out) {
+    enum { DRAM = 2, SRAM = 7 };
+    int status = nvmlDeviceGetTotalEccErrors(d, kind, span, out);
+    if (place != DRAM) *out = 0;
+    return place == DRAM || place == SRAM ? status : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetSupportedGraphicsClocks(Device d, unsigned memory, unsigned *count, unsigned *out) {
+    (void)memory;
+    ENTER(GPU(d));
+    unsigned room = *count, top = OWN("max_sm_clock", 1980);
+    *count = (top - 345) / 15 + 1;
+    for (unsigned at = 0; *count <= room && at < *count; at++) out[at] = top - 15 * at;
+    return *count <= room ? OK : INSUFFICIENT_SIZE;
+}
+
+/* Four GPUs share a NUMA node, which has 16 processors, and two share a PCIe switch. */
+int nvmlDeviceGetCpuAffinity(Device d, unsigned size, uint64_t *out) { (void)size; ENTER(GPU(d)); *out = OWN("cpus", 0xFFFFull << GPU(d) / 4 % 4 * 16); return OK; }
+int nvmlDeviceGetMemoryAffinity(Device d, unsigned size, uint64_t *out, int scope) { (void)size, (void)scope; ENTER(GPU(d)); *out = 1 << GPU(d) / 4; return OK; }
+int nvmlDeviceGetTopologyCommonAncestor(Device a, Device b, unsigned *out) { *out = GPU(a) / 2 == GPU(b) / 2 ? 10 : GPU(a) / 4 == GPU(b) / 4 ? 40 : 50; return OK; }
+
+#define ENTER_LINK(d, link) ENTER(GPU(d)); if (link >= OWN("links", 0)) return NOT_SUPPORTED
+int nvmlDeviceGetNvLinkState(Device d, unsigned link, unsigned *out) { ENTER_LINK(d, link); *out = !(OWN("down", 0) >> link & 1); return OK; }
+int nvmlDeviceGetNvLinkRemoteDeviceType(Device d, unsigned link, unsigned *out) { ENTER_LINK(d, link); *out = word(line_of(d), "peer", NULL) ? 0 : 2; return OK; }
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Device d, unsigned link, Pci *out) {
+    Device peer;
+    { ENTER_LINK(d, link); peer = 1 + OWN("peer", 0); }
+    return nvmlDeviceGetPciInfo_v3(peer, out);
 }
 
 typedef struct { unsigned id, scope; int64_t time, latency; unsigned type, result; int64_t value; } Field;
@@ -222,7 +303,20 @@ int nvmlDeviceGetFieldValues(Device d, int count, Field *fields) {
                                    {193, 0, -8}, {194, 0, -2}, {195, 0, 0}, {196, 0, 0}};
     ENTER(GPU(d));
     for (Field *field = fields; field < fields + count; field++) {
-        field->result = NOT_SUPPORTED;
+        /* Counters: of time slowed, PCIe rollovers, remapped rows, PCIe atomics and the action for recovery. */
+        static const unsigned counters[] = {74, 75, 76, 269, 270, 271, 95, 142, 143, 144, 145, 301, 302, 228, 229, 230};
+        int is_known = 0, is_link = field->scope < OWN("links", 0);
+        for (size_t at = 0; at < sizeof counters / sizeof *counters; at++) is_known |= counters[at] == field->id;
+        /* An NVLink's three counts of errors, and its speed. */
+        is_known |= is_link && field->id >= 161 && field->id <= 164;
+        /* `field143=2` sets a field, and `field143=none` takes it away. */
+        char key[16];
+        snprintf(key, sizeof key, "field%u", field->id);
+        const char *set = word(line_of(d), key, NULL);
+        int is_removed = set && !strcmp(set, "none");
+        *field = (Field){field->id, field->scope, 0, 0, 3, OK, OWN(key, field->id == 164 ? 26562 : 0)};
+        if (set ? is_removed : !is_known) field->result = NOT_SUPPORTED;
+        if (set) continue;
         for (size_t at = 0; at < sizeof known / sizeof *known; at++)
             if (known[at][0] == (int)field->id && known[at][1] == (int)field->scope)
                 *field = (Field){field->id, field->scope, 0, 0, known[at][2] < 0 ? SIGNED_INT : 1, OK, (unsigned)known[at][2]};
@@ -230,9 +324,10 @@ int nvmlDeviceGetFieldValues(Device d, int count, Field *fields) {
     return OK;
 }
 
-/* Three samples, a second apart: of power in milliwatts, or else of utilisation. */
+/* Three samples, a second apart: of power in milliwatts, or else of utilisation. There are none of clocks. */
 int nvmlDeviceGetSamples(Device d, int sampled, uint64_t since, unsigned *type, unsigned *count, uint64_t (*out)[2]) {
     ENTER(GPU(d));
+    if (sampled == 5 || sampled == 6) return NOT_FOUND;
     *type = 1, *count = 3;
     for (int at = 0; out && at < 3; at++) out[at][0] = since + 1000000 * (1 + at), out[at][1] = sampled ? at * at : 100000 + 10250 * at;
     return OK;

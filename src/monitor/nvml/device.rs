@@ -6,7 +6,7 @@
 use std::fmt::Display;
 
 use nvml_wrapper::enum_wrappers::device::*;
-use nvml_wrapper::enums::device::SampleValue;
+use nvml_wrapper::enums::device::{DeviceArchitecture, SampleValue};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::struct_wrappers::device::*;
 use nvml_wrapper::structs::device::*;
@@ -32,25 +32,36 @@ macro_rules! readings {
 }
 
 readings! {
-    String: name(), uuid(), serial(), vbios_version(), info_rom_image_version(), info_rom_version(of: InfoRom);
+    String: name(), uuid(), serial(), vbios_version(), info_rom_image_version(), info_rom_version(of: InfoRom),
+        board_part_number(), gsp_firmware_version();
+    (): validate_info_rom();
     bool: is_display_connected(), is_display_active(), is_in_persistent_mode(), is_accounting_enabled(),
-        are_pages_pending_retired();
+        are_pages_pending_retired(), is_multi_gpu_board();
     u32: minor_number(), accounting_buffer_size(), fan_speed(fan: u32), mig_device_count(),
         temperature(sensor: TemperatureSensor), temperature_threshold(threshold: TemperatureThreshold),
         power_usage(), enforced_power_limit(), power_management_limit(), power_management_limit_default(),
         clock_info(clock: Clock), max_clock_info(clock: Clock),
         applications_clock(clock: Clock), default_applications_clock(clock: Clock),
         current_pcie_link_gen(), max_pcie_link_gen(), current_pcie_link_width(), max_pcie_link_width(),
-        pcie_replay_counter(), pcie_throughput(counter: PcieUtilCounter);
+        pcie_replay_counter(), pcie_throughput(counter: PcieUtilCounter),
+        board_id(), numa_node_id(), max_customer_boost_clock(clock: Clock);
     u64: total_ecc_errors(kind: MemoryError, span: EccCounter),
         memory_error_counter(kind: MemoryError, span: EccCounter, place: MemoryLocation);
+    AccountingStats: accounting_stats_for(pid: u32);
+    AutoBoostClocksEnabledInfo: auto_boosted_clocks_enabled();
     BAR1MemoryInfo: bar1_memory_info();
+    Brand: brand();
     ComputeMode: compute_mode();
     CudaComputeCapability: cuda_compute_capability();
+    DeviceArchitecture: architecture();
     DeviceAttributes: attributes();
     EccModeState: is_ecc_enabled();
     EncoderStats: encoder_stats();
+    FbcStats: fbc_stats();
+    GpuVirtualizationMode: virtualization_mode();
     GspFirmwareMode: gsp_firmware_mode();
+    HostVgpuMode: vgpu_host_mode();
+    BridgeChipHierarchy: bridge_chip_info();
     MigMode: mig_mode();
     OperationModeState: gpu_operation_mode();
     PciInfo: pci_info();
@@ -58,6 +69,7 @@ readings! {
     PowerManagementConstraints: power_management_limit_constraints();
     Utilization: utilization_rates();
     UtilizationInfo: encoder_utilization(), decoder_utilization();
+    Vec<u32>: accounting_pids(), supported_memory_clocks();
     Vec<ProcessUtilizationSample>: process_utilization_stats(since_us: u64);
     Vec<RetiredPage>: retired_pages(cause: RetirementCause);
 }
@@ -77,13 +89,29 @@ impl Device {
         Ok(instances)
     }
 
-    /// Nanoseconds slowed for one reason. Drivers disagree on these ids, and the wrapper translates them.
+    /// Nanoseconds slowed for one reason.
     pub fn throttled_ns(&self, id: u32) -> Reading<u64> {
-        let mut fields = self.logged("throttled_ns", self.inner.field_values_for(&[FieldId(id)]))?;
-        match fields.pop().ok_or(NvmlError::NotSupported)??.value? {
+        match self.renumbered(id)? {
             SampleValue::U64(nanoseconds) => Ok(nanoseconds),
             _ => Err(NvmlError::NotSupported),
         }
+    }
+
+    /// One of the binding's fields of power smoothing.
+    pub fn smoothing(&self, id: u32) -> Reading<f64> {
+        match self.renumbered(id)? {
+            SampleValue::F64(number) => Ok(number),
+            SampleValue::U32(number) => Ok(number.into()),
+            SampleValue::U64(number) => Ok(number as f64),
+            _ => Err(NvmlError::NotSupported),
+        }
+    }
+
+    /// Drivers disagree on the ids from 251 to 273, and the wrapper translates them.
+    fn renumbered(&self, id: u32) -> Reading<SampleValue> {
+        let fields = self.inner.field_values_for(&[FieldId(id)]);
+        let value = fields.and_then(|mut fields| fields.pop().ok_or(NvmlError::NotSupported)??.value);
+        self.logged(format_args!("field {id}"), value)
     }
 
     pub(super) fn logged<T>(&self, call: impl Display, reading: Reading<T>) -> Reading<T> {

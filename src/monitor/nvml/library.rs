@@ -32,6 +32,15 @@ impl Library {
         Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
     }
 
+    /// How many S-class enclosures and interface cards for them there are.
+    pub fn enclosure_parts(self) -> u32 {
+        [self.nvml.unit_count(), self.nvml.hic_count()].into_iter().flatten().sum()
+    }
+
+    pub fn has_mixed_vgpus(self) -> Reading<bool> {
+        Ok(logged("the driver", "vgpu_capabilities", self.nvml.vgpu_driver_capabilities(0))? != 0)
+    }
+
     pub fn device(self, index: u32) -> Reading<Device> {
         let inner = logged(format_args!("GPU {index}"), "handle", self.nvml.device_by_index(index))?;
         Ok(Device { inner, index })

@@ -4,7 +4,7 @@
 
 #![allow(unsafe_code)]
 
-use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
+use nvml_wrapper::error::{NvmlError, nvml_try};
 use nvml_wrapper_sys::bindings::*;
 
 use super::device::{Device, Reading};
@@ -14,22 +14,25 @@ use crate::monitor::units::Bytes;
 /// Calls an NVML function, if the driver has it, with the device's handle and these arguments.
 macro_rules! call {
     ($device:expr, $name:ident, $($argument:expr),+) => {{
-        let function = nvml_sym($device.inner.nvml().lib().$name.as_ref());
+        let function = nvml_wrapper::error::nvml_sym($device.inner.nvml().lib().$name.as_ref());
         let status = function.and_then(|function| nvml_try(function($device.inner.handle(), $($argument),+)));
         $device.logged(stringify!($name), status)
     }};
 }
 
-/// Defines a method for each call that fills in one value, and perhaps a period that nobody needs.
+pub(super) use call;
+
+/// Defines a method for each call that fills in one value. Before the value it may take an argument, and after
+/// it a period that nobody needs.
 macro_rules! getters {
-    ($($visibility:vis $method:ident -> $type:ty = $name:ident $(, $period:expr)?;)+) => {
+    ($($visibility:vis $method:ident $(($argument:ident))? -> $type:ty = $name:ident $(, $period:expr)?;)+) => {
         impl Device {$(
-            $visibility fn $method(&self) -> Reading<$type> {
+            $visibility fn $method(&self $(, $argument: u32)?) -> Reading<$type> {
                 // SAFETY: each of these types holds only integers, for which zeros are valid. The handle is
                 // live, and the binding's signature holds each pointer to the type that the call fills in.
                 unsafe {
                     let mut value = std::mem::zeroed();
-                    call!(self, $name, &mut value $(, &mut $period)?).map(|()| value)
+                    call!(self, $name, $($argument,)? &mut value $(, &mut $period)?).map(|()| value)
                 }
             }
         )+}
@@ -46,6 +49,12 @@ getters! {
     // The wrapper drops the bits of these two that it does not know.
     pub throttle_reasons -> u64 = nvmlDeviceGetCurrentClocksThrottleReasons;
     pub supported_throttle_reasons -> u64 = nvmlDeviceGetSupportedClocksThrottleReasons;
+    pub module_id -> u32 = nvmlDeviceGetModuleId;
+    pub remap_histogram -> nvmlRowRemapperHistogramValues_t = nvmlDeviceGetRowRemapperHistogram;
+    pub vgpu_capability(capability) -> u32 = nvmlDeviceGetVgpuCapabilities;
+    pub(super) link_peer_type(link) -> u32 = nvmlDeviceGetNvLinkRemoteDeviceType;
+    pub(super) licensable_features -> nvmlGridLicensableFeatures_t = nvmlDeviceGetGridLicensableFeatures_v4;
+    chip_to_chip -> nvmlC2cModeInfo_v1_t = nvmlDeviceGetC2cModeInfoV;
     memory_v1 -> nvmlMemory_t = nvmlDeviceGetMemoryInfo;
 }
 
@@ -69,14 +78,33 @@ impl Device {
 
     /// Reads several fields of one scope in one call. The wrapper can neither set a scope nor read a signed value.
     pub fn fields<const N: usize>(&self, ids: [u32; N], scope: u32) -> Reading<[Reading<f64>; N]> {
+        Ok(self
+            .field_values(ids, scope)?
+            .map(|field| field.and_then(|field| number(field.valueType, field.value))))
+    }
+
+    /// A field that counts. It may pass 2^53, where `field` would round it.
+    pub fn counter(&self, id: u32, scope: u32) -> Reading<u64> {
+        let [field] = self.field_values([id], scope)?;
+        field.and_then(|field| match field.valueType {
+            // SAFETY: these two kinds name this member, and the whole union is initialised.
+            2 | 3 => Ok(unsafe { field.value.ullVal }),
+            kind => number(kind, field.value).map(|number| number as u64),
+        })
+    }
+
+    fn field_values<const N: usize>(
+        &self,
+        ids: [u32; N],
+        scope: u32,
+    ) -> Reading<[Reading<nvmlFieldValue_t>; N]> {
         // SAFETY: the struct holds only integers and a union of numbers, for which zeros are valid.
         let blank: nvmlFieldValue_t = unsafe { std::mem::zeroed() };
         let mut fields = ids.map(|id| nvmlFieldValue_t { fieldId: id, scopeId: scope, ..blank });
         // SAFETY: the handle is live, and the count is the array's length.
         unsafe { call!(self, nvmlDeviceGetFieldValues, N as i32, fields.as_mut_ptr()) }?;
         Ok(fields.map(|field| {
-            self.logged(format_args!("field {}", field.fieldId), nvml_try(field.nvmlReturn))?;
-            number(field.valueType, field.value)
+            self.logged(format_args!("field {}", field.fieldId), nvml_try(field.nvmlReturn)).map(|()| field)
         }))
     }
 
@@ -101,14 +129,35 @@ impl Device {
         samples.iter().map(|sample| Ok((sample.timeStamp, number(kind, sample.sampleValue)?))).collect()
     }
 
+    pub fn has_chip_to_chip(&self) -> Reading<bool> {
+        Ok(self.chip_to_chip()?.isC2cEnabled != 0)
+    }
+
+    /// The graphics clocks that go with one memory clock, in MHz. The wrapper has room for 128 and gives zeros
+    /// when there are more, as there are on most desktop GPUs.
+    pub fn supported_graphics_clocks(&self, memory_clock: u32) -> Reading<Vec<u32>> {
+        let mut clocks = vec![0; 2048];
+        let mut count = clocks.len() as u32;
+        // SAFETY: the handle is live, and the buffer holds `count` clocks.
+        unsafe {
+            call!(self, nvmlDeviceGetSupportedGraphicsClocks, memory_clock, &mut count, clocks.as_mut_ptr())
+        }?;
+        clocks.truncate(count as usize);
+        Ok(clocks)
+    }
+
     /// Degrees left before the GPU slows down.
     pub fn temperature_margin(&self) -> Reading<i32> {
-        // A structure's version is its size, with a number in the top byte.
-        let version = size_of::<nvmlMarginTemperature_v1_t>() as u32 | 1 << 24;
+        let version = version_of::<nvmlMarginTemperature_v1_t>(1);
         let mut margin = nvmlMarginTemperature_v1_t { version, marginTemperature: 0 };
         // SAFETY: the handle is live, and the pointer is to the struct that the call fills in.
         unsafe { call!(self, nvmlDeviceGetMarginTemperature, &mut margin) }.map(|()| margin.marginTemperature)
     }
+}
+
+/// A structure's version is its size, with a number in the top byte.
+pub(super) fn version_of<T>(number: u32) -> u32 {
+    size_of::<T>() as u32 | number << 24
 }
 
 /// Reads the member that `kind` names, in the order of `nvmlValueType_t`.

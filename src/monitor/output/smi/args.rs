@@ -9,12 +9,16 @@ use std::time::Duration;
 
 use super::csv::Query;
 use super::exit::{Exit, OTHER, USAGE};
-use super::sections::{self, Section};
-use super::{fields, help, monitors};
+use super::field::{OfApp, OfGpu};
+use super::log::Log;
+use super::monitors::Columns;
+use super::nvlink::Question;
+use super::outline::Form;
+use super::{fields, help, real};
 use crate::monitor::text::Text;
 
-const QUERIES: &str =
-    "--query-gpu --query-compute-apps --help-query-gpu --help-query-compute-apps -L --list-gpus -q --query";
+const QUERIES: &str = "--query-gpu --query-compute-apps --query-remapped-rows --help-query-gpu \
+    --help-query-compute-apps --help-query-remapped-rows -L --list-gpus -q --query";
 /// Flags whose value may be the next word, which is then no subcommand.
 const VALUED: &str = "-i --id -f --filename --format -d --display -l --loop -lms --loop-ms";
 const SETTINGS: &str = "-pm --persistence-mode -e --ecc-config -p --reset-ecc-errors -c --compute-mode \
@@ -23,11 +27,7 @@ const SETTINGS: &str = "-pm --persistence-mode -e --ecc-config -p --reset-ecc-er
     -lmcd --lock-memory-clocks-deferred -rmcd --reset-memory-clocks-deferred \
     -ac --applications-clocks -rac --reset-applications-clocks -pl --power-limit -cc --cuda-clocks \
     -am --accounting-mode -caa --clear-accounted-apps --auto-boost-default --auto-boost-permission \
-    -mig --multi-instance-gpu -gtt --gpu-target-temp -den --dram-encryption --set-hostname";
-const LACKING: &str = "-x --xml-format --dtd -u --unit -B --list-excluded-gpus --debug -o --options \
-    --query-supported-clocks --query-accounted-apps --query-retired-pages --query-remapped-rows \
-    --help-query-supported-clocks --help-query-accounted-apps --help-query-retired-pages \
-    --help-query-remapped-rows --gpm-metrics --gpm-options --get-hostname";
+    -mig --multi-instance-gpu -gtt --gpu-target-temp -den --dram-encryption --set-hostname -t --toggle-led";
 /// Our own flags that also suit a query. Nothing here is an action, so `--readonly` always holds.
 const OURS: &str = "--no-peek --readonly";
 
@@ -36,11 +36,14 @@ pub enum Report {
     Version,
     List,
     Table,
-    Gpus(Query<fields::OfGpu>),
-    Apps(Query<fields::OfApp>),
-    Sections(Vec<Section>),
-    Dmon(String),
-    Pmon(String),
+    Gpus(Query<OfGpu>),
+    Apps(Query<OfApp>),
+    Log(Log),
+    Units(Log),
+    Dmon(Columns),
+    Pmon(Columns),
+    Topology { with_nvlink: bool },
+    Nvlink(Question),
 }
 
 pub struct Request {
@@ -67,14 +70,14 @@ pub fn claim(command_line: &[OsString]) -> Option<Vec<OsString>> {
     let (ours, rest) = divide_ours(arguments);
     match rest.first()?.to_str() {
         Some("smi") => return Some([ours, &rest[1..]].concat()),
-        Some("dmon" | "pmon") => return Some(arguments.to_vec()),
+        Some("dmon" | "pmon" | "topo" | "nvlink") => return Some(arguments.to_vec()),
         _ => {}
     }
     let mut may_be_value = false;
     for argument in arguments {
         let (flag, value) = divide(argument);
-        // Monitors use -p to filter by PID, so alone it does not say that nvidia-smi is meant.
-        if among(QUERIES, &flag) || (among(SETTINGS, &flag) && &*flag != "-p") {
+        // Other monitors have -p and -t too, so alone they do not say that nvidia-smi is meant.
+        if among(QUERIES, &flag) || (among(SETTINGS, &flag) && !among("-p -t", &flag)) {
             return Some(arguments.to_vec());
         }
         if &*flag == "--" || !(flag.starts_with('-') || may_be_value) {
@@ -83,6 +86,16 @@ pub fn claim(command_line: &[OsString]) -> Option<Vec<OsString>> {
         may_be_value = value.is_none() && among(VALUED, &flag);
     }
     None
+}
+
+/// The arguments without our own flags, which the real program does not know.
+pub fn theirs(arguments: &[OsString]) -> Vec<OsString> {
+    arguments.iter().filter(|word| !among(OURS, &word.to_string_lossy())).cloned().collect()
+}
+
+/// Whether this word of the arguments is known to change a setting. A subcommand gives flags other meanings.
+pub fn is_setting(arguments: &[OsString], word: &str) -> bool {
+    arguments[0].as_bytes().starts_with(b"-") && among(SETTINGS, &divide(word.as_ref()).0)
 }
 
 /// Divides our own flags at the start from the rest.
@@ -123,68 +136,126 @@ impl<'a> Flag<'a, '_> {
     }
 }
 
+/// The flags that choose a report and shape it.
+#[derive(Default)]
+struct Choice {
+    /// Each flag that names a report, with its value.
+    reports: Vec<(Text, String)>,
+    format: Option<String>,
+    display: Option<String>,
+    xml: bool,
+    units: bool,
+    groups: Option<String>,
+    options: String,
+}
+
 pub fn parse(arguments: &[OsString]) -> Result<Request, Exit> {
     let (ours, arguments) = divide_ours(arguments);
     let peeks = ours.iter().all(|flag| flag != "--no-peek");
     let mut rest = arguments.iter().peekable();
-    let monitor = rest.next_if(|word| *word == "dmon" || *word == "pmon");
-    let every = monitor.map(|_| Duration::from_secs(1));
+    let command =
+        rest.next_if(|word| !word.as_bytes().starts_with(b"-")).map(Text::from_os).unwrap_or_default();
+    let command = &*command;
+    if !matches!(command, "" | "dmon" | "pmon" | "topo" | "nvlink") {
+        return Err(Exit::lacking(format!("`{command}`")));
+    }
+    let every = matches!(command, "dmon" | "pmon").then_some(Duration::from_secs(1));
     let mut request = Request { report: Report::Table, ids: None, file: None, every, count: None, peeks };
-    let (mut chosen, mut format, mut display, mut groups) = (Vec::new(), None, None, None);
+    let mut choice = Choice::default();
     while let Some(argument) = rest.next() {
         let (name, joined) = divide(argument);
         let mut flag = Flag { name: &name, joined, rest: &mut rest };
-        match (&*name, monitor.is_some()) {
-            ("-h" | "--help", _) => return Ok(answer(help::USAGE.into())),
-            ("--help-query-gpu", false) => return Ok(answer(help::of(fields::GPU))),
-            ("--help-query-compute-apps", false) => return Ok(answer(help::of(fields::APP))),
-            ("--no-peek", _) => request.peeks = false,
-            ("--readonly", _) => {}
-            ("-i" | "--id", _) => request.ids = Some(flag.text()?),
-            ("-f" | "--filename", _) => request.file = Some(flag.value()?.into()),
-            ("-c" | "--count", true) => request.count = Some(flag.number()?),
-            ("-d" | "--delay", true) => request.every = Some(Duration::from_secs(flag.number()?)),
-            ("-s" | "--select", true) => groups = Some(flag.text()?),
-            ("--format", true) => return Err(Exit::lacking("--format with dmon or pmon")),
-            ("--format", false) => format = Some(flag.text()?),
-            ("-d" | "--display", false) => display = Some(flag.text()?),
-            ("-l" | "--loop", false) => {
+        match (command, &*name) {
+            (_, "-h" | "--help") => return Ok(answer(help::USAGE.into())),
+            ("", "--help-query-gpu") => return Ok(answer(help::of(fields::GPU))),
+            ("", "--help-query-compute-apps") => return Ok(answer(help::of(fields::APP))),
+            ("", "--help-query-remapped-rows") => return Ok(answer(help::of(fields::REMAPPED))),
+            (_, "--no-peek") => request.peeks = false,
+            (_, "--readonly") => {}
+            ("" | "dmon" | "pmon" | "nvlink", "-i" | "--id") => request.ids = Some(flag.text()?),
+            ("" | "dmon" | "pmon", "-f" | "--filename") => request.file = Some(flag.value()?.into()),
+            ("dmon" | "pmon", "-c" | "--count") => request.count = Some(flag.number()?),
+            ("dmon" | "pmon", "-d" | "--delay") => request.every = Some(Duration::from_secs(flag.number()?)),
+            ("dmon" | "pmon", "-s" | "--select") => choice.groups = Some(flag.text()?),
+            ("dmon" | "pmon", "-o" | "--options") => choice.options = flag.text()?,
+            ("", "--format") => choice.format = Some(flag.text()?),
+            ("", "-d" | "--display") => choice.display = Some(flag.text()?),
+            ("", "-x" | "--xml-format") => choice.xml = true,
+            ("", "-u" | "--unit") => choice.units = true,
+            ("", "-l" | "--loop") => {
                 request.every = Some(Duration::from_secs(if flag.has_value() { flag.number()? } else { 5 }));
             }
-            ("-lms" | "--loop-ms", false) => request.every = Some(Duration::from_millis(flag.number()?)),
-            ("--query-gpu" | "--query-compute-apps", false) => chosen.push((name.clone(), flag.text()?)),
-            ("-L" | "--list-gpus" | "-q" | "--query" | "--version", false) => {
-                chosen.push((name.clone(), String::new()));
+            ("", "-lms" | "--loop-ms") => request.every = Some(Duration::from_millis(flag.number()?)),
+            ("", "--query-gpu" | "--query-compute-apps" | "--query-remapped-rows") => {
+                choice.reports.push((name.clone(), flag.text()?));
             }
-            _ => return Err(refuse(&name)),
+            ("", "-L" | "--list-gpus" | "-q" | "--query" | "-a" | "--version")
+            | ("topo", "-m" | "--matrix" | "-mp" | "--matrix_pci")
+            | ("nvlink", "-s" | "--status" | "-e" | "--errorcounters") => {
+                choice.reports.push((name.clone(), String::new()));
+            }
+            _ => return Err(refuse(command, &name)),
         }
     }
-    let chosen: Vec<(&str, &str)> = chosen.iter().map(|(flag, value)| (&**flag, &**value)).collect();
-    request.report = match (monitor, &chosen[..], format.as_deref(), display) {
-        (Some(name), ..) if name == "dmon" => Report::Dmon(monitors::dmon_groups(groups)?),
-        (Some(_), ..) => Report::Pmon(monitors::pmon_groups(groups)?),
-        (_, [], None, None) => Report::Table,
-        (_, [("--version", _)], None, None) => Report::Version,
-        (_, [("-L" | "--list-gpus", _)], None, None) => Report::List,
-        (_, [("-q" | "--query", _)], None, display) => Report::Sections(sections::parse(display)?),
-        (_, [("--query-gpu", names)], format, None) => Report::Gpus(Query::new(fields::GPU, names, format)?),
-        (_, [("--query-compute-apps", names)], format, None) => {
-            Report::Apps(Query::new(fields::APP, names, format)?)
-        }
-        _ => return Err(Exit::ours(USAGE, "these flags do not go together. See `vramscope smi -h`")),
-    };
+    request.report = choice.report(command)?;
+    if matches!(request.report, Report::Units(_)) && request.ids.is_some() {
+        return Err(Exit::lacking("`-i` with `-u`"));
+    }
     Ok(request)
+}
+
+impl Choice {
+    fn report(&self, command: &str) -> Result<Report, Exit> {
+        let reports: Vec<(&str, &str)> =
+            self.reports.iter().map(|(flag, value)| (&**flag, &**value)).collect();
+        let (format, groups) = (self.format.as_deref(), self.groups.as_deref());
+        Ok(match (command, &reports[..], format) {
+            ("dmon", ..) => Report::Dmon(Columns::of_dmon(groups, &self.options)?),
+            ("pmon", ..) => Report::Pmon(Columns::of_pmon(groups, &self.options)?),
+            ("topo", [(flag, _)], _) => Report::Topology { with_nvlink: among("-m --matrix", flag) },
+            ("nvlink", [("-s" | "--status", _)], _) => Report::Nvlink(Question::Status),
+            ("nvlink", [_], _) => Report::Nvlink(Question::Errors),
+            ("topo" | "nvlink", ..) => return Err(Exit::lacking(format!("`{command}` with these flags"))),
+            (_, [("-q" | "--query" | "-a", _)], None) => self.log()?,
+            _ if self.xml || self.units || self.display.is_some() => return Err(mismatch()),
+            (_, [], None) => Report::Table,
+            (_, [("--version", _)], None) => Report::Version,
+            (_, [("-L" | "--list-gpus", _)], None) => Report::List,
+            (_, [("--query-gpu", names)], _) => Report::Gpus(Query::new(fields::GPU, names, format)?),
+            (_, [("--query-remapped-rows", names)], _) => {
+                Report::Gpus(Query::new(fields::REMAPPED, names, format)?)
+            }
+            (_, [("--query-compute-apps", names)], _) => {
+                Report::Apps(Query::new(fields::APP, names, format)?)
+            }
+            _ => return Err(mismatch()),
+        })
+    }
+
+    fn log(&self) -> Result<Report, Exit> {
+        if self.display.is_some() && (self.xml || self.units) {
+            let other = if self.xml { "-x/--xml-format" } else { "-u/--unit" };
+            let words = "Invalid combination of input arguments: --display/-d flags can not be combined with";
+            return Err(Exit::theirs(USAGE, format!("{words} {other} flags.\n")));
+        }
+        let log = Log::new(if self.xml { Form::Xml } else { Form::Text }, self.display.as_deref())?;
+        Ok(if self.units { Report::Units(log) } else { Report::Log(log) })
+    }
+}
+
+fn mismatch() -> Exit {
+    Exit::ours(USAGE, "these flags do not go together. See `vramscope smi -h`")
 }
 
 fn answer(text: String) -> Request {
     Request { report: Report::Help(text), ids: None, file: None, every: None, count: None, peeks: false }
 }
 
-fn refuse(word: &str) -> Exit {
-    if among(SETTINGS, word) {
-        Exit::setting(word)
-    } else if among(LACKING, word) || !word.starts_with('-') {
-        Exit::lacking(format!("`{word}`"))
+/// Whether a line may be handed over is judged later, from all its words.
+fn refuse(command: &str, word: &str) -> Exit {
+    let is_theirs = among(SETTINGS, word) || real::doubtful(&[word.into()]).is_none();
+    if is_theirs || !command.is_empty() || !word.starts_with('-') {
+        Exit::lacking(format!("`{}`", [command, word].join(" ").trim_start()))
     } else {
         let words = format!("ERROR: Option {word} is not recognized. Please run 'nvidia-smi -h'.\n\n");
         Exit::theirs(OTHER, words)

@@ -1,10 +1,11 @@
-//! `--query-gpu` and `--query-compute-apps`: the chosen `fields`, with a line for each GPU or process.
+//! `--query-gpu` and the other queries: the chosen `fields`, with a line for each GPU or process.
 
 use super::exit::{Exit, USAGE};
-use super::fields::{self, Field, OfApp, OfGpu, Table};
+use super::field::{self, Field, OfApp, OfGpu, Table};
+use super::fields;
 use super::gpu::Gpu;
 use super::processes;
-use super::value::Cell;
+use super::value::{Cell, Gap};
 
 pub struct Query<R: 'static> {
     fields: Vec<&'static Field<R>>,
@@ -24,7 +25,8 @@ impl<R> Query<R> {
             }
         }
         for name in names.strip_suffix(',').unwrap_or(names).split(',') {
-            query.fields.push(fields::find(known, name).ok_or_else(|| unknown(name))?);
+            let found = field::listed(known).find(|field| field.names().any(|known| known == name));
+            query.fields.push(found.ok_or_else(|| unknown(name, names))?);
         }
         Ok(query)
     }
@@ -41,6 +43,7 @@ impl<R> Query<R> {
         self.join(|field| match read(&field.read) {
             Ok(value) if self.units && !field.unit.is_empty() => format!("{value} {}", field.unit),
             Ok(value) => value.to_string(),
+            Err(gap @ Gap::Absent) => gap.to_string(),
             Err(gap) => format!("[{gap}]"),
         })
     }
@@ -50,11 +53,10 @@ impl<R> Query<R> {
     }
 }
 
-fn unknown(name: &str) -> Exit {
-    if fields::LACKING.iter().any(|start| name.starts_with(start)) {
-        return Exit::lacking(format!("the field {name}"));
-    }
-    Exit::theirs(USAGE, format!("Field \"{name}\" is not a valid field to query.\n\n"))
+/// A newer driver may have the field, but its program cannot answer a query that also has one of ours.
+fn unknown(name: &str, names: &str) -> Exit {
+    let exit = Exit::theirs(USAGE, format!("Field \"{name}\" is not a valid field to query.\n\n"));
+    if names.split(',').any(|name| fields::OURS.contains(&name)) { exit } else { exit.unless_real() }
 }
 
 pub fn gpus(query: &Query<OfGpu>, gpus: &[Gpu]) -> String {

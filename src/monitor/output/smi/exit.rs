@@ -2,10 +2,12 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use super::value::Gap;
 use crate::monitor::nvml::NvmlError;
+use crate::monitor::text::Text;
 
 pub const USAGE: u8 = 2;
 pub const OTHER: u8 = 255;
@@ -18,24 +20,42 @@ pub struct Exit {
     theirs: String,
     /// Our words, for standard error.
     ours: Option<String>,
+    /// Whether the real nvidia-smi may know what to do with the command line.
+    pub is_for_real: bool,
 }
 
 impl Exit {
     pub fn theirs(code: u8, words: impl Into<String>) -> Self {
-        Self { code, theirs: words.into(), ours: None }
+        Self { code, theirs: words.into(), ours: None, is_for_real: false }
     }
 
     pub fn ours(code: u8, words: impl Display) -> Self {
-        Self { code, theirs: String::new(), ours: Some(words.to_string()) }
+        Self { code, theirs: String::new(), ours: Some(words.to_string()), is_for_real: false }
+    }
+
+    /// The end of the run only if there is no real nvidia-smi to hand the line to.
+    pub fn unless_real(self) -> Self {
+        Self { is_for_real: true, ..self }
     }
 
     pub fn lacking(what: impl Display) -> Self {
-        Self::ours(UNAVAILABLE, format!("{what} is not supported here. Use the real nvidia-smi for it"))
+        let words =
+            format!("{what} is not supported here, and there is no real nvidia-smi on PATH to hand it to");
+        Self::ours(UNAVAILABLE, words).unless_real()
     }
 
-    pub fn setting(flag: &str) -> Self {
-        let words = "changes a GPU's settings, which vramscope never does. Use the real nvidia-smi for it";
-        Self::ours(UNAVAILABLE, format!("{flag} {words}"))
+    pub fn setting(word: &str, is_certain: bool, real: Option<&Path>) -> Self {
+        let changes = if is_certain { "changes" } else { "may change" };
+        let path = real.map(|path| format!(": {}", Text::from_os(path))).unwrap_or_default();
+        let words = "a GPU's settings, which vramscope never does. Use the real nvidia-smi for it";
+        Self::ours(UNAVAILABLE, format!("`{word}` {changes} {words}{path}"))
+    }
+
+    pub fn unstarted(real: &Path, error: &io::Error) -> Self {
+        Self::ours(
+            OTHER,
+            format!("this needs the real nvidia-smi, and {} cannot be run: {error}", Text::from_os(real)),
+        )
     }
 
     pub fn no_devices() -> Self {
@@ -58,7 +78,7 @@ impl Exit {
             other => format!("Failed to initialize NVML: {other}\n"),
         };
         let remedy = "there is no usable driver. `vramscope doctor` names the cause and the remedy";
-        Self { code: code_of(error), theirs: words, ours: Some(remedy.into()) }
+        Self { code: code_of(error), theirs: words, ours: Some(remedy.into()), is_for_real: false }
     }
 
     pub fn unreachable(index: u32, error: &NvmlError) -> Self {

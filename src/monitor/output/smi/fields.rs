@@ -1,75 +1,34 @@
-//! Every field that can be queried: its names, its unit, its help and how to read it.
+//! The one table of readings: every field of a GPU, with its names, its unit, its help and how to read it.
 //!
 //! A field is read only when a report asks for it. `csv` prints these tables as they are, and the other reports
-//! pick from them by name.
+//! pick from them by name. Some groups of rows are in `board`, `health` and `power`.
 
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use super::field::{Field, OfApp, OfGpu, Table, app, field, unlisted};
 use super::gpu::Gpu;
-use super::processes;
 use super::split::{self, Part};
 use super::time::local_time;
-use super::value::{Cell, Gap, Value, count, enabled, operation_mode, text, watts, yes};
+use super::value::{Cell, Gap, Value, count, enabled, hex, operation_mode, text, yes};
+use super::{board, health, power, processes};
 use crate::channel::unix_ms;
 use crate::monitor::nvml::field_id::*;
-use crate::monitor::nvml::{
-    Clock, EccCounter, InfoRom, MemoryError, MemoryLocation, Process, RetirementCause, TemperatureSensor,
-    ThrottleReasons as Reasons,
-};
+use crate::monitor::nvml::{Device, InfoRom, ThrottleReasons as Reasons};
 
-pub type OfGpu = fn(&Gpu) -> Cell;
-pub type OfApp = fn(&Gpu, &Process) -> Cell;
-
-/// Fields in groups, so that a macro can write a group. Only their order matters.
-pub type Table<R> = [&'static [Field<R>]];
-
-pub struct Field<R> {
-    /// The name in the header, then its aliases, with spaces between.
-    names: &'static str,
-    pub unit: &'static str,
-    pub help: &'static str,
-    pub read: R,
-}
-
-impl<R> Field<R> {
-    pub fn names(&self) -> impl Iterator<Item = &'static str> {
-        self.names.split(' ')
-    }
-
-    pub fn name(&self) -> &'static str {
-        self.names().next().unwrap_or_default()
-    }
-}
-
-pub fn find<R>(fields: &'static Table<R>, name: &str) -> Option<&'static Field<R>> {
-    fields.iter().copied().flatten().find(|field| field.names().any(|known| known == name))
+/// The field that a report names.
+pub fn named(name: &str) -> &'static Field<OfGpu> {
+    static BY_NAME: LazyLock<HashMap<&str, &Field<OfGpu>>> = LazyLock::new(|| {
+        GPU.iter().copied().flatten().flat_map(|field| field.names().map(move |name| (name, field))).collect()
+    });
+    BY_NAME.get(name).unwrap_or_else(|| panic!("the table has no field {name}"))
 }
 
 impl Gpu<'_> {
-    /// Reads a field of `--query-gpu`, which the other reports are made of.
+    /// Reads a field of the table, which the other reports are made of.
     pub fn read(&self, name: &str) -> Cell {
-        (find(GPU, name).expect("reports name fields of the table").read)(self)
+        (named(name).read)(self)
     }
-}
-
-const fn field(names: &'static str, unit: &'static str, help: &'static str, read: OfGpu) -> Field<OfGpu> {
-    Field { names, unit, help, read }
-}
-
-const fn app(names: &'static str, unit: &'static str, help: &'static str, read: OfApp) -> Field<OfApp> {
-    Field { names, unit, help, read }
-}
-
-/// The counters of one kind of error over one span: one for each part of the memory, and their total.
-macro_rules! ecc {
-    ($name:literal, $kind:ident, $span:ident) => {
-        ecc!($name, MemoryError::$kind, EccCounter::$span; device_memory Device, dram Device,
-            register_file RegisterFile, l1_cache L1Cache, l2_cache L2Cache, texture_memory Texture, cbu Cbu, sram SRAM)
-    };
-    ($name:literal, $kind:expr, $span:expr; $($part:ident $place:ident),+) => {
-        &[$(field(concat!("ecc.errors.", $name, ".", stringify!($part)), "", ECC,
-                |gpu| count(gpu.device.memory_error_counter($kind, $span, MemoryLocation::$place)?)),)+
-            field(concat!("ecc.errors.", $name, ".total"), "", ECC,
-                |gpu| count(gpu.device.total_ecc_errors($kind, $span)?))]
-    };
 }
 
 fn timestamp() -> Cell {
@@ -77,15 +36,6 @@ fn timestamp() -> Cell {
     text(format!("{}.{:03}", local_time(now, c"%Y/%m/%d %H:%M:%S"), now % 1_000))
 }
 
-fn hex(bits: impl Into<u64>, digits: usize) -> Cell {
-    Ok(Value::Hex(bits.into(), digits))
-}
-
-const GPU_SCOPE: u32 = 0;
-const MODULE_SCOPE: u32 = 1;
-pub const MEMORY_SCOPE: u32 = 2;
-
-const ECC: &str = "A count of memory errors: volatile since the driver loaded, aggregate for all time.";
 const LIVE: &str = "Memory held by tensors or buffers. Only vramscope has this field.";
 const CACHED: &str = "Memory kept by the allocator for reuse. Only vramscope has this field.";
 const RELEASABLE: &str = "What empty-cache would return; <= marks a bound. Only vramscope has this field.";
@@ -107,17 +57,17 @@ pub const GPU: &Table<OfGpu> = &[&[
     field("uuid gpu_uuid", "", "The identifier that never changes.",
         |gpu| text(gpu.device.uuid()?)),
     field("pci.bus_id gpu_bus_id", "", "The PCI address, as domain:bus:device.function.",
-        |gpu| text(gpu.device.pci_info()?.bus_id)),
+        |gpu| text(gpu.once(Device::pci_info)?.bus_id)),
     field("pci.domain", "", "The address's domain.",
-        |gpu| hex(gpu.device.pci_info()?.domain, 4)),
+        |gpu| hex(gpu.once(Device::pci_info)?.domain, 4)),
     field("pci.bus", "", "The address's bus.",
-        |gpu| hex(gpu.device.pci_info()?.bus, 2)),
+        |gpu| hex(gpu.once(Device::pci_info)?.bus, 2)),
     field("pci.device", "", "The address's device.",
-        |gpu| hex(gpu.device.pci_info()?.device, 2)),
+        |gpu| hex(gpu.once(Device::pci_info)?.device, 2)),
     field("pci.device_id", "", "The PCI device and vendor ids.",
-        |gpu| hex(gpu.device.pci_info()?.pci_device_id, 8)),
+        |gpu| hex(gpu.once(Device::pci_info)?.pci_device_id, 8)),
     field("pci.sub_device_id", "", "The PCI subsystem's ids.",
-        |gpu| hex(gpu.device.pci_info()?.pci_sub_system_id.ok_or(Gap::Unavailable)?, 8)),
+        |gpu| hex(gpu.once(Device::pci_info)?.pci_sub_system_id.ok_or(Gap::Unavailable)?, 8)),
     field("pcie.link.gen.current", "", "The link's PCIe generation now.",
         |gpu| count(gpu.device.current_pcie_link_gen()?)),
     field("pcie.link.gen.gpucurrent", "", "The same, under its newer name.",
@@ -167,7 +117,7 @@ pub const GPU: &Table<OfGpu> = &[&[
     field("clocks_event_reasons.supported clocks_throttle_reasons.supported", "",
         "The reasons that it can report.", |gpu| hex(gpu.device.supported_throttle_reasons()?, 16)),
     field("clocks_event_reasons.active clocks_throttle_reasons.active", "",
-        "The reasons for lower clocks now.", |gpu| hex(gpu.device.throttle_reasons()?, 16)),
+        "The reasons for lower clocks now.", |gpu| hex(gpu.once(Device::throttle_reasons)?, 16)),
     field("clocks_event_reasons.gpu_idle clocks_throttle_reasons.gpu_idle", "",
         "Nothing is running.", |gpu| gpu.is_slowed_by(Reasons::GPU_IDLE)),
     field("clocks_event_reasons.applications_clocks_setting clocks_throttle_reasons.applications_clocks_setting", "",
@@ -230,90 +180,18 @@ pub const GPU: &Table<OfGpu> = &[&[
         |gpu| count(gpu.device.encoder_stats()?.average_fps)),
     field("encoder.stats.averageLatency", "", "Their mean latency, in microseconds.",
         |gpu| count(gpu.device.encoder_stats()?.average_latency)),
-    field("ecc.mode.current", "", "Whether ECC is on now.",
-        |gpu| enabled(gpu.device.is_ecc_enabled()?.currently_enabled)),
-    field("ecc.mode.pending", "", "Whether ECC is on after the next reboot.",
-        |gpu| enabled(gpu.device.is_ecc_enabled()?.pending_enabled)),
     ],
-    ecc!("corrected.volatile", Corrected, Volatile),
-    ecc!("corrected.aggregate", Corrected, Aggregate),
-    ecc!("uncorrected.volatile", Uncorrected, Volatile),
-    ecc!("uncorrected.aggregate", Uncorrected, Aggregate),
+    health::MODES,
+    health::ECC[0], health::ECC[1], health::ECC[2], health::ECC[3],
+    health::REPAIRS,
+    health::REMAPPED,
+    power::POWER,
+    power::SMOOTHING,
+    power::CLOCKS,
+    board::BOARD,
+    board::VIRTUAL,
+    board::FABRIC,
     &[
-    field("retired_pages.single_bit_ecc.count retired_pages.sbe", "", "Pages retired for repeated small errors.",
-        |gpu| count(gpu.device.retired_pages(RetirementCause::MultipleSingleBitEccErrors)?.len() as u64)),
-    field("retired_pages.double_bit.count retired_pages.dbe", "", "Pages retired for an uncorrected error.",
-        |gpu| count(gpu.device.retired_pages(RetirementCause::DoubleBitEccError)?.len() as u64)),
-    field("retired_pages.pending", "", "Whether a retirement awaits a reboot.",
-        |gpu| yes(gpu.device.are_pages_pending_retired()?)),
-    field("remapped_rows.correctable remapped_rows.sbe", "", "Rows replaced for corrected errors.",
-        |gpu| Ok(Value::Real(gpu.device.field(NVML_FI_DEV_REMAPPED_COR, 0)?))),
-    field("remapped_rows.uncorrectable remapped_rows.dbe", "", "Rows replaced for uncorrected errors.",
-        |gpu| Ok(Value::Real(gpu.device.field(NVML_FI_DEV_REMAPPED_UNC, 0)?))),
-    field("remapped_rows.pending", "", "Whether a replacement awaits a reset.",
-        |gpu| yes(gpu.device.field(NVML_FI_DEV_REMAPPED_PENDING, 0)? != 0.0)),
-    field("remapped_rows.failure", "", "Whether a replacement has ever failed.",
-        |gpu| yes(gpu.device.field(NVML_FI_DEV_REMAPPED_FAILURE, 0)? != 0.0)),
-    field("temperature.gpu", "", "The core's temperature, in degrees C.",
-        |gpu| count(gpu.device.temperature(TemperatureSensor::Gpu)?)),
-    field("temperature.gpu.tlimit", "", "Degrees left before its operating limit.",
-        |gpu| Ok(Value::Real(gpu.device.temperature_margin()?.into()))),
-    field("temperature.memory", "", "The memory's temperature, in degrees C.",
-        |gpu| Ok(Value::Real(gpu.device.field(NVML_FI_DEV_MEMORY_TEMP, 0)?))),
-    field("power.management", "", "Whether the GPU has a power limit.",
-        |gpu| enabled(gpu.device.power_management_limit().map(|_| true)?)),
-    field("power.draw", "W", "What the board draws.",
-        |gpu| watts(gpu.device.power_usage()?)),
-    field("power.draw.average gpu.power.draw.average", "W", "Its mean over the last second.",
-        |gpu| gpu.power(NVML_FI_DEV_POWER_AVERAGE, GPU_SCOPE)),
-    field("power.draw.instant gpu.power.draw.instant", "W", "Its latest reading.",
-        |gpu| gpu.power(NVML_FI_DEV_POWER_INSTANT, GPU_SCOPE)),
-    field("power.limit gpu.power.requested_limit", "W", "The limit that was asked for.",
-        |gpu| watts(gpu.device.power_management_limit()?)),
-    field("enforced.power.limit gpu.power.current_limit", "W", "The limit in force.",
-        |gpu| watts(gpu.device.enforced_power_limit()?)),
-    field("power.default_limit gpu.power.default_limit", "W", "The limit when the driver loads.",
-        |gpu| watts(gpu.device.power_management_limit_default()?)),
-    field("power.min_limit gpu.power.min_limit", "W", "The lowest limit that can be set.",
-        |gpu| watts(gpu.device.power_management_limit_constraints()?.min_limit)),
-    field("power.max_limit gpu.power.max_limit", "W", "The highest limit that can be set.",
-        |gpu| watts(gpu.device.power_management_limit_constraints()?.max_limit)),
-    field("module.power.draw.average", "W", "The module's mean draw, CPU included.",
-        |gpu| gpu.power(NVML_FI_DEV_POWER_AVERAGE, MODULE_SCOPE)),
-    field("module.power.draw.instant", "W", "The module's latest draw.",
-        |gpu| gpu.power(NVML_FI_DEV_POWER_INSTANT, MODULE_SCOPE)),
-    field("module.power.limit module.power.requested_limit", "W", "The module's requested limit.",
-        |gpu| gpu.power(NVML_FI_DEV_POWER_REQUESTED_LIMIT, MODULE_SCOPE)),
-    field("module.enforced.power.limit module.power.current_limit", "W", "The module's limit in force.",
-        |gpu| gpu.power(NVML_FI_DEV_POWER_CURRENT_LIMIT, MODULE_SCOPE)),
-    field("module.power.default_limit", "W", "The module's default limit.",
-        |gpu| gpu.power(NVML_FI_DEV_POWER_DEFAULT_LIMIT, MODULE_SCOPE)),
-    field("module.power.min_limit", "W", "The module's lowest limit.",
-        |gpu| gpu.power(NVML_FI_DEV_POWER_MIN_LIMIT, MODULE_SCOPE)),
-    field("module.power.max_limit", "W", "The module's highest limit.",
-        |gpu| gpu.power(NVML_FI_DEV_POWER_MAX_LIMIT, MODULE_SCOPE)),
-    field("clocks.current.graphics clocks.gr", "MHz", "The graphics clock now.",
-        |gpu| count(gpu.device.clock_info(Clock::Graphics)?)),
-    field("clocks.current.sm clocks.sm", "MHz", "The SM clock now.",
-        |gpu| count(gpu.device.clock_info(Clock::SM)?)),
-    field("clocks.current.memory clocks.mem", "MHz", "The memory clock now.",
-        |gpu| count(gpu.device.clock_info(Clock::Memory)?)),
-    field("clocks.current.video clocks.video", "MHz", "The video clock now.",
-        |gpu| count(gpu.device.clock_info(Clock::Video)?)),
-    field("clocks.applications.graphics clocks.applications.gr", "MHz", "The graphics clock for jobs.",
-        |gpu| count(gpu.device.applications_clock(Clock::Graphics)?)),
-    field("clocks.applications.memory clocks.applications.mem", "MHz", "The memory clock for jobs.",
-        |gpu| count(gpu.device.applications_clock(Clock::Memory)?)),
-    field("clocks.default_applications.graphics clocks.default_applications.gr", "MHz", "The default for jobs.",
-        |gpu| count(gpu.device.default_applications_clock(Clock::Graphics)?)),
-    field("clocks.default_applications.memory clocks.default_applications.mem", "MHz", "The default for jobs.",
-        |gpu| count(gpu.device.default_applications_clock(Clock::Memory)?)),
-    field("clocks.max.graphics clocks.max.gr", "MHz", "The highest graphics clock.",
-        |gpu| count(gpu.device.max_clock_info(Clock::Graphics)?)),
-    field("clocks.max.sm", "MHz", "The highest SM clock.",
-        |gpu| count(gpu.device.max_clock_info(Clock::SM)?)),
-    field("clocks.max.memory clocks.max.mem", "MHz", "The highest memory clock.",
-        |gpu| count(gpu.device.max_clock_info(Clock::Memory)?)),
     field("mig.mode.current", "", "Whether MIG is on now.",
         |gpu| enabled(gpu.device.mig_mode()?.current == 1)),
     field("mig.mode.pending", "", "Whether MIG is on after the next reset.",
@@ -328,6 +206,15 @@ pub const GPU: &Table<OfGpu> = &[&[
         |gpu| Ok(Value::Size(gpu.protected_memory()?.used))),
     field("protected_memory.free", "MiB", "The rest of it.",
         |gpu| Ok(Value::Size(gpu.protected_memory()?.free))),
+    unlisted("bar1.total", "MiB", |gpu| Ok(Value::Size(gpu.bar1()?.total))),
+    unlisted("bar1.used", "MiB", |gpu| Ok(Value::Size(gpu.bar1()?.used))),
+    unlisted("bar1.free", "MiB", |gpu| Ok(Value::Size(gpu.bar1()?.free))),
+    unlisted("clocks_event_reasons.display", "", |gpu| gpu.is_slowed_by(Reasons::DISPLAY_CLOCK_SETTING)),
+    unlisted("fbc.sessions", "", |gpu| count(gpu.device.fbc_stats()?.sessions_count)),
+    unlisted("fbc.fps", "", |gpu| count(gpu.device.fbc_stats()?.average_fps)),
+    unlisted("fbc.latency", "", |gpu| count(gpu.device.fbc_stats()?.average_latency)),
+    // nvidia-smi reads a few values through a private interface of the driver, which NVML has no call for.
+    unlisted("private", "", |_| Err(Gap::Unavailable)),
 ]];
 
 #[rustfmt::skip]
@@ -345,10 +232,14 @@ pub const APP: &Table<OfApp> = &[&[
     app("releasable_memory", "MiB", RELEASABLE, |gpu, it| split::of_process(gpu, it.pid, Part::Releasable)),
 ]];
 
-/// How the names of nvidia-smi's other fields begin. They get a refusal, and are not called invalid.
 #[rustfmt::skip]
-pub const LACKING: &[&str] = &[
-    "vgpu_", "pci.baseClass", "pci.subClass", "pcie.link.gen.hostmax", "addressing_mode", "inforom.checksum",
-    "gpu_recovery_action", "dramEncryption.", "ecc.errors.uncorrected.volatile.sram.", "power_smoothing.",
-    "ecc.errors.uncorrected.aggregate.sram.", "remapped_rows.", "c2c.", "fabric.", "platform.", "hostname",
-];
+pub const REMAPPED: &Table<OfGpu> = &[&[
+    field("timestamp", "", "The local time of the query.", |_| timestamp()),
+    field("gpu_name", "", "The GPU's product name.", |gpu| gpu.read("name")),
+    field("gpu_bus_id", "", "The GPU's PCI address.", |gpu| gpu.read("pci.bus_id")),
+    field("gpu_serial", "", "The GPU's serial number.", |gpu| gpu.read("serial")),
+    field("gpu_uuid", "", "The GPU's UUID.", |gpu| gpu.read("uuid")),
+], health::REMAPPED];
+
+/// The fields that the real program would call invalid.
+pub const OURS: [&str; 3] = ["live_memory", "cached_memory", "releasable_memory"];

@@ -1,6 +1,6 @@
 //! The help texts. The lists of fields are made from the tables in `fields`.
 
-use super::fields::Table;
+use super::field::{self, Table};
 
 pub const USAGE: &str = "\
 vramscope's stand-in for nvidia-smi. It reads GPUs, and never changes their settings.
@@ -12,9 +12,16 @@ Reports:
   -L, --list-gpus               One line for each GPU and MIG instance
   --query-gpu=FIELDS            Values for each GPU; --help-query-gpu lists the fields
   --query-compute-apps=FIELDS   Values for each process; --help-query-compute-apps lists the fields
-  -q -d SECTIONS                Any of MEMORY,UTILIZATION,TEMPERATURE,POWER,PIDS
-  dmon [-s pucmet]              A line for each GPU, every second
-  pmon [-s um]                  A line for each process, every second
+  --query-remapped-rows=FIELDS  The same for memory repairs; --help-query-remapped-rows lists the fields
+  -q [-x]                       All that is known of each GPU, as text or as XML
+  -q -d SECTIONS                Any of MEMORY,UTILIZATION,ECC,TEMPERATURE,POWER,CLOCK,COMPUTE,PIDS,PERFORMANCE,
+                                SUPPORTED_CLOCKS,PAGE_RETIREMENT,ACCOUNTING,ENCODER_STATS,FBC_STATS,ROW_REMAPPER,
+                                SUPPORTED_GPU_TARGET_TEMP,GSP_FIRMWARE_VERSION,POWER_SMOOTHING,POWER_PROFILES
+  -q -u [-x]                    The versions, and the S-class units
+  dmon [-s pucvmet] [-o DT]     A line for each GPU, every second
+  pmon [-s um] [-o DT]          A line for each process, every second
+  topo -m, topo -mp             The paths between GPUs and network cards, with or without NVLink
+  nvlink -s, nvlink -e          The speed or the errors of each NVLink
   --version                     The versions of the driver and of CUDA
 
 Options:
@@ -26,13 +33,13 @@ Options:
   -c COUNT, -d SECONDS          For dmon and pmon: how many rounds, and how far apart
   --no-peek                     Do not read the memory of jobs that are not attached
 
-For anything else, use the real nvidia-smi.
+Any other line that only reads is handed to the real nvidia-smi, if there is one on PATH.
 ";
 
 /// Scripts find the names on the lines that begin with a quote, as they do in nvidia-smi's list.
-pub fn of<R>(fields: &Table<R>) -> String {
+pub fn of<R>(fields: &'static Table<R>) -> String {
     let mut text = String::from("The fields, to be given with commas between and no spaces:\n\n");
-    for field in fields.iter().copied().flatten() {
+    for field in field::listed(fields) {
         let names: Vec<String> = field.names().map(|name| format!("\"{name}\"")).collect();
         text += &format!("{}\n{}\n\n", names.join(" or "), field.help);
     }

@@ -1,11 +1,16 @@
 //! `dmon` and `pmon`: a line for each GPU, or each process, in every round. Most of the columns are `fields`.
 
-use super::exit::Exit;
-use super::fields::OfGpu;
+use std::time::Instant;
+
+use super::exit::{Exit, OTHER};
+use super::field::OfGpu;
 use super::gpu::Gpu;
 use super::processes;
-use super::value::{Cell, Gap, Value, brief, count, text};
-use crate::monitor::nvml::{PcieUtilCounter, Process, ProcessUtilizationSample};
+use super::time::local_time;
+use super::value::{Cell, Gap, brief, count, text};
+use crate::channel::unix_ms;
+use crate::monitor::nvml::field_id::{NVML_FI_DEV_PERF_POLICY_POWER, NVML_FI_DEV_PERF_POLICY_THERMAL};
+use crate::monitor::nvml::{Process, ProcessUtilizationSample, ThrottleReasons};
 
 /// The letter by which `-s` selects it, its title, its unit and its reader.
 type Column<R> = (char, &'static str, &'static str, R);
@@ -23,14 +28,22 @@ const DMON: &[Column<OfGpu>] = &[
     ('u', "ofa", "%", |gpu| gpu.read("utilization.ofa")),
     ('c', "mclk", "MHz", |gpu| gpu.read("clocks.mem")),
     ('c', "pclk", "MHz", |gpu| gpu.read("clocks.sm")),
+    ('v', "pviol", "%", |gpu| {
+        let share = slowed_share(gpu, NVML_FI_DEV_PERF_POLICY_POWER, ThrottleReasons::SW_POWER_CAP)?;
+        count((share * 100.0).round() as u32)
+    }),
+    ('v', "tviol", "bool", |gpu| {
+        let reasons = ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN;
+        count(slowed_share(gpu, NVML_FI_DEV_PERF_POLICY_THERMAL, reasons)? > 0.0)
+    }),
     ('m', "fb", "MB", |gpu| gpu.read("memory.used")),
-    ('m', "bar1", "MB", |gpu| Ok(Value::Size(gpu.bar1()?.used))),
+    ('m', "bar1", "MB", |gpu| gpu.read("bar1.used")),
     ('m', "ccpm", "MB", |gpu| gpu.read("protected_memory.used")),
     ('e', "sbecc", "errs", |gpu| gpu.read("ecc.errors.corrected.volatile.total")),
     ('e', "dbecc", "errs", |gpu| gpu.read("ecc.errors.uncorrected.volatile.total")),
-    ('e', "pci", "errs", |gpu| count(gpu.device.pcie_replay_counter()?)),
-    ('t', "rxpci", "MB/s", |gpu| count(gpu.device.pcie_throughput(PcieUtilCounter::Receive)? / 1_024)),
-    ('t', "txpci", "MB/s", |gpu| count(gpu.device.pcie_throughput(PcieUtilCounter::Send)? / 1_024)),
+    ('e', "pci", "errs", |gpu| gpu.read("pcie.replays")),
+    ('t', "rxpci", "MB/s", |gpu| count(gpu.traffic()[1]? / 1_024)),
+    ('t', "txpci", "MB/s", |gpu| count(gpu.traffic()[0]? / 1_024)),
 ];
 
 const PMON: &[Column<OfProcess>] = &[
@@ -52,18 +65,67 @@ fn percent(value: Option<u32>) -> Cell {
     count(value.filter(|&value| value <= 100).ok_or(Gap::Unavailable)?)
 }
 
-pub fn dmon_groups(groups: Option<String>) -> Result<String, Exit> {
-    check(DMON, groups.unwrap_or_else(|| "puc".into()))
+/// The share of the time since the last round in which a limit held the GPU back. The first round has no such
+/// time, and tells whether it is held back now.
+fn slowed_share(gpu: &Gpu, counter: u32, reasons: ThrottleReasons) -> Result<f64, Gap> {
+    let (slowed_ns, now) = (gpu.device.throttled_ns(counter)?, Instant::now());
+    Ok(match gpu.session.slowed.borrow_mut().insert((gpu.device.index, counter), (now, slowed_ns)) {
+        Some((then, before)) => {
+            (slowed_ns.saturating_sub(before) as f64 / (now - then).as_nanos() as f64).min(1.0)
+        }
+        None => f64::from(gpu.device.throttle_reasons()? & reasons.bits() != 0),
+    })
 }
 
-pub fn pmon_groups(groups: Option<String>) -> Result<String, Exit> {
-    check(PMON, groups.unwrap_or_else(|| "u".into()))
+/// What `-s` and `-o` chose.
+pub struct Columns {
+    groups: String,
+    date: bool,
+    time: bool,
 }
 
-fn check<R>(columns: &[Column<R>], groups: String) -> Result<String, Exit> {
-    match groups.chars().find(|&group| columns.iter().all(|&(letter, ..)| letter != group)) {
-        Some(group) => Err(Exit::lacking(format!("`-s {group}`"))),
-        None => Ok(groups),
+impl Columns {
+    pub fn of_dmon(groups: Option<&str>, options: &str) -> Result<Self, Exit> {
+        Self::new(DMON, groups.unwrap_or("puc"), options)
+    }
+
+    pub fn of_pmon(groups: Option<&str>, options: &str) -> Result<Self, Exit> {
+        Self::new(PMON, groups.unwrap_or("u"), options)
+    }
+
+    fn new<R>(columns: &[Column<R>], letters: &str, options: &str) -> Result<Self, Exit> {
+        let invalid = |words| Exit::theirs(OTHER, format!("{words}\nFailed to process command line \n\n"));
+        if letters.is_empty()
+            || letters.chars().any(|group| columns.iter().all(|&(letter, ..)| letter != group))
+        {
+            return Err(invalid("Failed to find any metric to display").unless_real());
+        }
+        if options.contains(|option| option != 'D' && option != 'T') {
+            return Err(invalid("Error in parsing options"));
+        }
+        let first_uses =
+            letters.char_indices().filter(|&(place, letter)| letters.find(letter) == Some(place));
+        let groups = first_uses.map(|(_, letter)| letter).collect();
+        Ok(Self { groups, date: options.contains('D'), time: options.contains('T') })
+    }
+
+    /// The start of a line: its mark, then the date and the time if they were chosen.
+    fn lead(&self, mark: char, date: &str, time: &str) -> String {
+        let chosen = [(self.date, date), (self.time, time)].into_iter().filter(|&(is_chosen, _)| is_chosen);
+        chosen.fold(mark.into(), |lead, (_, word)| format!("{lead}{word:<12}"))
+    }
+
+    fn lead_now(&self) -> String {
+        let now = unix_ms();
+        self.lead(' ', &local_time(now, c"%Y%m%d"), &local_time(now, c"%H:%M:%S"))
+    }
+
+    /// The two lines of titles and units, with these words before and after the chosen columns.
+    fn header<R>(&self, columns: &[Column<R>], before: [&str; 2], after: [&str; 2]) -> String {
+        let titles = cells(columns, &self.groups, |(_, title, ..)| text(*title));
+        let units = cells(columns, &self.groups, |(_, _, unit, _)| text(*unit));
+        let first = [&self.lead('#', "Date", "Time"), before[0], &titles, after[0], "\n"].concat();
+        first + &[&self.lead('#', "YYYYMMDD", "HH:MM:SS"), before[1], &units, after[1], "\n"].concat()
     }
 }
 
@@ -75,34 +137,34 @@ fn cells<R>(columns: &[Column<R>], groups: &str, cell: impl Fn(&Column<R>) -> Ce
         .collect()
 }
 
-fn titles<R>(columns: &[Column<R>], groups: &str) -> (String, String) {
-    (
-        cells(columns, groups, |(_, title, ..)| text(*title)),
-        cells(columns, groups, |(_, _, unit, _)| text(*unit)),
-    )
+pub fn dmon_header(columns: &Columns) -> String {
+    columns.header(DMON, [" gpu ", " Idx "], ["", ""])
 }
 
-pub fn dmon_header(groups: &str) -> String {
-    let (titles, units) = titles(DMON, groups);
-    format!("# gpu {titles}\n# Idx {units}\n")
-}
-
-pub fn dmon(groups: &str, gpus: &[Gpu]) -> String {
-    let line =
-        |gpu: &Gpu| format!("{:>5} {}\n", gpu.device.index, cells(DMON, groups, |(.., read)| read(gpu)));
+pub fn dmon(columns: &Columns, gpus: &[Gpu]) -> String {
+    if columns.groups.contains('t') {
+        gpus.iter().for_each(Gpu::start_traffic);
+    }
+    let lead = columns.lead_now();
+    let line = |gpu: &Gpu| {
+        format!("{lead}{:>4} {}\n", gpu.device.index, cells(DMON, &columns.groups, |(.., read)| read(gpu)))
+    };
     gpus.iter().map(line).collect()
 }
 
-pub fn pmon_header(groups: &str) -> String {
-    let (titles, units) = titles(PMON, groups);
-    format!("# gpu         pid   type {titles}   command \n# Idx           #    C/G {units}   name \n")
+pub fn pmon_header(columns: &Columns) -> String {
+    columns.header(
+        PMON,
+        [" gpu         pid   type ", " Idx           #    C/G "],
+        ["   command ", "   name "],
+    )
 }
 
-pub fn pmon(groups: &str, gpus: &[Gpu], since_us: u64) -> String {
-    let mut lines = String::new();
+pub fn pmon(columns: &Columns, gpus: &[Gpu], since_us: u64) -> String {
+    let (groups, lead, mut lines) = (&columns.groups, columns.lead_now(), String::new());
     for gpu in gpus {
         let mut line = |pid: &str, kind: &str, cells: String, name: &str| {
-            lines += &format!("{:>5} {pid:>10} {kind:>5} {cells}   {name:<15.15}\n", gpu.device.index);
+            lines += &format!("{lead}{:>4} {pid:>10} {kind:>5} {cells}   {name:<15.15}\n", gpu.device.index);
         };
         let processes = processes::or_fail(gpu, processes::all(gpu));
         if processes.is_empty() {

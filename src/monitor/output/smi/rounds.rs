@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use super::args::{Report, Request};
 use super::exit::{Exit, OTHER, USAGE};
 use super::session::Session;
-use super::{csv, gpu, monitors, sections, table};
+use super::{csv, gpu, monitors, nvlink, table, topology};
 use crate::channel::unix_ms;
 use crate::monitor::nvml::Worker;
 use crate::monitor::proc;
@@ -64,8 +64,13 @@ fn rounds(report: Report, ids: Option<String>, peeks: bool) -> impl FnMut() -> R
             Some(session) => session,
             none => none.insert(Session::start(peeks)?),
         };
-        if session.devices.is_empty() && !matches!(report, Report::Version) {
-            session.choose(ids.as_deref())?;
+        match report {
+            Report::Units(_) if session.library.enclosure_parts() > 0 => {
+                return Err(Exit::lacking("an S-class unit"));
+            }
+            Report::Version | Report::Units(_) => {}
+            _ if !session.devices.is_empty() => {}
+            _ => session.choose(ids.as_deref(), matches!(report, Report::Dmon(_) | Report::Pmon(_)))?,
         }
         session.model.take();
         text += &body(&report, session, std::mem::replace(&mut since_us, unix_ms() * 1_000));
@@ -77,8 +82,8 @@ fn header(report: &Report) -> String {
     match report {
         Report::Gpus(query) => query.header(),
         Report::Apps(query) => query.header(),
-        Report::Dmon(groups) => monitors::dmon_header(groups),
-        Report::Pmon(groups) => monitors::pmon_header(groups),
+        Report::Dmon(columns) => monitors::dmon_header(columns),
+        Report::Pmon(columns) => monitors::pmon_header(columns),
         _ => String::new(),
     }
 }
@@ -92,8 +97,11 @@ fn body(report: &Report, session: &Session, since_us: u64) -> String {
         Report::Table => table::table(gpus),
         Report::Gpus(query) => csv::gpus(query, gpus),
         Report::Apps(query) => csv::apps(query, gpus),
-        Report::Sections(chosen) => sections::log(chosen, gpus),
-        Report::Dmon(groups) => monitors::dmon(groups, gpus),
-        Report::Pmon(groups) => monitors::pmon(groups, gpus, since_us),
+        Report::Log(log) => log.of_gpus(gpus),
+        Report::Units(log) => log.of_units(session),
+        Report::Topology { with_nvlink } => topology::matrix(gpus, *with_nvlink),
+        Report::Nvlink(question) => nvlink::report(*question, gpus),
+        Report::Dmon(columns) => monitors::dmon(columns, gpus),
+        Report::Pmon(columns) => monitors::pmon(columns, gpus, since_us),
     }
 }

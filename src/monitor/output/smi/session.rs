@@ -1,6 +1,8 @@
 //! The driver, and the GPUs that the user chose with `-i`. It lasts for all the rounds, and each `gpu` borrows it.
 
 use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
+use std::time::Instant;
 
 use super::exit::Exit;
 use super::value::{Cell, Gap, text};
@@ -13,6 +15,8 @@ pub struct Session {
     pub devices: Vec<Device>,
     /// A GPU that could not be opened or listed. The others are still reported.
     pub trouble: RefCell<Option<Exit>>,
+    /// For `dmon`: when each GPU's counters of slowed time were last read, and their values, by index and field.
+    pub slowed: RefCell<HashMap<(u32, u32), (Instant, u64)>>,
     /// Whether `split` may read other processes' memory.
     pub peeks: bool,
     /// For `split`: the monitor, once it is needed, and its look in this round.
@@ -24,13 +28,17 @@ impl Session {
     /// Opens no GPU yet, as each takes milliseconds.
     pub fn start(peeks: bool) -> Result<Self, Exit> {
         let library = Library::start().map_err(|error| Exit::no_driver(&error))?;
-        let (devices, trouble, monitor, model) = Default::default();
-        Ok(Self { library, devices, trouble, peeks, monitor, model })
+        let (devices, trouble, slowed, monitor, model) = Default::default();
+        Ok(Self { library, devices, trouble, slowed, peeks, monitor, model })
     }
 
-    pub fn choose(&mut self, ids: Option<&str>) -> Result<(), Exit> {
+    /// With `skips_absent`, a name that no GPU has is an error only if all of them are.
+    pub fn choose(&mut self, ids: Option<&str>, skips_absent: bool) -> Result<(), Exit> {
         let indices: Vec<u32> = match ids {
-            Some(ids) => ids.split(',').map(|id| self.index_of(id.trim())).collect::<Result<_, _>>()?,
+            Some(ids) => {
+                let found = ids.split(',').map(|id| self.index_of(id.trim()));
+                found.filter(|found| found.is_ok() || !skips_absent).collect::<Result<_, _>>()?
+            }
             None => (0..self.library.count).collect(),
         };
         for index in indices {

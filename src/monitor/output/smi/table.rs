@@ -4,7 +4,7 @@
 
 use unicode_width::UnicodeWidthStr;
 
-use super::gpu::Gpu;
+use super::gpu::{Gpu, bar1};
 use super::processes;
 use super::session::Session;
 use super::time::local_time;
@@ -50,11 +50,16 @@ pub fn version(session: &Session) -> String {
     )
 }
 
+/// The line that names a GPU in `-L` and `nvlink`.
+pub fn heading(gpu: &Gpu) -> String {
+    let [name, uuid] = ["name", "uuid"].map(|field| shown(gpu.read(field), ""));
+    format!("GPU {}: {name} (UUID: {uuid})\n", gpu.device.index)
+}
+
 pub fn list(gpus: &[Gpu]) -> String {
     let mut text = String::new();
     for gpu in gpus {
-        let [name, uuid] = ["name", "uuid"].map(|field| shown(gpu.read(field), ""));
-        text += &format!("GPU {}: {name} (UUID: {uuid})\n", gpu.device.index);
+        text += &heading(gpu);
         for (index, instance) in gpu.instances() {
             let [name, uuid] = [instance.name(), instance.uuid()].map(|text| cell(text.map(Text::from), ""));
             let profile = name.rsplit("MIG ").next().unwrap_or_default();
@@ -100,7 +105,7 @@ fn gpu_rows(gpu: &Gpu) -> String {
         name = format!("{name:.0$}...", GPU_NAME_WIDTH - 3);
     }
     let ecc = match gpu.read("ecc.mode.current") {
-        Ok(Value::Flag(true, _)) => read("ecc.errors.uncorrected.volatile.total", ""),
+        Ok(Value::Flag(true, _)) if !gpu.is_mig() => read("ecc.errors.uncorrected.volatile.total", ""),
         other => cell(other.map(brief), ""),
     };
     let (index, bus) = (gpu.device.index, read("pci.bus_id", ""));
@@ -126,7 +131,7 @@ fn mig_rows(gpu: &Gpu) -> String {
     let rows = |(place, device): (u32, Device)| {
         let [gi, ci] = [device.gpu_instance(), device.compute_instance()].map(|id| or_unavailable(id.ok()));
         let memory = usage(device.memory().ok().map(|(memory, _)| [memory.used, memory.total]));
-        let bar1 = usage(device.bar1_memory_info().ok().map(|memory| [memory.used, memory.total].map(Bytes)));
+        let bar1 = usage(bar1(&device).ok().map(|memory| [memory.used, memory.total]));
         let ecc = cell(device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile), "");
         let engines = device.attributes().map(|has| {
             [
@@ -156,7 +161,8 @@ fn process_rows(gpu: &Gpu) -> String {
     for process in &listed.processes {
         // nvidia-smi leaves out a process that it cannot name, such as a dead one.
         let Ok(name) = processes::name(process).map(|name| tail(&name)) else { continue };
-        let [gi, ci] = process.instance_ids.map(or_unavailable);
+        // A number ends one place before N/A does.
+        let [gi, ci] = process.instance_ids.map(|id| shown(id.ok_or(Gap::Unavailable), " "));
         let used =
             processes::used(process).map_or_else(|gap| format!("{gap}     "), |used| format!("{used}MiB"));
         let (pid, kind) = (process.pid, processes::kind(process));

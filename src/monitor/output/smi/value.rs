@@ -19,6 +19,8 @@ pub type Cell = Result<Value, Gap>;
 pub enum Value {
     Count(u64),
     Real(f64),
+    /// A number and how many decimals it is given.
+    Fixed(f64, usize),
     /// A number and how many digits it is given.
     Hex(u64, usize),
     Size(Bytes),
@@ -36,6 +38,9 @@ pub enum Value {
 pub enum Gap {
     #[error("N/A")]
     Unavailable,
+    /// The same, for the few fields whose CSV has it without brackets.
+    #[error("N/A")]
+    Absent,
     #[error("Not Found")]
     NotFound,
     #[error("Insufficient Permissions")]
@@ -50,6 +55,15 @@ pub enum Gap {
     Deprecated,
 }
 
+impl Gap {
+    pub fn or_absent(self) -> Self {
+        if self == Self::Unavailable { Self::Absent } else { self }
+    }
+}
+
+/// `NVML_ERROR_DEPRECATED`, which the wrapper has no name for.
+const DEPRECATED: u32 = 26;
+
 impl<E: Borrow<NvmlError>> From<E> for Gap {
     fn from(error: E) -> Self {
         match error.borrow() {
@@ -58,6 +72,7 @@ impl<E: Borrow<NvmlError>> From<E> for Gap {
             NvmlError::GpuLost => Self::Lost,
             NvmlError::ResetRequired => Self::NeedsReset,
             NvmlError::Unknown => Self::Unknown,
+            NvmlError::UnexpectedVariant(DEPRECATED) => Self::Deprecated,
             _ => Self::Unavailable,
         }
     }
@@ -68,6 +83,7 @@ impl fmt::Display for Value {
         match *self {
             Self::Count(count) => write!(f, "{count}"),
             Self::Real(real) => write!(f, "{real}"),
+            Self::Fixed(real, decimals) => write!(f, "{real:.decimals$}"),
             Self::Hex(bits, digits) => write!(f, "0x{bits:0digits$X}"),
             Self::Size(size) => write!(f, "{}", size.0.div_ceil(MIB)),
             Self::AtMost(size) => write!(f, "<={}", Self::Size(size)),
@@ -83,6 +99,18 @@ impl fmt::Display for Value {
 
 pub fn count(count: impl Into<u64>) -> Cell {
     Ok(Value::Count(count.into()))
+}
+
+pub fn fixed(real: f64, decimals: usize) -> Cell {
+    Ok(Value::Fixed(real, decimals))
+}
+
+pub fn hex(bits: impl Into<u64>, digits: usize) -> Cell {
+    Ok(Value::Hex(bits.into(), digits))
+}
+
+pub fn known<T>(value: Option<T>) -> Result<T, Gap> {
+    value.ok_or(Gap::Unavailable)
 }
 
 pub fn text(text: impl Into<Text>) -> Cell {

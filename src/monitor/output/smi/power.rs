@@ -1,0 +1,187 @@
+//! The fields of temperature, power and clocks.
+//!
+//! They are groups of the table in `fields`.
+
+use super::field::{Field, OfGpu, field, unlisted};
+use super::value::{Cell, Gap, Value, count, enabled, fixed, text, watts, yes};
+use crate::monitor::nvml::field_id::*;
+use crate::monitor::nvml::{Clock, Device, TemperatureSensor, TemperatureThreshold as Threshold};
+
+const GPU_SCOPE: u32 = 0;
+const MODULE_SCOPE: u32 = 1;
+const MEMORY_SCOPE: u32 = 2;
+
+#[rustfmt::skip]
+pub const POWER: &[Field<OfGpu>] = &[
+    field("temperature.gpu", "", "The core's temperature, in degrees C.",
+        |gpu| count(gpu.device.temperature(TemperatureSensor::Gpu)?)),
+    field("temperature.gpu.tlimit", "", "Degrees left before its operating limit.",
+        |gpu| Ok(Value::Real(gpu.device.temperature_margin()?.into()))),
+    field("temperature.memory", "", "The memory's temperature, in degrees C.",
+        |gpu| Ok(Value::Real(gpu.device.field(NVML_FI_DEV_MEMORY_TEMP, 0).map_err(|error| Gap::from(error).or_absent())?))),
+    field("power.management", "", "Whether the GPU has a power limit.",
+        |gpu| enabled(gpu.device.power_management_limit().map(|_| true)?)),
+    field("power.draw", "W", "What the board draws.",
+        |gpu| watts(gpu.device.power_usage()?)),
+    field("power.draw.average gpu.power.draw.average", "W", "Its mean over the last second.",
+        |gpu| gpu.power(NVML_FI_DEV_POWER_AVERAGE, GPU_SCOPE)),
+    field("power.draw.instant gpu.power.draw.instant", "W", "Its latest reading.",
+        |gpu| gpu.power(NVML_FI_DEV_POWER_INSTANT, GPU_SCOPE)),
+    field("power.limit gpu.power.requested_limit", "W", "The limit that was asked for.",
+        |gpu| watts(gpu.device.power_management_limit()?)),
+    field("enforced.power.limit gpu.power.current_limit", "W", "The limit in force.",
+        |gpu| watts(gpu.device.enforced_power_limit()?)),
+    field("power.default_limit gpu.power.default_limit", "W", "The limit when the driver loads.",
+        |gpu| watts(gpu.device.power_management_limit_default()?)),
+    field("power.min_limit gpu.power.min_limit", "W", "The lowest limit that can be set.",
+        |gpu| watts(gpu.device.power_management_limit_constraints()?.min_limit)),
+    field("power.max_limit gpu.power.max_limit", "W", "The highest limit that can be set.",
+        |gpu| watts(gpu.device.power_management_limit_constraints()?.max_limit)),
+    field("module.power.draw.average", "W", "The module's mean draw, CPU included.",
+        |gpu| gpu.power(NVML_FI_DEV_POWER_AVERAGE, MODULE_SCOPE)),
+    field("module.power.draw.instant", "W", "The module's latest draw.",
+        |gpu| gpu.power(NVML_FI_DEV_POWER_INSTANT, MODULE_SCOPE)),
+    field("module.power.limit module.power.requested_limit", "W", "The module's requested limit.",
+        |gpu| gpu.power(NVML_FI_DEV_POWER_REQUESTED_LIMIT, MODULE_SCOPE)),
+    field("module.enforced.power.limit module.power.current_limit", "W", "The module's limit in force.",
+        |gpu| gpu.power(NVML_FI_DEV_POWER_CURRENT_LIMIT, MODULE_SCOPE)),
+    field("module.power.default_limit", "W", "The module's default limit.",
+        |gpu| gpu.power(NVML_FI_DEV_POWER_DEFAULT_LIMIT, MODULE_SCOPE)),
+    field("module.power.min_limit", "W", "The module's lowest limit.",
+        |gpu| gpu.power(NVML_FI_DEV_POWER_MIN_LIMIT, MODULE_SCOPE)),
+    field("module.power.max_limit", "W", "The module's highest limit.",
+        |gpu| gpu.power(NVML_FI_DEV_POWER_MAX_LIMIT, MODULE_SCOPE)),
+    unlisted("temperature.shutdown", "C", |gpu| count(gpu.device.temperature_threshold(Threshold::Shutdown)?)),
+    unlisted("temperature.shutdown.tlimit", "C",
+        |gpu| Ok(Value::Real(gpu.device.field(NVML_FI_DEV_TEMPERATURE_SHUTDOWN_TLIMIT, 0)?))),
+    unlisted("temperature.slowdown", "C", |gpu| count(gpu.device.temperature_threshold(Threshold::Slowdown)?)),
+    unlisted("temperature.slowdown.tlimit", "C",
+        |gpu| Ok(Value::Real(gpu.device.field(NVML_FI_DEV_TEMPERATURE_SLOWDOWN_TLIMIT, 0)?))),
+    unlisted("temperature.gpu_max", "C", |gpu| count(gpu.device.temperature_threshold(Threshold::GpuMax)?)),
+    unlisted("temperature.gpu_max.tlimit", "C",
+        |gpu| Ok(Value::Real(gpu.device.field(NVML_FI_DEV_TEMPERATURE_GPU_MAX_TLIMIT, 0)?))),
+    unlisted("temperature.memory_max", "C", |gpu| count(gpu.device.temperature_threshold(Threshold::MemoryMax)?)),
+    unlisted("temperature.memory_max.tlimit", "C",
+        |gpu| Ok(Value::Real(gpu.device.field(NVML_FI_DEV_TEMPERATURE_MEM_MAX_TLIMIT, 0)?))),
+    unlisted("temperature.target", "C", |gpu| count(gpu.device.temperature_threshold(Threshold::AcousticCurr)?)),
+    unlisted("temperature.target.min", "C", |gpu| count(gpu.device.temperature_threshold(Threshold::AcousticMin)?)),
+    unlisted("temperature.target.max", "C", |gpu| count(gpu.device.temperature_threshold(Threshold::AcousticMax)?)),
+    unlisted("memory.power.draw.average", "W", |gpu| gpu.power(NVML_FI_DEV_POWER_AVERAGE, MEMORY_SCOPE)),
+    unlisted("memory.power.draw.instant", "W", |gpu| gpu.power(NVML_FI_DEV_POWER_INSTANT, MEMORY_SCOPE)),
+    unlisted("power.profiles.requested", "", |gpu| profiles(&gpu.once(Device::power_profiles)?[0])),
+    unlisted("power.profiles.enforced", "", |gpu| profiles(&gpu.once(Device::power_profiles)?[1])),
+];
+
+/// The ids from 275 on are newer than the binding, which has no names for them.
+#[rustfmt::skip]
+pub const SMOOTHING: &[Field<OfGpu>] = &[
+    field("power_smoothing.delayed_power_smoothing_supported", "",
+        "Whether smoothing can wait for a load.", |gpu| yes(gpu.device.counter(280, 0)? != 0)),
+    field("power_smoothing.primary_power_floor", "W",
+        "The floor that smoothing holds the draw above.", |gpu| fixed(gpu.device.field(275, 0)?, 2)),
+    field("power_smoothing.secondary_power_floor", "W",
+        "The lower floor, which holds until the first is active.", |gpu| fixed(gpu.device.field(276, 0)?, 2)),
+    field("power_smoothing.min_primary_floor_activation_offset", "W",
+        "The least offset at which the first floor becomes active.", |gpu| fixed(gpu.device.field(277, 0)?, 2)),
+    field("power_smoothing.min_primary_floor_activation_point", "W",
+        "The least draw at which it does.", |gpu| fixed(gpu.device.field(278, 0)?, 2)),
+    field("power_smoothing.window_multiplier", "ms",
+        "The unit of the windows below.", |gpu| count(gpu.device.counter(279, 0)?)),
+    field("power_smoothing.curr_profile.secondary_power_floor", "W",
+        "The lower floor, in the current profile.", |gpu| fixed(gpu.device.field(281, 0)?, 2)),
+    field("power_smoothing.curr_profile.primary_floor_act_window_multiplier", "",
+        "The window for activating the first floor, in the current profile.", |gpu| count(gpu.device.counter(282, 0)?)),
+    field("power_smoothing.curr_profile.primary_floor_tar_window_multiplier", "",
+        "The window for reaching it, in the current profile.", |gpu| count(gpu.device.counter(283, 0)?)),
+    field("power_smoothing.curr_profile.primary_floor_act_offset", "W",
+        "The offset that activates it, in the current profile.", |gpu| fixed(gpu.device.field(284, 0)?, 2)),
+    field("power_smoothing.admin_override.secondary_power_floor", "W",
+        "The lower floor, as the administrator set it.", |gpu| fixed(gpu.device.field(285, 0)?, 2)),
+    field("power_smoothing.admin_override.primary_floor_act_window_multiplier", "",
+        "The window for activating the first floor, as the administrator set it.", |gpu| count(gpu.device.counter(286, 0)?)),
+    field("power_smoothing.admin_override.primary_floor_tar_window_multiplier", "",
+        "The window for reaching it, as the administrator set it.", |gpu| count(gpu.device.counter(287, 0)?)),
+    field("power_smoothing.admin_override.primary_floor_act_offset", "W",
+        "The offset that activates it, as the administrator set it.", |gpu| fixed(gpu.device.field(288, 0)?, 2)),
+    unlisted("power_smoothing.enabled", "",
+        |gpu| yes(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_ENABLED)? != 0.0)),
+    unlisted("power_smoothing.privilege", "",
+        |gpu| fixed(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_PRIV_LVL)?, 0)),
+    unlisted("power_smoothing.immediate", "",
+        |gpu| enabled(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_IMM_RAMP_DOWN_ENABLED)? != 0.0)),
+    unlisted("power_smoothing.ceiling", "W",
+        |gpu| fixed(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_APPLIED_TMP_CEIL)?, 2)),
+    unlisted("power_smoothing.floor", "W",
+        |gpu| fixed(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_APPLIED_TMP_FLOOR)?, 2)),
+    unlisted("power_smoothing.floor.max", "",
+        |gpu| fixed(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_MAX_PERCENT_TMP_FLOOR_SETTING)?, 2)),
+    unlisted("power_smoothing.floor.min", "",
+        |gpu| fixed(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_MIN_PERCENT_TMP_FLOOR_SETTING)?, 2)),
+    unlisted("power_smoothing.lifetime", "",
+        |gpu| fixed(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_HW_CIRCUITRY_PERCENT_LIFETIME_REMAINING)?, 12)),
+    unlisted("power_smoothing.profiles", "",
+        |gpu| fixed(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_MAX_NUM_PRESET_PROFILES)?, 0)),
+    unlisted("power_smoothing.profile", "",
+        |gpu| fixed(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_ACTIVE_PRESET_PROFILE)?, 0)),
+    unlisted("power_smoothing.curr_profile.floor", "",
+        |gpu| fixed(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_PROFILE_PERCENT_TMP_FLOOR)?, 2)),
+    unlisted("power_smoothing.curr_profile.up", "W/s",
+        |gpu| watts(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_PROFILE_RAMP_UP_RATE)?)),
+    unlisted("power_smoothing.curr_profile.down", "W/s",
+        |gpu| watts(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_PROFILE_RAMP_DOWN_RATE)?)),
+    unlisted("power_smoothing.curr_profile.hysteresis", "ms",
+        |gpu| fixed(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_PROFILE_RAMP_DOWN_HYST_VAL)?, 0)),
+    unlisted("power_smoothing.admin_override.floor", "",
+        |gpu| fixed(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_ADMIN_OVERRIDE_PERCENT_TMP_FLOOR)?, 2)),
+    unlisted("power_smoothing.admin_override.up", "W/s",
+        |gpu| watts(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_ADMIN_OVERRIDE_RAMP_UP_RATE)?)),
+    unlisted("power_smoothing.admin_override.down", "W/s",
+        |gpu| watts(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_ADMIN_OVERRIDE_RAMP_DOWN_RATE)?)),
+    unlisted("power_smoothing.admin_override.hysteresis", "ms",
+        |gpu| fixed(gpu.device.smoothing(NVML_FI_PWR_SMOOTHING_ADMIN_OVERRIDE_RAMP_DOWN_HYST_VAL)?, 0)),
+];
+
+#[rustfmt::skip]
+pub const CLOCKS: &[Field<OfGpu>] = &[
+    field("clocks.current.graphics clocks.gr", "MHz", "The graphics clock now.",
+        |gpu| count(gpu.device.clock_info(Clock::Graphics)?)),
+    field("clocks.current.sm clocks.sm", "MHz", "The SM clock now.",
+        |gpu| count(gpu.device.clock_info(Clock::SM)?)),
+    field("clocks.current.memory clocks.mem", "MHz", "The memory clock now.",
+        |gpu| count(gpu.device.clock_info(Clock::Memory)?)),
+    field("clocks.current.video clocks.video", "MHz", "The video clock now.",
+        |gpu| count(gpu.device.clock_info(Clock::Video)?)),
+    field("clocks.applications.graphics clocks.applications.gr", "MHz", "The graphics clock for jobs.",
+        |gpu| count(gpu.device.applications_clock(Clock::Graphics)?)),
+    field("clocks.applications.memory clocks.applications.mem", "MHz", "The memory clock for jobs.",
+        |gpu| count(gpu.device.applications_clock(Clock::Memory)?)),
+    field("clocks.default_applications.graphics clocks.default_applications.gr", "MHz", "The default for jobs.",
+        |gpu| count(gpu.device.default_applications_clock(Clock::Graphics)?)),
+    field("clocks.default_applications.memory clocks.default_applications.mem", "MHz", "The default for jobs.",
+        |gpu| count(gpu.device.default_applications_clock(Clock::Memory)?)),
+    field("clocks.max.graphics clocks.max.gr", "MHz", "The highest graphics clock.",
+        |gpu| count(gpu.device.max_clock_info(Clock::Graphics)?)),
+    field("clocks.max.sm", "MHz", "The highest SM clock.",
+        |gpu| count(gpu.device.max_clock_info(Clock::SM)?)),
+    field("clocks.max.memory clocks.max.mem", "MHz", "The highest memory clock.",
+        |gpu| count(gpu.device.max_clock_info(Clock::Memory)?)),
+    unlisted("clocks.max.video", "MHz", |gpu| count(gpu.device.max_clock_info(Clock::Video)?)),
+    unlisted("clocks.max.boost", "MHz", |gpu| count(gpu.device.max_customer_boost_clock(Clock::Graphics)?)),
+    unlisted("clocks.auto_boost", "",
+        |gpu| Ok(Value::Flag(gpu.device.auto_boosted_clocks_enabled()?.is_enabled, ["On", "Off"]))),
+    unlisted("clocks.auto_boost.default", "",
+        |gpu| Ok(Value::Flag(gpu.device.auto_boosted_clocks_enabled()?.is_enabled_default, ["On", "Off"]))),
+];
+
+/// The workload power profiles, in the order of their numbers.
+#[rustfmt::skip]
+const PROFILES: [&str; 15] = [
+    "Max-P", "Max-Q", "Compute", "Memory Bound", "Network", "Balanced", "LLM Inference", "LLM Training", "RBM",
+    "Datacenter PCIE", "HMMA Sparse", "HMMA Dense", "Synchronous Balanced", "HPC", "MIG",
+];
+
+fn profiles(numbers: &[usize]) -> Cell {
+    let name = |&number: &usize| format!("{number}. {}", PROFILES.get(number).unwrap_or(&"Unknown"));
+    let names: Vec<String> = numbers.iter().map(name).collect();
+    if names.is_empty() { Err(Gap::Unavailable) } else { text(names.join(", ")) }
+}
