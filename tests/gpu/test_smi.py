@@ -113,7 +113,9 @@ def masked_row(row, fields):
     cells = row.split(", ")
     if len(cells) != len(fields):
         return row
-    return ", ".join(shape(cell) if MOVING_FIELD.search(field) else cell for field, cell in zip(fields, cells))
+    return ", ".join(
+        shape(cell) if MOVING_FIELD.search(field) else cell for field, cell in zip(fields, cells)
+    )
 
 
 def masked(text, arguments):

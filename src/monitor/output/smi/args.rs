@@ -253,8 +253,10 @@ fn answer(text: String) -> Request {
 
 /// Whether a line may be handed over is judged later, from all its words.
 fn refuse(command: &str, word: &str) -> Exit {
-    let is_theirs = among(SETTINGS, word) || real::doubtful(&[word.into()]).is_none();
-    if is_theirs || !command.is_empty() || !word.starts_with('-') {
+    let line: Vec<OsString> =
+        [command, word].into_iter().skip(command.is_empty().into()).map(Into::into).collect();
+    let may_write = command == "nvlink" || (command.is_empty() && among(SETTINGS, word));
+    if may_write || (word.starts_with('-') && real::doubtful(&line).is_none()) {
         Exit::lacking(format!("`{}`", [command, word].join(" ").trim_start()))
     } else {
         let words = format!("ERROR: Option {word} is not recognized. Please run 'nvidia-smi -h'.\n\n");
