@@ -3,10 +3,10 @@
 import contextlib
 import cProfile
 import gc
-import os
 import pstats
 import sys
 import threading
+import time
 import traceback
 from gc import get_threshold, set_threshold
 from time import sleep
@@ -92,21 +92,14 @@ def agent_is_in(function):
 
 
 def hold_up_walks():
-    """Keeps every walk waiting for as long as its time allows, with a thread that is for ever in an assignment."""
-
-    class Pipe:
-        # Assigning to this reads from the pipe, which stays empty.
-        field = property(fset=os.read)
-
-        def __index__(self):
-            entered.set()
-            return os.pipe()[0]
-
-    def assign():
-        Pipe().field = 1
-
+    """Keeps every walk waiting for as long as its time allows, with a thread that is for ever in a backward pass."""
+    names = {}
+    exec(
+        compile("def backward(entered, wait): entered.set(); wait(3600)", "/torch/autograd/graph.py", "exec"),
+        names,
+    )
     entered = threading.Event()
-    threading.Thread(target=assign, daemon=True).start()
+    threading.Thread(target=names["backward"], args=(entered, time.sleep), daemon=True).start()
     entered.wait()
 
 

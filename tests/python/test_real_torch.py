@@ -6,36 +6,39 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from vramscope.agent import main_thread
-from vramscope.agent.pacer import Pacer
 from vramscope.frameworks.torch_graphs import Graphs
-from vramscope.frameworks.torch_segments import Blocks
-from vramscope.holders.objects import Kind
-from vramscope.holders.report import explain
-from vramscope.holders.tensors import Tensors
+from vramscope.holders import report, tensors
+
+
+@pytest.fixture
+def look(monkeypatch):
+    monkeypatch.setattr(tensors, "DEVICE_TYPE", "cpu")
+    return lambda: report.explain_here(60, garbage=False)
 
 
 @pytest.mark.parametrize("holder", [lambda tensor: tensor[3:], torch.Tensor.untyped_storage])
-def test_reading_a_lazy_clone_leaves_it_shared(holder, monkeypatch):
-    monkeypatch.setattr("vramscope.holders.tensors.DEVICE_TYPE", "cpu")
-    original = torch.ones(1000)
-    address = original.data_ptr()
+def test_reading_a_lazy_clone_leaves_it_shared(holder, look):
+    original = torch.ones(1 << 20)
     clone = original._lazy_clone()
-    tensors = Tensors(Pacer(float("inf"), lambda _: None))
-    for item in map(holder, (original, clone)):
-        assert tensors.storage(item, Kind(type(item)))[:2] == (address, 4000)
+    held = [holder(original), holder(clone)]
+    row = look()["holders"][0]
+    assert (row["bytes"], len(row["paths"]), len(held)) == (4 << 20, 3, 2)
     assert torch._C._is_cow_tensor(original) and torch._C._is_cow_tensor(clone)
 
 
-def test_a_stored_loss_is_charged_with_what_its_graph_saved(monkeypatch):
-    monkeypatch.setattr("vramscope.holders.tensors.DEVICE_TYPE", "cpu")
-    losses = [torch.ones(1 << 20, requires_grad=True).exp().sum()]
-    # The walk skips its own thread's variables. With no snapshot, a storage counts as its size.
-    with ThreadPoolExecutor() as agent:
-        report = agent.submit(explain, lambda: Blocks(None), time.time() + 60, False, time.sleep).result()
-    row = report["holders"][0]
-    assert row["paths"][0].endswith('local "losses"') and losses
-    # The graph keeps the input and the result of `exp`, of 4 MiB each.
-    assert (row["autograd"], report["partial"]) == (8 << 20, None)
+@pytest.mark.parametrize("hook", ["register_forward_hook", "register_full_backward_pre_hook"])
+def test_a_look_from_inside_a_pass_names_its_activations(hook, look):
+    net, seen = (
+        torch.nn.Sequential(
+            *[each for _ in range(3) for each in (torch.nn.Linear(256, 256), torch.nn.Tanh())]
+        ),
+        [],
+    )
+    getattr(net[5], hook)(lambda *_: seen.append(look()))
+    net(torch.ones(4096, 256)).sum().backward()
+    # The input, and what each of the three activation functions gave out.
+    assert 16 << 20 <= seen[0]["by_kind"]["activations"] <= 21 << 20
+    assert seen[0]["holders"][0]["cause"] == "step"
 
 
 def test_every_way_to_begin_or_end_a_capture_is_followed():

@@ -111,8 +111,8 @@ def test_a_notebooks_output_and_traceback_are_named():
     job = start(notebook)
     assert row_of(report(job), "Out[2]")["autograd"] == 12 * MIB
     job.run("cell('def step(): batch = torch.empty(2 << 20); 1 / 0'); cell('step()')")
-    parts = row_of(report(job), "sys.last_traceback")["parts"]
-    assert {"path": 'sys.last_traceback → step() local "batch"', "bytes": 8 * MIB} in parts
+    parts = row_of(report(job), "the traceback of cell 4")["parts"]
+    assert {"path": 'the traceback of cell 4 → step() local "batch"', "bytes": 8 * MIB} in parts
 
 
 @within("two-gpus")
@@ -191,6 +191,5 @@ def test_outputs_that_a_lightning_module_keeps_are_named_and_training_survives_w
         run(f"holders {job.pid} --timeout 10").ok()
     assert job.run("training.is_alive() and trainer.global_step") > steps
     job.run("trainer.should_stop = True; training.join()")
-    row = row_of(report(job), "model")
-    assert row["autograd"] == 12 * MIB
-    assert (row["parts"][0]["path"], row["parts"][0]["bytes"] // MIB) == ("model.outputs", 12)
+    row = report(job)["holders"][0]
+    assert (row["paths"], row["autograd"]) == (["model.outputs"], 12 * MIB)

@@ -7,7 +7,7 @@ from world import CONTEXT, KEPT, MIB, Job, entry_when, run, run_in_background, w
 
 if TYPE_CHECKING:
     # The jobs have these names.
-    from antics import Tensor, os, sys, threading, time, torch
+    from antics import Tensor, sys, threading, time, torch
     from models import Box, Net
 
 
@@ -113,15 +113,8 @@ def test_views_garbage_and_the_unnamed_are_pointed_out():
 
     job = start(program)
     said = run(f"holders {job.pid}").ok()
-    for words in (
-        "100 MiB  row",
-        "100 MiB is pinned by views",
-        "32 MiB  is unnamed: probably cuBLAS",
-        "57 MiB  is unnamed",
-        "--garbage",
-    ):
-        assert words in said, said
-    found = report(job, "--garbage")
+    assert "100 MiB  row" in said, said
+    found = report(job)
     assert (found["live"], found["named"], found["garbage"]) == (189 * MIB, 100 * MIB, 50 * MIB)
 
 
@@ -229,58 +222,73 @@ def test_a_global_that_is_deleted_during_a_walk_is_freed_at_once():
         "x = Tensor(8 * MIB)",
     )
     request = run_in_background(f"holders {job.pid}")
-    job.run("while not agent_is_in('enter'): time.sleep(0.001)")
+    job.run("while not agent_is_in('survey_usual'): time.sleep(0.001)")
     assert job.run("del x; torch.cuda._sum(0, 'allocated_size')") == 0
     assert request.wait() == 0
 
 
-def stuck_in(*lines):
-    """A job with a thread that stays in the last line, with the interpreter's lock released, until `go()`.
+def changing_under_another_name():
+    """As PyTorch does, `bump` lets go of the interpreter's lock half-way through a change, and stays busy."""
+    import ctypes
+    import itertools
+    import operator
 
-    `reads` lists the fields of a tensor that were read meanwhile.
-    """
+    is_torn, torn_reads, steps, stop = [False], [], [0], []
+    torch.TensorBase.is_leaf = property(lambda _: not is_torn[0] or torn_reads.append(1))
+    x, scratch = Tensor(MIB), ctypes.create_string_buffer(4 * MIB)
+    bump = zip(
+        itertools.starmap(operator.setitem, itertools.repeat((is_torn, 0, True))),
+        itertools.starmap(ctypes.CDLL(None).memset, itertools.repeat((scratch, 0, 4 * MIB))),
+        itertools.starmap(operator.setitem, itertools.repeat((is_torn, 0, False))),
+    ).__next__
 
-    def program():
-        out, into = os.pipe()
-        reads, entered = [], threading.Event()
+    def work():
+        while not stop:
+            bump()
+            steps[0] += 1
 
-        def field(name):
-            return property(lambda _: reads.append(name), os.read)
 
-        torch.TensorBase.grad, torch.TensorBase.grad_fn = field("grad"), field("grad_fn")
-        torch.TensorBase.is_leaf = property(lambda _: reads.append("is_leaf"))
-        Tensor.__index__ = lambda _: entered.set() or out
-        Tensor.add_ = Tensor.get = staticmethod(os.read)
-        x = queue_ = Tensor(MIB)
-        sys.setswitchinterval(100)
-
-    return start(
-        program,
-        "\n  ".join(["def work():", *lines]),
-        "thread = threading.Thread(target=work); thread.start(); entered.wait()",
-        "def go(): os.write(into, b'x'); thread.join()",
+@within("two-gpus")
+def test_no_field_is_read_while_the_main_thread_changes_it():
+    job = start(
+        changing_under_another_name, "import signal; signal.signal(signal.SIGUSR1, lambda *_: stop.append(1))"
     )
+    job.tell("work()")
+    for _ in range(10):
+        assert rows(job) == [(1, ["x"])]
+    job.process.send_signal(signal.SIGUSR1)
+    assert job.read() == {"value": None}
+    assert job.run("torn_reads, steps[0] > 0") == [[], True]
 
 
 @within("two-gpus")
-def test_a_field_is_not_read_while_another_thread_changes_it():
-    for statement, field in (
-        ("x.grad = 1", "is_leaf"),
-        ("setattr(x, 'grad', 1)", "is_leaf"),
-        ("x.add_(x, 1)", "grad_fn"),
-    ):
-        job = stuck_in(statement)
-        assert report_within_two_seconds(job)["partial"], statement
-        assert field not in job.run("reads"), statement
-        job.run("go()")
-        assert rows(job) == [(1, ["x", "queue_"])]
-        assert field in job.run("reads"), statement
+def test_no_field_is_read_while_another_thread_changes_it():
+    job = start(changing_under_another_name, "threading.Thread(target=work, daemon=True).start()")
+    if job.run("sys.version_info < (3, 9)"):
+        # Python 3.8 has no way to stop a thread other than the main one.
+        run(f"holders {job.pid} --timeout 2").fails(1, "may be changing a tensor")
+    else:
+        for _ in range(10):
+            assert rows(job) == [(1, ["x"])]
+    before = job.run("steps[0]")
+    wait_for(lambda: job.run("steps[0]") > before)
+    assert job.run("torn_reads") == []
 
 
 @within("two-gpus")
-def test_a_thread_that_only_waits_does_not_hold_up_a_walk():
-    job = stuck_in("setattr(thread, 'note', 1)", "queue_.get(x, 1)")
-    assert rows(job) == [(1, ["x", "queue_"])]
+def test_a_thread_that_never_leaves_a_c_call_gets_a_refusal():
+    def program():
+        import ctypes
+
+        lock, libc = ctypes.c_int(), ctypes.CDLL(None)
+        libc.pthread_spin_init(ctypes.byref(lock), 0)
+        libc.pthread_spin_lock(ctypes.byref(lock))
+        threading.Thread(target=libc.pthread_spin_lock, args=(ctypes.byref(lock),), daemon=True).start()
+
+    job = start(KEPT, program)
+    run(f"holders {job.pid} --timeout 3").fails(1, "may be changing a tensor")
+    job.run("libc.pthread_spin_unlock(ctypes.byref(lock))")
+    assert rows(job) == [(8, ["kept"])]
 
 
 @within("two-gpus")

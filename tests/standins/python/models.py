@@ -10,8 +10,9 @@ class Box:
         vars(self).update(fields)
 
 
-class Net(Box, torch.nn.Module):
-    pass
+class Net(torch.nn.Module):
+    def __init__(self, **parameters):
+        self._parameters = parameters
 
 
 class Adam(Box, torch.optim.Optimizer):
@@ -21,5 +22,5 @@ class Adam(Box, torch.optim.Optimizer):
 def three_lists():
     """Two models of 50 MiB, their optimizers with 100 MiB of state each, and their schedulers."""
     nets = [Net(weight=Tensor(40 * MIB), bias=Tensor(10 * MIB)) for _ in range(2)]
-    optimizers = [Adam(params=list(vars(net).values()), state=Tensor(100 * MIB)) for net in nets]
+    optimizers = [Adam(param_groups=[*net._parameters.values()], state=[Tensor(100 * MIB)]) for net in nets]
     return nets, optimizers, [Box(optimizer=optimizer) for optimizer in optimizers]

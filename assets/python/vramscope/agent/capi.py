@@ -23,14 +23,14 @@ class _MethodDef(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("function", c_void_p), ("flags", c_int), ("doc", c_void_p))
 
 
-def _api(name: str, result: Any, *parameters: Any) -> Any:
+def api(name: str, result: Any, *parameters: Any) -> Any:
     # The attributes of `ctypes.pythonapi` are shared with the job, so their types must not be set.
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
-_module_definition = _api("PyModule_GetDef", c_void_p, py_object)
-_new_function = _api("PyCFunction_NewEx", py_object, c_void_p, py_object, c_void_p)
-leak_reference = _api("Py_IncRef", None, py_object)
+_module_definition = api("PyModule_GetDef", c_void_p, py_object)
+_new_function = api("PyCFunction_NewEx", py_object, c_void_p, py_object, c_void_p)
+leak_reference = api("Py_IncRef", None, py_object)
 
 
 def _lasting_copy(definition: _MethodDef) -> _MethodDef:
@@ -60,7 +60,7 @@ def redirect(builtin: object, target: Callable[..., object]) -> None:
     if definition.flags not in (_METH_VARARGS, _METH_NOARGS):
         raise TypeError(f"{builtin!r} has an unknown calling convention")
     # Under both conventions the second argument is a tuple or null, which is what this function takes.
-    definition.function = ctypes.cast(_api("PyObject_CallObject", None), c_void_p).value
+    definition.function = ctypes.cast(api("PyObject_CallObject", None), c_void_p).value
     # As long as the first argument is a module, the function prints and pickles as it did.
     callee = type("module", (ModuleType,), {"__call__": staticmethod(target)})(builtin.__module__)
     leak_reference(callee)
@@ -77,7 +77,7 @@ def start_untraced_thread(run: Callable[[], None]) -> None:
     """
     steps: list[Iterator[object]] = []
     if sys.version_info >= (3, 12):
-        state = starmap(_api("PyThreadState_Get", c_void_p), [()])
-        steps.append(map(_api("PyThreadState_EnterTracing", None, c_void_p), state))
+        state = starmap(api("PyThreadState_Get", c_void_p), [()])
+        steps.append(map(api("PyThreadState_EnterTracing", None, c_void_p), state))
     steps.append(starmap(run, [()]))
     functions_of(_thread)["start_new_thread"](next, (zip(*steps),))

@@ -40,9 +40,9 @@ class Pacer:
         if time.monotonic() > self.deadline:
             raise OutOfTimeError
 
-    def rest(self) -> None:
+    def rest(self, seconds: float | None = None) -> None:
         # Merely being pre-empted would not do: a job gives up the lock at every kernel launch,
         # and would then wait a whole switch interval to get it back.
         is_early = time.monotonic() < self._started + _BURST_SECONDS
-        self._rest(_BURST_REST_SECONDS if is_early else _SLICE_SECONDS)
+        self._rest(seconds or (_BURST_REST_SECONDS if is_early else _SLICE_SECONDS))
         self._slice_ends = time.monotonic() + _SLICE_SECONDS

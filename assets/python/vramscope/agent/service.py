@@ -13,7 +13,7 @@ from typing import Callable
 from ..allocator.adapter import AllocatorAdapter
 from ..frameworks import cupy, driver, fork_lock, jax, torch
 from ..frameworks.adapter import Adapter, Pool, RefusedError
-from ..holders import report
+from ..holders import report, standstill
 
 # All of it is imported here, on the job's thread. Later, an import would run the job's import hooks on ours.
 from . import capi, collector, empty_cache
@@ -92,6 +92,7 @@ class _Agent:
 
     def _run(self) -> None:
         collector.pause()
+        standstill.harmless_threads.add(thread.get_ident())
         with self._running:
             try:
                 # Signals sent to the process must reach the job's threads, as they would without us.
@@ -158,15 +159,11 @@ class _Agent:
         raise RefusedError("the job's agent is older than this request; restart the job to update it")
 
     def _holders(self, request: Request, rest: Rest) -> dict[str, object]:
-        for adapter in self._adapters:
-            if isinstance(adapter, (torch.Adapter, AllocatorAdapter)):
-                garbage = bool(request.flags & WITH_GARBAGE)
-                collector.defer_full()
-                try:
-                    return report.explain(adapter.live_blocks, request.deadline, garbage, rest)
-                finally:
-                    collector.allow_full()
-        raise RefusedError("only PyTorch's tensors can be named, and the job has none")
+        collector.defer_full()
+        try:
+            return report.explain(request.deadline, bool(request.flags & WITH_GARBAGE) or None, rest)
+        finally:
+            collector.allow_full()
 
 
 def _describe(error: BaseException) -> str:

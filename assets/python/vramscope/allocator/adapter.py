@@ -9,10 +9,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ..frameworks import driver
 from ..frameworks.adapter import Pool, ReleasesNothing
 from ..frameworks.torch_graphs import Graphs
-from ..frameworks.torch_segments import Blocks
 
 
 class AllocatorAdapter(ReleasesNothing):
@@ -23,7 +21,3 @@ class AllocatorAdapter(ReleasesNothing):
 
     def pools(self, watched: bool) -> list[Pool]:
         return []
-
-    def live_blocks(self) -> Blocks:
-        each = map(self._torch._C._cuda_memoryStats, range(len(driver.device_uuids())))
-        return Blocks(None, sum(stats["allocated_bytes"]["all"]["current"] for stats in each))

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..agent import collector
 from ..agent.stdlib import time
-from . import driver, fork_lock, torch_segments
+from . import driver, fork_lock, torch_ipc, torch_segments
 from .adapter import Pool
 from .torch_graphs import Graphs
 
@@ -26,6 +26,7 @@ class Adapter:
     def __init__(self) -> None:
         self._cuda: Any = sys.modules["torch.cuda"]
         self._graphs = Graphs(sys.modules["torch"])
+        torch_ipc.follow(sys.modules["torch"])
         self._native = getattr(self._cuda, "get_allocator_backend", lambda: "native")() == "native"
         # Traces are of no use here, and resolving their stacks can take seconds.
         can_skip = "include_traces" in inspect.signature(self._cuda.memory_snapshot).parameters
@@ -58,11 +59,6 @@ class Adapter:
         before = self._released_so_far()
         fork_lock.run(self._cuda.empty_cache)
         return max(self._released_so_far() - before, 0)
-
-    def live_blocks(self) -> torch_segments.Blocks:
-        if self._native:
-            return torch_segments.Blocks(self._cuda.memory_snapshot(**self._snapshot_options))
-        return torch_segments.Blocks(None, sum(pool.live for pool in self._counters()))
 
     def _stats(self) -> list[tuple[int, bytes, Any]]:
         if not self._cuda.is_initialized():

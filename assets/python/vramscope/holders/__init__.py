@@ -1,6 +1,8 @@
-"""Names what keeps PyTorch's live tensors alive. `report.explain` is the way in.
+"""Names what keeps a job's live memory alive, without running any of the job's code.
 
-It runs on the agent's thread while the job goes on, and runs none of the job's code.
+`look` takes the steps in turn: `survey` finds the objects that lead to memory while the job runs, `walk` reads
+them during a `standstill`, and `paths`, `references` and `rows` make causes of them. `report`, `growth` and
+`tidy` are the ways in.
 
-The first import of this folder sets `vramscope.holders`, so a function of that name must be defined after it.
+This file imports nothing, as every attached Python loads it at its start.
 """

@@ -12,10 +12,11 @@ import functools
 import inspect
 import sys
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Iterator
 
 from ..agent import stdlib
 
+_OUR_FILES = __file__.rpartition("/holders/")[0] + "/"
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 # In 3.11 and 3.12, the words of an `_PyInterpreterFrame` that come before its variables.
 _FRAME_HEADER_WORDS = 9
@@ -26,6 +27,26 @@ def of_other_threads() -> dict[int, FrameType]:
     tops = stdlib.sys._current_frames()
     del tops[stdlib.thread.get_ident()]
     return tops
+
+
+def of_job() -> list[list[FrameType]]:
+    """Each thread's frames but for ours, the outermost first.
+
+    This function's own frame is never asked for. One that refers to itself would be garbage, and would keep
+    its callers' variables alive until the next collection.
+    """
+    tops = [*of_other_threads().values(), stdlib.sys._getframe(1)]
+    return [
+        [frame for frame in outwards(top) if not frame.f_code.co_filename.startswith(_OUR_FILES)][::-1]
+        for top in tops
+    ]
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame, and then its callers."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def variables(frame: FrameType) -> list[tuple[str, object]]:

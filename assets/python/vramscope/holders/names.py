@@ -1,142 +1,138 @@
-"""Turns the graph of a walk into names, each with the storages that it keeps alive.
+"""Writes a reference as it appears in a row: on to the last step that all of the row's memory lies behind.
 
-A name runs from a root to a tensor, a model or an optimizer, and no further. The elements of a
-list share one name.
+So `history` becomes `history['loss']` when that is all of it, and a traceback goes on to the variable that
+holds the most. `references` says which references a row has.
 """
 
 from __future__ import annotations
 
-from collections import deque
-from typing import Dict, Iterable, Iterator, List, Tuple
+from collections import Counter
+from typing import Mapping, NamedTuple
 
-from ..agent.pacer import Pacer
+from .kinds import Role
 from .objects import Label
-from .roots import Owner
-from .tensors import GRAPH
-from .walk import Graph
+from .paths import ANY, Paths, longer, written
+from .references import Reference
+from .roots import COMPILER
+from .tensors import BASE, GRAPH
 
-Children = Dict[int, List[Tuple[Label, int]]]
-
-_ANY = "[*]"
-# A dict with more entries that hold memory is folded like a list.
-_MOST_KEYS = 8
-# A root with more names is folded into one.
-_MOST_NAMES = 64
-# So is one with more routes to a single container.
-_MOST_ROUTES = 4
-_LONGEST_PATH = 160
+_MOST_STEPS = 12
+_ENDS = (Role.TENSOR, Role.ARRAY, Role.NODE, Role.MODULE, Role.OPTIMIZER)
+_MOST_LOCALS = 40
 
 
-class Name:
-    def __init__(self, owner: Owner, pattern: str) -> None:
-        self.owner = owner
-        self.pattern = pattern
-        self.is_folded = False
-        # The exact path and the node of each thing that it stands for.
-        self.members: list[tuple[str, int]] = []
-        # For each storage's address, the member or child under which it lies.
-        self.parts: dict[int, str] = {}
-        # The storages that it reaches without going through an autograd graph.
-        self.direct: set[int] = set()
+class Name(NamedTuple):
+    reference: Reference
+    # As a pattern, and exactly for each thing that it stands for, with that thing's node.
+    pattern: str
+    members: tuple[tuple[str, int], ...]
+    # The nodes along the first member's way, from its root.
+    way: tuple[int, ...]
 
     def text(self) -> str:
-        pattern, exact = self.pattern, self.members[0][0]
-        if len(self.members) == 1 and not self.is_folded and not pattern.endswith(_ANY):
-            return exact
-        while pattern.endswith(_ANY):
-            pattern = pattern[: -len(_ANY)]
+        pattern = self.pattern
+        if len({exact for exact, _ in self.members}) == 1 and not pattern.endswith(ANY):
+            return self.members[0][0]
+        while pattern.endswith(ANY):
+            pattern = pattern[: -len(ANY)]
         return pattern
 
 
-def find_names(graph: Graph, children: Children, pacer: Pacer) -> Iterator[Name]:
-    # Each of the user's roots is named in full, since each must go. A library is named only for
-    # references of its own, not for one more route to a container that has a name already.
-    named: set[int] = set()
-    for owner, root, node in sorted(graph.roots, key=lambda root: root[0]):
-        if node in children:
-            seen = set() if owner == Owner.USER else named
-            for name in _of_root(graph, children, (owner, root, node), seen, pacer):
-                _fill(graph, children, name, pacer)
-                yield name
-            named |= seen
+class Namer:
+    def __init__(self, paths: Paths, sizes: Mapping[int, Mapping[int, int]]) -> None:
+        """`sizes` has, for each tensor to be named, its blocks and the size of each."""
+        self._paths, self._sizes = paths, sizes
+        self._leading = paths.ancestors(sizes)
 
+    def name(self, reference: Reference) -> Name:
+        paths = self._paths
+        chosen = [member for member in reference.members if member[2] in self._leading] or reference.members
+        _, owner, first = chosen[0]
+        way = [*reversed(list(paths.way_back(owner)) if owner is not None else ()), first]
+        pattern, members = reference.pattern, [(exact, node) for exact, _, node in chosen]
+        passed = {node for _, node in members}
+        for _ in range(_MOST_STEPS if reference.root.name != COMPILER else 0):
+            if any(paths.roles[node] is Role.STACK for _, node in members):
+                members = self._largest_locals(members) or members
+                if members[0][1] not in passed:
+                    step = members[0][0][members[0][0].rindex(" → ") :]
+                    pattern = longer(pattern, step)
+                    way.append(members[0][1])
+                break
+            if any(paths.roles[node] in _ENDS for _, node in members):
+                break
+            edges = [
+                (exact, node, *edge)
+                for exact, node in members
+                for edge in self._onward(node)
+                if edge[1] not in passed
+            ]
+            steps = {paths.general(node, label, child) for _, node, label, child in edges}
+            # What an object written in C keeps inside, such as a cache, has no name that anyone would know.
+            if len(steps) != 1 or (steps == {""} and paths.roles[members[0][1]] is Role.OBJECT):
+                break
+            pattern = longer(pattern, steps.pop())
+            members = [(longer(exact, written(label)), child) for exact, _, label, child in edges]
+            passed.update(node for _, node in members)
+            way.append(members[0][1])
+        return Name(reference, pattern, tuple(members), tuple(way))
 
-def _of_root(
-    graph: Graph, children: Children, root: tuple[Owner, str, int], seen: set[int], pacer: Pacer
-) -> list[Name]:
-    owner, text, first = root
-    names: dict[str, Name] = {}
-    # Each route to a container is a name that must go. A route that comes back on itself is not.
-    routes: dict[int, set[str]] = {}
-    is_tangled = False
-    # A path as a pattern and exactly, the node that it leads to, and the nodes on the way.
-    waiting: deque[tuple[str, str, int, tuple[int, ...]]] = deque([(text, text, first, ())])
-    while waiting:
-        pacer.tick()
-        pattern, exact, node, above = waiting.popleft()
-        if node in graph.units:
-            names.setdefault(pattern, Name(owner, pattern)).members.append((exact, node))
-            continue
-        known = routes.setdefault(node, set())
-        if node in above or pattern in known or (node in seen and owner != Owner.USER):
-            continue
-        if len(known) == _MOST_ROUTES:
-            is_tangled = True
-            continue
-        seen.add(node)
-        known.add(pattern)
-        # A notebook's outputs are known by their numbers, however many there are.
-        folds = len(children[node]) > _MOST_KEYS and exact != "Out"
-        above = (*above[-_LONGEST_PATH:], node)
-        for label, child in sorted(children[node], key=lambda edge: edge[1]):
-            step = _written(label)
-            general = _ANY if isinstance(label, int) or (folds and step.startswith("[")) else step
-            waiting.append((_longer(pattern, general), _longer(exact, step), child, above))
-    if len(names) <= _MOST_NAMES and not is_tangled:
-        return list(names.values())
-    whole = Name(owner, text)
-    whole.members = [member for name in names.values() for member in name.members]
-    whole.is_folded = True
-    return [whole]
+    def _onward(self, node: int) -> list[tuple[Label, int]]:
+        return [edge for edge in self._paths.children[node] if edge[1] in self._leading]
 
+    def _locals(self, members: list[tuple[str, int]]) -> list[tuple[str, int]]:
+        """The variables of all the frames that these exceptions and tracebacks keep, the outermost first."""
+        found: list[tuple[str, int]] = []
+        seen = {node for _, node in members}
+        waiting = [member for member in members if self._paths.roles[member[1]] is Role.STACK]
+        for exact, node in waiting:
+            for label, child in self._onward(node):
+                if self._paths.roles[child] is not Role.STACK:
+                    found += (
+                        [(longer(exact, label), child)] if isinstance(label, str) and " → " in label else []
+                    )
+                elif child not in seen:
+                    seen.add(child)
+                    waiting.append((exact, child))
+        return [member for member in found if " → " in member[0]]
 
-def _written(label: Label) -> str:
-    return f"[{label}]" if isinstance(label, int) else label
+    def _largest_locals(self, members: list[tuple[str, int]]) -> list[tuple[str, int]]:
+        by_name: dict[str, list[tuple[str, int]]] = {}
+        for exact, node in self._locals(members):
+            by_name.setdefault(exact[exact.rindex(" → ") :], []).append((exact, node))
+        candidates = list(by_name.values())[:_MOST_LOCALS]
+        return max(candidates, key=lambda alike: sum(self._divide(alike).values()), default=[])
 
-
-def _longer(path: str, step: str) -> str:
-    if len(path) < _LONGEST_PATH:
-        return path + step
-    return path if path.endswith("…") else path + "…"
-
-
-def _fill(graph: Graph, children: Children, name: Name, pacer: Pacer) -> None:
-    starts = name.members
-    if len(starts) == 1 and starts[0][1] not in graph.storages:
-        path, node = starts[0]
-        starts = [
-            (path + _written(label), child) for label, child in children[node] if label != GRAPH
-        ] + starts
-    name.direct = set(reach(graph, children, starts, pacer, through_graphs=False))
-    name.parts = reach(graph, children, starts, pacer, through_graphs=True)
-
-
-def reach(
-    graph: Graph, children: Children, starts: Iterable[tuple[str, int]], pacer: Pacer, through_graphs: bool
-) -> dict[int, str]:
-    """The address of each storage behind the starting nodes, with the text of the first that reaches it."""
-    found: dict[int, str] = {}
-    seen: set[int] = set()
-    for text, first in starts:
-        waiting = [first]
-        while waiting:
-            node = waiting.pop()
-            if node not in seen:
-                pacer.tick()
-                seen.add(node)
-                if node in graph.storages:
-                    found.setdefault(graph.storages[node].address, text)
-                waiting += [
-                    child for label, child in children.get(node, ()) if through_graphs or label != GRAPH
+    def parts(self, names: list[Name]) -> Counter[str]:
+        """What the memory is made of: each member of a name, or each child of one that has a single member."""
+        starts: list[tuple[str, int]] = []
+        for name in names:
+            members = list(name.members)
+            whole = [(exact, node) for exact, _, node in name.reference.members]
+            if len(members) == 1 and members[0][1] not in self._sizes:
+                exact, node = members[0]
+                starts += [
+                    (longer(exact, written(label)), child)
+                    for label, child in self._onward(node)
+                    if label not in (GRAPH, BASE)
                 ]
-    return found
+            starts += members + self._locals(whole) + whole
+        return self._divide(starts)
+
+    def _divide(self, starts: list[tuple[str, int]]) -> Counter[str]:
+        """Gives each block to the first that reaches it."""
+        parts: Counter[str] = Counter()
+        seen, counted = {node for _, node in starts}, set()
+        for text, first in starts:
+            waiting = [first]
+            while waiting:
+                node = waiting.pop()
+                for block, size in self._sizes.get(node, {}).items():
+                    if block not in counted:
+                        counted.add(block)
+                        parts[text] += size
+                for _, child in self._onward(node):
+                    if child not in seen:
+                        seen.add(child)
+                        waiting.append(child)
+        return parts

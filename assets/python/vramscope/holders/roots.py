@@ -1,6 +1,7 @@
-"""The places from which a job's objects are reached, the user's before the libraries'.
+"""The places from which a job's objects are reached, and whose each is.
 
-They are the variables of modules, classes and running functions. `walk` starts from each in turn.
+They are modules' globals, classes' variables, running functions' locals and an interactive session's
+`leftovers`. What none of these reaches is for `unreached` to find.
 """
 
 from __future__ import annotations
@@ -9,132 +10,193 @@ import enum
 import os
 import sys
 import types
-from typing import Any, Iterator, Tuple
+from typing import Any, Iterator, NamedTuple
 
-from ..agent.stdlib import gc
-from . import frames, objects
+from ..agent import stdlib
+from . import frames, leftovers
+from .kinds import CLASS_DICT, CLASS_NAME, MODULE_DICT, MRO, class_items, module_of
+from .objects import local
+from .survey import CHUNK, Survey
 
-_MODULE_DICT = vars(types.ModuleType)["__dict__"].__get__
+COMPILER = "torch.compile's caches"
 _STANDARD_LIBRARY = os.__file__.rpartition("/")[0]
-_STORED_EXCEPTIONS = ("last_traceback", "last_value", "last_exc")
-# IPython's additions to the user's namespace, which only lead to `Out` or the shell by other routes.
-_IPYTHON_ALIASES = ("_oh", "get_ipython", "exit", "quit")
+_OUR_MODULES = __name__.rpartition(".holders.")[0] + "."
 _NEVER_HOLDERS = ("__builtins__", "__spec__", "__loader__", "__annotations__")
-# Large libraries that PyTorch imports, and whose own variables keep no tensors on a GPU.
-_SKIPPED_PACKAGES = tuple(
-    f"{package}."
-    for package in (
-        *("vramscope", "sympy", "mpmath", "numpy", "scipy", "pandas", "sklearn", "networkx", "PIL", "typing"),
-        *("torch._decomp", "torch._refs", "torch._prims", "torch.onnx", "torch.masked", "torch.ao"),
-    )
-)
-_METHODS = frozenset(
-    map(id, (types.FunctionType, types.BuiltinFunctionType, property, classmethod, staticmethod))
-)
+# IPython's additions to the user's namespace, which only lead to the outputs or the shell.
+_NOTEBOOK_PLUMBING = ("Out", "_oh", "get_ipython", "exit", "quit", "open")
+_COMPILER_MODULES = ("torch._dynamo.", "torch._inductor.", "torch._functorch.", "torch.fx.", "torch._guards.")
+# What Dynamo adds to the globals of the code that it compiles.
+_COMPILER_GLOBALS = ("__compiled_fn", "__resume_at", "__builtins_dict__", "___unnamed_scope")
 
 
 class Owner(enum.IntEnum):
+    """An object takes its name from the first of these that reaches it."""
+
     USER = 0
-    LIBRARY = 1
-    # A library's function that is running, and whose variables go when it returns.
-    LIBRARY_CALL = 2
+    SHELL = 1
+    LIBRARY = 2
+    # A running function of a library or of a forward pass, whose variables go when it returns.
+    CALL = 3
+    LEFTOVER = 4
+    # An object that no name reaches, and that C code or a cycle through C++ keeps alive.
+    HIDDEN = 5
+    GARBAGE = 6
+    # A tensor that no Python object refers to, and of whose holder nothing is known.
+    UNEXPLAINED = 7
 
 
-# A name, and the table and key under which to find its value. Looking a value up only when its
-# turn comes lets the job free it in the meantime.
-Root = Tuple[str, Any, str]
+class Root(NamedTuple):
+    owner: Owner
+    name: str
+    # What `advice` should speak of, where the root itself tells.
+    cause: str = ""
+
+    @property
+    def is_local(self) -> bool:
+        return '() local "' in self.name
 
 
-class _Variables:
-    """Those of a running function, whose frame is found anew each time and never held."""
-
-    def __init__(self, frame: types.FrameType) -> None:
-        self._identity = (id(frame), frame.f_code)
-
-    def get(self, name: str) -> object:
-        found = (frame for frame in _running_frames() if (id(frame), frame.f_code) == self._identity)
-        return next((dict(frames.variables(frame)).get(name) for frame in found), None)
+FORWARD = "forward"
 
 
-def _is_library(path: object) -> bool:
-    return type(path) is not str or "-packages/" in path or path.startswith((_STANDARD_LIBRARY, "<frozen"))
+def is_library(path: object) -> bool:
+    if type(path) is not str:
+        return True
+    return (
+        "-packages/" in path
+        or "/torchinductor_" in path
+        or path.startswith((_STANDARD_LIBRARY, "<frozen", "<eval_with_key"))
+    )
 
 
 class Roots:
-    """Holds no object of the job's but its modules, and reads each root only when its turn comes."""
+    """Holds no object of the job's but its modules and classes, and reads a root only when its turn comes."""
 
-    def __init__(self) -> None:
-        self._namespaces: dict[int, tuple[str, dict[Any, Any]]] = {}
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        namespaces: dict[int, tuple[str, dict[Any, Any]]] = {}
+        if (notebook := leftovers.user_namespace()) is not None:
+            namespaces[id(notebook)] = "__main__", notebook
         for name, module in sorted(sys.modules.copy().items(), key=lambda item: item[0] != "__main__"):
-            if type(name) is str and id(types.ModuleType) in objects.ancestry(type(module)):
-                namespace = _MODULE_DICT(module)
-                self._namespaces.setdefault(id(namespace), (name, namespace))
+            if type(name) is str and id(types.ModuleType) in map(id, MRO(type(module))):
+                namespaces.setdefault(id(MODULE_DICT(module)), (name, MODULE_DICT(module)))
+        # `runpy`, profilers and debuggers run a script in a namespace that is no module's.
+        for frame in _running_frames():
+            if not is_library(frame.f_code.co_filename):
+                namespaces.setdefault(id(frame.f_globals), ("__main__", frame.f_globals))
+        survey.fenced.update(namespaces, [id(sys.modules), id(leftovers.shell() or sys.modules)])
+        self._users: list[tuple[str, dict[Any, Any]]] = []
+        self._libraries: list[tuple[str, dict[Any, Any]]] = []
+        for name, namespace in namespaces.values():
+            if not f"{name}.".startswith(_OUR_MODULES):
+                is_users = name == "__main__" or not is_library(namespace.get("__file__"))
+                (self._users if is_users else self._libraries).append((name, namespace))
+        self._user_modules = {name for name, _ in self._users}
+        self._classes: list[type] = []
+        self._library_classes: list[type] = []
+        # The libraries' tables that have a lead, each with the name that its variables go under.
+        self._promising: list[tuple[str, Any]] = []
 
-    def root_ids(self) -> set[int]:
-        """The `id`s of namespaces and frames whose variables are roots, and so named already."""
-        return {*self._namespaces, id(sys.modules), *map(id, _running_frames())}
+    def survey_usual(self) -> None:
+        """All of the user's, and the libraries' variables, but not their functions and classes, which are many."""
+        survey = self._survey
+        survey.fenced.update(map(id, _running_frames()))
+        for _, namespace in self._users:
+            survey.add(list(namespace.values()), is_thorough=True)
+        survey.add([value for _, value in self.of_calls()], is_thorough=True)
+        survey.add([value for each in leftovers.find() for value in each.values()], is_thorough=True)
+        self._survey_classes(of_libraries=False)
+        survey.add(stdlib.gc.get_referents(leftovers.shell()), is_thorough=False)
+        self._survey_tables([namespace for _, namespace in self._libraries], with_functions=False)
 
-    def __iter__(self) -> Iterator[tuple[Owner, list[Root]]]:
-        """The roots, a module's at a time."""
-        yield Owner.USER, _locals(Owner.USER)
-        libraries = []
-        for name, namespace in self._namespaces.values():
-            if name == "__main__" or not _is_library(namespace.get("__file__")):
-                yield Owner.USER, list(_globals(name, namespace))
-            else:
-                libraries.append((name, namespace))
-        yield Owner.USER, [(f"sys.{name}", vars(sys), name) for name in _STORED_EXCEPTIONS]
-        yield Owner.LIBRARY_CALL, _locals(Owner.LIBRARY_CALL)
-        shell = vars(sys.modules["builtins"]).get("get_ipython")
-        if type(shell) is types.MethodType:
-            yield Owner.LIBRARY, [("get_ipython()", {"": shell.__self__}, "")]
-        for name, namespace in libraries:
-            yield Owner.LIBRARY, list(_globals(name, namespace))
+    def survey_the_rest(self) -> None:
+        self._survey_tables([namespace for _, namespace in self._libraries], with_functions=True)
+        self._survey.classes += self._library_classes
+        self._survey_classes(of_libraries=True)
+
+    def _survey_classes(self, of_libraries: bool) -> None:
+        survey = self._survey
+        while survey.classes:
+            chosen: list[type] = []
+            while survey.classes:
+                cls = survey.classes.pop()
+                (
+                    chosen if of_libraries or module_of(cls) in self._user_modules else self._library_classes
+                ).append(cls)
+            self._classes += chosen
+            # A class's table is fenced off like a module's, as its variables are roots.
+            parts = stdlib.gc.get_referents(*chosen)
+            survey.fenced.update(id(part) for part in parts if type(part) is dict)
+            survey.add([part for part in parts if type(part) is not dict], is_thorough=False)
+            self._survey_tables(
+                list(map(CLASS_DICT, chosen)), with_functions=True, is_thorough=not of_libraries
+            )
+
+    def _survey_tables(self, tables: list[Any], with_functions: bool, is_thorough: bool = False) -> None:
+        values: list[Any] = []
+        for table in tables:
+            values += table.values()
+            if len(values) > 4 * CHUNK or table is tables[-1]:
+                if not with_functions:
+                    values = [value for value in values if type(value) is not types.FunctionType]
+                self._survey.add(values, is_thorough)
+
+    def choose(self) -> None:
+        """Once the survey has its leads, picks the tables that are worth reading during the standstill."""
+        leads = self._survey.leads
+        tables: list[tuple[str, Any]] = [*self._libraries]
+        tables += [
+            (f"{module_of(cls)}.{CLASS_NAME(cls)}", cls)
+            for cls in self._classes
+            if _has_lead(CLASS_DICT(cls), leads)
+        ]
+        self._promising = [
+            (name, table) for name, table in tables if type(table) is not dict or _has_lead(table, leads)
+        ]
+
+    def of_globals(self, kept: list[leftovers.Leftover]) -> Iterator[tuple[Root, object]]:
+        """`kept` are named as themselves, and not by the variables that they are kept in."""
+        taken = {(id(place.table), place.key) for each in kept for place in each.places}
+        for name, table in self._promising:
+            is_class = type(table) is not dict
+            owner = Owner.USER if is_class and module_of(table) in self._user_modules else Owner.LIBRARY
+            for key, value in class_items(table) if is_class else list(table.items()):
+                is_named = type(key) is str and not (key.startswith("__") and type(value) is dict)
+                if is_named and id(value) in self._survey.leads and (id(table), key) not in taken:
+                    yield _global(owner, name, key), value
+        for name, namespace in self._users:
+            passed_over = _NEVER_HOLDERS + (_NOTEBOOK_PLUMBING if "_oh" in namespace else ())
+            for key in list(namespace):
+                if type(key) is str and key not in passed_over and (id(namespace), key) not in taken:
+                    yield _global(Owner.USER, name, key), namespace.get(key)
+
+    def of_calls(self) -> list[tuple[Root, object]]:
+        """The variables of running functions, each thread's outermost first."""
+        found: list[tuple[Root, object]] = []
+        for stack in frames.of_job():
+            cause = ""
+            for frame in stack:
+                code = frame.f_code
+                self._survey.fenced.add(id(frame))
+                if code.co_name in ("_wrapped_call_impl", "_call_impl"):
+                    cause = FORWARD
+                owner = Owner.CALL if cause or is_library(code.co_filename) else Owner.USER
+                found += [
+                    (Root(owner, local(frame, name), cause), value) for name, value in frames.variables(frame)
+                ]
+        return found
 
 
-def _running_frames() -> Iterator[types.FrameType]:
-    tops = frames.of_other_threads()
-    while tops:
-        frame: types.FrameType | None = tops.popitem()[1]
-        while frame is not None:
-            yield frame
-            frame = frame.f_back
+def _has_lead(table: Any, leads: set[int]) -> bool:
+    return not leads.isdisjoint(map(id, table.values()))
 
 
-def _locals(owner: Owner) -> list[Root]:
-    return [
-        (objects.local(frame, name), _Variables(frame), name)
-        for frame in _running_frames()
-        if _is_library(frame.f_code.co_filename) == (owner != Owner.USER)
-        for name, value in frames.variables(frame)
-        if gc.is_tracked(value)
-    ]
+def _global(owner: Owner, module: str, key: str) -> Root:
+    if key.startswith(_COMPILER_GLOBALS) or f"{module}.".startswith(_COMPILER_MODULES):
+        return Root(Owner.LIBRARY, COMPILER, "compiler")
+    name = f"{module}.{key}"
+    return Root(owner, name[len("__main__.") :] if name.startswith("__main__.") else name)
 
 
-def _globals(module: str, namespace: dict[Any, Any]) -> Iterator[Root]:
-    if f"{module}.".startswith(_SKIPPED_PACKAGES):
-        return
-    prefix = "" if module == "__main__" else f"{module}."
-    passed_over: tuple[str, ...] = _NEVER_HOLDERS
-    if module == "sys":
-        passed_over += _STORED_EXCEPTIONS
-    elif module == "__main__" and "_oh" in namespace:
-        passed_over += _IPYTHON_ALIASES
-    for name, value in list(namespace.items()):
-        if gc.is_tracked(value) and type(name) is str and name not in passed_over:
-            if issubclass(type(value), type):
-                yield from _class_variables(prefix + name, value, module)
-            else:
-                yield prefix + name, namespace, name
-
-
-def _class_variables(name: str, cls: type, module: str) -> list[Root]:
-    home = objects.CLASS_DICT(cls).get("__module__")
-    if type(home) is not str or home != module:
-        return []
-    variables = [item for item in objects.class_items(cls) if id(type(item[1])) not in _METHODS]
-    return [
-        (f"{name}.{attribute}", objects.CLASS_DICT(cls), attribute)
-        for attribute, value in variables
-        if gc.is_tracked(value) and attribute[:2] != "__"
-    ]
+def _running_frames() -> list[types.FrameType]:
+    return [frame for stack in frames.of_job() for frame in stack]

@@ -1,161 +1,147 @@
-"""Walks a job's objects from its roots, and leaves a graph of plain numbers.
+"""Follows a `survey`'s leads during a `standstill`, and leaves a graph of plain numbers and labels.
 
-It holds only the objects on its stack and their siblings, so any other tensor that the job drops
-meanwhile is freed as usual.
+It keeps none of the job's objects once it has passed them. `paths` gives the graph's nodes their names.
 """
 
 from __future__ import annotations
 
-import contextlib
-from array import array
 from itertools import chain
-from typing import Iterator
+from typing import Any, Iterator
 
-from ..agent.pacer import Pacer
-from ..frameworks.adapter import RefusedError
+from ..agent.stdlib import gc
+from .arrays import Arrays
+from .kinds import HOLDS_MEMORY, Kind, Kinds, Role
 from .objects import Edge, Label, Reader
-from .roots import Owner, Roots
-from .tensors import GraphNode, Storage, Tensors
+from .roots import Owner, Root
+from .standstill import Standstill
+from .survey import Survey, TooLargeError
+from .tensors import Storage, Tensors
 
-# Growing one table of millions of entries would stall the job, so there are many.
-_TABLES = 61
 # Bounds the walk's own memory, at about 200 MiB.
-_MOST_EDGES = 1_500_000
-
-
-class TooLargeError(Exception):
-    pass
+_MOST_NODES = 600_000
+_NEVER_ENTERED = (Role.BARRIER, Role.CLASS)
 
 
 class Graph:
     def __init__(self) -> None:
-        self.roots: list[tuple[Owner, str, int]] = []
-        # The edges into each node form a chain: its latest, and from each edge the one before.
-        self.latest_edge = array("i")
-        self.edge_before = array("i")
-        self.parents = array("i")
-        self.labels: list[Label] = []
-        self.units: set[int] = set()
-        self.storages: dict[int, Storage] = {}
-
-    def link(self, parent: int, label: Label, child: int) -> None:
-        self.edge_before.append(self.latest_edge[child])
-        self.latest_edge[child] = len(self.parents)
-        self.parents.append(parent)
-        self.labels.append(label)
-
-    def toward_storages(self, pacer: Pacer) -> dict[int, list[tuple[Label, int]]]:
-        """The children of each node that leads to a storage, keeping only those that do too."""
-        children: dict[int, list[tuple[Label, int]]] = {node: [] for node in self.storages}
-        waiting = list(children)
-        while waiting:
-            child = waiting.pop()
-            edge = self.latest_edge[child]
-            while edge >= 0:
-                pacer.tick()
-                parent = self.parents[edge]
-                if parent not in children:
-                    children[parent] = []
-                    waiting.append(parent)
-                children[parent].append((self.labels[edge], child))
-                edge = self.edge_before[edge]
-        return children
+        self.roots: list[tuple[Root, int]] = []
+        self.kinds: list[Kind] = []
+        self.children: list[list[tuple[Label, int]]] = []
+        self.storages: dict[int, list[Storage]] = {}
+        # The sizes of the gradient buckets that each DistributedDataParallel keeps in C++.
+        self.buckets: dict[int, list[int]] = {}
+        # Tensors that no name reaches, and that something besides Python's objects holds.
+        self.held_from_outside: set[int] = set()
 
 
 class Walk:
-    def __init__(self, tensors: Tensors, pacer: Pacer) -> None:
+    def __init__(
+        self, kinds: Kinds, tensors: Tensors, arrays: Arrays, survey: Survey, still: Standstill
+    ) -> None:
         self.graph = Graph()
-        self.reader = Reader(tensors.classes)
-        self._tensors = tensors
-        self._pacer = pacer
-        self._follows_graphs = True
-        self._stack: list[tuple[int, Iterator[Edge]]] = []
-        self._numbers: list[dict[object, int]] = [{} for _ in range(_TABLES)]
+        self.reader = Reader(survey.is_barren)
+        # The number of each object, by its `id` or by a longer key.
+        self.numbers: dict[object, int] = {}
+        self.visited: set[int] = set()
+        self._way_down: list[tuple[int, Iterator[Edge]]] = []
+        self._kinds, self._tensors, self._arrays, self._survey, self._still = (
+            kinds,
+            tensors,
+            arrays,
+            survey,
+            still,
+        )
 
-    def from_roots(self) -> None:
-        roots = Roots()
-        self.reader.excluded = roots.root_ids()
-        for owner, batch in roots:
-            self._pacer.tick()
-            self.reader.enters_functions = owner == Owner.USER
-            self._follows_graphs = owner != Owner.LIBRARY_CALL
-            if not self.reader.holds_no_tensors([table.get(key) for _, table, key in batch]):
-                for name, table, key in batch:
-                    self._pacer.tick()
-                    self._enter_root(table.get(key), (owner, name))
-
-    def _enter_root(self, value: object, root: tuple[Owner, str]) -> None:
+    def add_root(self, root: Root, value: object) -> int | None:
+        # A variable's value may be newer than the survey, and have the `id` of something that led nowhere.
+        is_doubted = root.owner != Owner.LIBRARY and id(value) not in self._survey.large
+        if not self._matters(value, is_doubted) and root.owner != Owner.SHELL:
+            return None
         try:
-            if self.reader.matters(value) and not self.reader.holds_no_tensors([value]):
-                self.enter(value, root)
+            return self._enter(root, value)
         except (AttributeError, KeyError, TypeError, ValueError):
             # One object that we do not understand must not cost the whole answer.
             self.reader.missed_some = True
-            self._stack.clear()
+            return None
+        finally:
+            self._way_down.clear()
 
-    def enter(self, item: object, root: tuple[Owner, str] | None = None) -> int:
-        first, edges = self._visit(item)
-        if root is not None:
-            self.graph.roots.append((*root, first))
-        stack = self._stack
-        if edges is not None:
-            stack.append((first, edges))
-        while stack:
-            parent, siblings = stack[-1]
+    def _enter(self, root: Root, value: object) -> int:
+        self._still.tick()
+        first, edges = self._visit(value)
+        self.graph.roots.append((root, first))
+        way_down = self._way_down
+        way_down += [] if edges is None else [(first, edges)]
+        while way_down:
+            parent, siblings = way_down[-1]
             for label, child in siblings:
-                self._pacer.tick()
-                if self.reader.matters(child):
+                if child is None:
+                    self._still.tick()
+                elif self._matters(child):
+                    self._still.tick()
                     number, edges = self._visit(child)
-                    self.graph.link(parent, label, number)
+                    self.graph.children[parent].append((label, number))
                     if edges is not None:
-                        stack.append((number, edges))
+                        way_down.append((number, edges))
                         break
             else:
-                stack.pop()
-            if len(self.graph.labels) > _MOST_EDGES:
-                raise TooLargeError
+                way_down.pop()
         return first
 
-    def _visit(self, item: object) -> tuple[int, Iterator[Edge] | None]:
+    def _matters(self, item: object, is_doubted: bool = False) -> bool:
+        survey, number = self._survey, id(item)
+        if number in survey.leads:
+            return number not in survey.fenced
+        kind = self._kinds.of(item)
+        if kind.role in HOLDS_MEMORY:
+            return True
+        if kind.role is Role.SAVED:
+            # One that the job took from a node is only a pointer into it, and may have outlived it.
+            return any(self.graph.kinds[node].role is Role.NODE for node, _ in reversed(self._way_down))
+        if (
+            (number in survey.seen and not is_doubted)
+            or kind.role in _NEVER_ENTERED
+            or number in survey.fenced
+        ):
+            return False
+        return gc.is_tracked(item) or kind.role is Role.OPAQUE or kind.container is not None
+
+    def _visit(self, item: Any) -> tuple[int, Iterator[Edge] | None]:
         """The item's number, and its edges if it is new."""
-        key: object = id(item)
-        if type(item) is GraphNode:
-            key = self._tensors.node_key(item.node)
-            return self._number(key, chain(self._tensors.node_edges(item.node), self.reader.edges(item.node)))
-
-        kind = self.reader.kind(type(item))
-        if not self._tensors.is_unit(kind):
-            return self._number(key, self.reader.edges(item))
-        storage = None
-        edges = self._tensors.as_written(kind, self.reader.edges(item))
-        if self._tensors.is_tensor(kind):
+        kind, graph = self._kinds.of(item), self.graph
+        role = kind.role
+        storages: list[Storage] = []
+        if role is Role.NODE:
+            key: object = self._tensors.node_key(item, kind)
+        elif role is Role.TENSOR or role is Role.ARRAY:
+            storages = (self._tensors if role is Role.TENSOR else self._arrays).storages(item, kind)
             # Tensors come and go, and the next may get the same `id`.
-            storage = self._tensors.storage(item, kind)
-            key = (id(item), storage and storage.address)
-            edges = chain(self._tensors.hidden_edges(item, kind, self._follows_graphs), edges)
-        number, new_edges = self._number(key, edges)
-        self.graph.units.add(number)
-        if storage is not None and storage.size:
-            self.graph.storages[number] = storage
-        return number, new_edges
-
-    def _number(self, key: object, edges: Iterator[Edge]) -> tuple[int, Iterator[Edge] | None]:
-        count = len(self.graph.latest_edge)
-        number = self._numbers[hash(key) % _TABLES].setdefault(key, count)
-        if number != count:
+            key = (id(item), storages[0].address if storages else 0)
+        else:
+            key = (id(item), id(kind))
+        number = self.numbers.setdefault(key, len(graph.kinds))
+        if number != len(graph.kinds):
             return number, None
-        self.graph.latest_edge.append(-1)
+        if number > _MOST_NODES:
+            raise TooLargeError
+        self.visited.add(id(item))
+        graph.kinds.append(kind)
+        graph.children.append([])
+        if storages:
+            graph.storages[number] = storages
+        if role is Role.ARRAY:
+            return number, None
+        if role is Role.SAVED:
+            return number, iter(self._tensors.saved_edges(item))
+        if role is Role.OPAQUE:
+            return number, self._arrays.edges(item)
+        edges = self.reader.edges(item, kind)
+        if role is Role.NODE:
+            hidden = self._tensors.node_edges(item, kind)
+            # Only the node of a custom function has attributes of its own.
+            return number, chain(hidden, edges) if "saved_tensors" in kind.attributes else iter(hidden)
+        if role is Role.TENSOR:
+            return number, chain(self._tensors.hidden_edges(item, kind), edges)
+        if self._tensors.has_buckets(kind):
+            graph.buckets[number] = self._tensors.bucket_sizes(item, kind)
         return number, edges
-
-    def forget(self) -> None:
-        """Frees the walk's own memory a little at a time, which all at once would be a stall."""
-        while self._stack:
-            del self._stack[-5_000:]
-            self._rest_even_if_cancelled()
-        while self._numbers:
-            if len(self._numbers.pop()) > 5_000:
-                self._rest_even_if_cancelled()
-
-    def _rest_even_if_cancelled(self) -> None:
-        with contextlib.suppress(RefusedError):
-            self._pacer.rest()

@@ -1,0 +1,180 @@
+"""The cause of each row and its remedy, in words. The executable and the Python functions both print these.
+
+A cause is stated only on evidence from the walk: the classes along a name, or the shape of a graph.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import NamedTuple
+
+from .kinds import CLASS_NAME, Role
+from .leftovers import OUTPUT, TRACEBACK
+from .names import Name
+from .paths import ANY
+from .purposes import ACTIVATIONS, KV_CACHE
+from .references import METRIC
+from .roots import COMPILER, FORWARD, Owner
+from .rows import BUCKETS, MODEL, STEP, Row, Rows
+from .tensors import GRAD, GRAPH
+
+_MIB = 1 << 20
+# A storage counts as pinned by its views if it is this large, and this many times what they show.
+_SMALLEST_PINNED, _PINNED_RATIO = _MIB, 4
+_RESET_COMPILER = "`torch.compiler.reset()`"
+
+_BY_CAUSE = {
+    TRACEBACK: "Python keeps the last error's variables: `vramscope tidy` drops them.",
+    OUTPUT: "The output of a cell, kept in its history: `vramscope tidy` drops it.",
+    "exception": "A stored exception keeps its frames' variables: keep `str(error)`.",
+    "compiler": f"{_RESET_COMPILER} empties them.",
+    "atexit": "Kept until exit: `atexit.unregister()` it.",
+    "c_code": "No variable reaches it. A running loop or an extension holds it.",
+    "context": "A function keeps its output on `ctx`: use `ctx.save_for_backward()`.",
+    "gradient_cycle": "`backward(create_graph=True)` made a cycle that is never collected: set `.grad = None` "
+    "after it, or use `torch.autograd.grad()`.",
+    BUCKETS: "DistributedDataParallel's gradient buckets: they go only with the wrapper.",
+    "metric": "A metric's state, which grows with every update: call its `.reset()`.",
+    "kv_cache": "The cache of keys and values: it grows with each token, and goes with the sequence.",
+    "lru_cache": "A function's cache keeps its arguments and results: call `.cache_clear()`.",
+    "fft_plans": "CuPy's FFT plans: `cupy.fft.config.get_plan_cache().clear()`.",
+    "generator": "A suspended generator keeps its variables: finish it or `.close()` it.",
+    "stored_graphs": "Each drags its autograd graph along: store `.item()` or `.detach()`.",
+    "summed_graphs": "A running sum keeps every step's graph: add `.item()` or `.detach()`.",
+    "activations": "Activations, kept for a backward pass. If none follows, use `no_grad()`.",
+    STEP: "Activations, which scale with the batch. Checkpointing keeps fewer.",
+    "views": "Views that show little of it pin it all: `.clone()` them.",
+    "collection": "Clear it, or keep what it collects on the CPU.",
+}
+_BY_CLASS = {
+    METRIC: "metric",
+    **dict.fromkeys(KV_CACHE, "kv_cache"),
+    "functools._lru_cache_wrapper": "lru_cache",
+    "cupy.PlanCache": "fft_plans",
+    "builtins.generator": "generator",
+    "builtins.BaseException": "exception",
+    "builtins.traceback": "exception",
+}
+
+GARBAGE = "is garbage in reference cycles: `vramscope tidy` or `gc.collect()` frees it"
+WORKSPACES = "is in cuBLAS workspaces, going by their sizes; they stay until exit"
+SENT = "was sent to another process, and stays until that one lets go and this one calls `torch.cuda.ipc_collect()`"
+HELD_FROM_CPP = "is unnamed: tensors that only C or C++ code refers to"
+IN_GRAPH_POOLS = "is unnamed, in the pools of CUDA graphs"
+OPAQUE_GRAPHS = "is unnamed; this PyTorch is too old to show what autograd graphs hold"
+UNNAMED = "is unnamed"
+UNSEARCHED = "is unnamed; --garbage looks further, and stalls the job meanwhile"
+
+
+def graph_pools(is_compilers: bool) -> str:
+    remedy = (
+        f'mode="reduce-overhead" keeps them until {_RESET_COMPILER}'
+        if is_compilers
+        else "delete the graphs and their outputs"
+    )
+    return f"more is cache that is stuck in the pools of CUDA graphs: {remedy}, then empty the cache"
+
+
+class Verdict(NamedTuple):
+    cause: str
+    advice: list[str]
+    autograd: int
+    pinned_by_views: int
+
+
+def judge(rows: Rows, row: Row, names: list[Name]) -> Verdict:
+    sizes = rows.memory.sizes
+    direct = _without_graphs(rows, [node for name in names for _, _, node in name.reference.members])
+    held = {block for block in row.blocks if not direct.isdisjoint(rows.nodes[block])}
+    autograd = 0 if row.sort == MODEL else row.bytes - sum(sizes[block] for block in held)
+    least = {block: max(_PINNED_RATIO * rows.viewed[block], _SMALLEST_PINNED) for block in held}
+    pinned = sum(sizes[block] for block in held if sizes[block] >= least[block]) if row.sort != BUCKETS else 0
+    activations = sum(sizes[block] for block in row.blocks if rows.purpose[block] == ACTIVATIONS)
+
+    causes = [cause for name in names if (cause := _from_name(rows, name, row))]
+    if row.sort in (STEP, BUCKETS):
+        causes = [row.sort]
+    elif row.sort != MODEL and not {TRACEBACK, OUTPUT, "gradient_cycle", "kv_cache", "context"}.intersection(
+        causes
+    ):
+        if 2 * max(autograd, activations) > row.bytes and (cause := _from_graphs(rows, names)):
+            causes.insert(0, cause)
+        elif 2 * pinned > row.bytes:
+            causes.insert(0, "views")
+        elif not causes and _is_collection(rows, row, names[0]):
+            causes.append("collection")
+    causes = list(dict.fromkeys(causes))
+    advice = [_BY_CAUSE[cause] for cause in causes]
+    if len(names) > 1 and "compiler" in causes:
+        advice[causes.index("compiler")] = f"torch.compile's caches keep it too, until {_RESET_COMPILER}."
+    return Verdict(
+        causes[0] if causes else MODEL if row.sort == MODEL else "variable", advice, autograd, pinned
+    )
+
+
+def _is_collection(rows: Rows, row: Row, name: Name) -> bool:
+    is_many = "*" in name.pattern or rows.paths.roles[name.members[0][1]] is Role.CONTAINER
+    return is_many and len(row.blocks) > 2 and name.reference.root.owner == Owner.USER
+
+
+def _from_name(rows: Rows, name: Name, row: Row) -> str | None:
+    cause = name.reference.root.cause
+    kinds = [rows.paths.graph.kinds[node] for node in reversed(name.way)]
+    by_class = next(
+        (_BY_CLASS[each] for kind in kinds for each in sorted(kind.names & _BY_CLASS.keys())), None
+    )
+    if cause in ("", FORWARD, "c_code") and by_class and (row.sort != MODEL or by_class != "metric"):
+        return by_class
+    return cause if cause != FORWARD else None
+
+
+def _from_graphs(rows: Rows, names: list[Name]) -> str | None:
+    """Tells graphs that are piling up from the one graph of an ordinary forward pass."""
+    paths = rows.paths
+    for name in names:
+        reached = _without_graphs(rows, [node for _, node in name.members])
+        tops = {node: child for node in reached for label, child in paths.children[node] if label == GRAPH}
+        if any(label == GRAD for node in tops for label, _ in paths.parents[node]):
+            return "gradient_cycle"
+        kinds = [paths.graph.kinds[node] for node in (*name.way, *reached)]
+        is_collection = any(kind.container in (list, deque) or kind.cls is dict for kind in kinds)
+        if len(set(tops.values())) > (2 if ANY not in name.pattern else 1) and is_collection:
+            return "stored_graphs"
+        if any(_is_running_sum(rows, top) for top in tops.values()):
+            return "summed_graphs"
+        if tops:
+            return "activations"
+    return None
+
+
+def _is_running_sum(rows: Rows, top: int) -> bool:
+    """`total += loss` leaves a chain of additions, whose other operands are all made in the same way."""
+    paths = rows.paths
+    operands: list[int] = []
+    while len(operands) < 4 and CLASS_NAME(paths.graph.kinds[top].cls).startswith("AddBackward"):
+        following = [child for _, child in paths.graph.children[top] if paths.roles[child] is Role.NODE]
+        if len(following) != 2:
+            break
+        top = following[0]
+        operands.append(id(paths.graph.kinds[following[1]]))
+    return len(operands) >= 3 and len(set(operands)) == 1
+
+
+def _without_graphs(rows: Rows, starts: list[int]) -> set[int]:
+    found, waiting = set(starts), list(starts)
+    while waiting:
+        for _, child in rows.paths.children[waiting.pop()]:
+            if rows.paths.roles[child] is not Role.NODE and child not in found:
+                found.add(child)
+                waiting.append(child)
+    return found
+
+
+def texts(row: Row, names: list[Name]) -> list[str]:
+    """The paths of a row. The compiler's caches are a path only where they are the whole cause."""
+    if row.sort == STEP:
+        # Dozens of running functions have a hold on these, and none is for anyone to delete.
+        is_forward = any(name.reference.root.cause == FORWARD for name in names)
+        return ["the forward pass under way" if is_forward else "the step under way"]
+    found = list(dict.fromkeys(name.text() for name in names))
+    return [text for text in found if text != COMPILER] or found

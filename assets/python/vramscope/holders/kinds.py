@@ -1,0 +1,152 @@
+"""What a class is to the walk, learnt without running any of its code.
+
+A class or its metaclass can take over `getattr`, `isinstance`, `repr`, `len`, hashing and comparison.
+So this goes through the interpreter's own descriptors, and knows classes by `id`.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import types
+from typing import Any
+
+
+class Role(enum.Enum):
+    OBJECT = enum.auto()
+    CONTAINER = enum.auto()
+    # Functions, methods, partials, cells and generators, which hold things that nobody can delete from them.
+    CALLABLE = enum.auto()
+    # Exceptions, tracebacks and finished frames.
+    STACK = enum.auto()
+    # Modules and classes are starting points of their own, and code holds no tensors.
+    BARRIER = enum.auto()
+    CLASS = enum.auto()
+    MODULE = enum.auto()
+    OPTIMIZER = enum.auto()
+    # A NumPy array, whose elements and base the collector cannot see.
+    OPAQUE = enum.auto()
+    # A tensor that autograd has saved, which newer releases keep outside a node for checkpointing.
+    SAVED = enum.auto()
+    # These hold GPU memory: a tensor or a storage, a node of an autograd graph, and another library's array.
+    TENSOR = enum.auto()
+    NODE = enum.auto()
+    ARRAY = enum.auto()
+
+
+HOLDS_MEMORY = (Role.TENSOR, Role.NODE, Role.ARRAY)
+CONTAINERS: tuple[Any, ...] = (dict, list, tuple, set, frozenset, collections.deque)
+_BUILT_IN: dict[Role, tuple[type, ...]] = {
+    Role.CONTAINER: CONTAINERS,
+    Role.CALLABLE: (
+        *(types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.CellType, functools.partial),
+        *(types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType),
+    ),
+    Role.STACK: (BaseException, types.TracebackType, types.FrameType),
+    Role.CLASS: (type,),
+    Role.BARRIER: (
+        *(types.ModuleType, types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType),
+        *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    ),
+}
+MRO, CLASS_DICT = vars(type)["__mro__"].__get__, vars(type)["__dict__"].__get__
+CLASS_NAME = vars(type)["__name__"].__get__
+_CLASS_MODULE = vars(type)["__module__"].__get__
+MODULE_DICT = vars(types.ModuleType)["__dict__"].__get__
+
+
+def class_items(cls: type) -> list[tuple[str, Any]]:
+    return [item for item in list(CLASS_DICT(cls).items()) if type(item[0]) is str]
+
+
+def class_attributes(cls: type) -> dict[str, Any]:
+    """Every attribute as the class would find it, unevaluated."""
+    return {name: value for base in reversed(MRO(cls)) for name, value in class_items(base)}
+
+
+def module_of(cls: type) -> str:
+    try:
+        module = _CLASS_MODULE(cls)
+    except AttributeError:
+        return ""
+    return module if type(module) is str else ""
+
+
+class Kind:
+    """How to read the instances of one class. Most classes never need more than their role."""
+
+    def __init__(self, cls: type, roles: dict[int, Role]) -> None:
+        self.cls = cls  # Keeps its `id` from being used again.
+        self.bases = list(map(id, MRO(cls)))
+        self.role = next(filter(None, map(roles.get, self.bases)), Role.OBJECT)
+        self.container: Any = next((base for base in CONTAINERS if id(base) in self.bases), None)
+        # PyTorch's own nodes have no common base.
+        if (
+            self.role is Role.OBJECT
+            and type(CLASS_DICT(cls).get("next_functions")) is types.GetSetDescriptorType
+        ):
+            self.role = Role.NODE
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        """Those of the class and its bases, each with its top package, such as `torchmetrics.Metric`."""
+        return frozenset(f"{module_of(base).partition('.')[0]}.{CLASS_NAME(base)}" for base in MRO(self.cls))
+
+    @functools.cached_property
+    def attributes(self) -> dict[str, Any]:
+        return class_attributes(self.cls)
+
+    @functools.cached_property
+    def slots(self) -> list[tuple[str, Any]]:
+        members = [item for item in self.attributes.items() if type(item[1]) is types.MemberDescriptorType]
+        return [
+            (name, slot)
+            for name, slot in members
+            if name != "__dict__" and id(slot.__objclass__) in self.bases
+        ]
+
+    @functools.cached_property
+    def fields(self) -> tuple[object, ...]:
+        """Those of a named tuple."""
+        found = self.attributes.get("_fields") if self.container is tuple else None
+        return found if type(found) is tuple else ()
+
+    def instance_dict(self, instance: object) -> dict[Any, Any]:
+        descriptor: Any = self.attributes.get("__dict__")
+        if (
+            type(descriptor) is not types.GetSetDescriptorType
+            and type(descriptor) is not types.MemberDescriptorType
+        ):
+            return {}
+        try:
+            found = descriptor.__get__(instance)
+        except (AttributeError, TypeError):
+            return {}
+        return found if type(found) is dict else {}
+
+
+class Kinds:
+    def __init__(self, roles: dict[Role, tuple[type, ...]]) -> None:
+        """`roles` has the frameworks' classes."""
+        self._roles = {id(cls): role for role, classes in {**_BUILT_IN, **roles}.items() for cls in classes}
+        self.by_id: dict[int, Kind] = {}
+
+    def of(self, item: object) -> Kind:
+        kind = self.by_id.get(id(type(item)))
+        if kind is None:
+            kind = self.by_id[id(type(item))] = Kind(type(item), self._roles)
+        return kind
+
+    def among(self, objects: list[Any]) -> tuple[list[int], dict[int, Kind]]:
+        """The `id` of each object's class, and the kind for each of those."""
+        classes = list(map(id, map(type, objects)))
+        present = set(classes)
+        for unknown in present.difference(self.by_id):
+            self.of(objects[classes.index(unknown)])
+        return classes, {key: self.by_id[key] for key in present}
+
+
+def fields_of(item: object) -> dict[Any, Any]:
+    """An instance's own attributes, for looking into a library's object without running its code."""
+    return Kind(type(item), {}).instance_dict(item)

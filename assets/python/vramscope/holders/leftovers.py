@@ -1,0 +1,124 @@
+"""What an interactive Python keeps that its user never asked it to: the last traceback, and cells' outputs.
+
+Each is kept in several places at once. `roots` gives each one name, and `tidy` drops it from all of them.
+None of these places is a variable that the user assigned.
+"""
+
+from __future__ import annotations
+
+import sys
+import types
+from typing import Any, NamedTuple
+
+from .kinds import MODULE_DICT, fields_of
+
+TRACEBACK, OUTPUT = "traceback", "output"
+_STORED_EXCEPTIONS = ("last_traceback", "last_value", "last_exc")
+_RECENT_OUTPUTS = ("_", "__", "___")
+
+
+class Place(NamedTuple):
+    table: dict[Any, Any]
+    key: object
+    # What takes the value's place when it is dropped. With nothing, the key goes.
+    replacement: tuple[object, ...] = ()
+
+
+class Leftover(NamedTuple):
+    name: str
+    cause: str
+    places: list[Place]
+
+    def values(self) -> list[object]:
+        return [place.table.get(place.key) for place in self.places]
+
+    def drop(self) -> None:
+        for table, key, replacement in self.places:
+            if replacement:
+                table[key] = replacement[0]
+            else:
+                table.pop(key, None)
+
+
+def shell() -> object | None:
+    """IPython's, if one has been started."""
+    module = sys.modules.get("IPython.core.interactiveshell")
+    cls = MODULE_DICT(module).get("InteractiveShell") if type(module) is types.ModuleType else None
+    return vars(cls).get("_instance") if cls else None
+
+
+def _fields(item: object) -> dict[Any, Any]:
+    """With the traits, which IPython's objects keep in a table of their own."""
+    return {**fields_of(item), **fields_of(item).get("_trait_values", {})}
+
+
+def user_namespace() -> dict[Any, Any] | None:
+    fields = _fields(shell())
+    found = fields.get("_user_ns", fields.get("user_ns"))
+    return found if type(found) is dict else None
+
+
+def find() -> list[Leftover]:
+    fields = _fields(shell())
+    result = fields_of(fields.get("last_execution_result"))
+    return [*_tracebacks(fields, result), *_outputs(fields, result)]
+
+
+def _tracebacks(fields: dict[Any, Any], result: dict[Any, Any]) -> list[Leftover]:
+    places = [Place(vars(sys), name) for name in _STORED_EXCEPTIONS]
+    places += [Place(result, name, (None,)) for name in ("error_in_exec", "error_before_exec")]
+    for formatter in map(fields_of, (fields.get("InteractiveTB"), fields.get("SyntaxTB"))):
+        places += [Place(formatter, name, (None,)) for name in ("tb", "last_syntax_error")]
+        # After `%debug`, the debugger still stands in the traceback. The formatter makes another when it must.
+        if fields_of(formatter.get("pdb")).get("botframe") is not None:
+            places.append(Place(formatter, "pdb", (None,)))
+    places = [place for place in places if place.table.get(place.key) is not None]
+    if not places:
+        return []
+    places.append(Place(vars(sys), "last_type"))
+    cell = _cell_of(
+        vars(sys).get("last_traceback"), fields_of(fields.get("compile")).get("_filename_map", {})
+    )
+    name = "sys.last_traceback" if cell is None else f"the traceback of cell {cell}"
+    return [Leftover(name, TRACEBACK, places)]
+
+
+def _cell_of(traceback: object, cells: dict[str, int]) -> int | None:
+    """The outermost cell that it passes through, which is the one that was running."""
+    while type(traceback) is types.TracebackType:
+        if traceback.tb_frame.f_code.co_filename in cells:
+            return cells[traceback.tb_frame.f_code.co_filename]
+        traceback = traceback.tb_next
+    return None
+
+
+def _outputs(fields: dict[Any, Any], result: dict[Any, Any]) -> list[Leftover]:
+    built_in = Place(vars(sys.modules["builtins"]), "_", (None,))
+    namespace = user_namespace() or MODULE_DICT(sys.modules["__main__"])
+    history, hidden = namespace.get("_oh"), fields.get("user_ns_hidden", {})
+    if type(history) is not dict:
+        # Python's own prompt keeps the last value in `_`. In a script, that name is gettext's or the user's.
+        return [Leftover("_", OUTPUT, [built_in])] if "ps1" in vars(sys) and "_" in built_in.table else []
+    hook = fields_of(fields.get("displayhook"))
+    aliases = [Place(hook, name, ("",)) for name in _RECENT_OUTPUTS] + [
+        Place(result, "result", (None,)),
+        built_in,
+    ]
+    for name in (*_RECENT_OUTPUTS, *(f"_{number}" for number in history if type(number) is int)):
+        replacement = ("",) if name in _RECENT_OUTPUTS else ()
+        aliases.append(Place(hidden, name, replacement))
+        # IPython notes what it assigned. Any other value was the user's doing.
+        if name in hidden and namespace.get(name) is hidden[name]:
+            aliases.append(Place(namespace, name, replacement))
+    by_value: dict[int, list[Place]] = {}
+    for place in aliases:
+        if place.table.get(place.key) is not None:
+            by_value.setdefault(id(place.table[place.key]), []).append(place)
+    found = [
+        Leftover(f"Out[{number}]", OUTPUT, [Place(history, number), *by_value.pop(id(value), ())])
+        for number, value in list(history.items())
+        if type(number) is int
+    ]
+    # With the history turned off or cleared, the last three outputs are still kept.
+    recent = [places for places in by_value.values() if places[0].table is hook]
+    return found + [Leftover(str(places[0].key), OUTPUT, places) for places in recent]

@@ -1,0 +1,251 @@
+"""Divides live memory into rows: for each cause, the blocks that go when its references do.
+
+Rows never overlap. `names` writes their references, and `advice` their remedies.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Iterable
+
+from ..agent.pacer import Pacer
+from . import purposes
+from .kinds import Role
+from .memory import Memory
+from .names import Name, Namer
+from .objects import Member
+from .paths import Paths
+from .purposes import ACTIVATIONS, GRADIENTS, KV_CACHE, OPTIMIZER, PURPOSES, TENSORS, WEIGHTS
+from .references import Reference, References
+from .roots import Owner, Root
+from .tensors import BASE, GRAD
+
+MODEL, STEP, BUCKETS, PLAIN = "model", "step", "buckets", "plain"
+# Only so many groups are considered for joining, and only so many models are told apart under one root.
+_MOST_GROUPS = 240
+# A group is a trifle if deleting its references would free more than this many times its own bytes.
+_TRIFLE_RATIO = 5
+_LASTING = (Owner.USER, Owner.SHELL, Owner.LIBRARY, Owner.LEFTOVER)
+
+
+class Row:
+    def __init__(self, sort: str, references: Iterable[Reference], key: frozenset[object]) -> None:
+        self.sort = sort
+        self.references = list(references)
+        # What the row is known by, also from one look to the next.
+        self.key = key
+        self.blocks: set[int] = set()
+        self.bytes = 0
+
+    def take(self, other: Row) -> None:
+        self.blocks |= other.blocks
+        self.bytes += other.bytes
+        if other.key == self.key or self.sort != MODEL:
+            self.references += [each for each in other.references if each not in self.references]
+
+    def covers(self, other: Row) -> bool:
+        """Whether the other's memory goes too when this one's references do."""
+        if other.sort != self.sort or self.sort not in (MODEL, PLAIN):
+            return False
+        if self.sort == PLAIN:
+            return other.key <= self.key
+        # Deleting `trainer` also deletes `trainer.optimizer`.
+        prefixes = tuple(f"{name}{end}" for name in self.key for end in (".", "[", " "))
+        return all(name in self.key or str(name).startswith(prefixes) for name in other.key)
+
+
+class Rows:
+    def __init__(self, paths: Paths, memory: Memory, pacer: Pacer) -> None:
+        self.paths, self.memory, self._pacer = paths, memory, pacer
+        self._references = References(paths, pacer)
+        self._purposes = purposes.of_nodes(paths)
+        self._order = {root: place for place, (root, _) in reversed(list(enumerate(paths.roots)))}
+        self._variables = {node for _, node in paths.roots}
+        # The tensors in each block, and what each block is for.
+        self.nodes: dict[int, list[int]] = {}
+        self.viewed: Counter[int] = Counter()
+        self.purpose: dict[int, str] = {}
+        for node, storages in paths.graph.storages.items():
+            pacer.tick()
+            for storage in storages if node in paths.root_of else ():
+                block = memory.block_of(storage)
+                if block is not None:
+                    self.nodes.setdefault(block, []).append(node)
+                    self.viewed[block] += storage.viewed if self._is_shown(node) else 0
+        self.garbage: set[int] = set()
+        self.unexplained: set[int] = set()
+        # For each block that only leftovers and garbage hold, the names of the leftovers.
+        self.droppable: dict[int, tuple[str, ...]] = {}
+        self.rows = self._joined([*self._groups(), *self._buckets()])
+
+    def _is_shown(self, node: int) -> bool:
+        """The base of a view is not, if that is all that it is."""
+        labels = [label for label, _ in self.paths.parents[node]]
+        return self.paths.root_of[node].owner < Owner.GARBAGE and (
+            node in self._variables or labels.count(BASE) < len(labels)
+        )
+
+    def namer(self, blocks: Iterable[int]) -> Namer:
+        sizes: dict[int, dict[int, int]] = {}
+        for block in blocks:
+            for node in self.nodes[block]:
+                sizes.setdefault(node, {})[block] = self.memory.sizes[block]
+        return Namer(self.paths, sizes)
+
+    def _groups(self) -> list[Row]:
+        alike: dict[tuple[str, int, int], list[int]] = {}
+        for block, nodes in self.nodes.items():
+            self._pacer.tick()
+            node = min(nodes, key=lambda node: PURPOSES.index(self._purposes.get(node, TENSORS)))
+            purpose = self.purpose[block] = self._purposes.get(node, TENSORS)
+            unit = self._unit(node) if purpose in (WEIGHTS, GRADIENTS, OPTIMIZER) else None
+            bits = 0
+            for each in nodes:
+                bits |= self._references.nearest(each) if unit is None else self._references.reaching(each)
+            sort = MODEL if unit is not None else STEP if purpose == ACTIVATIONS else PLAIN
+            alike.setdefault((sort, bits, -1 if unit is None else unit), []).append(block)
+
+        rows: dict[tuple[str, frozenset[object]], Row] = {}
+        largest = sorted(alike.items(), key=lambda item: -self._bytes(item[1]))
+        for place, ((sort, bits, _), blocks) in enumerate(largest):
+            self._pacer.tick()
+            row = self._row(sort, self._references.listed(bits), blocks, is_large=place < _MOST_GROUPS)
+            if row is not None and rows.setdefault((row.sort, row.key), row) is not row:
+                rows[row.sort, row.key].take(row)
+        return list(rows.values())
+
+    def _unit(self, node: int) -> int | None:
+        """The whole model or the optimizer that a tensor is part of, if any."""
+        paths, unit, waiting, seen = self.paths, None, [node], {node}
+        while waiting:
+            node = waiting.pop()
+            for label, parent in paths.parents[node]:
+                role = paths.roles[parent]
+                if isinstance(label, Member) and parent not in seen:
+                    unit, waiting = parent, [parent]
+                    seen.add(parent)
+                    break
+                if role is Role.OPTIMIZER and label in (".state", ".param_groups") and unit is None:
+                    unit = parent
+                is_inside = parent in self._purposes and self._purposes[parent] != ACTIVATIONS
+                if is_inside and parent not in seen and paths.roles[node] is not Role.MODULE:
+                    seen.add(parent)
+                    # A parameter's module is tried before the lists of its optimizer.
+                    waiting.insert(len(waiting) if role is Role.TENSOR else 0, parent)
+        return unit
+
+    def _row(self, sort: str, found: list[Reference], blocks: list[int], is_large: bool) -> Row | None:
+        owners = {each.root.owner for each in found}
+        if owners <= {Owner.LEFTOVER, Owner.GARBAGE}:
+            self.droppable.update(
+                dict.fromkeys(blocks, tuple(each.root.name for each in found if each.root.name))
+            )
+        chosen = [each for each in found if each.root.owner in _LASTING]
+        if owners.isdisjoint(_LASTING[:-1]) and Owner.CALL not in owners:
+            sort = PLAIN  # A traceback is one cause, whether it holds a model or its activations.
+        if not chosen and Owner.CALL in owners:
+            chosen = [min((each for each in found if each.root.owner == Owner.CALL), key=self._depth)]
+            if sort == STEP and self._is_kv_cache(chosen[0]):
+                sort = PLAIN
+        elif sort == STEP:
+            sort = PLAIN
+        chosen = chosen or [each for each in found if each.root.owner == Owner.HIDDEN]
+        if not chosen:
+            for block in blocks:
+                is_garbage = Owner.GARBAGE in owners and not any(
+                    map(self._is_held_from_outside, self.nodes[block])
+                )
+                (self.garbage if is_garbage else self.unexplained).add(block)
+                if is_garbage:
+                    self.droppable[block] = ()
+            return None
+        if sort == MODEL:
+            namer = self.namer(blocks) if is_large else None
+            key: frozenset[object] = frozenset(
+                namer.name(each).pattern if namer else each.pattern for each in chosen
+            )
+        else:
+            key = frozenset(() if sort == STEP else (each.family for each in chosen))
+        row = Row(sort, chosen, key)
+        row.blocks, row.bytes = set(blocks), self._bytes(blocks)
+        return row
+
+    def _depth(self, reference: Reference) -> int:
+        """Outer functions' variables come first, as their names stay the same for longer."""
+        return self._order.get(reference.root, 0)
+
+    def _is_kv_cache(self, reference: Reference) -> bool:
+        owner = reference.members[0][1]
+        return owner is not None and not KV_CACHE.isdisjoint(self.paths.graph.kinds[owner].names)
+
+    def _is_held_from_outside(self, node: int) -> bool:
+        """A reference from C++ is accounted for if it is a graph's, a view's or a gradient's that we saw."""
+        paths = self.paths
+        return node in paths.graph.held_from_outside and not any(
+            label in (GRAD, BASE) or paths.roles[parent] is Role.NODE for label, parent in paths.parents[node]
+        )
+
+    def _buckets(self) -> list[Row]:
+        """DistributedDataParallel's: the blocks of just their sizes that nothing else accounts for."""
+        rows, memory = [], self.memory
+        for node, sizes in self.paths.graph.buckets.items():
+            if node not in self.paths.root_of:
+                continue
+            name = self.paths.texts(node)[0]
+            reference = Reference(Root(Owner.USER, name), f"{name}.reducer", name, 0)
+            reference.members.append((reference.pattern, None, node))
+            row = Row(BUCKETS, [reference], frozenset([reference.pattern]))
+            for size in sizes:
+                block = memory.claim(size, self.nodes)
+                if block is not None:
+                    self.nodes[block], self.purpose[block] = [node], GRADIENTS
+                    row.blocks.add(block)
+            row.bytes = self._bytes(row.blocks)
+            if self.paths.root_of[node].owner == Owner.GARBAGE:
+                self.garbage |= row.blocks
+            elif row.blocks:
+                rows.append(row)
+        return rows
+
+    def _joined(self, groups: list[Row]) -> list[Row]:
+        """Gives a row whatever else deleting its references would free, such as an optimizer's state
+        along with the parameters. A trifle that two large holders share does not join them."""
+        groups.sort(key=lambda row: -row.bytes)
+        large = groups[:_MOST_GROUPS]
+        offers = []
+        for row in large:
+            self._pacer.tick()
+            within = [other for other in large if other is not row and row.covers(other)]
+            freed = row.bytes + sum(other.bytes for other in within)
+            if freed <= _TRIFLE_RATIO * row.bytes or all(other.bytes <= row.bytes for other in within):
+                offers.append((freed, row, within))
+        taken: set[int] = set()
+        settled: set[int] = set()
+        for _, row, within in sorted(offers, key=lambda offer: -offer[0]):
+            if id(row) not in taken:
+                settled.add(id(row))
+                for other in within:
+                    if id(other) not in taken and id(other) not in settled:
+                        taken.add(id(other))
+                        row.take(other)
+        return sorted((row for row in groups if id(row) not in taken), key=lambda row: -row.bytes)
+
+    def names(self, row: Row) -> tuple[list[Name], Counter[str]]:
+        """A row's references as they are written, the user's first, and what it is made of."""
+        namer = self.namer(row.blocks)
+        references = sorted(
+            row.references, key=lambda each: (each.root.owner, self._depth(each), each.number)
+        )
+        names = [namer.name(each) for each in references]
+        if row.sort == MODEL:
+            # A callback's arguments lead to the user's own variables again, and go when it returns.
+            bound = {node for each in references if not each.root.is_local for _, _, node in each.members}
+            names = [
+                name
+                for name in names
+                if not (name.reference.root.is_local and {node for _, node in name.members} <= bound)
+            ]
+        return names, namer.parts(names)
+
+    def _bytes(self, blocks: Iterable[int]) -> int:
+        return sum(map(self.memory.sizes.__getitem__, blocks))
