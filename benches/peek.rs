@@ -1,8 +1,18 @@
 //! Times peeking at a real PyTorch training job, which it starts. Needs a GPU: `cargo bench --bench peek`.
 
+#[path = "../src/monitor/proc/memory.rs"]
+#[allow(dead_code, unused_imports)]
+mod memory;
 #[path = "../src/monitor/source/local/peek/mod.rs"]
 #[allow(dead_code, unused_imports)]
 mod peek;
+#[path = "../src/monitor/proc/symbols.rs"]
+mod symbols;
+mod monitor {
+    pub mod proc {
+        pub(crate) use crate::{memory, symbols};
+    }
+}
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};

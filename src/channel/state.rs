@@ -9,6 +9,7 @@ const IDENTITY: u32 = 2;
 const POOL: u32 = 3;
 const HISTORY: u32 = 4;
 const FAULT: u32 = 5;
+const CONTEXT: u32 = 7;
 
 const RELEASABLE_EXACT: u32 = 1;
 const CAN_RELEASE: u32 = 2;
@@ -30,6 +31,7 @@ pub struct State {
     pub command: String,
     pub pools: Vec<Pool>,
     pub history: Vec<History>,
+    pub contexts: Vec<Context>,
     /// Why the writer has no figures. A job stays silent; the monitor shows this.
     pub fault: Option<String>,
 }
@@ -69,6 +71,17 @@ pub struct History {
     pub floors_mib: Vec<u32>,
 }
 
+/// The line of the job that made its context on one device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Context {
+    pub device: Uuid,
+    pub is_sure: bool,
+    pub file: String,
+    pub line: u32,
+    /// The text of that line. It may be empty.
+    pub call: String,
+}
+
 impl State {
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
@@ -87,6 +100,11 @@ impl State {
         for history in &self.history {
             let floors: Vec<u8> = history.floors_mib.iter().flat_map(|f| f.to_le_bytes()).collect();
             section(HISTORY, &[history.device.as_bytes(), &history.period_ms.to_le_bytes(), &floors]);
+        }
+        for context in &self.contexts {
+            let (file, call) = (clipped(context.file.as_bytes()), clipped(context.call.as_bytes()));
+            let numbers = [context.is_sure.into(), context.line, file.len() as u32].map(u32::to_le_bytes);
+            section(CONTEXT, &[context.device.as_bytes(), numbers.as_flattened(), file, call]);
         }
         if let Some(fault) = &self.fault {
             section(FAULT, &[clipped(fault.as_bytes())]);
@@ -116,6 +134,18 @@ impl State {
                     period_ms: body.u32()?,
                     floors_mib: std::iter::from_fn(|| body.u32().ok()).collect(),
                 }),
+                CONTEXT => {
+                    let device = Uuid::from_bytes(body.array()?);
+                    let (flags, line, length) = (body.u32()?, body.u32()?, body.u32()?);
+                    let file = text(body.take(length as usize)?);
+                    state.contexts.push(Context {
+                        device,
+                        is_sure: flags & 1 != 0,
+                        file,
+                        line,
+                        call: text(body.0),
+                    });
+                }
                 FAULT => state.fault = Some(text(body.0)),
                 _ => {}
             }
@@ -206,6 +236,13 @@ mod tests {
             command: "python train.py".into(),
             pools: vec![pool],
             history: vec![History { device, period_ms: 1000, floors_mib: vec![1, 2] }],
+            contexts: vec![Context {
+                device,
+                is_sure: true,
+                file: "a.py".into(),
+                line: 3,
+                call: "f()".into(),
+            }],
             fault: Some("broken".into()),
         }
     }

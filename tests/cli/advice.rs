@@ -41,7 +41,7 @@ fn a_program_that_is_not_python_is_not_told_to_use_run() {
             ["empty-cache", "holders"].map(|command| run(&format!("{command} {}", program.pid)).err);
         let reports = ["--once", "--once --no-peek", "--json", "doctor"].map(|command| run(command).ok());
         for text in refusals.iter().chain(&reports) {
-            assert!(text.contains("libvramscope") && !text.contains("vramscope run"), "{text}");
+            assert!(text.contains("libvramscope") && !text.contains("vramscope attach"), "{text}");
         }
     });
 }

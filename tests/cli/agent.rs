@@ -36,7 +36,7 @@ fn a_job_that_is_not_attached_is_unknown_with_a_remedy() {
             json!([entry["source"], entry["attached"], entry["memory"]["live"]]),
             json!([null, false, null])
         );
-        says(&entry["unknown_reason"], "vramscope run");
+        says(&entry["unknown_reason"], "vramscope attach");
     });
 }
 

@@ -96,7 +96,7 @@ fn each_bad_target_gets_its_own_message() {
         wait_until(|| state(stopped.pid) == Some('T'));
         run("empty-cache 99999").fails(1, &["99999", "no such process"]);
         run(&format!("empty-cache {}", idle.pid)).fails(1, &["not a GPU process"]);
-        run(&format!("empty-cache {}", plain.pid)).fails(1, &["not attached", "vramscope run"]);
+        run(&format!("empty-cache {}", plain.pid)).fails(1, &["not attached", "vramscope attach"]);
         run(&format!("empty-cache {} --timeout 9999", stopped.pid)).fails(1, &["stopped", "kill -CONT"]);
         run(&format!("--readonly empty-cache {}", stopped.pid)).fails(1, &["--readonly"]);
         for usage in [
@@ -142,13 +142,59 @@ fn a_request_that_expired_in_a_long_c_call_never_runs() {
     });
 }
 
+const SHARDED: &str =
+    "kept = [Tensor(8 * MIB, 1), Tensor(8 * MIB, 2)]; Tensor(64 * MIB, 1); Tensor(32 * MIB, 2)
+def context():
+    found = ctypes.c_void_p(); torch.cuda._call('cuCtxGetCurrent', ctypes.byref(found)); return found.value";
+
 #[test]
-fn a_job_at_work_on_two_gpus_is_refused() {
-    within("two-gpus", |_| {
-        let mut job = Job::attached("kept = [Tensor(8 * MIB, 0), Tensor(8 * MIB, 1)]; Tensor(64 * MIB)");
-        run(&format!("empty-cache {}", job.pid)).fails(1, &["several GPUs", "torch.cuda.empty_cache()"]);
-        job.run("del kept[0]");
-        assert!(run(&format!("empty-cache {}", job.pid)).ok().contains("returned 72 MiB"));
+fn a_job_at_work_on_two_gpus_frees_on_its_own_thread_and_stays_on_its_device() {
+    within("eight-gpus", |world| {
+        let mut job = Job::attached(SHARDED);
+        let context = job.run("context()");
+        job.tell("print(0, flush=True)\nwhile not torch.cuda.emptied_on: pass");
+        job.read();
+        assert!(
+            run(&format!("empty-cache {} --timeout 30", job.pid))
+                .ok()
+                .contains("returned 96 MiB (predicted 96 MiB)")
+        );
+        job.read();
+        assert_eq!(
+            job.run("torch.cuda.emptied_on == [threading.get_ident()], context()"),
+            json!([true, context])
+        );
+        assert_eq!(world.events(job.pid), ["context gpu=1", "context gpu=2"]);
+    });
+}
+
+#[test]
+fn a_job_asleep_on_two_gpus_is_emptied_once_they_have_finished_their_work() {
+    within("eight-gpus", |world| {
+        let mut job = Job::attached(SHARDED);
+        job.run("cuda = torch.cuda._driver; gate = cuda.standinHoldStream(None)");
+        assert_eq!(run(&format!("empty-cache {} --timeout 1", job.pid)).code, 1);
+        assert_eq!(job.run("torch.cuda.emptied_on"), json!([]));
+        job.run("cuda.standinOpen(gate)");
+        run(&format!("empty-cache {} --timeout 30", job.pid)).ok();
+        assert_eq!(
+            look().entries(job.pid).iter().map(|entry| &entry["memory"]["cached"]).collect::<Vec<_>>(),
+            [0, 0]
+        );
+        assert_eq!(world.events(job.pid), ["context gpu=1", "context gpu=2"]);
+    });
+}
+
+#[test]
+fn a_job_whose_other_thread_drives_two_gpus_is_refused() {
+    within("eight-gpus", |_| {
+        let mut job = Job::attached(SHARDED);
+        job.run("done = threading.Event(); replica = eval('lambda: done.wait()', {'__name__': 'torch.nn.modules', 'done': done})");
+        job.run("threading.Thread(target=replica).start()");
+        run(&format!("empty-cache {} --timeout 2", job.pid))
+            .fails(1, &["several GPUs", "torch.cuda.empty_cache()"]);
+        job.run("done.set()");
+        assert!(run(&format!("empty-cache {}", job.pid)).ok().contains("returned 96 MiB"));
     });
 }
 

@@ -8,7 +8,7 @@ use crate::world::*;
 fn a_job_with_no_agent_is_told_why() {
     within("two-gpus", |_| {
         let plain = Job::plain("kept = Tensor(MIB)");
-        run(&format!("holders {}", plain.pid)).fails(1, &["not attached", "vramscope run"]);
+        run(&format!("holders {}", plain.pid)).fails(1, &["not attached", "vramscope attach"]);
         let (rust, _) = Job::example(&[]);
         run(&format!("holders {}", rust.pid)).fails(1, &["no Python agent"]);
     });

@@ -10,6 +10,8 @@ mod world;
 
 mod advice;
 mod agent;
+mod attach;
+mod attach_survival;
 mod channel;
 mod clean;
 mod driver;

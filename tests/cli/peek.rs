@@ -45,11 +45,11 @@ fn a_plain_job_shows_its_split_with_releasable_as_a_bound() {
         assert!(run("--once").ok().contains("≤300M"));
         assert!(Document(run("--json --no-peek").json()).entry(job.pid)["memory"]["live"].is_null());
 
-        run(&format!("empty-cache {}", job.pid)).fails(1, &["not attached", "next time", "vramscope run"]);
+        run(&format!("empty-cache {}", job.pid)).fails(1, &["not attached", "vramscope attach"]);
         let mut terminal = Terminal::open("");
         terminal.shows("peeked");
         terminal.press("E");
-        terminal.shows("cannot be asked");
+        terminal.shows("no thread of the CUDA driver");
     });
 }
 

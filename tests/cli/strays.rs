@@ -30,6 +30,8 @@ fn q5_a_context_where_nothing_was_ever_allocated_points_to_set_device() {
             json!([[job.pid], [0], CONTEXT])
         );
         says(&finding["advice"], "set_device");
+        // That context took no time to make, so no line can be blamed for certain.
+        assert_ne!(finding["made_at"][0]["sure"], true);
         assert!(run("--once").ok().contains("stray ctx"));
     });
 }
@@ -39,5 +41,36 @@ fn a_context_that_tensors_passed_through_points_to_torch_load() {
     within("two-gpus", |_| {
         let _job = Job::attached("Tensor(64 * MIB, 0); kept = Tensor(64 * MIB, 1)");
         says(&finding_of("stray_context")["advice"], "map_location");
+    });
+}
+
+#[test]
+fn the_line_that_made_a_context_is_named_whichever_thread_ran_it() {
+    within("two-gpus", |world| {
+        // The stand-in PyTorch is in no site-packages, so the driver is called as a C extension would call it.
+        let source = "import ctypes\n\ndef query(cuda):\n    cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)\n";
+        let file = world.write("careless.py", source);
+        for call in [
+            "query(cuda)",
+            "pool = concurrent.futures.ThreadPoolExecutor(); pool.submit(query, cuda).result()",
+        ] {
+            let mut job = Job::attached(
+                "kept = Tensor(64 * MIB, 1); cuda = torch.cuda._driver; cuda.standinSlowContexts(800)",
+            );
+            wait_until(|| {
+                job.run("sys.modules['vramscope.agent.service']._agent._contexts._missing") == json!([0])
+            });
+            job.run(&format!(
+                "import concurrent.futures; sys.path.append(os.getcwd()); from careless import query; {call}"
+            ));
+            let finding = finding_of("stray_context");
+            let call = source.lines().last().unwrap().trim();
+            assert_eq!(
+                finding["made_at"],
+                json!([{"pid": job.pid, "file": file, "line": 4, "call": call, "sure": true}])
+            );
+            says(&finding["evidence"], &format!("It was made at {}:4: `{call}`.", file.display()));
+            job.kill();
+        }
     });
 }

@@ -16,6 +16,7 @@
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -175,11 +176,16 @@ int cuDeviceGetUuid_v2(unsigned char *uuid, int device) {
 
 int cuDeviceGetUuid(unsigned char *uuid, int device) { return cuDeviceGetUuid_v2(uuid, device); }
 
+/* For tests. The real driver works for most of a second to make a context, and holds its lock meanwhile. */
+static int context_ms;
+void standinSlowContexts(int ms) { context_ms = ms; }
+
 int cuDevicePrimaryCtxRetain(Gpu **context, int device) {
     NEED_DEVICE(device);
     LOCK;
     Gpu *gpu = *context = visible[device];
     if (gpu->retained++) return OK;
+    for (clock_t until = clock() + context_ms * (CLOCKS_PER_SEC / 1000); context_ms && clock() < until;) {}
     for (int i = 0; i < CONTEXT_FILES; i++) gpu->files[i] = open_device_file(gpu);
     mkdir(in_dir("ledger"), 0777);
     gpu->ledger = open(ledger_path(gpu), O_RDWR | O_CREAT | O_CLOEXEC, 0666);

@@ -8,8 +8,14 @@ use std::process::Command;
 /// The functions named in `missing` are left out.
 pub fn libraries(missing: &[&str]) -> PathBuf {
     let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/standins");
-    let builds =
-        [("cuda.c", "libcuda.so.1"), ("nvml.c", "libnvidia-ml.so.1"), ("c10_cuda.c", "libc10_cuda.so")];
+    let builds = [
+        ("cuda.c", "libcuda.so.1"),
+        ("nvml.c", "libnvidia-ml.so.1"),
+        ("c10_cuda.c", "libc10_cuda.so"),
+        #[cfg(target_arch = "x86_64")]
+        ("driver_threads.c", "libdriver_threads.so"),
+        ("steps.c", "libsteps.so"),
+    ];
     let mut digest = DefaultHasher::new();
     (missing, builds.map(|(source, _)| std::fs::read(sources.join(source)).unwrap())).hash(&mut digest);
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("standins-{:x}", digest.finish()));

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::askable;
+use super::ranks::{ANY, in_parallel};
 use crate::channel::mailbox::Ask;
 use crate::monitor::channel::mailbox;
 use crate::monitor::channel::replies::Emptied;
@@ -70,17 +71,8 @@ fn charged(look: &Look, pid: Pid) -> Option<Bytes> {
     rows.map(|row| row.used.filter(|_| is_fresh(row))).sum()
 }
 
-/// All at once, so that one job that does not answer costs the others nothing.
 fn ask_all(look: &Look, pids: &[Pid], ask: Ask, timeout: Option<Duration>) -> Vec<Outcome> {
-    const AT_ONCE: usize = 64;
-    let ask_batch = |batch: &[Pid]| {
-        std::thread::scope(|scope| {
-            let asking: Vec<_> =
-                batch.iter().map(|&pid| scope.spawn(move || ask_one(look, pid, ask, timeout))).collect();
-            asking.into_iter().filter_map(|thread| thread.join().ok()).collect::<Vec<_>>()
-        })
-    };
-    pids.chunks(AT_ONCE).flat_map(ask_batch).collect()
+    in_parallel(pids, |&pid| ask_one(look, pid, ask, timeout))
 }
 
 fn ask_one(look: &Look, pid: Pid, ask: Ask, timeout: Option<Duration>) -> Outcome {
@@ -121,6 +113,11 @@ fn ask_one(look: &Look, pid: Pid, ask: Ask, timeout: Option<Duration>) -> Outcom
 }
 
 impl Outcome {
+    /// The same outcome, in the form whose words `Targets::once_each` takes.
+    pub fn of_any(&self) -> Self {
+        Self { pid: ANY, ..self.clone() }
+    }
+
     /// `5.7 GiB`, or `up to 5.7 GiB`.
     fn promise(&self) -> Option<String> {
         let bound = if self.predicted_exact == Some(false) { "up to " } else { "" };

@@ -3,11 +3,13 @@
 //! Actions take a monitor of this host, and name their targets by identity, so a PID that was reused or is
 //! another host's is never touched. They ask no questions themselves: `cli` and `tui` do.
 
+pub mod attach;
 pub mod empty;
 pub mod environment;
 pub mod holders;
 pub mod kill;
 pub mod plan;
+pub mod ranks;
 
 use crate::monitor::model::orphans::role;
 use crate::monitor::model::{Look, Presence, Row, Unknown};
@@ -63,8 +65,9 @@ fn askable(look: &Look, pid: Pid) -> Result<&Process, String> {
             return Err(Unknown::NotPython(None).to_string());
         }
         _ if process.channels.is_empty() => {
-            return Err("it is not attached, so it cannot be asked; next time start it with `vramscope run -- COMMAND`, \
-                        or run `vramscope hook install` once".into());
+            return Err(format!(
+                "it is not attached, so it cannot be asked; run `vramscope attach {pid}` first"
+            ));
         }
         _ => {}
     }

@@ -1,4 +1,5 @@
 //! The Python agent, and the ways to load it into a job.
 
+pub mod attach;
 pub mod bundle;
 pub mod hook;

@@ -107,6 +107,7 @@ impl Channel {
                 rank: state.rank,
                 pools: state.pools.into_iter().map(pool).collect(),
                 history: state.history.into_iter().map(floors).collect(),
+                contexts: state.contexts.into_iter().map(context).collect(),
                 ..empty
             },
         }
@@ -134,6 +135,15 @@ fn pool(pool: state::Pool) -> sample::PoolStats {
         ooms: Some(pool.ooms),
         allocations: pool.allocations,
         idle_ms: Some(pool.idle_ms),
+    }
+}
+
+fn context(context: state::Context) -> sample::Context {
+    let state::Context { device, is_sure, file, line, call } = context;
+    let call = (!call.is_empty()).then(|| call.into());
+    sample::Context {
+        device: device.to_string().into(),
+        made_at: sample::Place { file: file.into(), line, call, sure: is_sure },
     }
 }
 

@@ -3,13 +3,14 @@
 //! Each lists its targets and asks before it changes anything. The work and its measurement are in
 //! `action`.
 
-use std::collections::BTreeSet;
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
 use super::args::{Clean, Consent, EmptyCache, Kill, Options};
-use super::{Done, Failure, complain, conclude, print, print_json};
+use super::output::is_confirmed;
+use super::{Done, Failure, attach, complain, conclude, print, print_json};
 use crate::monitor::action::plan::{Plan, certain_orphans};
+use crate::monitor::action::ranks::Targets;
 use crate::monitor::action::{empty, kill};
 use crate::monitor::model::{Kind, Look};
 use crate::monitor::output::{gpu, table};
@@ -26,28 +27,32 @@ pub fn empty_cache(options: &Options, request: &EmptyCache) -> Done {
     if look.model.rows.iter().any(|row| row.disagrees()) {
         look = monitor.settled_look();
     }
-    let mut pids = if request.all { empty::attached(&look) } else { request.pids.clone() };
-    let mut seen = BTreeSet::new();
-    pids.retain(|&pid| seen.insert(pid));
+    let targets =
+        Targets::of(&look, &if request.all { empty::attached(&look) } else { request.pids.clone() });
+    let look = attach::offer(options, &monitor, look, &targets)?;
 
     let outcomes = if request.dry_run {
-        empty::predict(&look, &pids, options.timeout)
+        empty::predict(&look, &targets.pids, options.timeout)
     } else {
-        empty::empty(&monitor, &look, &pids, options.timeout)
+        empty::empty(&monitor, &look, &targets.pids, options.timeout)
+    };
+    let worded = |words: fn(&empty::Outcome) -> Option<String>| {
+        targets
+            .once_each(outcomes.iter().filter_map(|outcome| Some((outcome.pid, words(&outcome.of_any())?))))
     };
     let printed = if options.json {
         print_json(&serde_json::json!({"results": outcomes}))
     } else if outcomes.is_empty() {
         match gpu::unlisted(look.model.sample.gpus.iter()).join("\n") {
             unknown if unknown.is_empty() => {
-                print("No job is attached. Start a Python job with `vramscope run -- COMMAND`.\n")
+                print("No job is attached. Attach a running Python job with `vramscope attach PID`.\n")
             }
             unknown => print(&format!("{unknown}\nNo attached job was found.\n")),
         }
     } else {
-        print(&outcomes.iter().filter_map(|outcome| Some(outcome.sentence()? + "\n")).collect::<String>())
+        print(&worded(empty::Outcome::sentence).into_iter().map(|line| line + "\n").collect::<String>())
     };
-    let refusals: Vec<String> = outcomes.iter().filter_map(empty::Outcome::refusal).collect();
+    let refusals = worded(empty::Outcome::refusal);
     refusals.iter().for_each(|refusal| complain(refusal));
     conclude(printed, refusals.is_empty())
 }
@@ -145,11 +150,9 @@ fn confirm(plan: &Plan, consent: &Consent) -> Done {
             "nothing was signalled, as there is no terminal to ask on; add --yes to go ahead".into(),
         ));
     }
-    let mut answer = String::new();
-    let asked = write!(std::io::stderr(), "{} [y/N] ", plan.question(grace(consent)));
-    match asked.and_then(|()| std::io::stdin().read_line(&mut answer)) {
-        Ok(_) if ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) => Ok(()),
-        _ => Err(Failure::Failed("nothing was signalled".into())),
+    match is_confirmed(&plan.question(grace(consent))) {
+        true => Ok(()),
+        false => Err(Failure::Failed("nothing was signalled".into())),
     }
 }
 

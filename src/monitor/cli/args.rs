@@ -43,6 +43,8 @@ pub enum Command {
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
+    /// Start the agent in Python jobs that are already running
+    Attach(Attach),
     /// Ask attached jobs to return their cached memory to the driver
     EmptyCache(EmptyCache),
     /// End GPU processes, and report the memory that came back
@@ -109,8 +111,18 @@ pub struct Options {
 }
 
 #[derive(Debug, Args)]
+pub struct Attach {
+    /// The jobs to attach; a launcher stands for its ranks
+    #[arg(value_name = "PID", required = true)]
+    pub pids: Vec<Pid>,
+    /// Do not ask first
+    #[arg(long, short)]
+    pub yes: bool,
+}
+
+#[derive(Debug, Args)]
 pub struct EmptyCache {
-    /// The jobs to ask
+    /// The jobs to ask; a launcher stands for its ranks
     #[arg(value_name = "PID", required_unless_present = "all", conflicts_with = "all")]
     pub pids: Vec<Pid>,
     /// Ask every attached job that you may
@@ -141,7 +153,7 @@ pub struct Clean {
 
 #[derive(Debug, Args)]
 pub struct Holders {
-    /// The job to ask
+    /// The job to ask; a launcher stands for its ranks
     pub pid: Pid,
     /// Show what each row is made of
     #[arg(long)]

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use super::args::{Holders, Options};
 use super::view::require_gpus;
-use super::{Done, Failure, conclude, print, print_json};
+use super::{Done, conclude, job, print, print_json};
 use crate::monitor::action::holders;
-use crate::monitor::model::Severity;
+use crate::monitor::model::{Look, Severity};
 use crate::monitor::output::selection::Selection;
 use crate::monitor::output::{self, json, table};
 use crate::monitor::source::{Scan, sleep, ticks};
@@ -30,12 +30,6 @@ pub fn doctor(options: &Options, watch: Option<Duration>, selection: &Selection)
 }
 
 pub fn holders(options: &Options, request: &Holders) -> Done {
-    let look = options.monitor()?.look(Scan::Routine);
-    let found = holders::ask(&look, request.pid, request.garbage, options.timeout, || true)
-        .map_err(Failure::Failed)?;
-    if options.json {
-        print_json(&found)
-    } else {
-        print(&output::holders::render(request.pid, &found, request.expand))
-    }
+    let ask = |look: &Look, pid| holders::ask(look, pid, request.garbage, options.timeout, || true);
+    job::ask(options, request.pid, ask, |pid, found| output::holders::render(pid, found, request.expand))
 }

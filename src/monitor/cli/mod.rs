@@ -5,9 +5,11 @@
 
 mod act;
 mod args;
+mod attach;
 mod explain;
 mod failure;
 mod hook;
+mod job;
 mod library;
 mod manuals;
 mod output;
@@ -60,6 +62,7 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
     }
     match command {
         Command::Run { allocator, command } => run::run(&command, allocator),
+        Command::Attach(request) => attach::attach(&options, &request),
         Command::EmptyCache(request) => act::empty_cache(&options, &request),
         Command::Kill(request) => act::kill(&options, &request),
         Command::Doctor { watch, filters } => {

@@ -1,6 +1,7 @@
 //! `growing`: the floor of live or of other memory is rising.
 
 use super::rise::{self, Rise};
+use super::subject::after_attaching;
 use crate::monitor::model::{Finding, GrowingPart, Growth, Kind, Model, Row, Severity};
 use crate::monitor::units::{Bytes, span};
 
@@ -46,7 +47,8 @@ fn describe(model: &Model, row: &Row, part: GrowingPart, rise: Rise) -> Finding 
             "live",
             format!(
                 "Something keeps tensors, often a loss stored without `.item()` or `.detach()`: \
-                 `vramscope holders {}` names it. Emptying the cache will not help.",
+                 {}`vramscope holders {}` names it. Emptying the cache will not help.",
+                after_attaching(model, row).unwrap_or_default(),
                 row.pid
             ),
         ),

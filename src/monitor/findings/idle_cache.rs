@@ -1,6 +1,7 @@
 //! `idle_cache`: a job that is doing nothing keeps cache that it could give back.
 
 use super::cache::{IDLE_MS, high_peak};
+use super::subject::after_attaching;
 use crate::monitor::model::{Finding, Kind, Model, Severity};
 use crate::monitor::units::{Bytes, span};
 
@@ -19,6 +20,11 @@ pub fn find(model: &Model) -> Vec<Finding> {
         );
         let mut advice = if split.pools.iter().any(|pool| pool.can_release) {
             format!("`vramscope empty-cache {}` returns it, and the job keeps its tensors.", row.pid)
+        } else if let Some(after) = after_attaching(model, row) {
+            format!(
+                "The job can keep its tensors: {after}`vramscope empty-cache {}` returns the cache.",
+                row.pid
+            )
         } else {
             "Empty the cache from inside the job: in PyTorch, `torch.cuda.empty_cache()`.".into()
         };

@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::monitor::model::orphans::role;
-use crate::monitor::model::{Finding, Kind, Model, Row, Severity, Use};
-use crate::monitor::text::{agree, count, list};
+use crate::monitor::model::{Finding, Kind, MadeAt, Model, Row, Severity, Use};
+use crate::monitor::text::{agree, clip, count, list};
 use crate::monitor::units::Bytes;
 
 /// Reported contexts run from 270 to 1,100 MiB.
@@ -115,5 +115,37 @@ fn describe(model: &Model, cause: Cause, mut strays: Vec<Stray>) -> Option<Findi
         Cause::Unknown => "Call `torch.cuda.set_device` first and give `torch.load` a `map_location`, or set CUDA_VISIBLE_DEVICES.",
     }
     .into();
+    finding.made_at = rows.iter().filter_map(|row| made_at(model, row)).collect();
+    name_the_lines(&mut finding);
     Some(finding)
+}
+
+fn made_at(model: &Model, row: &Row) -> Option<MadeAt> {
+    let uuid = model.gpu(row.gpu)?.uuid.as_ref()?.to_ascii_lowercase();
+    let mut contexts = model.process(row)?.channels.iter().flat_map(|channel| &channel.contexts);
+    let context = contexts.find(|context| uuid.strip_prefix("gpu-") == Some(&context.device))?;
+    Some(MadeAt { pid: row.pid, place: context.made_at.clone() })
+}
+
+/// Ranks run the same code, so most share one line.
+fn name_the_lines(finding: &mut Finding) {
+    let mut lines: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for MadeAt { pid, place } in &finding.made_at {
+        lines.entry((!place.sure, &*place.file, place.line, place.call.as_deref())).or_default().push(*pid);
+    }
+    for ((is_unsure, file, line, call), pids) in &lines {
+        let likely = if *is_unsure { "probably " } else { "" };
+        let call = call.map(|call| format!(": `{}`", clip(call, 100))).unwrap_or_default();
+        let subject = match pids.len() {
+            1 if finding.pids.len() == 1 => "It was".into(),
+            all if all == finding.pids.len() => "They were".into(),
+            _ => format!("In {} it was", list(pids)),
+        };
+        finding.evidence += &format!(" {subject} {likely}made at {file}:{line}{call}.");
+    }
+    if finding.made_at.iter().filter(|made| made.place.sure).count() == finding.pids.len() {
+        finding.advice = "Call `torch.cuda.set_device` before that line, or name the device on it (for `torch.load`, with \
+                          `map_location`), or set CUDA_VISIBLE_DEVICES."
+            .into();
+    }
 }

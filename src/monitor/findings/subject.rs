@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::monitor::model::orphans::role;
 use crate::monitor::model::{Finding, Kind, Model, Row, Severity};
 use crate::monitor::sample::{Pid, Process};
 
@@ -18,6 +19,7 @@ impl Finding {
             advice: String::new(),
             certain: None,
             growth: None,
+            made_at: Vec::new(),
             rows: rows.iter().map(|row| (row.pid, row.gpu)).collect(),
         }
     }
@@ -39,4 +41,11 @@ pub fn by_process(model: &Model, is_wanted: impl Fn(&Process) -> bool) -> BTreeM
 
 fn sorted(numbers: impl Iterator<Item = u32>) -> Vec<u32> {
     numbers.collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+/// What to put before a command that needs the agent, if the row is a Python without one.
+pub fn after_attaching(model: &Model, row: &Row) -> Option<String> {
+    let process =
+        model.process(row).filter(|process| process.channels.is_empty() && role::is_python(process))?;
+    Some(format!("after `vramscope attach {}`, ", process.pid))
 }

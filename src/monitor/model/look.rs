@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::{Model, Row};
-use crate::monitor::sample::Pid;
+use crate::monitor::sample::{Pid, Place};
 use crate::monitor::units::Bytes;
 
 #[derive(
@@ -54,9 +54,19 @@ pub struct Finding {
     /// For `growing`: what grows, and how fast.
     #[serde(flatten)]
     pub growth: Option<Growth>,
+    /// For `stray_context`: the lines that made the contexts, in jobs that were attached at the time.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub made_at: Vec<MadeAt>,
     /// The rows that it is about, by PID and GPU.
     #[serde(skip)]
     pub rows: Vec<(Pid, u32)>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct MadeAt {
+    pub pid: Pid,
+    #[serde(flatten)]
+    pub place: Place,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]

@@ -16,7 +16,7 @@ mod watch;
 
 use std::collections::BTreeMap;
 
-pub use self::look::{Finding, GrowingPart, Growth, Kind, Look, Severity};
+pub use self::look::{Finding, GrowingPart, Growth, Kind, Look, MadeAt, Severity};
 use self::orphans::family::Family;
 use self::orphans::{Orphans, role};
 pub use self::presence::Presence;

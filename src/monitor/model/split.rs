@@ -52,18 +52,18 @@ pub enum Unknown {
     },
 }
 
-const ATTACH: &str = "start it with `vramscope run -- COMMAND`";
+const ATTACH: &str = "attach it with `vramscope attach PID`";
 const LINK: &str = "a C, C++ or Rust program can report by allocating through libvramscope";
 
 fn explain(failure: PeekFailure) -> (&'static str, &'static str) {
     match failure {
         PeekFailure::Refused => (
             "the kernel refuses to let its memory be read (Yama's ptrace_scope)",
-            "use sudo, or attach future jobs with `vramscope hook install`",
+            "use sudo, or attach it once with `sudo $(command -v vramscope) attach PID`",
         ),
         PeekFailure::Blocked => ("its memory map is locked", "look again in a moment"),
         PeekFailure::NoPytorch => {
-            ("it has not loaded PyTorch", "if it uses CuPy or JAX, start it with `vramscope run -- COMMAND`")
+            ("it has not loaded PyTorch", "if it uses CuPy or JAX, attach it with `vramscope attach PID`")
         }
         PeekFailure::AsyncBackend => ("it uses PyTorch's cudaMallocAsync backend", ATTACH),
         PeekFailure::OtherBackend => {
@@ -177,7 +177,7 @@ impl Split {
 }
 
 impl Unknown {
-    /// `vramscope run` and the hook attach only a Python, so any other program needs other advice.
+    /// Only a Python can be attached, so any other program needs other advice.
     pub(super) fn suited_to(self, process: &Process) -> Self {
         use PeekFailure::{Ambiguous, AsyncBackend, NoPytorch, Refused, Unrecognised};
         match self {

@@ -149,9 +149,13 @@ impl Proc {
         Some(found)
     }
 
+    pub fn threads(self, pid: Pid) -> Vec<Pid> {
+        numbered(&self.path(pid, "task"))
+    }
+
     /// One small file, such as `comm`, for each of a process's threads.
     pub fn of_threads(self, pid: Pid, file: &str) -> impl Iterator<Item = Text> {
-        numbered(&self.path(pid, "task")).into_iter().map(move |thread| {
+        self.threads(pid).into_iter().map(move |thread| {
             Text::from_bytes(
                 self.read(pid, &format!("task/{thread}/{file}"), 128).unwrap_or_default().trim_ascii(),
             )
@@ -204,7 +208,7 @@ impl Proc {
             cuda: maps.contains("/libcuda.so"),
             nvml: maps.contains("/libnvidia-ml.so"),
             torch: maps.contains("/libtorch"),
-            cuda_threads: numbered(&self.path(pid, "task")).iter().filter(|&&id| id != pid).any(is_cuda),
+            cuda_threads: self.threads(pid).iter().filter(|&&id| id != pid).any(is_cuda),
         })
     }
 }

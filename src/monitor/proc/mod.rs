@@ -5,6 +5,8 @@
 
 mod ends;
 mod files;
+pub mod memory;
+pub mod symbols;
 
 pub use self::ends::own_link;
 pub use self::files::*;

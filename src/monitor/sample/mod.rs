@@ -324,6 +324,28 @@ pub struct Channel {
     pub rank: Option<u32>,
     pub pools: Vec<PoolStats>,
     pub history: Vec<Floors>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub contexts: Vec<Context>,
+}
+
+/// A context that the job's agent saw being made.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Context {
+    pub device: Text,
+    pub made_at: Place,
+}
+
+/// A line of a job's code. Its serialised form is part of the JSON contract.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Place {
+    pub file: Text,
+    pub line: u32,
+    /// The text of the line, if it could be read.
+    pub call: Option<Text>,
+    /// False when the job may have moved on before the line was noted.
+    pub sure: bool,
 }
 
 /// One allocator on one device. `docs/channel.md` defines the fields.

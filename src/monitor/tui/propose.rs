@@ -7,6 +7,7 @@ use super::keys::Command;
 use super::line::Line;
 use super::state::{Access, Effect, Mode, Page, State, Task};
 use crate::monitor::action::kill::{Manner, TERM};
+use crate::monitor::action::ranks::Targets;
 use crate::monitor::model::{Kind, Look};
 use crate::monitor::sample::Pid;
 
@@ -31,6 +32,15 @@ pub fn propose(state: &mut State, command: Command) -> Option<Effect> {
     let look = Arc::clone(state.look.as_ref()?);
     let targets = if state.page == Page::Details { vec![line] } else { state.table.targets(&look) };
     let pids = distinct(targets.iter().flat_map(|line| victims(&look, line)));
+    let may_attach = matches!(state.access, Access::Full);
+    let attached = |look: &Arc<Look>, pids: Vec<Pid>, request: Task| {
+        let is_attached =
+            |pid| look.model.sample.processes.get(pid).is_some_and(|job| !job.channels.is_empty());
+        match may_attach && !pids.iter().all(is_attached) {
+            true => Task::OfferAttach(Arc::clone(look), pids, Box::new(request)),
+            false => request,
+        }
+    };
     let task = match command {
         Command::Kill => Task::PlanKill(look, pids, Manner::End),
         Command::Terminate => Task::PlanKill(look, pids, Manner::Only(&TERM)),
@@ -38,9 +48,16 @@ pub fn propose(state: &mut State, command: Command) -> Option<Effect> {
             state.mode = Mode::Signals { look, pids, cursor: 0 };
             return None;
         }
-        Command::Holders => Task::Holders { pid: line.pid, look, garbage: false },
+        Command::Holders => attached(
+            &look,
+            vec![line.pid],
+            Task::Holders { pid: line.pid, look: Arc::clone(&look), garbage: false },
+        ),
         Command::Environment => Task::Environment(Box::new(line.subject(&look).process?.clone())),
-        _ => Task::Predict(look, distinct(targets.iter().map(|line| line.pid))),
+        _ => {
+            let pids = Targets::of(&look, &distinct(targets.iter().map(|line| line.pid))).pids;
+            attached(&look, pids.clone(), Task::Predict(Arc::clone(&look), pids))
+        }
     };
     Some(state.start(task))
 }

@@ -8,6 +8,7 @@ use ratatui::layout::Rect;
 use super::table::Table;
 use super::theme::Theme;
 use super::trends::Trends;
+use crate::monitor::action::attach;
 use crate::monitor::action::kill::Manner;
 use crate::monitor::action::plan::Plan;
 use crate::monitor::channel::replies::Report;
@@ -69,18 +70,27 @@ pub enum Ending {
 /// Each task carries the look that the user chose from. A PID means the process that had it there.
 #[derive(Clone, Debug)]
 pub enum Task {
+    /// Offers to attach those of the jobs that need it, and otherwise goes straight on to the request.
+    OfferAttach(Arc<Look>, Vec<Pid>, Box<Task>),
+    Attach(Box<attach::Plan>, Box<Task>),
     Predict(Arc<Look>, Vec<Pid>),
     Empty(Arc<Look>, Vec<Pid>),
     PlanKill(Arc<Look>, Vec<Pid>, Manner),
     Kill(Box<Plan>, Manner),
     Environment(Box<Process>),
-    Holders { look: Arc<Look>, pid: Pid, garbage: bool },
+    Holders {
+        look: Arc<Look>,
+        pid: Pid,
+        garbage: bool,
+    },
 }
 
 impl Task {
     /// What the screen shows meanwhile.
     pub fn busy(&self) -> Mode {
         let (doing, can_leave) = match self {
+            Self::OfferAttach(.., then) => return then.busy(),
+            Self::Attach(..) => ("Attaching", false),
             Self::Predict(..) => ("Asking the job what it would return", true),
             Self::PlanKill(..) => ("Checking who holds the memory", true),
             Self::Holders { .. } => ("Asking the job what holds its memory", true),

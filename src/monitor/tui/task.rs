@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::state::{Dialog, Holders, Mode, Task, Tone};
 use crate::monitor::action::kill::{self, Manner};
 use crate::monitor::action::plan::Plan;
-use crate::monitor::action::{empty, environment, holders};
+use crate::monitor::action::{attach, empty, environment, holders};
 use crate::monitor::model::Look;
 use crate::monitor::sample::{Pid, Process};
 use crate::monitor::source::Scan;
@@ -22,6 +22,17 @@ impl Task {
     /// Blocks, and returns what the screen shows next.
     pub fn perform(self, monitor: &Monitor, timeout: Option<Duration>, is_wanted: impl Fn() -> bool) -> Mode {
         let dialog = match self {
+            Self::OfferAttach(look, pids, then) => {
+                let plan = attach::Plan::for_request(&with_new_channels(monitor, look, &pids), &pids);
+                if plan.targets.is_empty() && plan.settled.len() < pids.len() {
+                    return then.perform(monitor, timeout, is_wanted);
+                }
+                offer_to_attach(plan, then)
+            }
+            Self::Attach(plan, then) => match attach_refusals(&plan.execute(monitor, timeout)) {
+                refusals if refusals.is_empty() => return then.perform(monitor, timeout, is_wanted),
+                refusals => Dialog::notice("Attach", Tone::Bad, refusals),
+            },
             Self::Holders { look, pid, garbage } => {
                 let look = with_new_channels(monitor, look, &[pid]);
                 match holders::ask(&look, pid, garbage, timeout, is_wanted) {
@@ -97,6 +108,24 @@ fn sentences(outcomes: &[empty::Outcome]) -> Vec<String> {
 fn as_sentence(message: String) -> String {
     let mut characters = message.chars();
     characters.next().into_iter().flat_map(char::to_uppercase).chain(characters).chain(['.']).collect()
+}
+
+fn attach_refusals(outcomes: &[attach::Outcome]) -> Vec<String> {
+    outcomes.iter().filter_map(attach::Outcome::refusal).map(as_sentence).collect()
+}
+
+fn offer_to_attach(plan: attach::Plan, then: Box<Task>) -> Dialog {
+    let mut lines = attach_refusals(&plan.settled);
+    if plan.targets.is_empty() {
+        return Dialog::notice("Attach", Tone::Bad, lines);
+    }
+    lines.extend([attach::WHAT_IT_DOES.into(), String::new(), plan.question()]);
+    let listing = plan.target_lines().collect();
+    Dialog {
+        listing,
+        on_yes: Some(Task::Attach(Box::new(plan), then)),
+        ..Dialog::notice("Attach", Tone::Plain, lines)
+    }
 }
 
 fn offer_to_empty(outcomes: &[empty::Outcome], look: Arc<Look>) -> Dialog {

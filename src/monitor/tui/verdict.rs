@@ -52,7 +52,7 @@ fn of_split(row: &Row, split: &Split) -> String {
         format!("{live} is live. Emptying the cache would return {gain}, but it {warning}.")
     } else if cached > live && releasable >= NEGLIGIBLE && split.source == SplitSource::Peek {
         format!(
-            "{cached} is cache and only {live} is live: `torch.cuda.empty_cache()` in the job would return {gain}."
+            "{cached} is cache and only {live} is live: emptying the cache would return {gain}. If it is Python, E attaches it and does that."
         )
     } else if cached > live && releasable >= NEGLIGIBLE {
         format!("{cached} is cache and only {live} is live: emptying the cache (E) would return {gain}.")

@@ -19,7 +19,16 @@ def steps():
     print("{}", flush=True)
     if sys.argv[1:]:
         return range(int(sys.argv[1]))
-    return itertools.takewhile(lambda _: not select.select([sys.stdin], [], [], 0)[0], itertools.count())
+    return _until_told()
+
+
+def _until_told():
+    """A line that is a number asks for at least that many steps."""
+    for step in itertools.count():
+        if select.select([sys.stdin], [], [], 0)[0]:
+            yield from range(step, int(sys.stdin.readline().strip() or 0))
+            return
+        yield step
 
 
 def rows(step):

@@ -67,8 +67,8 @@ def test_pytorchs_capture_holds_back_cupys_frees():
 
 
 @within("two-gpus")
-def test_frameworks_on_different_gpus_are_refused():
-    empty(Job.attached(CUPY, "kept = Tensor(8 * MIB, 1)")).fails(1, "several GPUs")
+def test_frameworks_on_different_gpus_are_emptied():
+    assert "returned 30 MiB" in empty(Job.attached(CUPY, "kept = Tensor(8 * MIB, 1)")).ok()
 
 
 @within("two-gpus")

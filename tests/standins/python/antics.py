@@ -95,3 +95,10 @@ def channel():
         if os.path.lexists(path) and "memfd:vramscope" in os.readlink(path):
             return mmap.mmap(int(name), 0)
     raise LookupError("not attached")
+
+
+def driver_threads():
+    """Starts the threads that the real driver has. Returns a function that tells of any damage to them."""
+    library = ctypes.CDLL("libdriver_threads.so")
+    assert library.standinStartThreads() == 0
+    return library.standinThreadDamage

@@ -32,6 +32,7 @@ _REQUEST = (64, 4 << 10)
 _STATE = (4 << 10, 256 << 10)
 _REPLY = (256 << 10, _SIZE)
 _HEARTBEAT, _IDENTITY, _POOL, _HISTORY, _FAULT = 1, 2, 3, 4, 5
+_CONTEXT = 7
 _RELEASABLE_EXACT, _CAN_RELEASE, _EXPANDABLE = 1, 2, 4
 _TEXT_LIMIT = 1024
 _NO_RANK = 0xFFFFFFFF
@@ -158,6 +159,11 @@ def pool_section(pool: Pool, idle_ms: int) -> bytes:
 
 def history_section(device: bytes, period_ms: int, floors_mib: Sequence[int]) -> bytes:
     return _section(_HISTORY, struct.pack(f"<16sI{len(floors_mib)}I", device, period_ms, *floors_mib))
+
+
+def context_section(device: bytes, is_sure: bool, file: str, line: int, call: str) -> bytes:
+    name = _text(file)
+    return _section(_CONTEXT, struct.pack("<16sIII", device, is_sure, line, len(name)) + name + _text(call))
 
 
 def _section(tag: int, body: bytes) -> bytes:

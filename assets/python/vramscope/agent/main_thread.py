@@ -47,6 +47,8 @@ class _Call:
 _calls: list[_Call] = []
 # Not empty while the interpreter's queue holds our entry. That queue is short, and the job's as well.
 _queued: list[bool] = []
+# The main thread's identity, while it serves a call.
+_serving: list[int] = []
 
 
 def run(function: Callable[[], _Result], seconds: float, rest: Rest) -> _Result:
@@ -61,6 +63,11 @@ def run(function: Callable[[], _Result], seconds: float, rest: Rest) -> _Result:
         raise call.error
     result: _Result = call.result
     return result
+
+
+def is_current() -> bool:
+    """Whether this code is being run for `run`."""
+    return _serving == [thread.get_ident()]
 
 
 @contextlib.contextmanager
@@ -93,6 +100,7 @@ def _serve() -> None:
         try:
             # A fork inherits the queue, and no agent to answer to.
             if call.pid == posix.getpid() and call.claim.acquire(False):
+                _serving[:] = [thread.get_ident()]
                 handlers += map(signal.getsignal, signal.valid_signals())
                 call.result, call.error = _uncompiled(call.function), None
         except Exception as error:
@@ -103,6 +111,7 @@ def _serve() -> None:
             call.error = error.with_traceback(None)
         finally:
             call.is_over = True
+            _serving.clear()
 
 
 def _uncompiled(function: Callable[[], _Result]) -> _Result:

@@ -18,6 +18,7 @@ from ..holders import report, standstill
 # All of it is imported here, on the job's thread. Later, an import would run the job's import hooks on ours.
 from . import capi, collector, empty_cache
 from .channel import EMPTY_CACHE, HOLDERS, PREDICT, WHILE_LOCKED, WITH_GARBAGE, Channel, Doorbell, Request
+from .contexts import Contexts
 from .history import History
 from .pacer import Rest
 from .stdlib import atexit, posix, signal, thread, time
@@ -60,11 +61,13 @@ class _Agent:
         self._doorbell = Doorbell()
         self._channel = Channel(self._doorbell)
         self._history = History()
+        self._contexts = Contexts()
         self._adapters: list[Adapter] = []
         self._added: set[str] = set()
         self._fault: str | None = None
         self._served: int | None = None
         self._next_tick = 0.0
+        self.has_thread = False
         self._stopping = False
         self._running = thread.allocate_lock()
 
@@ -78,14 +81,15 @@ class _Agent:
             self._fault = _describe(error)
 
     def start(self) -> None:
-        atexit.register(self._stop)
+        atexit.register(self.stop)
         posix.register_at_fork(after_in_child=self._doorbell.close)
         capi.start_untraced_thread(self._run)
+        self.has_thread = True
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         # A thread that is inside the framework's C++ when the interpreter ends aborts the process.
         with contextlib.suppress(BaseException):
-            if self.pid == posix.getpid():
+            if self.pid == posix.getpid() and not self._stopping:
                 self._stopping = True
                 self._doorbell.ring()
                 self._running.acquire(timeout=fork_lock.TIMEOUT_SECONDS)
@@ -109,6 +113,8 @@ class _Agent:
                 collector.resume()
 
     def _publish(self, watched: bool) -> None:
+        # First, since a framework's figures may not be had while it is making a context.
+        self._contexts.look()
         pools: list[Pool] = []
         fault = self._fault
         for adapter in self._adapters:
@@ -118,7 +124,7 @@ class _Agent:
                 fault = _describe(error)
         now = time.monotonic()
         self._next_tick = now + _TICK_SECONDS
-        self._channel.publish(self._history.sections(pools, int(now * 1000)), fault)
+        self._channel.publish(self._history.sections(pools, int(now * 1000)) + self._contexts.sections, fault)
 
     def _rest(self, seconds: float) -> None:
         """A pause in a long request, which keeps the figures as fresh as they are between requests."""
@@ -184,3 +190,12 @@ def add(adapter: str) -> None:
             _agent.start()
         elif _agent.pid == posix.getpid():
             _agent.add(adapter)
+
+
+def is_started() -> bool:
+    return _agent is not None and _agent.has_thread
+
+
+def stop() -> None:
+    if _agent is not None:
+        _agent.stop()

@@ -5,9 +5,11 @@ The driver is loaded at the first call, by when the job's framework has initiali
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 from ctypes import CDLL
+from typing import Iterator
 
 _CAPTURE_MODE_RELAXED = 2
 _ERROR_STREAM_CAPTURE_IMPLICIT = 906
@@ -49,3 +51,32 @@ def blocking_stream_is_capturing() -> bool:
     """Whether any library is capturing on a stream that the default stream would wait for."""
     status = _library().cuStreamIsCapturing(None, ctypes.byref(ctypes.c_int()))
     return bool(status == _ERROR_STREAM_CAPTURE_IMPLICIT)
+
+
+def has_context(ordinal: int) -> bool:
+    """This waits while the job is making a context."""
+    active = ctypes.c_int()
+    _call("cuDevicePrimaryCtxGetState", ordinal, ctypes.byref(ctypes.c_uint()), ctypes.byref(active))
+    return bool(active.value)
+
+
+@contextlib.contextmanager
+def on_device(ordinal: int) -> Iterator[None]:
+    """Put this thread on a device where the job holds memory, and then back exactly as it was.
+
+    A framework's own switch would create a context on the way back to a device that has none.
+    """
+    previous, context = ctypes.c_void_p(), ctypes.c_void_p()
+    _call("cuCtxGetCurrent", ctypes.byref(previous))
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), ordinal)
+    try:
+        _call("cuCtxSetCurrent", context)
+        yield
+    finally:
+        _call("cuCtxSetCurrent", previous)
+        _call("cuDevicePrimaryCtxRelease_v2", ordinal)
+
+
+def synchronize() -> None:
+    """Wait for all the work on this thread's device."""
+    _call("cuCtxSynchronize")

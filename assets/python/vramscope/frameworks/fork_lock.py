@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from typing import Callable
 
-from ..agent import collector
+from ..agent import collector, main_thread
 from ..agent.stdlib import posix, thread
+from .adapter import RefusedError
 
 # How long an exit or a fork waits for a release that is itself waiting for the GPU.
 TIMEOUT_SECONDS = 30
@@ -18,9 +19,16 @@ _forking: set[int] = set()
 
 
 def run(release: Callable[[], object]) -> None:
-    with _lock:
-        # It may wait for the GPU, and the job's collections must go on meanwhile.
-        collector.wait_in(release)
+    if not main_thread.is_current():
+        with _lock:
+            # It may wait for the GPU, and the job's collections must go on meanwhile.
+            collector.wait_in(release)
+    elif _lock.locked():
+        # The fork may be this very thread's, which we have interrupted.
+        raise RefusedError("it is in the middle of a fork; try again")
+    else:
+        with _lock:
+            release()
 
 
 def _before_fork() -> None:

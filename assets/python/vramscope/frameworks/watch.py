@@ -14,15 +14,19 @@ if TYPE_CHECKING:
 
 # Set by `vramscope run --allocator`: the library that is to replace PyTorch's allocator.
 _library = os.environ.get("VRAMSCOPE_ALLOCATOR")
+# Why the agent could not be started, for `vramscope attach` to show.
+failure: "str | None" = None
 
 
 def _start(adapter: str) -> None:
+    global failure
     try:
         from ..agent import service
 
         service.add(adapter)
-    except Exception:
-        pass  # With no channel there is nowhere to report to. The monitor says "not attached".
+    except Exception as error:
+        # With no channel there is nowhere to report to. The monitor says "not attached".
+        failure = f"{type(error).__name__}: {error}"
 
 
 def _await_torch(cuda: "Any") -> None:
@@ -122,3 +126,11 @@ def watch() -> None:
         _imported(name)
     if _awaited and _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
+
+
+def watch_running_job() -> None:
+    """For `vramscope attach`. It is too late to replace the allocator, whatever the job has inherited."""
+    global _library
+    _library = None
+    _awaited.pop("torch", None)
+    watch()

@@ -2,8 +2,8 @@
 //!
 //! `/proc/PID/environ` shows only what a process started with, and jobs set these in code.
 
-use super::memory::{Map, Memory};
-use super::symbols;
+use crate::monitor::proc::memory::{Map, Memory};
+use crate::monitor::proc::symbols;
 
 pub const NAMES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"];
 const MOST_VARIABLES: usize = 4096;

@@ -1,14 +1,12 @@
 //! Reads PyTorch's allocator counters from outside a job: no stopping, no injection, no writes.
 //!
 //! A wrong figure is the one unacceptable outcome, so every doubt ends in a `PeekError`. Any call may
-//! block on the job's memory lock. This module uses nothing else of the crate, so that the
-//! benchmark can include it.
+//! block on the job's memory lock. Of the crate it uses only `proc::memory` and `proc::symbols`, so that
+//! the benchmark can include it.
 
 mod counters;
 mod environment;
-mod memory;
 mod search;
-mod symbols;
 #[cfg(test)]
 mod tests;
 
@@ -16,9 +14,10 @@ use std::io::{self, Read};
 use std::time::Duration;
 
 pub use self::counters::Counters;
-use self::memory::{Map, Memory, Process};
 use self::search::Layout;
 pub use self::search::PeekError;
+use crate::monitor::proc::memory::{Map, Memory, Process};
+use crate::monitor::proc::symbols;
 
 const SYMBOL: &str = "_ZN3c104cuda20CUDACachingAllocator9allocatorE";
 const MAPS_LIMIT: u64 = 32 << 20;

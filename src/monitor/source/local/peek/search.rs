@@ -4,7 +4,7 @@
 //! holds the counters. Where more than one place fits, the answer is "unknown".
 
 use super::counters::{Counters, GAPS, LENGTH};
-use super::memory::Memory;
+use crate::monitor::proc::memory::Memory;
 
 /// Where a search meets several of these, it gives the last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -17,6 +17,8 @@ _segments = []
 _totals = collections.defaultdict(collections.Counter)
 _pool_numbers = itertools.count(1)
 _capture_pool = (0, 0)
+# For tests: the thread of each call of `empty_cache`.
+emptied_on = []
 
 
 def _call(name, *arguments):
@@ -30,6 +32,7 @@ def is_initialized():
 
 
 def is_current_stream_capturing():
+    _enter(current_device())
     return _capture_pool != (0, 0)
 
 
@@ -96,7 +99,11 @@ def _free(segment):
 def empty_cache():
     if memory.current:
         return memory.current.reset()
-    _enter(current_device())
+    context = ctypes.c_void_p()
+    _call("cuCtxGetCurrent", ctypes.byref(context))
+    if not context:
+        _enter(current_device())
+    emptied_on.append(threading.get_ident())
     for segment in list(_segments):
         if not segment["allocated_size"] and segment["segment_pool_id"] not in _Graph._pools:
             _segments.remove(segment)
@@ -139,6 +146,7 @@ def memory_stats_as_nested_dict(device):
 
 class _Graph:
     _pools = set()  # noqa: RUF012
+    _pool = None
 
     def capture_begin(self):
         global _capture_pool
@@ -155,6 +163,8 @@ class _Graph:
         _call("cuStreamEndCapture", self._stream, ctypes.byref(ctypes.c_void_p()))
 
     def pool(self):
+        if self._pool in (None, _capture_pool):
+            raise RuntimeError("Called CUDAGraph::pool() without a preceding successful capture.")
         return self._pool
 
     def reset(self):

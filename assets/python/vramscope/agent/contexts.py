@@ -1,0 +1,138 @@
+"""Notes the line of the job that made each CUDA context, for the `stray_context` finding.
+
+Making a context takes most of a second, and the driver answers no question about contexts meanwhile. So just
+before asking, this notes where each busy thread is. If the answer is slow and there is a new context, the thread
+that used the processor in between made it. Once every visible GPU has a context, there is nothing to do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from os import O_CLOEXEC, O_NONBLOCK, O_RDONLY
+from time import CLOCK_PROCESS_CPUTIME_ID
+from types import FrameType
+from typing import NamedTuple
+
+from ..frameworks import driver
+from . import stdlib
+from .channel import context_section
+from .stdlib import posix, time
+
+_LOOK_SECONDS = 0.2
+# An answer takes microseconds, and getting the interpreter back a few milliseconds.
+_BLOCKED_SECONDS = 0.05
+# A look that comes this long after the last was held up, since the agent wakes four times a second.
+_LATE_SECONDS = 0.4
+_LIBRARIES = (
+    "/site-packages/",
+    "/dist-packages/",
+    "<frozen ",
+    "<vramscope>",
+    os.__file__.rpartition("/")[0] + "/",
+)
+_LONGEST_SOURCE = 4 << 20
+
+
+class _Place(NamedTuple):
+    file: str
+    line: int
+
+
+class Contexts:
+    def __init__(self) -> None:
+        self.sections: list[bytes] = []
+        self._missing: list[int] = []
+        # Without the interpreter's lock, another thread's frames change while they are read.
+        if getattr(sys, "_is_gil_enabled", lambda: True)():
+            with contextlib.suppress(Exception):
+                self._missing = _without_context(list(range(len(driver.device_uuids()))))
+        self._looked = time.monotonic()
+        self._clocks: dict[int, float] = {}
+
+    def look(self) -> None:
+        if self._missing and time.monotonic() >= self._looked + _LOOK_SECONDS:
+            try:
+                self._look()
+            except Exception:
+                self._missing = []  # The line is a courtesy, and the figures must not suffer for it.
+            self._looked = time.monotonic()
+
+    def _look(self) -> None:
+        earlier, before = self._clocks, _clocks()
+        places = _places([thread for thread in before if before[thread] != earlier.get(thread)])
+        asked = time.monotonic()
+        missing = _without_context(self._missing)
+        made = [ordinal for ordinal in self._missing if ordinal not in missing]
+        self._missing, self._clocks = missing, before
+        if not made:
+            return
+        was_blocked = time.monotonic() - asked > _BLOCKED_SECONDS
+        self._clocks = _clocks()
+        if was_blocked:
+            maker = _busiest(before, self._clocks)
+        else:
+            # A call that keeps the interpreter's lock lets us in only as it returns, most likely on its line.
+            maker = _busiest(earlier, before) if asked - self._looked > _LATE_SECONDS else None
+        if maker in places:
+            place, is_sure = places[maker], was_blocked and len(made) == 1
+            for ordinal in made:
+                device = driver.device_uuids()[ordinal]
+                self.sections.append(context_section(device, is_sure, *place, _source(place)))
+
+
+def _without_context(ordinals: list[int]) -> list[int]:
+    return [ordinal for ordinal in ordinals if not driver.has_context(ordinal)]
+
+
+def _clocks() -> dict[int, float]:
+    """The processor time of each thread that `threading` knows, and under 0 that of the whole process."""
+    clocks = {0: time.clock_gettime(CLOCK_PROCESS_CPUTIME_ID)}
+    threading = vars(sys.modules["threading"])
+    for ident, thread in threading["_active"].copy().items():
+        native = posix.getpid() if thread is threading["_main_thread"] else vars(thread).get("_native_id")
+        # This is how Linux numbers a thread's clock. `pthread_getcpuclockid` crashes if the thread has ended.
+        with contextlib.suppress(OSError, TypeError):
+            clocks[ident] = time.clock_gettime(~native << 3 | 6)
+    return clocks
+
+
+def _busiest(before: dict[int, float], after: dict[int, float]) -> int | None:
+    """The thread that did most of the process's work between two readings, if one did."""
+    spent = {thread: after[thread] - before[thread] for thread in before if thread in after}
+    total = spent.pop(0, 0)
+    return next((thread for thread in spent if spent[thread] > 0.7 * total), None)
+
+
+def _places(threads: list[int]) -> dict[int, _Place]:
+    """No frame is kept, since it would keep its tensors."""
+    if not any(threads):
+        return {}
+    tops = stdlib.sys._current_frames()
+    return {thread: _own_line(tops[thread]) for thread in threads if thread in tops}
+
+
+def _own_line(top: FrameType) -> _Place:
+    """The innermost line that is not a library's, or else the innermost of all."""
+    frame: FrameType | None = top
+    while frame is not None and any(map(frame.f_code.co_filename.__contains__, _LIBRARIES)):
+        frame = frame.f_back
+    frame = frame or top
+    return _Place(frame.f_code.co_filename, frame.f_lineno or 0)
+
+
+def _source(place: _Place) -> str:
+    """The text of the line, or nothing if it cannot be had."""
+    with contextlib.suppress(KeyError, IndexError):
+        # A notebook's cells are only here.
+        return str(sys.modules["linecache"].cache[place.file][2][place.line - 1]).strip()
+    with contextlib.suppress(OSError, IndexError):
+        # The name may be `/dev/stdin`, whose bytes are the job's. `pread` takes none, and refuses a pipe.
+        descriptor = posix.open(place.file, O_RDONLY | O_CLOEXEC | O_NONBLOCK)
+        try:
+            lines = posix.pread(descriptor, _LONGEST_SOURCE, 0).split(b"\n")
+        finally:
+            posix.close(descriptor)
+        return lines[place.line - 1].decode(errors="replace").strip()
+    return ""

@@ -1,0 +1,76 @@
+//! One attachment from start to end: the checks, the tries at borrowing a thread, and the wait for the outcome.
+
+use std::io::{self, ErrorKind};
+use std::time::{Duration, Instant};
+
+use super::borrow;
+use super::payload::{self, Payload};
+use super::refusal::Refusal;
+use super::target::Target;
+use super::tracee::Tracee;
+use crate::monitor::proc::PROC;
+use crate::monitor::sample::Identity;
+
+/// The driver's threads are busy for microseconds, and another monitor holds one for a millisecond.
+const BORROW_TIMEOUT: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(1);
+
+/// Whether `inject` would try. This only reads.
+pub fn check(process: Identity) -> Result<(), Refusal> {
+    examine(process).map(drop)
+}
+
+/// Returns once the agent has been started. If `timeout` passes first, it may still start later.
+pub fn inject(process: Identity, timeout: Duration) -> Result<(), Refusal> {
+    let target = examine(process)?;
+    let payload = Payload::new(&target);
+    let mapping = start_thread(&target, &payload)?;
+    let started = Instant::now();
+    loop {
+        match payload.outcome(&target.memory, mapping) {
+            Some(outcome) => return outcome.and_then(|()| target.check_state()),
+            None if started.elapsed() > timeout => return Err(Refusal::Busy),
+            None => std::thread::sleep(POLL),
+        }
+    }
+}
+
+fn examine(process: Identity) -> Result<Target, Refusal> {
+    Target::examine(PROC, process, &payload::FROM_LIBC, &payload::FROM_PYTHON, payload::FROM_NEWER_PYTHON)
+}
+
+fn start_thread(target: &Target, payload: &Payload) -> Result<u64, Refusal> {
+    let deadline = Instant::now() + BORROW_TIMEOUT;
+    let mut refusal = Refusal::NoIdleThread;
+    while Instant::now() < deadline {
+        target.check_state()?;
+        for &thread in target.threads.iter().filter(|&&thread| target.may_be_idle(thread)) {
+            // On a thread of ours that ends at once, since that is what lets the job's thread go.
+            let tried = std::thread::scope(|scope| {
+                scope.spawn(|| try_thread(target, payload, thread, deadline + BORROW_TIMEOUT)).join()
+            });
+            let error = match tried.unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
+                Ok(mapping) => return Ok(mapping),
+                Err(error) => error,
+            };
+            log::debug!("{}: thread {thread}: {error}", target.process.pid);
+            refusal = match error.kind() {
+                ErrorKind::Interrupted | ErrorKind::TimedOut => Refusal::NoIdleThread,
+                // Another monitor may have the thread just now.
+                ErrorKind::ResourceBusy => target.why_not_seized(thread),
+                _ => return target.check_state().and(Err(Refusal::Kernel(error))),
+            };
+        }
+        std::thread::sleep(10 * POLL);
+    }
+    Err(refusal)
+}
+
+fn try_thread(target: &Target, payload: &Payload, thread: u32, deadline: Instant) -> io::Result<u64> {
+    let tracee = Tracee::seize(thread, deadline).map_err(|_| ErrorKind::ResourceBusy)?;
+    // A traced thread keeps its id, so from here on this cannot be a stranger that was given the same one.
+    if !target.still_has(thread) {
+        return Err(ErrorKind::Interrupted.into());
+    }
+    borrow::start_thread(&tracee, target, payload)
+}

@@ -1,0 +1,272 @@
+//! Decides whether a process can be attached, and finds the addresses and threads that it takes.
+//!
+//! This only reads, and reads images in the job's memory and never their files, so a container or an upgraded
+//! library makes no difference.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+
+use super::refusal::Refusal;
+use crate::monitor::proc::memory::{self, Map, Memory};
+use crate::monitor::proc::{Proc, symbols};
+use crate::monitor::sample::{Identity, Pid};
+
+const MAPS_LIMIT: usize = 32 << 20;
+/// `mov rax, 15; syscall`, to which the C library has every signal handler return.
+const SIGRETURN: &[u8] = b"\x48\xc7\xc0\x0f\0\0\0\x0f\x05";
+/// `syscall; ret`.
+const SYSTEM_CALL: &[u8] = b"\x0f\x05\xc3";
+/// Only CPython exports this, and only from 3.8 on.
+const MARK_OF_PYTHON: &str = "Py_RunMain";
+
+pub struct Target {
+    proc: Proc,
+    pub process: Identity,
+    /// Open for writing. It stays with this program image, whatever becomes of the PID.
+    pub memory: File,
+    /// The CUDA driver's threads, the idlest first.
+    pub threads: Vec<Pid>,
+    pub sigreturn: u64,
+    pub system_call: u64,
+    pub pthread_create: u64,
+    /// The addresses that `examine` was asked for, in order. One that only newer Pythons have may be 0.
+    pub functions: Vec<u64>,
+    regions: Vec<Region>,
+}
+
+/// A line of `maps`.
+struct Region {
+    range: Range<u64>,
+    permissions: String,
+    is_start_of_file: bool,
+    /// The file's name, without its directory.
+    name: String,
+}
+
+impl Target {
+    pub fn examine(
+        proc: Proc,
+        process: Identity,
+        from_libc: &[&str],
+        from_python: &[&str],
+        from_newer_python: &str,
+    ) -> Result<Self, Refusal> {
+        let pid = process.pid;
+        check_state(proc, process)?;
+        let refusal = |error: io::Error| match error.kind() {
+            ErrorKind::PermissionDenied => not_permitted(proc, pid),
+            ErrorKind::NotFound => Refusal::Exiting,
+            _ => check_state(proc, process).err().unwrap_or(Refusal::Kernel(error)),
+        };
+        check_environment(proc, pid).map_err(refusal)??;
+        let file = File::options().read(true).write(true).open(proc.path(pid, "mem")).map_err(refusal)?;
+        let maps = proc.read(pid, "maps", MAPS_LIMIT).map_err(refusal)?;
+        let map = Map::parse(&maps);
+        let memory = memory::Process::open(&proc.path(pid, ""), &map).map_err(refusal)?;
+        let regions: Vec<Region> = String::from_utf8_lossy(&maps).lines().filter_map(Region::parse).collect();
+
+        // Libraries are loaded downwards, so after the executable this is the order in which the loader looks.
+        let images =
+            regions.windows(3).filter(|next| next[0].starts_image(next)).map(|next| next[0].range.start);
+        let mut images = images.clone().take(1).chain(images.rev());
+        let python = images.find(|&image| symbols::find(&memory, image, MARK_OF_PYTHON).is_some());
+        let in_python = |name: &str| symbols::find(&memory, python?, name);
+        let of_python: Option<Vec<u64>> = from_python.iter().map(|name| in_python(name)).collect();
+        let of_python =
+            of_python.ok_or_else(|| check_state(proc, process).err().unwrap_or(Refusal::NotPython))?;
+
+        let libc = || regions.iter().filter(|region| region.is_of_libc());
+        let in_libc = |name: &str| {
+            let mut images = libc().filter(|region| region.is_start_of_file);
+            images
+                .find_map(|image| symbols::find(&memory, image.range.start, name))
+                .ok_or(Refusal::UnknownLibc)
+        };
+        let instructions = |bytes: &[u8]| {
+            let mut code = libc().filter(|region| region.permissions.contains('x'));
+            code.find_map(|region| search(&memory, &region.range, bytes)).ok_or(Refusal::UnknownLibc)
+        };
+        let mut functions = from_libc.iter().map(|name| in_libc(name)).collect::<Result<Vec<u64>, _>>()?;
+        functions.extend(of_python.into_iter().chain([in_python(from_newer_python).unwrap_or(0)]));
+        let (sigreturn, system_call) = (instructions(SIGRETURN)?, instructions(SYSTEM_CALL)?);
+        let (pthread_create, threads) = (in_libc("pthread_create")?, driver_threads(proc, pid)?);
+        let target = Self {
+            proc,
+            process,
+            memory: file,
+            threads,
+            sigreturn,
+            system_call,
+            pthread_create,
+            functions,
+            regions,
+        };
+        // Again, to show that all of this was read from the process that was meant.
+        target.check_state().map(|()| target)
+    }
+
+    pub fn check_state(&self) -> Result<(), Refusal> {
+        check_state(self.proc, self.process)
+    }
+
+    pub fn still_has(&self, thread: Pid) -> bool {
+        self.proc
+            .read(self.process.pid, &format!("task/{thread}/comm"), 64)
+            .is_ok_and(|name| is_drivers(&name))
+            && self.proc.stat_of(self.process).is_some()
+    }
+
+    /// Some calls fail when they are interrupted, so a thread that is seen to be in any but `poll` is left alone.
+    pub fn may_be_idle(&self, thread: Pid) -> bool {
+        let is_wait = |line: &[u8]| {
+            let calls = [libc::SYS_poll, libc::SYS_restart_syscall];
+            calls.iter().any(|call| line.starts_with(format!("{call} ").as_bytes()))
+        };
+        self.proc
+            .read(self.process.pid, &format!("task/{thread}/syscall"), 256)
+            .map_or(true, |line| is_wait(&line))
+    }
+
+    pub fn why_not_seized(&self, thread: Pid) -> Refusal {
+        match tracer(self.proc, self.process.pid, thread) {
+            Some(tracer) => Refusal::Traced(tracer),
+            None => not_permitted(self.proc, self.process.pid),
+        }
+    }
+
+    pub fn is_writable(&self, range: Range<u64>) -> bool {
+        let holds = |region: &Region| region.range.start <= range.start && range.end <= region.range.end;
+        self.regions.iter().any(|region| holds(region) && region.permissions.starts_with("rw"))
+    }
+}
+
+impl Region {
+    fn parse(line: &str) -> Option<Self> {
+        let mut fields = line.splitn(6, ' ');
+        let (start, end) = fields.next()?.split_once('-')?;
+        let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
+        let (permissions, offset) = (fields.next()?.into(), fields.next()?);
+        let name = fields.nth(2).unwrap_or_default().rsplit_once('/').unwrap_or_default().1.to_owned();
+        let is_start_of_file = !name.is_empty() && offset.bytes().all(|digit| digit == b'0');
+        Some(Self { range, permissions, is_start_of_file, name })
+    }
+
+    /// A mapped data set has no code in the regions that follow.
+    fn starts_image(&self, next: &[Self]) -> bool {
+        self.is_start_of_file
+            && next.iter().any(|part| part.name == self.name && part.permissions.contains('x'))
+    }
+
+    /// Before glibc 2.34, threads had a library of their own.
+    fn is_of_libc(&self) -> bool {
+        ["libc.so", "libc-2.", "libpthread.so", "libpthread-2.", "ld-musl-"]
+            .iter()
+            .any(|name| self.name.starts_with(name))
+    }
+}
+
+fn search(memory: &impl Memory, range: &Range<u64>, wanted: &[u8]) -> Option<u64> {
+    const STEP: usize = 64 << 10;
+    range.clone().step_by(STEP).find_map(|start| {
+        let bytes = memory.bytes(start, (STEP + wanted.len()).min((range.end - start) as usize));
+        Some(start + memchr::memmem::find(&bytes, wanted)? as u64)
+    })
+}
+
+fn check_state(proc: Proc, process: Identity) -> Result<(), Refusal> {
+    let stat = proc.stat_of(process).filter(|stat| !stat.exiting).ok_or(Refusal::Exiting)?;
+    match (tracer(proc, process.pid, process.pid), stat.state) {
+        (Some(tracer), _) => Err(Refusal::Traced(tracer)),
+        (None, 'T' | 't') => Err(Refusal::Stopped(process.pid)),
+        (None, 'Z' | 'X') => Err(Refusal::Exiting),
+        _ => Ok(()),
+    }
+}
+
+fn check_environment(proc: Proc, pid: Pid) -> io::Result<Result<(), Refusal>> {
+    const OURS: &str = "VRAMSCOPE_ATTACH";
+    const PYTHONS: &str = "PYTHON_DISABLE_REMOTE_DEBUG";
+    let variables = proc.environment(pid, |name| [OURS, PYTHONS].contains(&name))?;
+    let setting = variables.iter().find_map(|(name, value)| match (&**name, &**value) {
+        (OURS, "0") => Some(format!("{OURS}=0")),
+        (PYTHONS, value) if !value.is_empty() => Some(PYTHONS.into()),
+        _ => None,
+    });
+    Ok(setting.map_or(Ok(()), |setting| Err(Refusal::Forbidden(setting.into()))))
+}
+
+/// `cuda00001400006` waits for ever, and `cuda-EvtHandlr` wakes ten times a second.
+fn is_drivers(name: &[u8]) -> bool {
+    name.starts_with(b"cuda0") || name.starts_with(b"cuda-Evt")
+}
+
+fn driver_threads(proc: Proc, pid: Pid) -> Result<Vec<Pid>, Refusal> {
+    let name = |thread: Pid| proc.read(pid, &format!("task/{thread}/comm"), 64).unwrap_or_default();
+    let mut threads: Vec<Pid> =
+        proc.threads(pid).into_iter().filter(|&thread| thread != pid && is_drivers(&name(thread))).collect();
+    threads.sort_by_key(|&thread| !name(thread).starts_with(b"cuda0"));
+    let has_shadow_stack = |&thread: &Pid| {
+        status_line(proc, pid, thread, "x86_Thread_features:").is_some_and(|line| line.contains("shstk"))
+    };
+    match &threads[..] {
+        [] => Err(Refusal::NoDriverThread),
+        found if found.iter().any(has_shadow_stack) => Err(Refusal::ShadowStack),
+        _ => Ok(threads),
+    }
+}
+
+fn status_line(proc: Proc, pid: Pid, thread: Pid, key: &str) -> Option<String> {
+    let status = proc.read(pid, &format!("task/{thread}/status"), 64 << 10).ok()?;
+    Some(String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix(key))?.trim().into())
+}
+
+fn tracer(proc: Proc, pid: Pid, thread: Pid) -> Option<Pid> {
+    status_line(proc, pid, thread, "TracerPid:")?.parse().ok().filter(|&tracer| tracer != 0)
+}
+
+fn not_permitted(proc: Proc, pid: Pid) -> Refusal {
+    let scope = std::fs::read_to_string(proc.path("sys/kernel/yama", "ptrace_scope")).unwrap_or_default();
+    match scope.trim() {
+        "3" => Refusal::NobodyMayTrace,
+        _ if rustix::process::geteuid().is_root() => Refusal::NeedsCapability,
+        scope => Refusal::NeedsRoot { pid, by_yama: matches!(scope, "1" | "2") },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A proc file system with these files.
+    fn proc_of(files: &[(&str, &str)]) -> (tempfile::TempDir, Proc) {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in files {
+            std::fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
+            std::fs::write(root.path().join(path), text).unwrap();
+        }
+        let proc = Proc(root.path().to_str().unwrap().to_owned().leak());
+        (root, proc)
+    }
+
+    #[test]
+    fn only_the_drivers_threads_are_taken_and_never_with_a_shadow_stack() {
+        let threads = |status| {
+            let names = [("7/task/7/comm", "cuda0main"), ("7/task/8/comm", "cuda-EvtHandlr")];
+            let more = [
+                ("7/task/9/comm", "cuda00001400006"),
+                ("7/task/10/comm", "python"),
+                ("7/task/9/status", status),
+            ];
+            driver_threads(proc_of(&[&names[..], &more].concat()).1, 7)
+        };
+        assert_eq!(threads("x86_Thread_features:\t\nx86_Thread_features_locked:\tshstk\n").unwrap(), [9, 8]);
+        assert!(matches!(threads("x86_Thread_features:\tshstk wrss\n"), Err(Refusal::ShadowStack)));
+    }
+
+    #[test]
+    fn sudo_is_not_advised_where_yama_forbids_everyone() {
+        let (_root, proc) = proc_of(&[("sys/kernel/yama/ptrace_scope", "3\n")]);
+        assert!(matches!(not_permitted(proc, 7), Refusal::NobodyMayTrace));
+    }
+}

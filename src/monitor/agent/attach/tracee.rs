@@ -1,0 +1,109 @@
+//! The few ptrace requests that attaching needs, on one thread of another process.
+//!
+//! There is no request to detach. The kernel detaches when the tracing thread ends, so giving up, finishing
+//! and being killed all let go in the same way. `borrow` decides what to ask, and when that is safe.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::time::{Duration, Instant};
+
+pub use libc::user_regs_struct as Registers;
+use rustix::process::{WaitId, WaitIdOptions, waitid};
+
+const NT_X86_XSTATE: usize = 0x202;
+const PTRACE_GETSIGMASK: u32 = 0x420a;
+const PTRACE_SETSIGMASK: u32 = 0x420b;
+const SYSTEM_CALL_STOP: i32 = libc::SIGTRAP | 0x80;
+const INTERRUPT_STOP: i32 = libc::SIGTRAP | libc::PTRACE_EVENT_STOP << 8;
+
+pub struct Tracee {
+    id: rustix::process::Pid,
+    deadline: Instant,
+}
+
+impl Tracee {
+    /// Becomes the thread's tracer, which it does not notice. No wait for it outlasts `deadline`.
+    pub fn seize(thread: u32, deadline: Instant) -> io::Result<Self> {
+        let id = rustix::process::Pid::from_raw(thread as i32).ok_or(io::ErrorKind::InvalidInput)?;
+        let tracee = Self { id, deadline };
+        // If its tracer dies, a thread that is stopped at a system call is sent the signal of that stop.
+        // This option makes it a number that is no signal. Without it, SIGTRAP would kill the job.
+        // SAFETY: the argument is a set of flags.
+        unsafe { tracee.request(libc::PTRACE_SEIZE as _, 0, libc::PTRACE_O_TRACESYSGOOD as usize) }?;
+        Ok(tracee)
+    }
+
+    /// Stops this thread alone, with no signal.
+    pub fn interrupt(&self) -> io::Result<()> {
+        // SAFETY: the request takes no arguments.
+        unsafe { self.request(libc::PTRACE_INTERRUPT as _, 0, 0) }?;
+        self.wait_for(INTERRUPT_STOP)
+    }
+
+    /// Lets the thread run until it next enters or leaves a system call.
+    pub fn step(&self) -> io::Result<Registers> {
+        // SAFETY: the argument is a signal's number, here none.
+        unsafe { self.request(libc::PTRACE_SYSCALL as _, 0, 0) }?;
+        self.wait_for(SYSTEM_CALL_STOP)?;
+        self.registers()
+    }
+
+    pub fn registers(&self) -> io::Result<Registers> {
+        // SAFETY: the structure is all integers, and is what the kernel writes for this request.
+        unsafe {
+            let mut registers: Registers = std::mem::zeroed();
+            self.request(libc::PTRACE_GETREGS as _, 0, &raw mut registers as usize).map(|()| registers)
+        }
+    }
+
+    pub fn set_registers(&self, registers: &Registers) -> io::Result<()> {
+        // SAFETY: the kernel reads one such structure.
+        unsafe { self.request(libc::PTRACE_SETREGS as _, 0, std::ptr::from_ref(registers) as usize) }
+    }
+
+    /// The floating-point, vector and other registers, as XSAVE lays them out.
+    pub fn extended_state(&self) -> io::Result<Vec<u8>> {
+        let mut state = vec![0; 32 << 10];
+        let mut buffer = libc::iovec { iov_base: state.as_mut_ptr().cast(), iov_len: state.len() };
+        // SAFETY: the kernel writes at most `iov_len` bytes, and then sets that to how many it wrote.
+        unsafe { self.request(libc::PTRACE_GETREGSET as _, NT_X86_XSTATE, &raw mut buffer as usize) }?;
+        state.truncate(buffer.iov_len);
+        Ok(state)
+    }
+
+    pub fn blocked_signals(&self) -> io::Result<u64> {
+        let mut mask = 0u64;
+        // SAFETY: the kernel writes the eight bytes that it is told of.
+        unsafe { self.request(PTRACE_GETSIGMASK, 8, &raw mut mask as usize) }.map(|()| mask)
+    }
+
+    pub fn block_signals(&self, mask: u64) -> io::Result<()> {
+        // SAFETY: the kernel reads the eight bytes that it is told of.
+        unsafe { self.request(PTRACE_SETSIGMASK, 8, &raw const mask as usize) }
+    }
+
+    /// Any other stop is a signal on its way to the job, and gives `Interrupted`.
+    fn wait_for(&self, expected: i32) -> io::Result<()> {
+        // A signal whose stop was collected would be lost if we then died. One that is only looked at is
+        // delivered as soon as the thread is let go.
+        let look = WaitIdOptions::NOWAIT | WaitIdOptions::NOHANG;
+        loop {
+            match waitid(WaitId::Pid(self.id), WaitIdOptions::STOPPED | WaitIdOptions::EXITED | look)? {
+                Some(stop) if stop.trapping_signal() == Some(expected) => return Ok(()),
+                Some(_) => return Err(io::ErrorKind::Interrupted.into()),
+                None if Instant::now() > self.deadline => return Err(io::ErrorKind::TimedOut.into()),
+                None => std::thread::sleep(Duration::from_micros(10)),
+            }
+        }
+    }
+
+    /// # Safety
+    /// Where the request takes `data` as a pointer, it must be valid for what the kernel reads or writes.
+    unsafe fn request(&self, request: u32, address: usize, data: usize) -> io::Result<()> {
+        // SAFETY: left to the caller.
+        match unsafe { libc::ptrace(request as _, self.id.as_raw_pid(), address, data) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(()),
+        }
+    }
+}
