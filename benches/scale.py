@@ -39,14 +39,14 @@ mount --rbind . /dev; cd "$STANDIN_DIR"; exec "$@"
 
 
 def enter() -> int:
-    """Runs this script again as PID 1, so that every process it starts ends with it."""
+    """Runs the main script again as PID 1, so that every process it starts ends with it."""
     with tempfile.TemporaryDirectory() as directory:
         library, source = f"{directory}/libnvidia-ml.so.1", ROOT / "tests" / "standins" / "nvml.c"
         subprocess.run(["cc", "-shared", "-fPIC", "-O2", "-pthread", "-o", library, source], check=True)
         unshare = ["unshare", *(["--user", "--map-root-user"] if os.geteuid() else [])]
         unshare += ["--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", ENTER, "sh"]
         environment = {**os.environ, "STANDIN_DIR": directory, "LD_LIBRARY_PATH": directory}
-        script = [sys.executable, os.path.abspath(__file__), VRAMSCOPE]
+        script = [sys.executable, os.path.abspath(sys.argv[0]), VRAMSCOPE]
         return subprocess.run(unshare + script, env=environment).returncode
 
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::process::Signal;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::plan::Plan;
 use crate::monitor::model::{Look, Presence, Row};
@@ -55,7 +55,7 @@ pub enum Manner {
 }
 
 /// Its serialised form is what `--json` prints.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Outcome {
     pub ended: Vec<Pid>,
     /// Those of `ended` that ignored TERM.

@@ -18,6 +18,8 @@ use crate::monitor::sample::{Identity, Pid};
 use crate::monitor::source::Scan;
 use crate::monitor::source::monitor::Monitor;
 
+pub const CHANGED: &str = "nothing was signalled, as the orphans have changed; run it again";
+
 pub fn empty_cache(options: &Options, request: &EmptyCache) -> Done {
     if !request.dry_run {
         options.allow_actions()?;
@@ -66,7 +68,7 @@ pub fn kill(options: &Options, request: &Kill) -> Done {
     }
     let plan = Plan::new(&look, &request.pids).map_err(Failure::Failed)?;
     tell(options, !request.consent.yes, plan.victim_lines().chain(plan.warnings.clone()))?;
-    confirm(&plan, &request.consent)?;
+    confirm(&plan.question(grace(&request.consent)), &request.consent)?;
     carry_out(&monitor, &plan, options, &request.consent)
 }
 
@@ -76,13 +78,12 @@ pub fn clean(options: &Options, request: &Clean) -> Done {
     }
     let monitor = options.monitor()?;
     let look = monitor.settled_look();
+    let (plan, lines) = survey(&look).map_err(Failure::Failed)?;
     let pids: Vec<Pid> = certain(&look).iter().map(|victim| victim.pid).collect();
-    let plan = Plan::new(&look, &pids).map_err(Failure::Failed)?;
 
     let acts = !pids.is_empty() && !request.dry_run;
     let unlisted = gpu::unlisted(look.model.sample.gpus.iter());
-    let lines = unlisted.iter().cloned().chain(orphan_lines(&look, &pids)).chain(plan.victim_lines());
-    tell(options, acts && !request.consent.yes, lines)?;
+    tell(options, acts && !request.consent.yes, lines.into_iter())?;
     if !acts {
         return match (options.json, pids.is_empty()) {
             (true, _) if request.dry_run => {
@@ -94,15 +95,22 @@ pub fn clean(options: &Options, request: &Clean) -> Done {
             (false, false) => print(&format!("Nothing was signalled. {}\n", plan.promise())),
         };
     }
-    confirm(&plan, &request.consent)?;
+    confirm(&plan.question(grace(&request.consent)), &request.consent)?;
     // The question may have stood for a long time.
     let still_certain = if request.consent.yes { certain(&look) } else { certain(&monitor.settled_look()) };
     if plan.victims.iter().any(|victim| !still_certain.contains(&victim.identity())) {
-        return Err(Failure::Failed(
-            "nothing was signalled, as the orphans have changed; run it again".into(),
-        ));
+        return Err(Failure::Failed(CHANGED.into()));
     }
     carry_out(&monitor, &plan, options, &request.consent)
+}
+
+/// The plan to end the certain orphans, and the lines that say who is ended and who is not.
+pub fn survey(look: &Look) -> Result<(Plan, Vec<String>), String> {
+    let pids: Vec<Pid> = certain(look).iter().map(|victim| victim.pid).collect();
+    let plan = Plan::new(look, &pids)?;
+    let mut lines = gpu::unlisted(look.model.sample.gpus.iter());
+    lines.extend(orphan_lines(look, &pids).chain(plan.victim_lines()));
+    Ok((plan, lines))
 }
 
 /// Each finding of orphans: first those that are left alone, with the reason, and then the victims'.
@@ -123,7 +131,7 @@ fn certain(look: &Look) -> Vec<Identity> {
 }
 
 /// Lists what is about to happen. Whoever will be asked must see it, wherever standard output goes.
-fn tell(options: &Options, will_ask: bool, lines: impl Iterator<Item = String>) -> Done {
+pub fn tell(options: &Options, will_ask: bool, lines: impl Iterator<Item = String>) -> Done {
     let text: String = lines.map(|line| line + "\n").collect();
     let is_told = if will_ask || options.json {
         write!(std::io::stderr(), "{text}").is_ok()
@@ -137,11 +145,11 @@ fn tell(options: &Options, will_ask: bool, lines: impl Iterator<Item = String>) 
     }
 }
 
-fn grace(consent: &Consent) -> Duration {
+pub fn grace(consent: &Consent) -> Duration {
     consent.grace.unwrap_or(kill::GRACE)
 }
 
-fn confirm(plan: &Plan, consent: &Consent) -> Done {
+pub fn confirm(question: &str, consent: &Consent) -> Done {
     if consent.yes {
         return Ok(());
     }
@@ -150,7 +158,7 @@ fn confirm(plan: &Plan, consent: &Consent) -> Done {
             "nothing was signalled, as there is no terminal to ask on; add --yes to go ahead".into(),
         ));
     }
-    match is_confirmed(&plan.question(grace(consent))) {
+    match is_confirmed(question) {
         true => Ok(()),
         false => Err(Failure::Failed("nothing was signalled".into())),
     }

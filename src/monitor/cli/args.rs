@@ -8,11 +8,13 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 
 use super::failure::{Done, Failure};
-use super::values::{DEFAULT_ADDRESS, address, interval, size, timeout, wait};
+use super::values::{DEFAULT_ADDRESS, List, address, interval, size, timeout, wait};
 use super::view::{Filters, View};
 use crate::monitor::sample::Pid;
 use crate::monitor::source::local::{NoDriver, Setup};
 use crate::monitor::source::monitor::Monitor;
+use crate::monitor::source::remote::list;
+use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
 
 /// See which GPU memory is live and which is cached, find leftover workers, and get memory back safely.
@@ -89,6 +91,9 @@ pub enum Command {
     },
     /// Print the man page; read it with `vramscope man | man -l -`
     Man,
+    /// Answer the `--hosts` of another vramscope, on standard input and output
+    #[command(hide = true)]
+    Stream,
 }
 
 #[derive(Clone, Debug, Args)]
@@ -105,9 +110,15 @@ pub struct Options {
     /// Do not read PyTorch's counters from the memory of jobs that are not attached
     #[arg(long, global = true)]
     pub no_peek: bool,
-    /// How long to wait for the driver to start [default: 4], or a job to answer [default: 5; 30 for holders]
+    /// How long to wait for the driver to start [default: 4], a host to answer [default: 10], or a job to answer [default: 5; 30 for holders]
     #[arg(long, global = true, value_name = "SECONDS", value_parser = timeout)]
     pub timeout: Option<Duration>,
+    /// Look at these hosts over SSH: gpu[01-04],a9 or @FILE. For the screen, --once, --json, doctor, clean and pick
+    #[arg(long, global = true, value_name = "LIST", value_parser = list::parse)]
+    pub hosts: Option<List<Text>>,
+    /// Where vramscope is on those hosts [default: on their PATH]
+    #[arg(long, global = true, value_name = "PATH")]
+    pub remote_path: Option<String>,
 }
 
 #[derive(Debug, Args)]

@@ -9,6 +9,7 @@ mod attach;
 mod explain;
 mod failure;
 mod hook;
+mod hosts;
 mod job;
 mod library;
 mod manuals;
@@ -19,6 +20,7 @@ mod run;
 mod serve;
 mod show;
 mod sigpipe;
+mod stream;
 mod values;
 mod view;
 
@@ -44,7 +46,15 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
+    if demo && options.hosts.is_some() {
+        return Err(Failure::Usage(
+            "--demo plays a recording, which has no hosts; drop one of the two".into(),
+        ));
+    }
     let Some(command) = command else {
+        if options.hosts.is_some() {
+            return hosts::dispatch(None, &options, view);
+        }
         return if demo { show::replay(&Origin::Demo, &options, &view) } else { show::live(&options, &view) };
     };
     if demo {
@@ -61,6 +71,7 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         ));
     }
     match command {
+        command if options.hosts.is_some() => hosts::dispatch(Some(command), &options, view),
         Command::Run { allocator, command } => run::run(&command, allocator),
         Command::Attach(request) => attach::attach(&options, &request),
         Command::EmptyCache(request) => act::empty_cache(&options, &request),
@@ -73,6 +84,7 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         Command::Pick(request) => pick::pick(&options, &request),
         Command::Serve { listen } => serve::serve(&options, listen),
         Command::Completions { shell } => manuals::completions(shell),
+        Command::Stream => stream::stream(&options),
         Command::Man => manuals::man(),
         Command::Hook(request) => hook::hook(&options, &request),
         Command::PythonPath => hook::python_path(),

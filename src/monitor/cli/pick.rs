@@ -32,32 +32,57 @@ impl Device<'_> {
 }
 
 #[derive(Serialize)]
-struct Choice<'a> {
-    cuda_visible_devices: String,
-    devices: &'a [Device<'a>],
+pub struct Choice<'a> {
+    pub cuda_visible_devices: String,
+    devices: Vec<Device<'a>>,
+}
+
+impl Choice<'_> {
+    /// Greater is better: by what its fullest device has free, and then by how idle they are.
+    pub fn room(&self) -> impl Ord + use<> {
+        let busy = self.devices.iter().map(|device| device.utilization.unwrap_or(u32::MAX)).max();
+        (self.devices.last().and_then(|device| device.free), Reverse(busy))
+    }
+}
+
+pub struct Shortage {
+    pub message: String,
+    /// No wait can end it.
+    pub is_hopeless: bool,
 }
 
 pub fn pick(options: &Options, request: &Pick) -> Done {
-    let wanted = usize::from(request.number.or(request.count).unwrap_or(1));
     let mut collector = Collector::start(Setup { peeks: false, traces: false, ..options.setup() })?;
     let deadline = request.wait.flatten().map(|limit| Instant::now() + limit);
     let left = || deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
     for () in ticks(options.pace(), |rest| sleep_while_read(rest.min(left()))) {
         let Ok(Sample { gpus, .. }) = collector.sample(Scan::Routine);
-        let devices = freest_first(&gpus, request.uuid || !indices_are_cudas(&gpus));
-        let roomy = devices.iter().take_while(|device| device.has_room(request.min_free)).count();
-        if roomy >= wanted {
-            return announce(options, &devices[..wanted]);
-        }
-        let permitted = || gpus.iter().filter(|gpu| !gpu.is_forbidden);
-        let present: usize = permitted().map(|gpu| gpu.mig.len().max(1)).sum();
-        // No wait adds a GPU, although one in error may recover, and show its instances.
-        let is_hopeless = present < wanted && permitted().all(|gpu| gpu.error.is_none());
-        if request.wait.is_none() || is_hopeless || left().is_zero() {
-            return Err(Failure::Failed(shortage(request, wanted, &gpus, &devices, roomy)));
+        match choose(&gpus, request) {
+            Ok(choice) if options.json => return print_json(&choice),
+            Ok(choice) => return print(&(choice.cuda_visible_devices + "\n")),
+            Err(shortage) if request.wait.is_none() || shortage.is_hopeless || left().is_zero() => {
+                return Err(Failure::Failed(shortage.message));
+            }
+            Err(_) => {}
         }
     }
     Err(Failure::PipeClosed)
+}
+
+pub fn choose<'a>(gpus: &'a [Gpu], request: &Pick) -> Result<Choice<'a>, Shortage> {
+    let wanted = usize::from(request.number.or(request.count).unwrap_or(1));
+    let mut devices = freest_first(gpus, request.uuid || !indices_are_cudas(gpus));
+    let roomy = devices.iter().take_while(|device| device.has_room(request.min_free)).count();
+    if roomy >= wanted {
+        devices.truncate(wanted);
+        let ids: Vec<&str> = devices.iter().map(|device| device.id.as_str()).collect();
+        return Ok(Choice { cuda_visible_devices: ids.join(","), devices });
+    }
+    let permitted = || gpus.iter().filter(|gpu| !gpu.is_forbidden);
+    let present: usize = permitted().map(|gpu| gpu.mig.len().max(1)).sum();
+    // No wait adds a GPU, although one in error may recover, and show its instances.
+    let is_hopeless = present < wanted && permitted().all(|gpu| gpu.error.is_none());
+    Err(Shortage { message: shortage(request, wanted, gpus, &devices, roomy), is_hopeless })
 }
 
 /// CUDA numbers the fastest GPU first and leaves out those that it cannot use. Only among equal,
@@ -90,15 +115,6 @@ fn freest_first(gpus: &[Gpu], by_uuid: bool) -> Vec<Device<'_>> {
     }
     devices.sort_by_key(|device| (Reverse(device.free), device.utilization.unwrap_or(u32::MAX)));
     devices
-}
-
-fn announce(options: &Options, devices: &[Device]) -> Done {
-    let list = devices.iter().map(|device| device.id.as_str()).collect::<Vec<_>>().join(",");
-    if options.json {
-        print_json(&Choice { cuda_visible_devices: list, devices })
-    } else {
-        print(&(list + "\n"))
-    }
 }
 
 fn shortage(request: &Pick, wanted: usize, gpus: &[Gpu], devices: &[Device], roomy: usize) -> String {

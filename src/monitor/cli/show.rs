@@ -16,7 +16,7 @@ use crate::monitor::tui::{self, Ending, Feed};
 const PIPE_WIDTH: usize = 200;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Output {
+pub enum Output {
     Screen,
     Table,
     Json,
@@ -24,7 +24,7 @@ enum Output {
 }
 
 impl Output {
-    fn chosen(options: &Options, view: &View) -> Self {
+    pub fn chosen(options: &Options, view: &View) -> Self {
         let is_dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
         match (options.json, view.once) {
             (true, false) if options.interval.is_some() => Self::JsonStream,
@@ -51,7 +51,7 @@ impl Output {
     }
 }
 
-fn output_width() -> usize {
+pub fn output_width() -> usize {
     match rustix::termios::tcgetwinsize(std::io::stdout()) {
         Ok(size) if size.ws_col > 0 => size.ws_col.into(),
         _ => PIPE_WIDTH,
@@ -106,18 +106,25 @@ fn faulty(origin: &Origin, fault: &RecordingError) -> Failure {
 }
 
 fn screen(feed: Feed, options: &Options, view: &View, origin: Option<&Origin>) -> Done {
-    let settings = tui::Settings {
+    match (tui::run(feed, settings(options, view)), origin) {
+        (Err(error), _) => Err(unusable_terminal(error)),
+        (Ok(Ending::NoDriver(no_driver)), _) => Err(no_driver.into()),
+        (Ok(Ending::Faulty(fault)), Some(origin)) => Err(faulty(origin, &fault)),
+        (Ok(_), _) => Ok(()),
+    }
+}
+
+pub fn settings(options: &Options, view: &View) -> tui::Settings {
+    tui::Settings {
         interval: options.interval,
         readonly: options.readonly,
         job_timeout: options.timeout,
         selection: view.filters.selection(),
         ascii: view.ascii || ascii::is_needed(),
         mouse: !view.no_mouse,
-    };
-    match (tui::run(feed, settings), origin) {
-        (Err(error), _) => Err(Failure::Failed(format!("the terminal cannot be used ({error}); try --once"))),
-        (Ok(Ending::NoDriver(no_driver)), _) => Err(no_driver.into()),
-        (Ok(Ending::Faulty(fault)), Some(origin)) => Err(faulty(origin, &fault)),
-        (Ok(_), _) => Ok(()),
     }
+}
+
+pub fn unusable_terminal(error: std::io::Error) -> Failure {
+    Failure::Failed(format!("the terminal cannot be used ({error}); try --once"))
 }

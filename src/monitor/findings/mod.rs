@@ -12,6 +12,7 @@ mod growing;
 mod idle_cache;
 mod idle_holder;
 mod orphan;
+pub mod reclaim;
 mod rise;
 mod stopped;
 mod stray_context;

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use unicode_width::UnicodeWidthStr;
 
 use crate::monitor::model::{Kind, Look, Row, Split, Unknown};
-use crate::monitor::sample::{Pid, Process, SplitSource};
+use crate::monitor::sample::{Pid, Pod, Process, SplitSource};
 use crate::monitor::text::clip;
 use crate::monitor::units::{Bytes, span};
 
@@ -269,12 +269,12 @@ fn clock(seconds: u64) -> String {
     }
 }
 
-/// `slurm 42 docker:3f2a1b9c0d4e rank 3`.
+/// `slurm 42 docker:3f2a1b9c0d4e rank 3`. A pod's name says more than its container's id.
 fn job(process: &Process) -> String {
     let slurm = process.slurm_job.as_ref().map(|job| format!("slurm {job}"));
     let parts = [
         slurm,
-        process.container.as_ref().map(ToString::to_string),
+        process.pod.as_ref().map(Pod::title).or(process.container.as_ref().map(ToString::to_string)),
         process.rank().map(|rank| format!("rank {rank}")),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(" ")

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::selection::Selection;
 use crate::monitor::model::{Finding, Look, Model, Row};
-use crate::monitor::sample::{Gpu, MigInstance, Pid, Sensors, SplitSource};
+use crate::monitor::sample::{Gpu, MigInstance, Pid, Pod, Sensors, SplitSource};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
 
@@ -69,6 +69,7 @@ struct ProcessEntry<'a> {
     ram: Option<Bytes>,
     age_ms: Option<u64>,
     container: Option<&'a Text>,
+    pod: Option<&'a Pod>,
     slurm_job: Option<&'a Text>,
     rank: Option<u32>,
     memory: ProcessMemory,
@@ -147,6 +148,7 @@ fn process_entry<'a>(model: &'a Model, row: &'a Row) -> ProcessEntry<'a> {
         ram: process.and_then(|process| process.resident),
         age_ms: process.map(|process| process.age_ms),
         container: named_process.and_then(|process| process.container.as_ref()),
+        pod: named_process.and_then(|process| process.pod.as_ref()),
         slurm_job: named_process.and_then(|process| process.slurm_job.as_ref()),
         rank: named_process.and_then(|process| process.rank()),
         memory: ProcessMemory {

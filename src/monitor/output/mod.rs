@@ -7,6 +7,7 @@ pub mod bar;
 pub mod columns;
 pub mod gpu;
 pub mod holders;
+pub mod hosts;
 pub mod json;
 pub mod metrics;
 pub mod selection;

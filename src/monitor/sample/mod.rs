@@ -3,12 +3,14 @@
 //! Field names are the recording format: add fields with defaults, and rename none.
 
 mod connections;
+mod pod;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 pub use self::connections::{Connection, Connections, Endpoint, FarEnd};
+pub use self::pod::Pod;
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
 
@@ -17,6 +19,9 @@ pub type Pid = u32;
 /// Unattributed memory of this size may be a process. The driver's own overhead stays far below it.
 pub const UNSEEN_PROCESS: Bytes = Bytes::mib(256);
 
+/// Each GPU costs a pass over the processes, so a line of nothing but GPUs could take hours.
+const MOST_GPUS: usize = 256;
+
 /// Where a process runs. It is never serialised, so nothing that was read from a file or a pipe is local.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum HostId {
@@ -24,6 +29,8 @@ pub enum HostId {
     Recorded,
     /// Only these PIDs may be looked up or signalled.
     Local,
+    /// By its place in `--hosts`.
+    Remote(usize),
 }
 
 /// One process for all time. A PID alone may come to mean another, and means another on each host.
@@ -206,6 +213,8 @@ pub struct Process {
     pub cpu_percent: Option<u32>,
     pub resident: Option<Bytes>,
     pub container: Option<Text>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Pod>,
     /// By its control group, or failing that its environment.
     pub slurm_job: Option<Text>,
     /// What its control group calls its Slurm job: the number, or from Slurm 26.05 an opaque SLUID.
@@ -379,6 +388,15 @@ pub struct Floors {
 }
 
 impl Sample {
+    /// Why a sample that was read from elsewhere must not reach the model.
+    pub fn flaw(&self) -> Option<String> {
+        let mut indices = BTreeSet::new();
+        match self.gpus.iter().find(|gpu| !indices.insert(gpu.index)) {
+            Some(gpu) => Some(format!("GPU {} is there twice", gpu.index)),
+            None => (indices.len() > MOST_GPUS).then(|| format!("more than {MOST_GPUS} GPUs")),
+        }
+    }
+
     pub fn gpu(&self, index: u32) -> Option<&Gpu> {
         self.gpus.iter().find(|gpu| gpu.index == index)
     }

@@ -1,19 +1,24 @@
-//! Where samples come from and actions go to: this host, or a recording.
+//! Where samples come from and actions go to: this host, a recording, or another host.
 //!
 //! A `Source` only gathers. `monitor::Monitor` passes its samples through the model and the findings, and
-//! `ticks` sets the pace for every command that keeps looking. Only this host accepts actions.
+//! `ticks` sets the pace for every command that keeps looking. A recording accepts no actions, and
+//! another host carries out its own.
 
 mod gunzip;
 pub mod local;
 pub mod monitor;
 pub mod recording;
+pub mod remote;
 
 use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
 
 use crate::monitor::sample::Sample;
 
 /// How much a sample may rely on earlier ones.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Scan {
     Routine,
     /// For the tree: also search now and then for the forked workers of living jobs.

@@ -21,6 +21,17 @@ impl<S: Source> Monitor<S> {
         let (source, watch) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         Ok(diagnose(watch.observe(source.sample(scan)?)))
     }
+
+    /// For commands that look once: looks again if, and only if, that could settle a verdict.
+    pub fn next_settled_look(&self) -> Result<Look, S::End> {
+        let first = self.next_look(Scan::Routine)?;
+        if !first.is_unsettled() {
+            return Ok(first);
+        }
+        std::thread::sleep(Duration::from_millis(LASTING_MS + 100));
+        // An orphan's verdict must not rest on connections that were traced a while ago.
+        self.next_look(if first.model.orphans.is_empty() { Scan::Routine } else { Scan::Thorough })
+    }
 }
 
 impl Monitor {
@@ -32,14 +43,7 @@ impl Monitor {
         self.next_look(scan).unwrap_or_else(|never| match never {})
     }
 
-    /// For commands that look once: looks again if, and only if, that could settle a verdict.
     pub fn settled_look(&self) -> Look {
-        let first = self.look(Scan::Routine);
-        if !first.is_unsettled() {
-            return first;
-        }
-        std::thread::sleep(Duration::from_millis(LASTING_MS + 100));
-        // An orphan's verdict must not rest on connections that were traced a while ago.
-        self.look(if first.model.orphans.is_empty() { Scan::Routine } else { Scan::Thorough })
+        self.next_settled_look().unwrap_or_else(|never| match never {})
     }
 }

@@ -1,7 +1,6 @@
 //! Recordings: a header line, then one JSON sample a line, optionally gzipped. Several may be joined.
 //! `docs/recordings.md` describes the format.
 
-use std::collections::BTreeSet;
 use std::fs::{File, OpenOptions, Permissions};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsFd;
@@ -24,8 +23,6 @@ const LINE_LIMIT: usize = 1 << 30;
 const FOREIGN_LINE_LIMIT: usize = 16 << 20;
 /// As a file's name, this means standard input or output.
 pub const STANDARD_STREAM: &str = "-";
-/// Each GPU costs a pass over the processes, so a line of nothing but GPUs could take hours.
-const MOST_GPUS: usize = 256;
 const DEMO: &[u8] = include_bytes!("../../../assets/demo.jsonl.gz");
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -134,23 +131,18 @@ impl Reader {
     fn read_sample(&mut self) -> Result<Option<Sample>, RecordingError> {
         let mut restarts = false;
         while self.read_line()? {
-            match self.parse() {
-                Ok(sample) => return self.checked(Sample { restarts, ..sample }).map(Some),
+            match self.parse::<Sample>() {
+                Ok(sample) => {
+                    return match sample.flaw() {
+                        Some(why) => Err(RecordingError::Damaged(self.number, why.into())),
+                        None => Ok(Some(Sample { restarts, ..sample })),
+                    };
+                }
                 Err(fault) => self.begin(self.parse().map_err(|_| fault)?)?,
             }
             restarts = true;
         }
         Ok(None)
-    }
-
-    fn checked(&self, sample: Sample) -> Result<Sample, RecordingError> {
-        let damaged = |why: String| Err(RecordingError::Damaged(self.number, why.into()));
-        let mut indices = BTreeSet::new();
-        match sample.gpus.iter().find(|gpu| !indices.insert(gpu.index)) {
-            Some(gpu) => damaged(format!("GPU {} is there twice", gpu.index)),
-            None if indices.len() > MOST_GPUS => damaged(format!("more than {MOST_GPUS} GPUs")),
-            None => Ok(sample),
-        }
     }
 
     /// Reads the next line that is not blank. Returns false at the end.

@@ -29,20 +29,32 @@ pub enum Command {
     Repaint,
 }
 
-pub struct Binding {
+/// What keys do on the overview of several hosts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HostsCommand {
+    Move(isize),
+    Open,
+    Users,
+    Jobs,
+    Back,
+    Help,
+    Quit,
+}
+
+pub struct Binding<C: 'static = Command> {
     /// The keys as the help page names them.
     pub label: &'static str,
     pub help: &'static str,
     /// A word or two, for those that the footer shows.
     pub hint: Option<&'static str>,
-    keys: &'static [(KeyCode, Command)],
+    keys: &'static [(KeyCode, C)],
 }
 
-const fn bind(label: &'static str, help: &'static str, keys: &'static [(KeyCode, Command)]) -> Binding {
+const fn bind<C>(label: &'static str, help: &'static str, keys: &'static [(KeyCode, C)]) -> Binding<C> {
     Binding { label, help, hint: None, keys }
 }
 
-const fn hinted(hint: &'static str, binding: Binding) -> Binding {
+const fn hinted<C>(hint: &'static str, binding: Binding<C>) -> Binding<C> {
     Binding { hint: Some(hint), ..binding }
 }
 
@@ -72,8 +84,23 @@ pub const BINDINGS: &[Binding] = {
     ]
 };
 
-impl Binding {
-    pub fn command(&self) -> Command {
+#[rustfmt::skip]
+pub const HOSTS_BINDINGS: &[Binding<HostsCommand>] = {
+    use HostsCommand::*;
+    &[
+        bind("↑ ↓ j k", "select a line; so do a click and the wheel", &[(Up, Move(-1)), (Char('k'), Move(-1)), (Down, Move(1)), (Char('j'), Move(1))]),
+        bind("PgUp PgDn", "move by ten; Home and End go all the way", &[(PageUp, Move(-10)), (PageDown, Move(10)), (Home, Move(isize::MIN)), (End, Move(isize::MAX))]),
+        hinted("open host", bind("Enter", "that host's processes, and the actions on them", &[(Enter, Open)])),
+        hinted("users", bind("u", "each user's total over all hosts", &[(Char('u'), Users)])),
+        hinted("jobs", bind("r", "each job, with its ranks on each host", &[(Char('r'), Jobs)])),
+        hinted("back", bind("Esc", "back to the hosts", &[(Esc, Back)])),
+        hinted("help", bind("?", "this page", &[(Char('?'), Help), (Char('h'), Help), (F(1), Help)])),
+        hinted("quit", bind("q", "quit; so does Ctrl-C, and Ctrl-Z suspends", &[(Char('q'), Quit), (F(10), Quit)])),
+    ]
+};
+
+impl<C: Copy> Binding<C> {
+    pub fn command(&self) -> C {
         self.keys[0].1
     }
 }
@@ -95,8 +122,14 @@ pub fn plain(key: KeyEvent) -> Option<KeyCode> {
 }
 
 pub fn command(code: KeyCode) -> Option<Command> {
-    BINDINGS
-        .iter()
-        .flat_map(|binding| binding.keys)
-        .find_map(|&(key, command)| (key == code).then_some(command))
+    look_up(BINDINGS, code)
+}
+
+pub fn hosts_command(code: KeyCode) -> Option<HostsCommand> {
+    look_up(HOSTS_BINDINGS, code)
+}
+
+fn look_up<C: Copy>(bindings: &[Binding<C>], code: KeyCode) -> Option<C> {
+    let mut keys = bindings.iter().flat_map(|binding| binding.keys);
+    keys.find_map(|&(key, command)| (key == code).then_some(command))
 }

@@ -2,10 +2,12 @@
 //! this thread turns each event into new state and draws it.
 
 mod feed;
+pub mod hosts;
 mod input;
 mod keys;
 mod line;
 mod propose;
+mod relay;
 mod state;
 mod table;
 mod task;
@@ -23,6 +25,7 @@ mod work;
 use std::sync::mpsc;
 
 pub use self::feed::Feed;
+pub use self::relay::Relay;
 pub use self::state::Ending;
 use self::state::{Access, Effect, Mode, State};
 use self::terminal::Screen;
@@ -46,7 +49,9 @@ pub fn run(feed: Feed, settings: Settings) -> std::io::Result<Ending> {
     let workers = Workers::start(feed, settings, sender);
     loop {
         // Either a signal has ended the screen, or the terminal has gone and there is nobody to tell.
-        let Ok(hits) = screen.draw(&state) else { return Ok(state.ending) };
+        let Ok(hits) = screen.draw(|area, buffer| view::draw(area, buffer, &state)) else {
+            return Ok(state.ending);
+        };
         update(&mut state, Event::Drawn(hits));
         let Ok(first) = events.recv() else { return Ok(state.ending) };
         for event in std::iter::once(first).chain(events.try_iter().take(1_000)) {

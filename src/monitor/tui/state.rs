@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ratatui::layout::Rect;
+use serde::{Deserialize, Serialize};
 
 use super::table::Table;
 use super::theme::Theme;
@@ -14,6 +15,7 @@ use crate::monitor::action::plan::Plan;
 use crate::monitor::channel::replies::Report;
 use crate::monitor::model::{Look, Row};
 use crate::monitor::output::columns::Column;
+use crate::monitor::output::hosts::on_host;
 use crate::monitor::output::selection::Selection;
 use crate::monitor::sample::{Pid, Process};
 use crate::monitor::source::local::NoDriver;
@@ -22,6 +24,8 @@ use crate::monitor::text::Text;
 
 pub struct State {
     pub access: Access,
+    /// `None` unless the screen is of another host.
+    pub connection: Option<Connection>,
     pub theme: Theme,
     /// `None` until the driver has answered.
     pub look: Option<Arc<Look>>,
@@ -34,6 +38,12 @@ pub struct State {
     /// The number of the last task that was started.
     pub ticket: u64,
     pub ending: Ending,
+}
+
+pub struct Connection {
+    pub target: Text,
+    /// Why there is no look, or why it is old.
+    pub trouble: Option<String>,
 }
 
 /// What the loop is to do for `update`.
@@ -78,6 +88,12 @@ pub enum Task {
     PlanKill(Arc<Look>, Vec<Pid>, Manner),
     Kill(Box<Plan>, Manner),
     Environment(Box<Process>),
+    /// Another host has kept the real task under this token. One that `acts` changes something.
+    Offered {
+        token: u64,
+        acts: bool,
+        look: Option<Arc<Look>>,
+    },
     Holders {
         look: Arc<Look>,
         pid: Pid,
@@ -95,6 +111,7 @@ impl Task {
             Self::PlanKill(..) => ("Checking who holds the memory", true),
             Self::Holders { .. } => ("Asking the job what holds its memory", true),
             Self::Environment(_) => ("Reading its environment", true),
+            Self::Offered { acts, .. } => ("Waiting for the host", !acts),
             Self::Empty(..) => ("Emptying the cache", false),
             Self::Kill(..) => ("Waiting to see what comes back", false),
         };
@@ -170,7 +187,7 @@ pub struct Holders {
 
 #[derive(Clone, Debug)]
 pub struct Dialog {
-    pub title: &'static str,
+    pub title: String,
     pub tone: Tone,
     /// Lines that are cut rather than wrapped, and scroll when there are many.
     pub listing: Vec<String>,
@@ -181,7 +198,8 @@ pub struct Dialog {
     pub on_launcher: Option<Task>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Tone {
     Plain,
     Good,
@@ -189,7 +207,8 @@ pub enum Tone {
 }
 
 impl Dialog {
-    pub fn notice(title: &'static str, tone: Tone, lines: Vec<String>) -> Self {
+    pub fn notice(title: &str, tone: Tone, lines: Vec<String>) -> Self {
+        let title = title.into();
         Self { title, tone, listing: Vec::new(), scroll: 0, shift: 0, lines, on_yes: None, on_launcher: None }
     }
 }
@@ -198,6 +217,7 @@ impl State {
     pub fn new(access: Access, theme: Theme, selection: Selection) -> Self {
         Self {
             access,
+            connection: None,
             theme,
             look: None,
             trends: Trends::default(),
@@ -243,6 +263,11 @@ impl State {
         self.mode = task.busy();
         self.ticket += 1;
         Effect::Work(self.ticket, task)
+    }
+
+    /// The same words, with any command in them made to run on the host that is shown.
+    pub fn on_host(&self, text: String) -> String {
+        self.connection.iter().fold(text, |text, connection| on_host(&connection.target, &text))
     }
 
     pub fn is_recording(&self) -> bool {

@@ -52,6 +52,7 @@ impl Task {
                 let succeeded = outcomes.iter().all(|outcome| outcome.error.is_none());
                 result("Empty cache", succeeded, sentences(&outcomes))
             }
+            Self::Offered { .. } => refused("No actions", "that was another host's question".into()),
             Self::Environment(process) => match environment::lines(&process) {
                 Ok(listing) => {
                     let caption = format!("As {} had it at its start. Secrets are masked.", process.pid);

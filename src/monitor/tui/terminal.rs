@@ -14,13 +14,14 @@ use crossterm::terminal::{self, EnterAlternateScreen, LeaveAlternateScreen};
 use crossterm::{cursor, execute};
 use ratatui::Terminal;
 use ratatui::backend::CrosstermBackend;
+use ratatui::buffer::Buffer;
+use ratatui::layout::Rect;
 use rustix::event::{PollFd, PollFlags, poll};
 use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
 use signal_hook::iterator::Signals;
 
-use super::state::{Effect, Hits, State};
+use super::state::{Effect, Hits};
 use super::update::Event;
-use super::view;
 
 /// Clicks and the wheel alone. crossterm's own command also reports every movement.
 const MOUSE_ON: &str = "\x1b[?1000h\x1b[?1006h";
@@ -87,12 +88,12 @@ impl Screen {
         Ok(screen)
     }
 
-    pub fn draw(&mut self, state: &State) -> io::Result<Hits> {
+    pub fn draw(&mut self, view: impl FnOnce(Rect, &mut Buffer) -> Hits) -> io::Result<Hits> {
         if IS_ENDING.load(Ordering::Relaxed) {
             return Err(io::ErrorKind::Interrupted.into());
         }
         let mut hits = Hits::default();
-        self.terminal.draw(|frame| hits = view::draw(frame.area(), frame.buffer_mut(), state))?;
+        self.terminal.draw(|frame| hits = view(frame.area(), frame.buffer_mut()))?;
         Ok(hits)
     }
 

@@ -54,8 +54,12 @@ fn typed(state: &mut State, keys: &str) -> Option<Effect> {
 }
 
 fn frame(state: &State, width: u16, height: u16) -> String {
+    drawn(width, height, |area, buffer| _ = super::view::draw(area, buffer, state))
+}
+
+pub fn drawn(width: u16, height: u16, view: impl Fn(Rect, &mut Buffer)) -> String {
     let mut buffer = Buffer::empty(Rect::new(0, 0, width, height));
-    super::view::draw(buffer.area, &mut buffer, state);
+    view(buffer.area, &mut buffer);
     let line = |y| {
         let mut line = String::new();
         while line.width() < width.into() {

@@ -58,5 +58,9 @@ fn push(series: &mut Series, point: Point) {
     if series.len() == LENGTH {
         series.pop_front();
     }
+    // Left to double, the ring would come to fill 512 places, for each row of each host.
+    if series.len() == series.capacity() {
+        series.reserve_exact(series.len().clamp(1, LENGTH - series.len()));
+    }
     series.push_back(point);
 }

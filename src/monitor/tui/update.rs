@@ -21,6 +21,12 @@ pub enum Event {
     Rewound,
     RecordingEnded(Option<RecordingError>),
     NoDriver(NoDriver),
+    /// On the screen of several hosts, an event of the one at this place.
+    Host(usize, Box<Event>),
+    /// What is odd about a host that answers.
+    Notes(Vec<String>),
+    /// Why a host gave no sample.
+    Lost(String),
     /// A signal, or the loss of the terminal, asks for this.
     Demand(Effect),
 }
@@ -32,7 +38,7 @@ pub fn update(state: &mut State, event: Event) -> Option<Effect> {
         }
         Event::Input(Input::Mouse(mouse)) => input::point(state, mouse),
         Event::Drawn(hits) => state.note_drawn(hits),
-        Event::Input(_) => {}
+        Event::Input(_) | Event::Host(..) | Event::Notes(_) | Event::Lost(_) => {}
         Event::Look(look) => {
             // A paused recording sends a look only when it seeks.
             if state.is_recording() || state.playback != Playback::Paused {

@@ -4,7 +4,7 @@ use strum::VariantArray;
 
 use super::page::{Labels, Page};
 use super::processes;
-use crate::monitor::findings::cache::spare;
+use crate::monitor::findings::reclaim::reclaimable;
 use crate::monitor::model::{Finding, Kind, Look, Row, Severity};
 use crate::monitor::units::Bytes;
 
@@ -43,23 +43,4 @@ fn add_share(page: &mut Page, process: &Labels, finding: &Finding, row: &Row) {
     }
     let size = if finding.kind == Kind::IdleCache { finding.bytes } else { row.used };
     page.add("finding_bytes", "The memory that a finding is about, by process and GPU.", &labels, size);
-}
-
-/// What a row could give back with no work lost: why, how much, and whether that is exact.
-fn reclaimable(look: &Look, row: &Row) -> Option<(&'static str, Bytes, bool)> {
-    let found = |kind| look.findings_on(row).find(|finding| finding.kind == kind);
-    // A mere note is a kernel that someone may come back to, or a guess from a context's size.
-    let problem = |kind| found(kind).filter(|finding| finding.severity == Severity::Problem);
-    if let Some(orphan) = problem(Kind::Orphan) {
-        // A probable orphan may be at work, and then none of its memory is to be had.
-        let is_certain = orphan.certain == Some(true);
-        return Some((if is_certain { "orphan" } else { "probable_orphan" }, row.used?, is_certain));
-    }
-    if problem(Kind::StrayContext).is_some() {
-        return Some(("stray_context", row.used?, true));
-    }
-    let reason = if found(Kind::IdleCache).is_some() { "idle_cache" } else { "cache" };
-    let is_exact = row.fresh_split()?.releasable_exact;
-    // What a working job would take straight back is not to be had.
-    Some(spare(row).map_or((reason, row.releasable()?, is_exact), |spare| (reason, spare, false)))
 }

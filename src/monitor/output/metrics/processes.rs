@@ -9,9 +9,13 @@ pub fn owner(model: &Model, row: &Row) -> Labels {
     let place =
         model.gpu(row.gpu).map(gpus::labels).unwrap_or_default().maybe("mig_uuid", row.mig_uuid.as_ref());
     let Some(process) = model.named_process(row) else { return place };
+    let pod = process.pod.as_ref();
     place
         .with("user", process.user_name())
         .maybe("container", process.container.as_ref())
+        .maybe("pod", pod.and_then(|pod| pod.name.as_ref()))
+        .maybe("namespace", pod.and_then(|pod| pod.namespace.as_ref()))
+        .maybe("pod_uid", pod.map(|pod| &pod.uid))
         .maybe("slurm_job", process.slurm_job.as_ref())
 }
 

@@ -20,7 +20,7 @@ const FIRST_TIMEOUT: Duration = Duration::from_secs(3);
 /// There is no usable driver. The message names the cause and the remedy.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}. To see vramscope without a GPU, run `vramscope --demo`")]
-pub struct NoDriver(String);
+pub struct NoDriver(pub String);
 
 pub struct Driver {
     pub version: Option<Text>,

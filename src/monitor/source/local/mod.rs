@@ -13,6 +13,7 @@ mod kcmp;
 mod load;
 mod peek;
 mod peeker;
+mod pod;
 mod processes;
 mod reader;
 mod relations;

@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use super::slow::Lookups;
-use super::{cgroup, jobs, relations};
+use super::{cgroup, jobs, pod, relations};
 use crate::monitor::proc::{Descriptors, Proc, Stat, Status};
-use crate::monitor::sample::{Files, HostId, Identity, Libraries, Pid, Process};
+use crate::monitor::sample::{Files, HostId, Identity, Libraries, Pid, Pod, Process};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
 
@@ -19,10 +19,11 @@ const REFRESH: Duration = Duration::from_secs(15);
 const CPU_WINDOW_MS: u64 = 400;
 
 /// The only variables that are kept. Others may be secrets, and samples go into recordings.
-const VARIABLES: [&str; 9] = [
+const VARIABLES: [&str; 10] = [
     "CUDA_DEVICE_ORDER",
     "CUDA_VISIBLE_DEVICES",
     "LOCAL_RANK",
+    "MASTER_ADDR",
     "MASTER_PORT",
     "RANK",
     "SLURM_JOB_ID",
@@ -48,6 +49,7 @@ struct Details {
     executable: Option<Text>,
     environment: BTreeMap<Text, Text>,
     container: Option<Text>,
+    pod: Option<Pod>,
     slurm_job: Option<Text>,
     slurm_cgroup: Option<Text>,
 }
@@ -63,6 +65,7 @@ impl Details {
             command: proc.command(pid),
             executable: proc.executable(pid),
             container: cgroup::container(&cgroups),
+            pod: pod::of(&cgroups, pod::LOGS),
             slurm_job: (slurm_cgroup.clone().filter(|job| job.parse::<u64>().is_ok()))
                 .or_else(|| environment.get(&"SLURM_JOB_ID".into()).cloned()),
             slurm_cgroup,
@@ -211,6 +214,7 @@ impl Processes {
             process.executable = entry.details.executable.clone();
             process.environment = entry.details.environment.clone();
             process.container = entry.details.container.clone();
+            process.pod = entry.details.pod.clone();
             process.slurm_job = entry.details.slurm_job.clone();
             process.slurm_cgroup = entry.details.slurm_cgroup.clone();
             process.libraries = entry.libraries;

@@ -29,7 +29,9 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, row: &R
         .map(Line::from)
         .collect();
     above.extend([facts(theme, look, row), Line::default()]);
-    above.extend(wrap(&verdict(row), area.width).into_iter().map(|line| Line::from(line).bold()));
+    above.extend(
+        wrap(&state.on_host(verdict(row)), area.width).into_iter().map(|line| Line::from(line).bold()),
+    );
     above.push(Line::default());
     above.push(gpus::stacked(theme, &stack, stack.total(), area.width.into()).into());
     above.extend([

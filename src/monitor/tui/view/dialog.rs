@@ -113,7 +113,7 @@ pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, dialog: &Dialog) ->
     };
     let inside = Size::new(room.width, u16::try_from(lines.len()).unwrap_or(u16::MAX));
     let inner =
-        open(screen, buffer, inside, Span::styled(dialog.title, theme.bold(color)), key_hints(theme, hints));
+        open(screen, buffer, inside, Span::styled(&dialog.title, theme.bold(color)), key_hints(theme, hints));
     Paragraph::new(lines).render(inner, buffer);
     hidden
 }

@@ -11,8 +11,9 @@ use crate::monitor::tui::theme;
 
 pub fn header(area: Rect, buffer: &mut Buffer, state: &State) {
     let (theme, host) = (state.theme, state.look.as_ref().map(|look| &look.model.sample.host));
+    let target = state.connection.as_ref().map(|connection| format!("{}  ", connection.target));
     let left = Line::from(vec![
-        Span::styled("vramscope  ", theme.bold(theme::ACCENT)),
+        Span::styled(target.unwrap_or("vramscope  ".into()), theme.bold(theme::ACCENT)),
         Span::styled(host.map(gpu::heading).unwrap_or_default(), theme.ink(theme::MUTED)),
     ]);
     let (about, kind) = match &state.access {
@@ -27,7 +28,8 @@ pub fn header(area: Rect, buffer: &mut Buffer, state: &State) {
         Playback::Paused => Some("paused"),
         Playback::Ended => Some("ended"),
     };
-    let badge = [kind, playback].into_iter().flatten().collect::<Vec<_>>().join(", ");
+    let lateness = host.and(state.connection.as_ref()).and_then(|connection| connection.trouble.as_deref());
+    let badge = [kind, playback, lateness].into_iter().flatten().collect::<Vec<_>>().join(", ");
     let mut right = Line::from(vec![
         Span::styled(host.map(gpu::host_load).unwrap_or_default(), theme.ink(theme::MUTED)),
         Span::styled(about, theme.ink(theme::WARNING)),
@@ -72,7 +74,7 @@ pub fn footer(area: Rect, buffer: &mut Buffer, state: &State, wants_legend: bool
         Command::Empty | Command::Kill => state.access == Access::Full,
         Command::Holders => !state.is_recording(),
         Command::Details | Command::Filter | Command::Tree | Command::Gpus => state.page == Page::Overview,
-        Command::Back => state.page != Page::Overview || !line.spans.is_empty(),
+        Command::Back => state.page != Page::Overview || !line.spans.is_empty() || state.connection.is_some(),
         Command::Pause | Command::Seek(_) => state.is_recording(),
         _ => true,
     };

@@ -5,7 +5,7 @@ use ratatui::widgets::Paragraph;
 
 use super::dialog;
 use crate::monitor::output::bar::PARTS;
-use crate::monitor::tui::keys::BINDINGS;
+use crate::monitor::tui::keys::{BINDINGS, HOSTS_BINDINGS};
 use crate::monitor::tui::theme::{self, Theme};
 
 const WIDTH: u16 = 80;
@@ -18,20 +18,40 @@ const MEANINGS: [&str; 6] = [
     "kept by the leftover forks of a process that has exited",
     "in a process whose split is unknown, or in none that we see",
 ];
+const HOSTS_WORDS: [(&str, &str); 5] = [
+    ("GPUS", "a bar for each GPU; dashes if it gives no figures"),
+    ("VACANT", "GPUs that are usable and have no job on them"),
+    ("FREE", "the free memory of all its GPUs together"),
+    ("RECLAIM", "held by orphans, stray contexts and spare cache"),
+    ("≥ ≤ ~", "a part is unknown; a part is an upper bound; both"),
+];
 
 /// Returns how far it can scroll.
 pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, scroll: usize) -> usize {
-    let entry = |label: String, color: Color, meaning: &'static str| {
-        Line::from(vec![Span::styled(format!("{label:<14}"), theme.bold(color)), meaning.into()])
-    };
     let mut lines = vec![Line::from("used = live + cached + other      cached = releasable + stuck").bold()];
     let parts = PARTS.iter().zip(theme::PARTS).zip(MEANINGS);
-    lines.extend(
-        parts.map(|((part, color), meaning)| entry(format!("{} {}", part.glyph, part.name), color, meaning)),
-    );
+    lines.extend(parts.map(|((part, color), meaning)| {
+        entry(theme, format!("{} {}", part.glyph, part.name), color, meaning)
+    }));
     lines.push(Line::default());
-    lines.extend(BINDINGS.iter().map(|binding| entry(binding.label.into(), theme::ACCENT, binding.help)));
+    lines.extend(
+        BINDINGS.iter().map(|binding| entry(theme, binding.label.into(), theme::ACCENT, binding.help)),
+    );
+    show(screen, buffer, theme, scroll, lines)
+}
 
+pub fn draw_for_hosts(screen: Rect, buffer: &mut Buffer, theme: Theme, scroll: usize) -> usize {
+    let words = HOSTS_WORDS.map(|(word, meaning)| entry(theme, word.into(), theme::MUTED, meaning));
+    let keys =
+        HOSTS_BINDINGS.iter().map(|binding| entry(theme, binding.label.into(), theme::ACCENT, binding.help));
+    show(screen, buffer, theme, scroll, words.into_iter().chain([Line::default()]).chain(keys).collect())
+}
+
+fn entry(theme: Theme, label: String, color: Color, meaning: &'static str) -> Line<'static> {
+    Line::from(vec![Span::styled(format!("{label:<14}"), theme.bold(color)), meaning.into()])
+}
+
+fn show(screen: Rect, buffer: &mut Buffer, theme: Theme, scroll: usize, mut lines: Vec<Line>) -> usize {
     let room = dialog::room(screen, WIDTH);
     let hidden = lines.len().saturating_sub(room.height.into());
     let hints = [("↑ ↓", "scroll"), ("any key", "closes")];

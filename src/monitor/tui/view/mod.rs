@@ -8,16 +8,16 @@ mod findings;
 mod gpus;
 mod help;
 mod holders;
+pub mod hosts;
 mod overview;
 mod processes;
 mod widgets;
 
 use ratatui::prelude::*;
-use ratatui::widgets::Paragraph;
+use ratatui::widgets::{Paragraph, Wrap};
 
-use super::state::{Hits, Mode, Page, State};
+use super::state::{Connection, Hits, Mode, Page, State};
 use super::theme;
-use crate::monitor::output::ascii;
 
 pub fn draw(area: Rect, buffer: &mut Buffer, state: &State) -> Hits {
     let page = area.inner(Margin::new(u16::from(area.width >= 100), 0));
@@ -30,8 +30,9 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State) -> Hits {
         (Some(look), Page::Gpus { first }, _) => gpus::page(body, buffer, state, look, first),
         (Some(look), ..) => (hits, wants_legend) = overview::draw(body, buffer, state, look),
         (None, ..) => {
-            let waiting =
-                Paragraph::new("\nWaiting for the NVIDIA driver…").style(state.theme.ink(theme::MUTED));
+            let waiting = Paragraph::new(format!("\n{}", absence(state)))
+                .wrap(Wrap { trim: true })
+                .style(state.theme.ink(theme::MUTED));
             waiting.centered().render(body, buffer);
         }
     }
@@ -44,10 +45,15 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State) -> Hits {
         Mode::Busy { doing, can_leave } => dialog::busy(area, buffer, state.theme, doing, *can_leave),
         Mode::Dialog(shown) => hits.most_scroll = dialog::draw(area, buffer, state.theme, shown),
     }
-    if state.theme.is_ascii {
-        for cell in buffer.content.iter_mut().filter(|cell| !cell.symbol().is_ascii()) {
-            cell.set_char(ascii::plain(cell.symbol()).chars().next().unwrap_or('?'));
-        }
-    }
+    widgets::flatten(buffer, state.theme);
     hits
+}
+
+/// Why there is nothing to show.
+fn absence(state: &State) -> String {
+    match &state.connection {
+        None => "Waiting for the NVIDIA driver…".into(),
+        Some(Connection { target, trouble: None }) => format!("Connecting to {target}…"),
+        Some(Connection { target, trouble: Some(why) }) => format!("{target}: {why}."),
+    }
 }

@@ -119,5 +119,10 @@ pub fn verdict_lines(state: &State, width: u16) -> Vec<Line<'static>> {
             text.italic(),
         ])
     };
-    wrap(&verdict(row), width.saturating_sub(2)).into_iter().take(2).enumerate().map(line).collect()
+    wrap(&state.on_host(verdict(row)), width.saturating_sub(2))
+        .into_iter()
+        .take(2)
+        .enumerate()
+        .map(line)
+        .collect()
 }

@@ -4,6 +4,7 @@ use ratatui::prelude::*;
 use ratatui::widgets::{Block, Borders};
 use unicode_width::UnicodeWidthStr;
 
+use crate::monitor::output::ascii;
 use crate::monitor::tui::theme::{self, Theme};
 
 /// Draws a titled rule along the top of `area`, and returns what is below it.
@@ -37,4 +38,13 @@ pub fn wrap(text: &str, width: u16) -> Vec<String> {
 /// The first row to show, so that `cursor` is in the middle once the list must scroll.
 pub fn scrolled(cursor: usize, length: usize, height: usize) -> usize {
     cursor.saturating_sub(height / 2).min(length.saturating_sub(height))
+}
+
+/// Leaves only ASCII in a finished frame, if the theme asks for that.
+pub fn flatten(buffer: &mut Buffer, theme: Theme) {
+    if theme.is_ascii {
+        for cell in buffer.content.iter_mut().filter(|cell| !cell.symbol().is_ascii()) {
+            cell.set_char(ascii::plain(cell.symbol()).chars().next().unwrap_or('?'));
+        }
+    }
 }

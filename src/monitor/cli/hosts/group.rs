@@ -1,0 +1,112 @@
+//! Asks all the hosts of `--hosts` at once, and reports those that are missing.
+
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use crate::monitor::cli::args::Options;
+use crate::monitor::cli::output::complain;
+use crate::monitor::source::monitor::Monitor;
+use crate::monitor::source::remote::{Remote, remote_command};
+use crate::monitor::text::Text;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Host {
+    pub remote: Arc<Remote>,
+    pub monitor: Monitor<Arc<Remote>>,
+}
+
+pub struct Group {
+    pub hosts: Vec<Arc<Host>>,
+    pub timeout: Duration,
+}
+
+/// One for each host, in the order given. An error is the cause and the remedy.
+pub type Answers<T> = Vec<Result<T, String>>;
+
+/// Its names are a contract: add to them, and rename none.
+#[derive(Serialize)]
+pub struct Document<'a, T> {
+    schema: u32,
+    hosts: Vec<Entry<'a, T>>,
+}
+
+#[derive(Serialize)]
+struct Entry<'a, T> {
+    target: &'a Text,
+    error: Option<&'a str>,
+    notes: Vec<String>,
+    #[serde(flatten)]
+    own: Option<T>,
+}
+
+pub fn remotes(options: &Options, timeout: Duration) -> Vec<Arc<Remote>> {
+    let flags = [(options.readonly, "--readonly".into()), (options.no_peek, "--no-peek".into())];
+    let timeout_flag = options.timeout.map(|timeout| format!("--timeout {}", timeout.as_secs_f64()));
+    let flags: Vec<String> =
+        flags.into_iter().filter_map(|(is_on, flag)| is_on.then_some(flag)).chain(timeout_flag).collect();
+    let command = remote_command(options.remote_path.as_deref(), &flags.join(" "));
+    let targets = options.hosts.iter().flatten().enumerate();
+    targets.map(|(place, target)| Remote::new(target.clone(), place, command.clone(), timeout)).collect()
+}
+
+impl Group {
+    pub fn new(options: &Options) -> Self {
+        let timeout = options.timeout.unwrap_or(TIMEOUT);
+        let host = |remote| Arc::new(Host { monitor: Monitor::of(Arc::clone(&remote)), remote });
+        Self { hosts: remotes(options, timeout).into_iter().map(host).collect(), timeout }
+    }
+
+    pub fn targets(&self) -> impl Iterator<Item = &Text> {
+        self.hosts.iter().map(|host| &host.remote.target)
+    }
+
+    /// Does `work` for each host and its place. It returns by the timeout and `extra`, whatever they do.
+    pub fn ask<T: Send + 'static>(
+        &self,
+        extra: Duration,
+        work: impl Fn(usize, &Host) -> Result<T, String> + Send + Sync + 'static,
+    ) -> Answers<T> {
+        let (deadline, work, (sender, answers)) =
+            (Instant::now() + self.timeout + extra, Arc::new(work), mpsc::channel());
+        for (place, host) in self.hosts.iter().cloned().enumerate() {
+            let (work, sender) = (Arc::clone(&work), sender.clone());
+            std::thread::spawn(move || sender.send((place, work(place, &host))).ok());
+        }
+        drop(sender);
+        let mut known: Vec<_> = self.hosts.iter().map(|_| None).collect();
+        while let Ok((place, answer)) =
+            answers.recv_timeout(deadline.saturating_duration_since(Instant::now()))
+        {
+            known[place] = Some(answer);
+        }
+        let or_silence = |(answer, host): (Option<_>, &Arc<Host>)| {
+            answer.unwrap_or_else(|| Err(host.remote.silence(self.timeout)))
+        };
+        known.into_iter().zip(&self.hosts).map(or_silence).collect()
+    }
+
+    pub fn document<'a, A, T>(
+        &'a self,
+        answers: &'a Answers<A>,
+        own: impl Fn(&'a A) -> T,
+    ) -> Document<'a, T> {
+        let entry = |(host, answer): (&'a Arc<Host>, &'a Result<A, String>)| Entry {
+            target: &host.remote.target,
+            error: answer.as_ref().err().map(String::as_str),
+            notes: host.remote.notes(),
+            own: answer.as_ref().ok().map(&own),
+        };
+        Document { schema: 1, hosts: self.hosts.iter().zip(answers).map(entry).collect() }
+    }
+
+    /// Says on standard error why each missing host is missing. Returns whether none is.
+    pub fn report_missing<T>(&self, answers: &Answers<T>) -> bool {
+        for (target, answer) in self.targets().zip(answers) {
+            answer.as_ref().err().inspect(|why| complain(&format!("{target}: {why}")));
+        }
+        answers.iter().all(Result::is_ok)
+    }
+}

@@ -1,0 +1,27 @@
+//! The commands that take `--hosts`. Any other is refused with it, as it would act on this host's PIDs.
+
+pub mod clean;
+mod group;
+mod pick;
+mod show;
+
+use self::group::Group;
+use super::args::{Command, Options};
+use super::failure::{Done, Failure};
+use super::view::View;
+
+pub fn dispatch(command: Option<Command>, options: &Options, view: View) -> Done {
+    match command {
+        None => show::show(options, &view),
+        Some(Command::Doctor { watch, filters }) => {
+            show::doctor(&Group::new(options), options, watch, filters.or(view.filters).selection())
+        }
+        Some(Command::Clean(request)) => clean::clean(&Group::new(options), options, &request),
+        Some(Command::Pick(request)) => pick::pick(&Group::new(options), options, &request),
+        Some(_) => Err(Failure::Usage(
+            "--hosts works with the screen, --once, --json, doctor, clean and pick; for one host's process, use \
+             the screen, or `ssh -t HOST vramscope COMMAND`"
+                .into(),
+        )),
+    }
+}

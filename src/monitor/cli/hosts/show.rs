@@ -1,0 +1,136 @@
+//! The commands that only look at several hosts: the screen, `--once`, `--json` and `doctor`.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::group::{Answers, Group, remotes};
+use crate::monitor::cli::args::Options;
+use crate::monitor::cli::failure::{Done, Failure};
+use crate::monitor::cli::output::{conclude, print, print_exact, print_json, sleep_while_read};
+use crate::monitor::cli::show::{Output, output_width, settings, unusable_terminal};
+use crate::monitor::cli::view::View;
+use crate::monitor::model::{Look, Severity};
+use crate::monitor::output::hosts::{self, Summary, on_host};
+use crate::monitor::output::selection::Selection;
+use crate::monitor::output::{ascii, json, table};
+use crate::monitor::source::{Scan, sleep, ticks};
+use crate::monitor::text::count;
+use crate::monitor::tui;
+
+/// Someone who is looking sees that a host is slow, so it is given longer before it loses its connection.
+const SCREEN_TIMEOUT: Duration = Duration::from_secs(30);
+/// In a stream, a host's figures are repeated for this long after the next were due.
+const LATE: Duration = Duration::from_secs(4);
+
+pub fn show(options: &Options, view: &View) -> Done {
+    let (output, selection) = (Output::chosen(options, view), view.filters.selection());
+    if output == Output::Screen {
+        let remotes = remotes(options, options.timeout.unwrap_or_default().max(SCREEN_TIMEOUT));
+        return tui::hosts::run(&remotes, settings(options, view)).map_err(unusable_terminal);
+    }
+    let group = Group::new(options);
+    if output == Output::JsonStream {
+        return stream(&group, options.pace(), &selection);
+    }
+    let looks = group.ask(Duration::ZERO, |_, host| host.monitor.next_settled_look());
+    let printed = if output == Output::Json {
+        print_json(&group.document(&looks, |look| json::document(look, &selection)))
+    } else {
+        let text = tables(&group, &looks, &selection);
+        print(&if view.ascii { ascii::plain(&text) } else { text })
+    };
+    conclude(printed, group.report_missing(&looks))
+}
+
+/// Each host's own table, and last, where it stays in view, what they come to.
+fn tables(group: &Group, answers: &Answers<Look>, selection: &Selection) -> String {
+    let (width, targets) = (output_width(), Vec::from_iter(group.targets()));
+    let looks: Vec<_> =
+        answers.iter().enumerate().filter_map(|(place, look)| Some((place, look.as_ref().ok()?))).collect();
+    let own = |&(place, look): &(usize, &Look)| {
+        format!(
+            "── {}\n{}\n",
+            targets[place],
+            on_host(targets[place], &table::render(look, selection, width))
+        )
+    };
+    let summary = |(place, answer): (usize, &Result<Look, String>)| {
+        let seen =
+            answer.as_ref().map(|look| (Summary::of(look, selection), group.hosts[place].remote.notes()));
+        (targets[place], seen.map_err(String::clone))
+    };
+    let summaries: Vec<_> = answers.iter().enumerate().map(summary).collect();
+    let known: Vec<_> = summaries.iter().filter_map(|(_, seen)| Some(&seen.as_ref().ok()?.0)).collect();
+    let jobs = hosts::jobs(&looks, &targets, selection).into_iter().map(|(line, _)| line).collect();
+    let blocks = [jobs, hosts::users(&looks, selection), hosts::overview(&summaries, width)];
+    // A heading alone is left out.
+    let lines = blocks
+        .into_iter()
+        .filter(|block| block.len() > 1)
+        .flat_map(|block| block.into_iter().chain([String::new()]));
+    let lines =
+        lines.chain([hosts::tally(&known, targets.len())]).map(|line| line.trim_end().to_owned() + "\n");
+    looks.iter().map(own).chain(lines).collect()
+}
+
+/// Each line has every host's latest answer, so a slow host delays no other after the first line.
+fn stream(group: &Group, interval: Duration, selection: &Selection) -> Done {
+    let first = group.ask(Duration::ZERO, |_, host| host.monitor.next_look(Scan::Routine));
+    let follow = |(host, first): (&Arc<super::group::Host>, Result<Look, String>)| {
+        let latest = Arc::new(Mutex::new((first.map(Arc::new), Instant::now())));
+        let (host, shared) = (Arc::clone(host), Arc::clone(&latest));
+        std::thread::spawn(move || {
+            // Half a step ahead of the printing, so that no answer is printed twice or never.
+            sleep(interval / 2);
+            for () in ticks(interval, sleep) {
+                let answer = host.monitor.next_look(Scan::Routine).map(Arc::new);
+                *shared.lock().unwrap_or_else(PoisonError::into_inner) = (answer, Instant::now());
+            }
+        });
+        latest
+    };
+    let latest: Vec<_> = group.hosts.iter().zip(first).map(follow).collect();
+    ticks(interval, sleep_while_read).try_for_each(|()| {
+        let answers = latest.iter().zip(&group.hosts).map(|(latest, host)| {
+            match latest.lock().unwrap_or_else(PoisonError::into_inner).clone() {
+                (Ok(_), then) if then.elapsed() > interval + LATE => Err(host.remote.silence(then.elapsed())),
+                (answer, _) => answer,
+            }
+        });
+        let answers = answers.collect();
+        let line = serde_json::to_string(&group.document(&answers, |look| json::document(look, selection)));
+        print_exact(&(line.map_err(|error| Failure::from(std::io::Error::from(error)))? + "\n"))
+    })
+}
+
+pub fn doctor(group: &Group, options: &Options, watch: Option<Duration>, selection: Selection) -> Done {
+    let (watch, interval) = (watch.unwrap_or_default(), options.pace());
+    let until = Instant::now() + watch;
+    let looks = group.ask(watch, move |_, host| {
+        let left = || until.saturating_duration_since(Instant::now());
+        // A host that drops out for a while is judged on what was seen since it came back.
+        let ticks = ticks(interval, |rest| sleep(rest.min(left())));
+        ticks.take_while(|()| !left().is_zero()).for_each(|()| _ = host.monitor.next_look(Scan::Routine));
+        host.monitor.next_settled_look()
+    });
+    let has_problem =
+        |look: &&Look| selection.findings(look).any(|finding| finding.severity == Severity::Problem);
+    let troubled = looks.iter().flatten().filter(has_problem).count();
+    let printed = if options.json {
+        print_json(&group.document(&looks, |look| json::document(look, &selection)))
+    } else {
+        let sections = group.hosts.iter().zip(&looks).filter_map(|(host, look)| {
+            let target = &host.remote.target;
+            let notes: String = host.remote.notes().iter().map(|note| format!("- Note: {note}.\n")).collect();
+            Some(format!(
+                "── {target}\n{notes}{}",
+                on_host(target, &table::diagnosis(look.as_ref().ok()?, &selection))
+            ))
+        });
+        let examined = looks.iter().flatten().count();
+        let tally =
+            format!("\n{examined} of {} examined; {troubled} with problems.\n", count(looks.len(), "host"));
+        print(&sections.chain([tally]).collect::<String>())
+    };
+    conclude(printed, group.report_missing(&looks) && troubled == 0)
+}

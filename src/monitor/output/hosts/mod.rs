@@ -1,0 +1,234 @@
+//! Several hosts at once: a line for each, and tables of the users and jobs across them.
+//!
+//! The screen and `--once` share these figures and words. Each host's own table and JSON are unchanged.
+
+pub mod totals;
+
+use std::collections::BTreeMap;
+
+use unicode_width::UnicodeWidthStr;
+
+use self::totals::{Looks, Sum, Totals, by_job, by_user, ranges};
+use super::columns::{UNKNOWN, flush_left};
+use super::selection::Selection;
+use super::{bar, gpu};
+use crate::monitor::model::{Look, Model, Severity, Stack};
+use crate::monitor::sample::{Gpu, UNSEEN_PROCESS};
+use crate::monitor::text::{Text, clip, count};
+use crate::monitor::units::Bytes;
+
+const LONGEST_NAME: usize = 24;
+/// The width of what `Summary::figures` gives.
+const FIGURES: usize = 23;
+const LEAST_FINDINGS: usize = 14;
+
+/// One host's line.
+#[derive(Clone, Debug, Default)]
+pub struct Summary {
+    /// For each GPU, its memory and the size of a full bar. `None` for one that gives no figures.
+    pub bars: Vec<Option<(Stack, Bytes)>>,
+    /// How many GPUs are known to be usable and to have no job on them.
+    pub vacant: usize,
+    pub free: Sum,
+    pub reclaimable: Sum,
+    /// `2 orphan, growing`.
+    pub findings: String,
+    pub gravest: Option<Severity>,
+}
+
+impl Summary {
+    pub fn of(look: &Look, selection: &Selection) -> Self {
+        let (model, mut summary, mut totals) = (&look.model, Self::default(), Totals::default());
+        selection.rows(look).for_each(|row| totals.add(0, look, row));
+        summary.reclaimable = totals.reclaimable;
+        for each in selection.gpus(look) {
+            let is_fresh = each.error.is_none();
+            summary.bars.push(model.used(each).filter(|_| is_fresh).map(|_| bar_of(model, each)));
+            // A display server takes a few MiB of a GPU that is there for the taking.
+            let is_unused = model.used(each).is_some_and(|used| used < UNSEEN_PROCESS)
+                && !each.listings().iter().any(|listing| listing.compute);
+            summary.vacant += usize::from(is_fresh && !each.is_closed && is_unused);
+            if !each.is_forbidden {
+                summary.free.add(Model::memory(each).filter(|_| is_fresh).map(|memory| memory.free));
+            }
+            if !each.has_sound_listings() {
+                summary.reclaimable.add(None);
+            }
+        }
+        let mut kinds: BTreeMap<_, usize> = BTreeMap::new();
+        selection
+            .findings(look)
+            .for_each(|finding| *kinds.entry((finding.severity, finding.kind)).or_default() += 1);
+        summary.gravest = kinds.keys().next().map(|&(severity, _)| severity);
+        let words = kinds.into_iter().map(|((_, kind), number)| {
+            kind.to_string().replace('_', " ")
+                + &if number > 1 { format!(" ×{number}") } else { String::new() }
+        });
+        summary.findings = words.collect::<Vec<_>>().join(", ");
+        summary
+    }
+
+    pub fn figures(&self) -> String {
+        let vacant = format!("{}/{}", self.vacant, self.bars.len());
+        format!("{vacant:>6} {:>7} {:>8}", self.free, self.reclaimable)
+    }
+}
+
+fn bar_of(model: &Model, each: &Gpu) -> (Stack, Bytes) {
+    (model.stack(each), gpu::capacity(each))
+}
+
+/// The widths that line up from one host to the next.
+#[derive(Clone, Copy, Debug)]
+pub struct Widths {
+    pub name: usize,
+    /// Of one GPU's bar, and of the gap after it.
+    pub bar: usize,
+    pub gap: usize,
+    /// How many bars a line has room for.
+    pub slots: usize,
+}
+
+impl Widths {
+    pub fn fitting<'a>(hosts: impl Iterator<Item = (&'a Text, Option<&'a Summary>)>, width: usize) -> Self {
+        let (mut name, mut slots) = ("HOST".len(), 1);
+        for (target, summary) in hosts {
+            name = name.max(target.width().min(LONGEST_NAME).min(width / 5));
+            slots = slots.max(summary.map_or(0, |summary| summary.bars.len()));
+        }
+        let room = width.saturating_sub(name + 2 + FIGURES + 2 + LEAST_FINDINGS).max(4);
+        // Beyond what a bar of three cells needs, the findings get half.
+        let room = room.min(4 * slots + room.saturating_sub(4 * slots) / 2);
+        let each = (room / slots).clamp(1, 13);
+        let gap = usize::from(each > 1);
+        Self { name, bar: (each - gap).max(4usize.div_ceil(slots)), gap, slots: slots.min(room) }
+    }
+
+    /// Names that are too long usually differ in their first label, or else at their end.
+    pub fn name(self, target: &str) -> String {
+        let label = target.split('.').next().filter(|label| label.parse::<u8>().is_err()).unwrap_or(target);
+        let shown = match label.len().checked_sub(self.name) {
+            _ if target.len() <= self.name => target.into(),
+            Some(excess @ 1..) => format!("…{}", &label[(excess + 1).min(label.len())..]),
+            _ => label.to_owned(),
+        };
+        flush_left(&shown, self.name + 2)
+    }
+
+    pub fn heading(self) -> String {
+        let gpus = flush_left("GPUS", self.slots * (self.bar + self.gap));
+        format!("{}{gpus}{:>6} {:>7} {:>8}  FINDINGS", self.name("HOST"), "VACANT", "FREE", "RECLAIM")
+    }
+
+    /// The size that a full bar stands for, made small enough that a GPU in use never looks empty.
+    pub fn scale(self, stack: &Stack, total: Bytes) -> Bytes {
+        let one_cell = Bytes(stack.total().0.saturating_mul(self.bar as u64));
+        if stack.total() >= UNSEEN_PROCESS { total.min(one_cell) } else { total }
+    }
+
+    /// What stands in the place of a bar for a GPU with no figures, or for no GPU.
+    pub fn filler(self, is_gpu: bool) -> String {
+        (if is_gpu { UNKNOWN } else { " " }).repeat(self.bar)
+    }
+}
+
+/// A host's summary and notes, or the reason that it has none.
+pub type Seen = Result<(Summary, Vec<String>), String>;
+
+/// The overview as plain text.
+pub fn overview(hosts: &[(&Text, Seen)], width: usize) -> Vec<String> {
+    let summaries = hosts.iter().map(|(target, seen)| (*target, seen.as_ref().ok().map(|seen| &seen.0)));
+    let mut widths = Widths::fitting(summaries, width.min(120));
+    widths.name = hosts.iter().map(|(target, _)| target.len()).fold(widths.name, usize::max);
+    let line = |(target, seen): &(&Text, Seen)| {
+        let (summary, notes) = match seen {
+            Ok(seen) => seen,
+            Err(why) => return format!("{}! {why}", widths.name(target)),
+        };
+        let drawn = |slot: usize| match summary.bars.get(slot) {
+            Some(Some((stack, total))) => {
+                let (parts, free) = bar::runs(stack, widths.scale(stack, *total), widths.bar);
+                parts.concat() + &free
+            }
+            other => widths.filler(other.is_some()),
+        };
+        let bars: String = (0..widths.slots).map(|slot| drawn(slot) + &" ".repeat(widths.gap)).collect();
+        format!("{}{bars}{}  {}", widths.name(target), summary.figures(), remarks(summary, notes))
+    };
+    std::iter::once(widths.heading()).chain(hosts.iter().map(line)).collect()
+}
+
+/// A host's findings, and then what is odd about its connection.
+pub fn remarks(summary: &Summary, notes: &[String]) -> String {
+    let findings = Some(&summary.findings).filter(|findings| !findings.is_empty());
+    findings.into_iter().chain(notes).cloned().collect::<Vec<_>>().join("; ")
+}
+
+/// A heading, and each user's total over all hosts.
+pub fn users(looks: &Looks, selection: &Selection) -> Vec<String> {
+    let line = |user: &str, cells: [&dyn ToString; 5]| {
+        flush_left(user, 16) + &cells.map(|cell| format!("{:>9}", cell.to_string())).concat()
+    };
+    let lines = by_user(looks, selection).into_iter().map(|(user, sum)| {
+        line(&user, [&sum.hosts.len(), &sum.gpus.len(), &sum.used, &sum.live, &sum.reclaimable])
+    });
+    std::iter::once(line("USER", [&"HOSTS", &"GPUS", &"USED", &"LIVE", &"RECLAIM"])).chain(lines).collect()
+}
+
+/// A heading, each job's total, and below that its part on each host. A part comes with its host's place.
+pub fn jobs(looks: &Looks, targets: &[&Text], selection: &Selection) -> Vec<(String, Option<usize>)> {
+    let line =
+        |name: &str, user: &str, ranks: &str, [gpus, used, reclaim]: [&dyn ToString; 3], rest: &str| {
+            let [name, user, ranks] =
+                [(name, 20), (user, 9), (ranks, 8)].map(|(text, width)| flush_left(text, width));
+            let [gpus, used, reclaim] = [gpus, used, reclaim].map(ToString::to_string);
+            format!("{name} {user} {ranks}{gpus:>4}{used:>8}{reclaim:>8}  {}", clip(rest, 200))
+        };
+    let of = |name: &str, user: &str, sum: &Totals, rest: &str| {
+        line(name, user, &ranges(&sum.ranks), [&sum.gpus.len(), &sum.used, &sum.reclaimable], rest)
+    };
+    let mut parts: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for &(host, look) in looks {
+        for (job, sum) in by_job(&[(host, look)], selection) {
+            let part = of(&format!("  {}", targets[host]), "", &sum, "");
+            parts.entry(job).or_default().push((part, Some(host)));
+        }
+    }
+    let mut lines = vec![(line("JOB", "USER", "RANKS", [&"GPUS", &"USED", &"RECLAIM"], "COMMAND"), None)];
+    for (job, sum) in by_job(looks, selection) {
+        lines.push((
+            of(&job.1, &job.0, &sum, sum.command.as_deref().unwrap_or_default()),
+            sum.hosts.first().copied(),
+        ));
+        lines.extend(parts.remove(&job).unwrap_or_default());
+    }
+    lines
+}
+
+/// `15 of 16 hosts  37 of 120 GPUs vacant  4.1T free  ≥210G to reclaim`.
+pub fn tally(summaries: &[&Summary], hosts: usize) -> String {
+    let answering = if summaries.len() == hosts { String::new() } else { format!("{} of ", summaries.len()) };
+    let answering = answering + &count(hosts, "host");
+    if summaries.is_empty() {
+        return answering;
+    }
+    let (mut gpus, mut all) = (0, Summary::default());
+    for summary in summaries {
+        (gpus, all.vacant) = (gpus + summary.bars.len(), all.vacant + summary.vacant);
+        all.free.join(summary.free);
+        all.reclaimable.join(summary.reclaimable);
+    }
+    let Summary { vacant, free, reclaimable, .. } = all;
+    format!("{answering}  {vacant} of {} vacant  {free} free  {reclaimable} to reclaim", count(gpus, "GPU"))
+}
+
+/// Makes the commands in a host's advice run on that host. Pasted as they were, they would act on
+/// whatever has those PIDs here.
+pub fn on_host(target: &str, text: &str) -> String {
+    let ssh = format!("`ssh -t {target} ");
+    let text = ["vramscope ", "kill ", "sudo "]
+        .iter()
+        .fold(text.to_owned(), |text, start| text.replace(&format!("`{start}"), &format!("{ssh}{start}")));
+    // This one starts a job, wherever that is.
+    text.replace(&format!("{ssh}vramscope run"), "`vramscope run")
+}

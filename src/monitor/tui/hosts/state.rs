@@ -1,0 +1,201 @@
+//! What the screen of several hosts shows, and what events do to it. No I/O.
+//!
+//! Each host has a whole `State` of its own, so that Enter opens the usual screen with its history, and a
+//! tag, a question or an answer can never pass from one host to another.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossterm::event::{Event as Input, KeyEventKind, MouseButton, MouseEventKind};
+
+use crate::monitor::model::Look;
+use crate::monitor::output::hosts::{self, Summary};
+use crate::monitor::output::selection::Selection;
+use crate::monitor::text::Text;
+use crate::monitor::tui::keys::{self, Command, HostsCommand};
+use crate::monitor::tui::state::{Access, Connection, Effect, Hits, Mode, Page, Playback, State};
+use crate::monitor::tui::theme::Theme;
+use crate::monitor::tui::update::{self, Event};
+use crate::monitor::units::span;
+
+pub struct Hosts {
+    pub theme: Theme,
+    pub is_readonly: bool,
+    pub selection: Selection,
+    pub list: Vec<Host>,
+    pub tab: Tab,
+    /// A line of the tab, below its heading.
+    pub cursor: usize,
+    /// The host whose own screen is shown.
+    pub open: Option<usize>,
+    /// The scroll of the help, while it is shown.
+    pub help: Option<usize>,
+    hits: Hits,
+}
+
+pub struct Host {
+    pub target: Text,
+    pub screen: State,
+    /// The latest, even while its screen is paused. `None` while it is not connected, or late.
+    pub latest: Option<(Arc<Look>, Summary)>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tab {
+    Hosts,
+    Users,
+    Jobs,
+}
+
+impl Host {
+    /// Why it has no figures.
+    pub fn trouble(&self) -> Option<&str> {
+        self.screen.connection.as_ref()?.trouble.as_deref()
+    }
+
+    fn set_trouble(&mut self, trouble: Option<String>) {
+        self.screen.connection = Some(Connection { target: self.target.clone(), trouble });
+    }
+}
+
+impl Hosts {
+    pub fn new(
+        targets: impl Iterator<Item = Text>,
+        is_readonly: bool,
+        theme: Theme,
+        selection: Selection,
+    ) -> Self {
+        let host = |target: Text| {
+            let access = if is_readonly { Access::ReadOnly } else { Access::Full };
+            let connection = Some(Connection { target: target.clone(), trouble: None });
+            let screen = State { connection, ..State::new(access, theme, selection.clone()) };
+            Host { target, screen, latest: None, notes: Vec::new() }
+        };
+        let (list, hits) = (targets.map(host).collect(), Hits::default());
+        Self { theme, is_readonly, selection, list, tab: Tab::Hosts, cursor: 0, open: None, help: None, hits }
+    }
+
+    /// The users' or the jobs' table, with its heading. Each line has the host that Enter opens, if any.
+    pub fn table(&self) -> Vec<(String, Option<usize>)> {
+        let latest =
+            self.list.iter().enumerate().filter_map(|(place, host)| Some((place, &*host.latest.as_ref()?.0)));
+        let (looks, targets): (Vec<_>, Vec<_>) =
+            (latest.collect(), self.list.iter().map(|host| &host.target).collect());
+        match self.tab {
+            Tab::Users => {
+                hosts::users(&looks, &self.selection).into_iter().map(|line| (line, None)).collect()
+            }
+            _ => hosts::jobs(&looks, &targets, &self.selection),
+        }
+    }
+
+    /// Returns what is to be done, with the host that it is for.
+    pub fn update(&mut self, event: Event) -> Option<(usize, Effect)> {
+        match (event, self.open) {
+            (Event::Host(place, event), _) => Some((place, self.hear(place, *event)?)),
+            (Event::Input(Input::Key(key)), _) if key.kind == KeyEventKind::Release => None,
+            (Event::Input(Input::Key(key)), Some(place))
+                if keys::plain(key).and_then(keys::command) == Some(Command::Back)
+                    && has_nothing_to_close(&self.list[place].screen) =>
+            {
+                (self.open, self.list[place].screen.playback) = (None, Playback::Running);
+                None
+            }
+            (event, Some(place)) => Some((place, update::update(&mut self.list[place].screen, event)?)),
+            (Event::Demand(effect), None) => Some((0, effect)),
+            (Event::Input(input), None) => Some((0, self.obey(input)?)),
+            (Event::Drawn(hits), None) => {
+                self.help = self.help.map(|scroll| scroll.min(hits.most_scroll));
+                self.hits = hits;
+                None
+            }
+            _ => None,
+        }
+    }
+
+    /// A host's figures leave the overview once they are older than they should be.
+    pub fn note_silence(&mut self, place: usize, time: Duration) {
+        let host = &mut self.list[place];
+        if host.screen.look.is_some() {
+            host.latest = None;
+            host.set_trouble(Some(format!("slow: no answer for {}", span(time.as_millis() as u64))));
+        }
+    }
+
+    fn hear(&mut self, place: usize, event: Event) -> Option<Effect> {
+        let host = &mut self.list[place];
+        match &event {
+            Event::Look(look) => {
+                host.latest = Some((Arc::clone(look), Summary::of(look, &self.selection)));
+                host.set_trouble(None);
+            }
+            Event::Notes(notes) => host.notes.clone_from(notes),
+            Event::Lost(why) => {
+                (host.latest, host.screen.look) = (None, None);
+                host.set_trouble(Some(why.clone()));
+            }
+            _ => {}
+        }
+        update::update(&mut host.screen, event)
+    }
+
+    fn obey(&mut self, input: Input) -> Option<Effect> {
+        let command = match input {
+            Input::Key(key) => match keys::control(key) {
+                Some(Command::Suspend) => return Some(Effect::Suspend),
+                Some(Command::Repaint) => return Some(Effect::Repaint),
+                Some(_) => return Some(Effect::Quit),
+                None => keys::hosts_command(keys::plain(key)?),
+            },
+            Input::Mouse(mouse) => Some(match mouse.kind {
+                MouseEventKind::ScrollUp => HostsCommand::Move(-1),
+                MouseEventKind::ScrollDown => HostsCommand::Move(1),
+                MouseEventKind::Down(MouseButton::Left)
+                    if self.hits.table.contains((mouse.column, mouse.row).into()) =>
+                {
+                    let line = self.hits.first + usize::from(mouse.row - self.hits.table.y);
+                    HostsCommand::Move(line as isize - self.cursor as isize)
+                }
+                _ => return None,
+            }),
+            _ => return None,
+        };
+        if let Some(scroll) = self.help.take() {
+            if let Some(HostsCommand::Move(by)) = command {
+                self.help = Some(scroll.saturating_add_signed(by));
+            }
+            return None;
+        }
+        let places: Vec<Option<usize>> = match self.tab {
+            Tab::Hosts => (0..self.list.len()).map(Some).collect(),
+            _ => self.table().into_iter().skip(1).map(|(_, place)| place).collect(),
+        };
+        let last = places.len().saturating_sub(1);
+        self.cursor = self.cursor.min(last);
+        match command? {
+            HostsCommand::Move(by) => self.cursor = self.cursor.saturating_add_signed(by).min(last),
+            HostsCommand::Open => self.open = *places.get(self.cursor)?,
+            HostsCommand::Users => self.turn_to(Tab::Users),
+            HostsCommand::Jobs => self.turn_to(Tab::Jobs),
+            HostsCommand::Back if self.tab == Tab::Hosts => {}
+            HostsCommand::Back => self.turn_to(Tab::Hosts),
+            HostsCommand::Help => self.help = Some(0),
+            HostsCommand::Quit => return Some(Effect::Quit),
+        }
+        None
+    }
+
+    /// A tab's key also closes it.
+    fn turn_to(&mut self, tab: Tab) {
+        (self.tab, self.cursor) = (if self.tab == tab { Tab::Hosts } else { tab }, 0);
+    }
+}
+
+fn has_nothing_to_close(screen: &State) -> bool {
+    matches!(screen.mode, Mode::Table)
+        && (screen.look.is_none()
+            || (screen.page == Page::Overview
+                && screen.table.tagged.is_empty()
+                && screen.table.filter.is_empty()))
+}
