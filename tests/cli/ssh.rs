@@ -6,7 +6,7 @@
 use std::fs;
 use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -334,5 +334,30 @@ fn hosts_behind_a_jump_host_that_sheds_logins_all_answer() {
         let ran = run("--hosts far[1-6] --once --timeout 40");
         assert!(ran.ok().contains("6 hosts  12 of 12 GPUs vacant"));
         assert!(fs::read_to_string("sshd.log").unwrap().contains("MaxStartups"));
+    });
+}
+
+#[test]
+#[ignore = "needs root and OpenSSH's server"]
+fn a_connection_that_the_user_has_opened_is_used_and_left_open_and_none_is_left_otherwise() {
+    within("two-gpus", |world| {
+        set_up_client(world);
+        let host = Host::start(world, 1, "");
+        let config = fs::read_to_string(".ssh/config").unwrap();
+        world.write(
+            ".ssh/config",
+            &format!("{config} ControlMaster auto\n ControlPersist 600\n ControlPath ~/master\n"),
+        );
+        let answers = || run("--hosts n01 --once --timeout 25").ok().contains("2 of 2 GPUs vacant");
+        assert!(answers() && !Path::new("master").exists());
+
+        let ssh =
+            |arguments: &[&str]| Command::new("ssh").args(arguments).stderr(Stdio::null()).status().unwrap();
+        assert!(ssh(&["-n", "n01", "true"]).success());
+        // As where each login needs a second factor.
+        fs::remove_file(".ssh/authorized_keys").unwrap();
+        assert!(answers());
+        wait_until(|| host.processes("vramscope").is_empty());
+        assert!(ssh(&["-O", "check", "n01"]).success());
     });
 }

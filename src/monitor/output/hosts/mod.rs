@@ -51,7 +51,7 @@ impl Summary {
             if !each.is_forbidden {
                 summary.free.add(Model::memory(each).filter(|_| is_fresh).map(|memory| memory.free));
             }
-            if !each.has_sound_listings() {
+            if !each.has_sound_listings() || each.unattributed().is_some_and(|size| size >= UNSEEN_PROCESS) {
                 summary.reclaimable.add(None);
             }
         }

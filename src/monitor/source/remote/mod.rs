@@ -134,8 +134,8 @@ impl Remote {
             (asked_ms.saturating_sub(sample.time_ms), "behind"),
         ];
         let clock = offsets.into_iter().find(|&(ms, _)| ms >= CLOCK_TOLERANCE_MS);
-        let clock = clock.map(|(ms, way)| format!("its clock is {} {way}", span(ms.saturating_add(5_000))));
-        let banner = link.banner().map(|line| format!("its login prints a banner: {line}"));
+        let clock = clock.map(|(ms, way)| format!("clock {} {way}", span(ms.saturating_add(5_000))));
+        let banner = link.banner().map(|line| format!("login banner: {line}"));
         self.state().notes = clock.into_iter().chain(banner).collect();
         Ok(sample)
     }

@@ -11,6 +11,7 @@ use crate::monitor::tui::tests::drawn;
 use crate::monitor::tui::theme::Theme;
 use crate::monitor::tui::update::Event;
 use crate::monitor::tui::view;
+use crate::monitor::units::Bytes;
 
 fn tell(hosts: &mut Hosts, place: usize, event: Event) {
     hosts.update(Event::Host(place, Box::new(event)));
@@ -24,7 +25,8 @@ fn frame(hosts: &Hosts, width: u16, height: u16) -> String {
     drawn(width, height, |area, buffer| _ = view::hosts::draw(area, buffer, hosts))
 }
 
-/// A Slurm job on two hosts and one of torchrun on two, leftovers, a job with no split, and several faults.
+/// A Slurm job on two hosts and one of torchrun on two, leftovers, a job with no split, memory that no
+/// listed process explains, and several faults.
 fn lab() -> Hosts {
     let targets = (1..=16).map(|number| format!("gpu{number:02}").into());
     let mut hosts =
@@ -48,11 +50,12 @@ fn lab() -> Hosts {
             }
             5 => _ = scene.process(200, 50, "./solver").uses(2, 600),
             6 => scene.0.gpus[3].error = Some("the GPU is lost: it has fallen off the bus".into()),
+            9 => scene.0.gpus[0].memory.as_mut().unwrap().used = Bytes::mib(30_000),
             _ => {}
         }
         tell(&mut hosts, place as usize, Event::Look(Arc::new(scene.look())));
     }
-    tell(&mut hosts, 8, Event::Notes(vec!["its clock is 3 min ahead".into()]));
+    tell(&mut hosts, 8, Event::Notes(vec!["clock 3 min ahead".into()]));
     hosts.note_silence(12, std::time::Duration::from_secs(7));
     tell(&mut hosts, 13, Event::Lost("it is unreachable: No route to host".into()));
     tell(&mut hosts, 14, Event::Lost("its vramscope is too old to stream; upgrade it there".into()));
