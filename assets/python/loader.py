@@ -81,12 +81,19 @@ def _is_exiting() -> bool:
     return has_ended and all(thread.daemon or thread is main for thread in threading.enumerate())
 
 
+def _can_start_threads() -> bool:
+    is_strict = (3, 12, 0) <= sys.version_info[:3] < (3, 12, 3)
+    return not (is_strict and getattr(sys.modules.get("threading"), "_SHUTTING_DOWN", False))
+
+
 def load(files: dict[str, str], enable_collector: list[Callable[[], None]]) -> str:
     """The collector is off. `enable_collector` has what turns it on, unless the job itself had it off."""
     if setting := _forbidden_by():
         return f"forbidden by {setting}"
     if _is_exiting():
         return "exiting"
+    if not _can_start_threads():
+        return "its script has ended, after which Python 3.12 before 3.12.3 allows no new thread"
     # Two monitors may be here at once. Both use the first one's importer, and take turns.
     ours: Any = type(sys)(__name__)
     ours.importer = _Importer(files)

@@ -71,9 +71,15 @@ fn it_works_whatever_the_job_is_doing() {
             ("import asyncio", "asyncio.run(asyncio.sleep(999))"),
         ] {
             let mut job = running(prepare);
+            let allows_no_thread = job.run("(3, 12) <= sys.version_info < (3, 12, 3)") == true;
             job.tell(&format!("print(0, flush=True)\n{work}"));
             job.read();
-            attaches_and_answers(&job);
+            if work == "sys.exit()" && allows_no_thread {
+                wait_until(|| state(job.pid) == Some('S'));
+                attach(&job).fails(1, &["its script has ended"]);
+            } else {
+                attaches_and_answers(&job);
+            }
             job.kill();
         }
     });

@@ -208,7 +208,9 @@ def test_freeing_on_the_jobs_own_thread_leaves_the_losses_bit_identical(start, m
 def test_the_line_that_made_a_context_is_noted(start, tmp_path, measured, call):
     """A finding takes two GPUs, so this reads the line from a recording."""
     script = tmp_path / "careless.py"
-    script.write_text(f"import time, torch\nmade = {call}\nprint(0, flush=True)\ntime.sleep(600)")
+    script.write_text(
+        f"import time, torch; torch.cuda.init()\nmade = {call}\nprint(0, flush=True)\ntime.sleep(600)"
+    )
     job = start(script)
     job.read()
     wait_for(lambda: (entry(job.pid) or {}).get("source") == "agent")

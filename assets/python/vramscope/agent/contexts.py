@@ -1,6 +1,6 @@
 """Notes the line of the job that made each CUDA context, for the `stray_context` finding.
 
-Making a context takes most of a second, and the driver answers no question about contexts meanwhile. So just
+Making a context takes up to a second, and the driver answers no question about contexts meanwhile. So just
 before asking, this notes where each busy thread is. If the answer is slow and there is a new context, the thread
 that used the processor in between made it. Once every visible GPU has a context, there is nothing to do.
 """
@@ -20,7 +20,9 @@ from . import stdlib
 from .channel import context_section
 from .stdlib import posix, time
 
-_LOOK_SECONDS = 0.2
+# Most contexts are made as CUDA starts, and one can take less than the agent's usual tick. So at first it looks often.
+_EARLY_SECONDS = 3
+_LOOK_SECONDS = 0.05
 # An answer takes microseconds, and getting the interpreter back a few milliseconds.
 _BLOCKED_SECONDS = 0.05
 # A look that comes this long after the last was held up, since the agent wakes four times a second.
@@ -48,8 +50,12 @@ class Contexts:
         if getattr(sys, "_is_gil_enabled", lambda: True)():
             with contextlib.suppress(Exception):
                 self._missing = _without_context(list(range(len(driver.device_uuids()))))
-        self._looked = time.monotonic()
+        self._started = self._looked = time.monotonic()
         self._clocks: dict[int, float] = {}
+
+    def wait_seconds(self, usual: float) -> float:
+        """How long the agent may sleep before the next look."""
+        return _LOOK_SECONDS if self._missing and time.monotonic() < self._started + _EARLY_SECONDS else usual
 
     def look(self) -> None:
         if self._missing and time.monotonic() >= self._looked + _LOOK_SECONDS:

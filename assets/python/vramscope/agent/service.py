@@ -105,8 +105,9 @@ class _Agent:
                 self._publish(watched=False)
                 while not self._stopping:
                     self._serve()
+                    seconds = self._contexts.wait_seconds(_TICK_SECONDS)
                     # The last round publishes what the job holds as it begins to exit.
-                    self._publish(watched=self._doorbell.wait(_TICK_SECONDS) and not self._stopping)
+                    self._publish(watched=self._doorbell.wait(seconds) and not self._stopping)
             except BaseException as error:
                 self._channel.publish([], _describe(error))
             finally:
