@@ -51,19 +51,25 @@ impl Plan {
     pub fn new(look: &Look, pids: &[Pid]) -> Self {
         let mut plan = Self::default();
         for &pid in pids {
-            let checked = gpu_process(look, pid).and_then(|process| match has_agent(process) {
-                true => Ok(None),
-                false => {
-                    attach::check(process.identity()).map(|()| Some(process)).map_err(|why| why.to_string())
+            match gpu_process(look, pid) {
+                Ok(process) if has_agent(process) => {
+                    plan.settled.push(Outcome { already: true, ..Outcome::seen(look, pid) })
                 }
-            });
-            match checked {
-                Ok(Some(process)) => plan.targets.push(process.clone()),
-                Ok(None) => plan.settled.push(Outcome { already: true, ..Outcome::seen(look, pid) }),
+                Ok(process) => plan.targets.push(process.clone()),
                 Err(why) => plan.settled.push(Outcome::failed(pid, why)),
             }
         }
         plan
+    }
+
+    /// Settles the targets that would be refused, so that nobody is asked in vain.
+    pub fn checked(mut self) -> Self {
+        self.targets.retain(|job| {
+            let refusal = attach::check(job.identity()).err();
+            self.settled.extend(refusal.as_ref().map(|why| Outcome::failed(job.pid, why.to_string())));
+            refusal.is_none()
+        });
+        self
     }
 
     /// For a request that needs an agent: those of these jobs that are Pythons without one.
@@ -74,7 +80,7 @@ impl Plan {
                 process.channels.is_empty() && process.files.is_some() && role::is_python(process)
             })
         };
-        Self::new(look, &pids.iter().copied().filter(lacks_one).collect::<Vec<Pid>>())
+        Self::new(look, &pids.iter().copied().filter(lacks_one).collect::<Vec<Pid>>()).checked()
     }
 
     pub fn target_lines(&self) -> impl Iterator<Item = String> {
@@ -93,6 +99,9 @@ impl Plan {
 
     /// One outcome for each target.
     pub fn execute(&self, monitor: &Monitor, timeout: Option<Duration>) -> Vec<Outcome> {
+        if self.targets.is_empty() {
+            return Vec::new();
+        }
         let results =
             in_parallel(&self.targets, |job| attach::inject(job.identity(), timeout.unwrap_or(TIMEOUT)));
         let outcomes = |look: &Look| -> Vec<Outcome> {

@@ -20,6 +20,7 @@ pub fn attach(options: &Options, request: &Attach) -> Done {
     let look = monitor.look(Scan::Routine);
     let targets = Targets::of(&look, &request.pids);
     let plan = Plan::new(&look, &targets.pids);
+    let plan = if request.yes { plan } else { plan.checked() };
     if !plan.targets.is_empty() && !request.yes {
         if !std::io::stdin().is_terminal() {
             return Err(Failure::Failed(
