@@ -18,35 +18,52 @@ use cudarc::nvrtc::Ptx;
 use support::outcome::{Result, exit_code, say};
 use vramscope::allocator::{Allocator, Buffer};
 
-const USAGE: &str = "usage: job [--hold] [--device N]";
+const USAGE: &str = "usage: job [--hold] [--device N] [--try-mib N | --need-mib N]";
 const MIB: usize = 1 << 20;
 /// Not a multiple of the block size, so that the kernel's bounds check matters.
 const LENGTH: u32 = 100_000;
 
 fn main() -> ExitCode {
-    let Some((hold, device)) = arguments() else {
+    let Some(options) = arguments() else {
         eprintln!("{USAGE}");
         return ExitCode::from(2);
     };
-    exit_code(run(hold, device))
+    exit_code(run(options))
 }
 
-fn arguments() -> Option<(bool, usize)> {
-    let (mut hold, mut device) = (false, 0);
+#[derive(Default)]
+struct Options {
+    hold: bool,
+    device: usize,
+    /// The MiB of one more buffer, and whether the job fails if there is no room for it.
+    extra: Option<(usize, bool)>,
+}
+
+fn arguments() -> Option<Options> {
+    let mut options = Options::default();
     let mut words = std::env::args().skip(1);
     while let Some(word) = words.next() {
         match word.as_str() {
-            "--hold" => hold = true,
-            "--device" => device = words.next()?.parse().ok()?,
+            "--hold" => options.hold = true,
+            "--device" => options.device = words.next()?.parse().ok()?,
+            "--try-mib" => options.extra = Some((words.next()?.parse().ok()?, false)),
+            "--need-mib" => options.extra = Some((words.next()?.parse().ok()?, true)),
             _ => return None,
         }
     }
-    Some((hold, device))
+    Some(options)
 }
 
-fn run(hold: bool, device: usize) -> Result<()> {
+fn run(Options { hold, device, extra }: Options) -> Result<()> {
     let job = Job::new(device)?;
     job.compute()?;
+    // Either way, a failure leaves a report for `vramscope oom`.
+    if let Some((mib, is_needed)) = extra
+        && let Err(error) = job.allocator.alloc_zeros::<u8>(&job.main, mib.saturating_mul(MIB))
+        && is_needed
+    {
+        return Err(error.into());
+    }
     if !hold {
         return say(format_args!("ok: {LENGTH} results are right, across two streams"));
     }

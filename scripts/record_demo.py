@@ -19,7 +19,7 @@ import tempfile
 import time
 from typing import Any
 
-SAMPLES, INTERVAL = 120, 0.5
+SAMPLES, INTERVAL = 120, 0.25
 
 
 def record(built: pathlib.Path, path: str) -> None:
@@ -34,6 +34,12 @@ def record(built: pathlib.Path, path: str) -> None:
         return jobs[-1]
 
     try:
+        start("python", "train.py", "--model", "encoder-700m")
+        start(vramscope, "run", "--", "python", "evaluate.py", "--split", "test")
+        start("examples/job", "--hold", directory=built)
+        starved = start(vramscope, "run", "--", "python", "serve.py")
+        doomed = start(vramscope, "run", "--", "python", "finetune.py", "--workers", "4")
+        workers = [os.pidfd_open(int(pid)) for pid in doomed.stdout.readline().split()]
         recorder = start(
             vramscope,
             "record",
@@ -42,14 +48,11 @@ def record(built: pathlib.Path, path: str) -> None:
             f"--interval={INTERVAL}",
             "--note=demo, from a real GPU",
         )
-        start("python", "train.py", "--model", "encoder-700m")
-        start(vramscope, "run", "--", "python", "evaluate.py", "--split", "test")
-        start("examples/job", "--hold", directory=built)
-        doomed = start(vramscope, "run", "--", "python", "finetune.py", "--workers", "4")
-        workers = [os.pidfd_open(int(pid)) for pid in doomed.stdout.readline().split()]
-        time.sleep(14)
+        time.sleep(9)
         doomed.kill()
         doomed.wait()
+        time.sleep(7)
+        starved.communicate("\n")
         if recorder.wait() != 0:
             sys.exit("the recording failed")
     finally:
@@ -65,6 +68,8 @@ def anonymous(sample: Any) -> str:
     sample["processes"] = {
         pid: {**each, "user": "user1"} for pid, each in processes if (each["files"] or {}).get("devices")
     }
+    for oom in sample.get("ooms", ()):
+        oom.update(user="user1", advice=oom["advice"].replace(f"({oom['user']})", "(user1)"))
     line = json.dumps(sample, separators=(",", ":"))
     for gpu in sample["gpus"]:
         line = line.replace(gpu["uuid"][4:], f"11111111-2222-3333-4444-{gpu['index']:012}")
@@ -73,6 +78,8 @@ def anonymous(sample: Any) -> str:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
+        # Earlier reports would show in the recording.
+        os.environ["XDG_STATE_HOME"] = scratch
         record(pathlib.Path(sys.argv[1]).resolve(), f"{scratch}/raw")
         with open(f"{scratch}/raw") as raw, gzip.open(sys.argv[2], "wt") as demo:
             demo.write(raw.readline())

@@ -28,6 +28,17 @@ groups:
             in about {{ $value | humanizeDuration }}.
           description: Run `vramscope doctor` there, and for live memory `vramscope holders {{ $labels.pid }}`.
 
+      - alert: VramscopeOutOfMemory
+        # Jobs catch a few errors on purpose, as when they search for a batch size, so those must go on for a while.
+        expr: |
+          increase(vramscope_gpu_oom_deaths_total[15m]) > 0
+          or (increase(vramscope_gpu_ooms_total[15m]) > 0 and increase(vramscope_gpu_ooms_total[15m] offset 15m) > 0)
+        labels:
+          severity: warning
+        annotations:
+          summary: A job on GPU {{ $labels.gpu }} of {{ $labels.instance }} has died out of memory, or keeps running out.
+          description: Its user gets the cause from `vramscope oom` there. An attached job also prints it as it dies.
+
       - alert: VramscopeIdleCache
         expr: sum by (instance, pid, user, slurm_job) (vramscope_finding_bytes{kind="idle_cache"}) > 4 * 2^30
         for: 30m

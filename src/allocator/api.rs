@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, DeviceRepr, ValidAsZeroBits};
@@ -33,6 +34,7 @@ impl Allocator {
     /// # Safety
     ///
     /// The contents are arbitrary, and may not be valid values of `T`. Write them before reading.
+    #[track_caller]
     pub unsafe fn alloc<T: DeviceRepr>(
         &self,
         stream: &Arc<CudaStream>,
@@ -44,11 +46,14 @@ impl Allocator {
             return Err(Error::PerThreadStream);
         }
         let device = self.0.devices()?.get_or_add(stream.context())?;
-        let block = (bytes > 0).then(|| device.allocate(stream, bytes)).transpose()?;
+        let caller = Location::caller();
+        let block = (bytes > 0).then(|| device.allocate(stream, bytes)).transpose();
+        let block = block.inspect_err(|error| self.0.report(device, error, Some(caller)))?;
         Ok(Buffer::new(Arc::clone(&self.0), device.place, Arc::clone(stream), block, len))
     }
 
     /// Allocates `len` elements and queues their zeroing on the stream.
+    #[track_caller]
     pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(
         &self,
         stream: &Arc<CudaStream>,

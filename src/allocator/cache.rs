@@ -137,6 +137,11 @@ impl<D: Driver> Cache<D> {
         Stats { cached, releasable: books.pool.releasable(), ..books.counters }
     }
 
+    /// Unlike `stats`, this makes no driver call.
+    pub fn allocations(&self) -> u64 {
+        lock(&self.books).counters.allocations
+    }
+
     /// Whether any memory belongs to this stream.
     pub fn serves(&self, stream: StreamId) -> bool {
         lock(&self.books).pool.serves(stream)

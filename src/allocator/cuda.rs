@@ -53,6 +53,12 @@ impl Cuda {
         Ok(Uuid::from_bytes(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])))
     }
 
+    /// The device's free and total bytes.
+    pub fn memory(&self) -> Result<(usize, usize), DriverError> {
+        let _entered = self.enter()?;
+        result::mem_get_info()
+    }
+
     /// A marker for the buffer at `address`.
     pub fn marker(&self, address: u64) -> Result<Marker, DriverError> {
         let _entered = self.enter()?;

@@ -18,8 +18,8 @@
 
 // From the bottom up: `blocks` is bookkeeping on addresses; `cache` adds locking, waiting and
 // retrying over the `driver` trait; `cuda` implements that trait with `loader`, `handles`, `streams` and
-// `vmm`; `devices` holds one cache per context; `publish` faces the monitor; `shared` starts those
-// two; and `buffer`, `api` and `raw` face the job.
+// `vmm`; `devices` holds one cache per context; `publish` faces the monitor and `oom` leaves
+// reports; `shared` starts those; and `buffer`, `api` and `raw` face the job.
 mod api;
 mod bins;
 mod blocks;
@@ -33,6 +33,7 @@ mod fork;
 mod graphs;
 mod handles;
 mod loader;
+pub(crate) mod oom;
 mod publish;
 pub(crate) mod raw;
 #[doc(hidden)]

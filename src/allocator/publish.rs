@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::devices::Devices;
+use super::oom::Recorder;
 use super::{Error, Stats};
 use crate::channel::server::{Emptied, Publisher};
 use crate::channel::state::Pool;
@@ -15,7 +16,7 @@ const CAPTURE_POLL: Duration = Duration::from_millis(2);
 /// A refusal is sent this long before the deadline, while the monitor is still listening.
 const REPLY_MARGIN_MS: u64 = 100;
 
-pub struct Reporter(pub Arc<Devices>);
+pub struct Reporter(pub Arc<Devices>, pub Arc<Recorder>);
 
 impl Publisher for Reporter {
     fn pools(&mut self) -> Vec<Pool> {
@@ -42,6 +43,10 @@ impl Publisher for Reporter {
             ..Pool::default()
         });
         pools.collect()
+    }
+
+    fn oom(&mut self, pools: &[Pool]) -> Option<String> {
+        self.1.beat(pools)
     }
 
     /// An open capture is no refusal here, because `empty_cache` waits for its end.

@@ -72,7 +72,8 @@ impl Raw {
             None => {
                 ledger.device.streams.remember_borrowed(stream);
                 ledger.retry_deferred();
-                ledger.device.cache.allocate(owner, size as u64)?
+                let block = ledger.device.cache.allocate(owner, size as u64);
+                block.inspect_err(|error| self.shared.report(&ledger.device, error, None))?
             }
         };
         let address = block.address();

@@ -1,16 +1,19 @@
 //! What an allocator's clones and buffers keep alive: the caches, and the channel that reports on them.
 
+use std::panic::Location;
 use std::sync::Arc;
 
 use super::devices::{Device, Devices};
 use super::fork::Origin;
+use super::oom::Recorder;
 use super::publish::Reporter;
 use super::{Error, cuda};
 use crate::channel::server::Server;
 
 pub struct Shared {
     /// Its thread shares `devices`. A forked child lacks that thread, so there they are never dropped.
-    _server: Server,
+    server: Server,
+    recorder: Arc<Recorder>,
     devices: Arc<Devices>,
     origin: Origin,
 }
@@ -20,8 +23,19 @@ impl Shared {
     pub fn start() -> Result<Self, Error> {
         cuda::init()?;
         let devices = Arc::new(Devices::default());
-        let server = Server::start(Reporter(Arc::clone(&devices))).map_err(Error::Channel)?;
-        Ok(Self { _server: server, devices, origin: Origin::here() })
+        let recorder = Arc::new(Recorder::new());
+        let server =
+            Server::start(Reporter(Arc::clone(&devices), Arc::clone(&recorder))).map_err(Error::Channel)?;
+        Ok(Self { server, recorder, devices, origin: Origin::here() })
+    }
+
+    /// Leaves a report, if the error is for lack of memory. Call it with no lock held.
+    #[cold]
+    pub fn report(&self, device: &Arc<Device>, error: &Error, caller: Option<&Location>) {
+        if let Error::OutOfMemory { requested, stats } = *error {
+            self.recorder.record(device, requested, stats, caller);
+            self.server.wake();
+        }
     }
 
     #[inline]

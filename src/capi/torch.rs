@@ -13,7 +13,7 @@ use cudarc::driver::sys::CUstream;
 use super::plain::{self, Out, on_device};
 use super::status::{self, CallError, Status, guarded, guarded_with};
 use super::{cxx, ordinal, started};
-use crate::allocator::Error;
+use crate::allocator::{Error, oom};
 
 /// `c10::MempoolId_t`, a `std::pair` that is passed in two registers.
 #[repr(C)]
@@ -71,6 +71,12 @@ pub extern "C-unwind" fn vramscope_torch_alloc(bytes: usize, device: c_int, stre
     };
     or_throw(&mut || guarded_with(&mut allocate, |failure| describe(failure, device)));
     address
+}
+
+/// PyTorch refuses observers of a plugged-in allocator, so the agent gives its own here. Only the first counts.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramscope_torch_observe_errors(observer: oom::Observer) {
+    oom::OBSERVER.get_or_init(|| observer);
 }
 
 #[unsafe(no_mangle)]

@@ -1,4 +1,4 @@
-//! A job's own channel, mapped into its memory.
+//! A channel mapped into memory: a job's own, or one that a monitor wants to outlast its job.
 //!
 //! A write through a mapping cannot land in a file that has taken over the channel's descriptor.
 
@@ -9,7 +9,9 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use memmap2::MmapRaw;
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::layout::SIZE;
 
 pub struct Mapping(MmapRaw);
 
@@ -28,9 +30,7 @@ impl Mapping {
 
 impl FileExt for Mapping {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        let bytes = self.bytes_from(offset);
-        buffer.iter_mut().zip(bytes).for_each(|(to, from)| *to = from.load(Ordering::Relaxed));
-        Ok(buffer.len().min(bytes.len()))
+        Ok(copy(self.bytes_from(offset), buffer))
     }
 
     fn write_at(&self, buffer: &[u8], offset: u64) -> io::Result<usize> {
@@ -38,4 +38,36 @@ impl FileExt for Mapping {
         buffer.iter().zip(bytes).for_each(|(from, to)| to.store(*from, Ordering::Relaxed));
         Ok(buffer.len().min(bytes.len()))
     }
+}
+
+/// Another process's channel, which stays readable after that process has ended and takes no descriptor.
+pub struct View(MmapRaw);
+
+impl View {
+    /// `file` is a verified channel, and so is long enough and sealed against shrinking.
+    pub fn new(file: &File) -> io::Result<Self> {
+        // A hole in a file of huge pages can raise SIGBUS, where one in an ordinary memfd reads as zeros.
+        if rustix::fs::fstatfs(file)?.f_type != libc::TMPFS_MAGIC as rustix::fs::FsWord {
+            return Err(io::Error::other("it is not an ordinary memfd"));
+        }
+        MmapOptions::new().len(SIZE as usize).map_raw_read_only(file).map(Self)
+    }
+}
+
+impl FileExt for View {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        // SAFETY: the mapping has this length and lives as long as `self`. Its writer may change it at any
+        // moment, which atomics allow, and relaxed loads of bytes are allowed on read-only memory.
+        let bytes: &[AtomicU8] = unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len()) };
+        Ok(copy(bytes.get(offset as usize..).unwrap_or_default(), buffer))
+    }
+
+    fn write_at(&self, _: &[u8], _: u64) -> io::Result<usize> {
+        Err(io::ErrorKind::PermissionDenied.into())
+    }
+}
+
+fn copy(bytes: &[AtomicU8], buffer: &mut [u8]) -> usize {
+    buffer.iter_mut().zip(bytes).for_each(|(to, from)| *to = from.load(Ordering::Relaxed));
+    buffer.len().min(bytes.len())
 }

@@ -31,6 +31,10 @@ const TICK: Duration = Duration::from_millis(250);
 pub trait Publisher: Send + 'static {
     /// The figures now. The server fills in `idle_ms`.
     fn pools(&mut self) -> Vec<Pool>;
+    /// The JSON of the latest out-of-memory error. It is asked for after each call of `pools`.
+    fn oom(&mut self, _pools: &[Pool]) -> Option<String> {
+        None
+    }
     /// The bytes that `empty_cache` would return now, or why it would refuse.
     fn predict(&mut self) -> Result<u64, String>;
     /// Returns cache to the driver. Nothing may be freed once `unix_ms()` has passed `deadline_ms`
@@ -84,8 +88,15 @@ impl Server {
                 service.serve();
                 bell.wait(TICK);
             }
+            // A monitor reads this after the job has gone.
+            service.publish();
         })?;
         Ok(Self { pid: std::process::id(), stop, doorbell, _file: file, thread: Some(thread) })
+    }
+
+    /// Has the figures published at once, without waiting for that.
+    pub fn wake(&self) {
+        self.doorbell.ring();
     }
 }
 
@@ -120,7 +131,7 @@ pub fn seal(file: &File) -> io::Result<()> {
     Ok(rustix::fs::fcntl_add_seals(file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?)
 }
 
-fn own_start() -> io::Result<u64> {
+pub fn own_start() -> io::Result<u64> {
     let stat = std::fs::read("/proc/self/stat")?;
     // Field 2 is the command, which may hold anything. What follows its `)` begins at field 3.
     String::from_utf8_lossy(&stat)
@@ -129,7 +140,7 @@ fn own_start() -> io::Result<u64> {
         .ok_or_else(|| io::Error::other("/proc/self/stat has no start time"))
 }
 
-fn identity() -> State {
+pub fn identity() -> State {
     let words: Vec<_> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
     let rank = std::env::var("RANK").ok().and_then(|rank| rank.parse().ok());
     State { command: words.join(" "), rank, ..State::default() }
@@ -150,6 +161,7 @@ impl<P: Publisher> Service<P> {
     fn publish(&mut self) {
         let now = self.started.elapsed().as_millis() as u64;
         self.state.pools = self.publisher.pools();
+        self.state.oom = self.publisher.oom(&self.state.pools);
         for pool in &mut self.state.pools {
             self.floors.entry(pool.device).or_default().note(now, pool.live);
             let (count, changed_ms) =

@@ -9,6 +9,7 @@ const IDENTITY: u32 = 2;
 const POOL: u32 = 3;
 const HISTORY: u32 = 4;
 const FAULT: u32 = 5;
+const OOM: u32 = 6;
 const CONTEXT: u32 = 7;
 
 const RELEASABLE_EXACT: u32 = 1;
@@ -18,6 +19,8 @@ const EXPANDABLE: u32 = 4;
 const BACKEND_LEN: usize = 16;
 /// The most bytes of a command or a fault that are written or read.
 const TEXT_LIMIT: usize = 1024;
+/// A longer report is skipped.
+const OOM_LIMIT: usize = 16 << 10;
 /// No GPU holds a pebibyte, and below this no sum of a frame's figures overflows.
 const IMPOSSIBLE_BYTES: u64 = 1 << 50;
 
@@ -34,6 +37,8 @@ pub struct State {
     pub contexts: Vec<Context>,
     /// Why the writer has no figures. A job stays silent; the monitor shows this.
     pub fault: Option<String>,
+    /// The JSON of its latest out-of-memory error.
+    pub oom: Option<String>,
 }
 
 /// One allocator's figures on one device, in bytes.
@@ -109,6 +114,9 @@ impl State {
         if let Some(fault) = &self.fault {
             section(FAULT, &[clipped(fault.as_bytes())]);
         }
+        if let Some(oom) = &self.oom {
+            section(OOM, &[oom.as_bytes()]);
+        }
         out
     }
 
@@ -147,6 +155,7 @@ impl State {
                     });
                 }
                 FAULT => state.fault = Some(text(body.0)),
+                OOM if body.0.len() <= OOM_LIMIT => state.oom = Some(String::from_utf8_lossy(body.0).into()),
                 _ => {}
             }
         }
@@ -243,6 +252,7 @@ mod tests {
                 line: 3,
                 call: "f()".into(),
             }],
+            oom: Some("{}".into()),
             fault: Some("broken".into()),
         }
     }

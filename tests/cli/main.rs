@@ -26,6 +26,7 @@ mod hosts;
 mod kill;
 mod look_alikes;
 mod manuals;
+mod oom;
 mod orphans;
 mod peek;
 mod peek_wheels;

@@ -93,3 +93,29 @@ tests:
             exp_annotations:
               summary: The exporter on a does not answer.
               description: If the machine is up, `journalctl -u vramscope` names the cause, which is usually the driver.
+
+  - name: a death fires at once, and caught errors only if they go on
+    interval: 1m
+    input_series:
+      - series: vramscope_gpu_oom_deaths_total{instance="a", gpu="0"}
+        values: 0x4 1x60
+      - series: vramscope_gpu_ooms_total{instance="b", gpu="0"}
+        values: 0x4 9x60
+      - series: vramscope_gpu_ooms_total{instance="c", gpu="1"}
+        values: 0+1x64
+    alert_rule_test:
+      - {eval_time: 4m, alertname: VramscopeOutOfMemory}
+      - eval_time: 5m
+        alertname: VramscopeOutOfMemory
+        exp_alerts:
+          - exp_labels: {instance: a, gpu: "0", severity: warning}
+            exp_annotations:
+              summary: A job on GPU 0 of a has died out of memory, or keeps running out.
+              description: &oom Its user gets the cause from `vramscope oom` there. An attached job also prints it as it dies.
+      - eval_time: 25m
+        alertname: VramscopeOutOfMemory
+        exp_alerts:
+          - exp_labels: {instance: c, gpu: "1", severity: warning}
+            exp_annotations:
+              summary: A job on GPU 1 of c has died out of memory, or keeps running out.
+              description: *oom

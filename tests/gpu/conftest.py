@@ -1,10 +1,29 @@
 """The suite for a real GPU. It needs PyTorch, nvidia-smi and tmux, and fails without them."""
 
+import contextlib
 import os
 import subprocess
+import tempfile
 
 import pytest
-from harness import PRELUDE, PUPPET, ROOT, Job, Screen
+from harness import PRELUDE, PUPPET, ROOT, Job, Screen, card
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "takes_turns: the test asks for the card itself, and perhaps for all of it"
+    )
+    if not hasattr(config, "workerinput"):
+        # The jobs' reports stay out of the user's own.
+        state = tempfile.TemporaryDirectory()
+        config.add_cleanup(state.cleanup)
+        os.environ["XDG_STATE_HOME"] = state.name
+
+
+@pytest.fixture(autouse=True)
+def _shares_the_card(request):
+    with contextlib.nullcontext() if request.node.get_closest_marker("takes_turns") else card(alone=False):
+        yield
 
 
 def pytest_sessionstart(session):

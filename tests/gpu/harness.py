@@ -1,5 +1,7 @@
 """Starts jobs, and asks vramscope and nvidia-smi about them."""
 
+import contextlib
+import fcntl
 import json
 import os
 import pathlib
@@ -27,6 +29,14 @@ EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 def mib(size):
     return f"{size / MIB:,.0f} MiB"
+
+
+@contextlib.contextmanager
+def card(alone):
+    """A turn with the GPU, among all the workers of one run. A test that fills the card must have it alone."""
+    with open(f"{os.environ['XDG_STATE_HOME']}/card.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        yield
 
 
 def wait_for(condition, seconds=60):

@@ -155,6 +155,7 @@ int cuGetErrorName(int error, const char **name) { *name = "CUDA_ERROR"; return 
 int cuGetErrorString(int error, const char **text) { *text = "stand-in driver error"; return OK; }
 int cuDeviceGetCount(int *count) { NEED_INIT; *count = visible_count; return OK; }
 int cuDeviceGet(int *device, int ordinal) { NEED_DEVICE(ordinal); *device = ordinal; return OK; }
+int cuDeviceTotalMem_v2(size_t *total, int device) { NEED_DEVICE(device); *total = visible[device]->total; return OK; }
 int cuDeviceCanAccessPeer(int *able, int device, int peer) { NEED_DEVICE(peer); *able = 1; return OK; }
 
 int cuDeviceGetAttribute(int *value, int which, int device) {

@@ -147,6 +147,12 @@ int nvmlSystemGetDriverVersion(char *out, unsigned length) { ENTER(NONE); return
 int nvmlSystemGetCudaDriverVersion_v2(int *out) { ENTER(NONE); *out = number(nth("driver", NONE, 0), "cuda", 13000); return OK; }
 int nvmlDeviceGetCount_v2(unsigned *out) { ENTER(NONE); *out = 0; EACH(line, "gpu", NONE) ++*out; return OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device *out) { ENTER(index); *out = 1 + index; return line_of(*out) ? OK : INVALID_ARGUMENT; }
+int nvmlDeviceGetHandleByUUID(const char *uuid, Device *out) {
+    ENTER(NONE);
+    for (*out = 1; line_of(*out); ++*out)
+        if (!strcmp(word(line_of(*out), "uuid", ""), uuid)) return OK;
+    return NOT_FOUND;
+}
 
 /* Devices */
 

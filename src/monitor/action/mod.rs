@@ -43,6 +43,9 @@ fn gpu_process(look: &Look, pid: Pid) -> Result<&Process, String> {
             }
             None => "it is not a GPU process; `vramscope --once` lists those".into(),
         },
+        None if model.sample.ooms.iter().any(|oom| oom.pid == pid) => {
+            format!("it ran out of memory and has ended; `vramscope oom {pid}` has its report")
+        }
         None => "there is no such process; `vramscope --once` lists those on the GPUs".into(),
     })
 }

@@ -11,6 +11,7 @@ use rustix::fs::{Mode, OFlags, SealFlags};
 use crate::channel::layout::{self, Damage, Header, STATE, Writer};
 use crate::channel::state::{self, State};
 use crate::channel::unix_ms;
+use crate::monitor::model::oom::parse_brief;
 use crate::monitor::proc::{PROC, own_link};
 use crate::monitor::sample::{self, Pid, Process, SplitSource};
 use crate::monitor::units::Bytes;
@@ -108,6 +109,7 @@ impl Channel {
                 pools: state.pools.into_iter().map(pool).collect(),
                 history: state.history.into_iter().map(floors).collect(),
                 contexts: state.contexts.into_iter().map(context).collect(),
+                oom: state.oom.and_then(|json| parse_brief(json.as_bytes())),
                 ..empty
             },
         }

@@ -63,6 +63,11 @@ pub enum Command {
     Clean(Clean),
     /// Name what keeps an attached Python job's live memory alive
     Holders(Holders),
+    /// List the reports of out-of-memory errors, or print one
+    Oom {
+        /// Print this process's latest; it may have ended
+        pid: Option<Pid>,
+    },
     /// Print the freest GPUs, as a value for CUDA_VISIBLE_DEVICES
     Pick(Pick),
     /// Serve metrics for Prometheus at /metrics

@@ -13,6 +13,7 @@ mod hosts;
 mod job;
 mod library;
 mod manuals;
+mod oom;
 mod output;
 mod pick;
 mod record;
@@ -81,6 +82,7 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         }
         Command::Clean(request) => act::clean(&options, &request),
         Command::Holders(request) => explain::holders(&options, &request),
+        Command::Oom { pid } => oom::oom(&options, pid),
         Command::Pick(request) => pick::pick(&options, &request),
         Command::Serve { listen } => serve::serve(&options, listen),
         Command::Completions { shell } => manuals::completions(shell),

@@ -1,4 +1,4 @@
-//! `growing`: the floor of live or of other memory is rising.
+//! `growing`: the floor of live or of other memory is rising, or of all of it where there is no split.
 
 use super::rise::{self, Rise};
 use super::subject::after_attaching;
@@ -11,6 +11,8 @@ const DISTANT_S: u64 = 7 * 86_400;
 pub fn find(model: &Model) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (row, _) in model.jobs() {
+        let rise = row.used.and_then(|used| rise::find(&row.activity.used, used.gib() * 1024.0));
+        findings.extend(rise.map(|rise| describe(model, row, GrowingPart::Used, rise)));
         let Some(split) = row.recent_split() else { continue };
         let live = if split.history.is_empty() { &row.activity.live } else { &split.history };
         for (part, rings, now) in [
@@ -26,19 +28,15 @@ pub fn find(model: &Model) -> Vec<Finding> {
 
 /// What is free, and the job's own cache, which it uses up before it asks the driver for more.
 fn room(model: &Model, row: &Row) -> Option<Bytes> {
-    let gpu = model.gpu(row.gpu)?;
-    let memory = match &row.mig_uuid {
-        Some(uuid) => gpu.mig.iter().find(|instance| instance.uuid.as_ref() == Some(uuid))?.memory,
-        None => Model::memory(gpu),
-    };
-    Some(memory?.free + row.split()?.cached)
+    Some(model.memory_for(row)?.free + row.split().map_or(Bytes::ZERO, |split| split.cached))
 }
 
 fn describe(model: &Model, row: &Row, part: GrowingPart, rise: Rise) -> Finding {
     let rate = Bytes((rise.mib_per_minute * Bytes::mib(1).0 as f64) as u64);
     let seconds = room(model, row).map(|room| room.0.saturating_mul(60) / rate.0.max(1));
     let is_distant = seconds.is_some_and(|seconds| seconds > DISTANT_S);
-    let severity = if is_distant { Severity::Note } else { Severity::Problem };
+    // With no split, a cache that is still filling looks the same as a leak.
+    let severity = if is_distant || part == GrowingPart::Used { Severity::Note } else { Severity::Problem };
     let outlook = seconds.map_or(String::new(), |seconds| {
         format!(" At that rate the GPU is full in about {}.", span(seconds.saturating_mul(1_000)))
     });
@@ -50,6 +48,14 @@ fn describe(model: &Model, row: &Row, part: GrowingPart, rise: Rise) -> Finding 
                  {}`vramscope holders {}` names it. Emptying the cache will not help.",
                 after_attaching(model, row).unwrap_or_default(),
                 row.pid
+            ),
+        ),
+        GrowingPart::Used => (
+            "used",
+            format!(
+                "It may be a leak, or only an allocator's cache that is still filling and would be reused. There \
+                 is no split to tell by: {}.",
+                row.why_unknown().unwrap_or_default()
             ),
         ),
         GrowingPart::Other => (

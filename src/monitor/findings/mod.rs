@@ -6,11 +6,13 @@
 //! name commands and never keys of the screen.
 
 pub mod cache;
+mod crowded;
 mod fragmented;
 mod gpu_error;
 mod growing;
 mod idle_cache;
 mod idle_holder;
+mod oom;
 mod orphan;
 pub mod reclaim;
 mod rise;
@@ -30,9 +32,12 @@ pub fn diagnose(model: Model) -> Look {
     let mut findings = [orphan::find(&model), stray_context::find(&model), stopped::find(&model)].concat();
     // That an orphan, a stray context or a stopped job is idle is no news.
     let explained: BTreeSet<_> = findings.iter().flat_map(|finding| finding.rows.clone()).collect();
-    let idle = idle_cache::find(&model).into_iter().chain(idle_holder::find(&model));
+    let idle =
+        idle_cache::find(&model).into_iter().chain(idle_holder::find(&model)).chain(crowded::find(&model));
     findings.extend(idle.filter(|finding| !finding.rows.iter().any(|row| explained.contains(row))));
-    findings.extend([gpu_error::find, growing::find, fragmented::find].iter().flat_map(|find| find(&model)));
+    findings.extend(
+        [gpu_error::find, oom::find, growing::find, fragmented::find].iter().flat_map(|find| find(&model)),
+    );
     findings.sort_by_key(|finding| (finding.severity, finding.kind, Reverse(finding.bytes)));
     Look::with(model, findings)
 }

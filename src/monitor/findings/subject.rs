@@ -20,6 +20,7 @@ impl Finding {
             certain: None,
             growth: None,
             made_at: Vec::new(),
+            departed: None,
             rows: rows.iter().map(|row| (row.pid, row.gpu)).collect(),
         }
     }

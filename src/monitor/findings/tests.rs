@@ -1,6 +1,7 @@
 //! What must and must not be flagged, on machines that the black-box tests cannot build.
 
 mod growth;
+mod oom;
 mod states;
 
 use crate::monitor::model::{Finding, Kind, Severity};

@@ -13,6 +13,7 @@ pub struct Follower {
     counters: Counters,
     live: Rings,
     other: Rings,
+    used: Rings,
 }
 
 /// Used, live and the count of allocations: a change in any is work.
@@ -27,6 +28,10 @@ impl Follower {
         if let Some(other) = split.and(row.other()) {
             self.other.note(now, other.0);
         }
+        match row.used.filter(|_| row.split().is_none()) {
+            Some(used) => self.used.note(now, used.0),
+            None => self.used = Rings::default(),
+        }
         self.stuck_since =
             split.filter(|split| split.is_much(split.stuck())).and(self.stuck_since.or(Some(now)));
         Activity {
@@ -34,6 +39,7 @@ impl Follower {
             stuck_ms: self.stuck_since.map_or(0, |since| now.saturating_sub(since)),
             live: finished(&self.live),
             other: finished(&self.other),
+            used: finished(&self.used),
         }
     }
 

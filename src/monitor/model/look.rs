@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::{Model, Row};
 use crate::monitor::sample::{Pid, Place};
+use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
 
 #[derive(
@@ -19,6 +20,8 @@ pub enum Kind {
     GpuError,
     Orphan,
     StrayContext,
+    Oom,
+    Crowded,
     Growing,
     Stopped,
     Fragmented,
@@ -57,6 +60,9 @@ pub struct Finding {
     /// For `stray_context`: the lines that made the contexts, in jobs that were attached at the time.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub made_at: Vec<MadeAt>,
+    /// For `oom`: the process, once it has no row.
+    #[serde(flatten)]
+    pub departed: Option<Departed>,
     /// The rows that it is about, by PID and GPU.
     #[serde(skip)]
     pub rows: Vec<(Pid, u32)>,
@@ -67,6 +73,15 @@ pub struct MadeAt {
     pub pid: Pid,
     #[serde(flatten)]
     pub place: Place,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Departed {
+    /// It is kept out of `pids`, since by now it may be another process's.
+    #[serde(rename = "dead_pid")]
+    pub pid: Pid,
+    #[serde(skip)]
+    pub user: Option<Text>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -83,6 +98,8 @@ pub struct Growth {
 pub enum GrowingPart {
     Live,
     Other,
+    /// All of it, for a process with no split.
+    Used,
 }
 
 /// A model with its findings: all that any output shows.

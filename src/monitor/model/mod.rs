@@ -6,6 +6,7 @@
 mod activity;
 mod build;
 mod look;
+pub mod oom;
 mod ordinals;
 pub mod orphans;
 mod presence;
@@ -16,7 +17,7 @@ mod watch;
 
 use std::collections::BTreeMap;
 
-pub use self::look::{Finding, GrowingPart, Growth, Kind, Look, MadeAt, Severity};
+pub use self::look::{Departed, Finding, GrowingPart, Growth, Kind, Look, MadeAt, Severity};
 use self::orphans::family::Family;
 use self::orphans::{Orphans, role};
 pub use self::presence::Presence;
@@ -36,6 +37,7 @@ pub struct Model {
     pub families: Vec<Family>,
     pub orphans: Vec<Orphans>,
     pub past: BTreeMap<Pid, Past>,
+    pub errors: oom::Errors,
     /// The time since the sample before. `None` for the first of a series.
     pub elapsed_ms: Option<u64>,
 }
@@ -100,6 +102,15 @@ impl Model {
             free: a.free + b.free,
         };
         gpu.memory.or_else(|| instances?.into_iter().reduce(add))
+    }
+
+    /// The memory that a row allocates from: its MIG instance's, or else its GPU's.
+    pub fn memory_for(&self, row: &Row) -> Option<Memory> {
+        let gpu = self.gpu(row.gpu)?;
+        match &row.mig_uuid {
+            Some(uuid) => gpu.mig.iter().find(|instance| instance.uuid.as_ref() == Some(uuid))?.memory,
+            None => Self::memory(gpu),
+        }
     }
 
     /// With unified memory the driver has no figure, and used is the processes' sum.

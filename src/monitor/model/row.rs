@@ -49,6 +49,8 @@ pub struct Activity {
     /// The floors that the monitor saw, kept only where the job keeps none.
     pub live: Vec<Floors>,
     pub other: Vec<Floors>,
+    /// Kept only while it has no split.
+    pub used: Vec<Floors>,
 }
 
 impl Row {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::activity::Follower;
+use super::oom::Tally;
 use super::{Model, Past, Presence, Unknown, build, orphans};
 use crate::monitor::sample::{Identity, Pid, Process, Sample};
 use crate::monitor::text::Text;
@@ -22,6 +23,7 @@ pub struct Watch {
     anomaly_since: HashMap<(Pid, u32), u64>,
     /// By process, GPU and MIG instance.
     followers: BTreeMap<(Identity, u32, Option<Text>), Follower>,
+    tally: Tally,
     last_uptime_ms: Option<u64>,
 }
 
@@ -78,13 +80,14 @@ impl Watch {
         let last = self.last_uptime_ms.replace(sample.uptime_ms);
         if Some(sample.uptime_ms) < last {
             // A recording has started again.
-            self.followers.clear();
+            (self.followers, self.tally) = Default::default();
         }
         let elapsed_ms = last.map(|last| sample.uptime_ms.saturating_sub(last));
         let mut model = Model { elapsed_ms, ..build::model(sample, &self.images) };
         model.past = self.follow_processes(&model, elapsed_ms.unwrap_or(0));
         self.follow_activity(&mut model);
         self.follow_rows(&mut model);
+        model.errors = self.tally.follow(&model);
         model.orphans = orphans::find(&model);
         model
     }

@@ -287,6 +287,8 @@ fn flags(look: &Look, row: &Row) -> Vec<String> {
             Kind::Orphan if row.held_by.len() > 1 => format!("orphan ×{}", row.held_by.len()),
             Kind::Orphan => "orphan".into(),
             Kind::StrayContext => "stray ctx".into(),
+            Kind::Oom => "oom".into(),
+            Kind::Crowded => "crowding".into(),
             Kind::Growing => GROWING.into(),
             Kind::Fragmented => "fragmented".into(),
             Kind::IdleCache => "idle cache".into(),

@@ -10,6 +10,7 @@ pub mod holders;
 pub mod hosts;
 pub mod json;
 pub mod metrics;
+pub mod oom;
 pub mod selection;
 pub mod serve;
 pub mod smi;

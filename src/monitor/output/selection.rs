@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 
-use crate::monitor::model::{Finding, Look, Row};
+use crate::monitor::model::{Departed, Finding, Look, Row};
 use crate::monitor::sample::{Gpu, Pid};
 use crate::monitor::text::Text;
 
@@ -93,11 +93,19 @@ impl Selection {
 
     pub fn findings<'a>(&'a self, look: &'a Look) -> impl Iterator<Item = &'a Finding> + Clone {
         look.findings.iter().filter(|finding| match &finding.rows[..] {
-            [] => self.gpus(look).any(|gpu| finding.gpus.contains(&gpu.index)),
+            [] => {
+                self.gpus(look).any(|gpu| finding.gpus.contains(&gpu.index))
+                    && finding.departed.as_ref().is_none_or(|departed| self.admits_departed(departed))
+            }
             keys => keys.iter().any(|&(pid, gpu)| {
                 look.model.rows_of(pid).any(|row| row.gpu == gpu && self.admits(look, row))
             }),
         })
+    }
+
+    fn admits_departed(&self, Departed { pid, user }: &Departed) -> bool {
+        (self.pids.is_empty() || self.pids.contains(pid))
+            && (self.users.is_empty() || user.as_ref().is_some_and(|user| self.users.contains(user)))
     }
 
     fn has_gpu(&self, gpu: &Gpu) -> bool {

@@ -3,6 +3,7 @@
 //! Field names are the recording format: add fields with defaults, and rename none.
 
 mod connections;
+pub mod oom;
 mod pod;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -60,6 +61,9 @@ pub struct Sample {
     /// It begins a new series, as where recordings were joined, so nothing seen before it applies.
     #[serde(skip)]
     pub restarts: bool,
+    /// The recent out-of-memory errors on these GPUs, newest first. Their processes may be gone.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ooms: Vec<oom::Oom>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -335,6 +339,9 @@ pub struct Channel {
     pub history: Vec<Floors>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub contexts: Vec<Context>,
+    /// Its latest out-of-memory error, until the collector moves it to the sample's.
+    #[serde(skip)]
+    pub oom: Option<oom::Oom>,
 }
 
 /// A context that the job's agent saw being made.
@@ -401,6 +408,12 @@ impl Sample {
         self.gpus.iter().find(|gpu| gpu.index == index)
     }
 
+    /// The GPU that has this UUID, or an instance that has.
+    pub fn gpu_with(&self, uuid: &Text) -> Option<&Gpu> {
+        let is_it = |own: &Option<Text>| own.as_ref().is_some_and(|own| own.get(4..) == uuid.get(4..));
+        self.gpus.iter().find(|gpu| is_it(&gpu.uuid) || gpu.mig.iter().any(|instance| is_it(&instance.uuid)))
+    }
+
     pub fn process(&self, pid: Pid) -> Option<&Process> {
         self.processes.get(&pid)
     }
@@ -418,6 +431,12 @@ impl Sample {
     /// Nearest first. Bounded, because a recording may hold a cycle.
     pub fn ancestors_of<'a>(&'a self, process: &'a Process) -> impl Iterator<Item = &'a Process> {
         std::iter::successors(self.parent_of(process), |child| self.parent_of(child)).take(64)
+    }
+}
+
+impl Memory {
+    pub fn is_nearly_full(&self) -> bool {
+        self.free.0 < self.total.0 / 10
     }
 }
 

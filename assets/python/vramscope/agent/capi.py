@@ -16,7 +16,7 @@ from typing import Any, Callable, Iterator
 _WORD = ctypes.sizeof(c_void_p)
 # The words of a `PyModuleDef` between its object header and `m_methods`. The stable ABI fixes this.
 _WORDS_BEFORE_METHODS = 6
-_METH_VARARGS, _METH_NOARGS = 1, 4
+_METH_VARARGS, _METH_KEYWORDS, _METH_NOARGS, _METH_FASTCALL = 1, 2, 4, 0x80
 
 
 class _MethodDef(ctypes.Structure):
@@ -54,19 +54,23 @@ def redirect(builtin: object, target: Callable[..., object]) -> None:
     """Make a module's built-in function call `target`, through every reference that anyone has to it."""
     if type(builtin) is not BuiltinFunctionType:
         raise TypeError(f"{builtin!r} is not a built-in function")
-    # A `PyCFunctionObject` begins with its definition, and then the first argument of its C function.
-    fields = (ctypes.c_size_t * 2).from_address(id(builtin) + object.__basicsize__)
-    definition = _lasting_copy(_MethodDef.from_address(fields[0]))
-    if definition.flags not in (_METH_VARARGS, _METH_NOARGS):
+    # A `PyCFunctionObject` has its definition, the first argument of its C function, its module's name, its
+    # weak references, and a shortcut for calling it. With no shortcut, Python goes by the definition's flags.
+    fields = (ctypes.c_size_t * 5).from_address(id(builtin) + object.__basicsize__)
+    definition, shortcut = _lasting_copy(_MethodDef.from_address(fields[0])), fields[4]
+    if definition.flags in (_METH_VARARGS, _METH_NOARGS):
+        # Under both conventions the second argument is a tuple or null, which is what this function takes.
+        caller = "PyObject_CallObject"
+    elif definition.flags & ~_METH_KEYWORDS == _METH_FASTCALL:
+        caller, definition.flags, shortcut = "PyObject_Call", _METH_VARARGS | _METH_KEYWORDS, 0
+    else:
         raise TypeError(f"{builtin!r} has an unknown calling convention")
-    # Under both conventions the second argument is a tuple or null, which is what this function takes.
-    definition.function = ctypes.cast(api("PyObject_CallObject", None), c_void_p).value
+    definition.function = ctypes.cast(api(caller, None), c_void_p).value
     # As long as the first argument is a module, the function prints and pickles as it did.
     callee = type("module", (ModuleType,), {"__call__": staticmethod(target)})(builtin.__module__)
     leak_reference(callee)
-    # In this order, because a thread may call it meanwhile. The old function must ignore its module.
-    fields[1] = id(callee)
-    fields[0] = ctypes.addressof(definition)
+    # In one step, because a thread may call it meanwhile.
+    fields[:] = [ctypes.addressof(definition), id(callee), fields[2], fields[3], shortcut]
 
 
 def start_untraced_thread(run: Callable[[], None]) -> None:

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import operator
 import sys
 from fcntl import LOCK_NB, LOCK_SH, LOCK_UN
+from itertools import repeat, starmap
 from mmap import mmap
 from os import O_CLOEXEC, O_NONBLOCK, O_RDONLY
-from typing import NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 from ..frameworks.adapter import Pool
 from . import capi, collector
@@ -24,15 +26,19 @@ WITH_GARBAGE = 1
 # A flag of any request: the requester holds the channel's lock for as long as it wants the answer.
 WHILE_LOCKED = 2
 
+# How a channel appears under `/proc/PID/fd`.
+LINK = "/memfd:vramscope (deleted)"
+
 _VERSION = 1
+_HEADER = "<8sIIIiQQ20x"
+_POOL_FIELDS = "<16s16sII9Q"
 _WRITER_AGENT = 2
 _SIZE = 1 << 20
 # Each frame's start and end.
 _REQUEST = (64, 4 << 10)
 _STATE = (4 << 10, 256 << 10)
 _REPLY = (256 << 10, _SIZE)
-_HEARTBEAT, _IDENTITY, _POOL, _HISTORY, _FAULT = 1, 2, 3, 4, 5
-_CONTEXT = 7
+_HEARTBEAT, _IDENTITY, _POOL, _HISTORY, _FAULT, _OOM, _CONTEXT = 1, 2, 3, 4, 5, 6, 7
 _RELEASABLE_EXACT, _CAN_RELEASE, _EXPANDABLE = 1, 2, 4
 _TEXT_LIMIT = 1024
 _NO_RANK = 0xFFFFFFFF
@@ -82,6 +88,19 @@ class Doorbell:
         if _has_inode(self._write_end, self.inode) and _has_inode(self.descriptor, self.inode):
             posix.write(self._write_end, b"\0")
 
+    def rings(self) -> Iterator[object]:
+        """Each step does what `ring` does, but runs no Python and cannot raise."""
+        library, link = ctypes.PyDLL(None), b"pipe:[%d]" % self.inode
+
+        def is_open(descriptor: int) -> Iterator[object]:
+            found = ctypes.create_string_buffer(len(link) + 1)
+            path = b"/proc/self/fd/%d" % descriptor
+            lengths = starmap(library.readlink, repeat((path, found, len(found))))
+            return map((len(link), link + b"\0").__eq__, zip(lengths, map(bytes, repeat(found))))
+
+        are_open = map(operator.and_, is_open(self.descriptor), is_open(self._write_end))
+        return map(library.write, map((-1, self._write_end).__getitem__, are_open), repeat(b"\0"), repeat(1))
+
     def close(self) -> None:
         for descriptor in (self.descriptor, self._write_end):
             if _has_inode(descriptor, self.inode):
@@ -100,9 +119,11 @@ class Channel:
         capi.leak_reference(self._memory)
         self._descriptor, self._inode = descriptor, posix.fstat(descriptor).st_ino
         self._sequence = 0
-        self._identity = _section(_IDENTITY, struct.pack("<I", _rank()) + _text(" ".join(sys.argv)))
-        who = (posix.getpid(), doorbell.descriptor, _start_time(), doorbell.inode)
-        header = struct.pack("<8sIIIiQQ20x", b"VRAMSCOP", _VERSION, _WRITER_AGENT, *who)
+        self._identity = _section(
+            _IDENTITY, struct.pack("<I", _NO_RANK if rank() is None else rank()) + _text(" ".join(sys.argv))
+        )
+        who = (posix.getpid(), doorbell.descriptor, start_time("self"), doorbell.inode)
+        header = struct.pack(_HEADER, b"VRAMSCOP", _VERSION, _WRITER_AGENT, *who)
         self._memory[:64] = header + struct.pack("<I", zlib.crc32(header))
         self.publish([], None)
         fcntl.fcntl(descriptor, _F_ADD_SEALS, _SEAL_SEAL_SHRINK_GROW)
@@ -154,7 +175,7 @@ def pool_section(pool: Pool, idle_ms: int) -> bytes:
     which = (pool.device, pool.backend.encode(), flags, pool.ordinal)
     sizes = (pool.live, pool.cached, pool.releasable, pool.peak_live, pool.peak_held)
     counts = (pool.retries, pool.ooms, pool.allocations, idle_ms)
-    return _section(_POOL, struct.pack("<16s16sII9Q", *which, *sizes, *counts))
+    return _section(_POOL, struct.pack(_POOL_FIELDS, *which, *sizes, *counts))
 
 
 def history_section(device: bytes, period_ms: int, floors_mib: Sequence[int]) -> bytes:
@@ -166,6 +187,45 @@ def context_section(device: bytes, is_sure: bool, file: str, line: int, call: st
     return _section(_CONTEXT, struct.pack("<16sIII", device, is_sure, line, len(name)) + name + _text(call))
 
 
+def oom_section(brief: dict[str, object]) -> bytes:
+    return _section(_OOM, dumps(brief).encode(errors="replace"))
+
+
+def read_state(descriptor: int, start: int) -> bytes:
+    """The state in a channel. It is empty if it is being written, or its writer did not start at `start`."""
+    head = posix.pread(descriptor, _STATE[0] + 8, 0).ljust(_STATE[0] + 8, b"\0")
+    _, version, _, _, _, started, _ = struct.unpack_from(_HEADER, head)
+    length, checksum = struct.unpack_from("<II", head, _STATE[0])
+    state = posix.pread(descriptor, min(length, _STATE[1] - _STATE[0]), _STATE[0] + 8)
+    return state if (version, started, checksum) == (_VERSION, start, zlib.crc32(state)) else b""
+
+
+def pools_in(state: bytes, device: bytes) -> Iterator[tuple[Pool, int]]:
+    """The pools on one device, each with the milliseconds since it last allocated."""
+    for body in _bodies(state, _POOL, device, struct.calcsize(_POOL_FIELDS)):
+        _, _, flags, ordinal, live, cached, releasable, peak, *_, idle_ms = struct.unpack_from(
+            _POOL_FIELDS, body
+        )
+        abilities = (bool(flags & _RELEASABLE_EXACT), bool(flags & _CAN_RELEASE))
+        yield Pool(device, ordinal, "", live, cached, releasable, *abilities, peak_live=peak), idle_ms
+
+
+def histories_in(state: bytes, device: bytes) -> Iterator[tuple[int, Sequence[int]]]:
+    """Each period in milliseconds, with its floors in MiB."""
+    for body in _bodies(state, _HISTORY, device, 20):
+        period_ms, *floors = struct.unpack_from(f"<{len(body) // 4 - 4}I", body, 16)
+        yield period_ms, floors
+
+
+def _bodies(state: bytes, wanted: int, device: bytes, least: int) -> Iterator[bytes]:
+    start = 0
+    while start + 8 <= len(state):
+        tag, length = struct.unpack_from("<II", state, start)
+        body, start = state[start + 8 : start + 8 + length], start + 8 + length
+        if tag == wanted and len(body) >= least and body.startswith(device):
+            yield body
+
+
 def _section(tag: int, body: bytes) -> bytes:
     return struct.pack("<II", tag, len(body)) + body
 
@@ -174,13 +234,13 @@ def _text(text: str) -> bytes:
     return text.encode(errors="replace")[:_TEXT_LIMIT]
 
 
-def _rank() -> int:
-    rank = environ.get(b"RANK", b"")
-    return min(int(rank), _NO_RANK) if rank.isdigit() else _NO_RANK
+def rank() -> int | None:
+    number = environ.get(b"RANK", b"")
+    return int(number) if number.isdigit() and int(number) < _NO_RANK else None
 
 
-def _start_time() -> int:
-    stat = posix.open("/proc/self/stat", O_RDONLY)
+def start_time(pid: int | str) -> int:
+    stat = posix.open(f"/proc/{pid}/stat", O_RDONLY)
     try:
         # Field 2 is the command, which may hold anything. What follows its `)` begins at field 3.
         return int(posix.read(stat, 4096).rpartition(b")")[2].split()[22 - 3])

@@ -14,6 +14,7 @@ from ..allocator.adapter import AllocatorAdapter
 from ..frameworks import cupy, driver, fork_lock, jax, torch
 from ..frameworks.adapter import Adapter, Pool, RefusedError
 from ..holders import report, standstill
+from ..oom.recorder import Recorder
 
 # All of it is imported here, on the job's thread. Later, an import would run the job's import hooks on ours.
 from . import capi, collector, empty_cache
@@ -70,13 +71,21 @@ class _Agent:
         self.has_thread = False
         self._stopping = False
         self._running = thread.allocate_lock()
+        self._recorder = Recorder(
+            self._doorbell.rings(), self._every_pool, lambda: self._publish(watched=False)
+        )
 
     def add(self, adapter: str) -> None:
         if adapter in self._added:
             return
         self._added.add(adapter)
         try:
-            self._adapters.append(_ADAPTERS[adapter]())
+            added = _ADAPTERS[adapter]()
+            self._adapters.append(added)
+            if isinstance(added, (torch.Adapter, AllocatorAdapter)):
+                # A job that has plugged in an allocator of its own is refused, and loses only the reports.
+                with contextlib.suppress(RuntimeError):
+                    added.observe_errors(self._recorder.handoff.observer)
         except Exception as error:
             self._fault = _describe(error)
 
@@ -90,6 +99,7 @@ class _Agent:
         # A thread that is inside the framework's C++ when the interpreter ends aborts the process.
         with contextlib.suppress(BaseException):
             if self.pid == posix.getpid() and not self._stopping:
+                self._recorder.endings.at_exit()
                 self._stopping = True
                 self._doorbell.ring()
                 self._running.acquire(timeout=fork_lock.TIMEOUT_SECONDS)
@@ -107,11 +117,27 @@ class _Agent:
                     self._serve()
                     seconds = self._contexts.wait_seconds(_TICK_SECONDS)
                     # The last round publishes what the job holds as it begins to exit.
-                    self._publish(watched=self._doorbell.wait(seconds) and not self._stopping)
+                    self._publish(watched=self._wait(seconds) and not self._stopping)
+                self._recorder.save()
             except BaseException as error:
                 self._channel.publish([], _describe(error))
             finally:
+                self._recorder.handoff.close()
                 collector.resume()
+
+    def _wait(self, seconds: float) -> bool:
+        """Sleeps, and attends to a thread that has run out of memory. Returns whether a monitor rang."""
+        has_rung = self._doorbell.wait(seconds)
+        return not self._recorder.serve() and has_rung
+
+    def _every_pool(self) -> list[Pool]:
+        each = (
+            adapter.unpublished_pools()
+            if isinstance(adapter, AllocatorAdapter)
+            else adapter.pools(watched=False)
+            for adapter in self._adapters
+        )
+        return [pool for pools in each for pool in pools]
 
     def _publish(self, watched: bool) -> None:
         # First, since a framework's figures may not be had while it is making a context.
@@ -125,11 +151,12 @@ class _Agent:
                 fault = _describe(error)
         now = time.monotonic()
         self._next_tick = now + _TICK_SECONDS
-        self._channel.publish(self._history.sections(pools, int(now * 1000)) + self._contexts.sections, fault)
+        sections = self._history.sections(pools, int(now * 1000)) + self._contexts.sections
+        self._channel.publish([*sections, self._recorder.section], fault)
 
     def _rest(self, seconds: float) -> None:
         """A pause in a long request, which keeps the figures as fresh as they are between requests."""
-        watched = self._doorbell.wait(seconds)
+        watched = self._wait(seconds)
         if watched or time.monotonic() >= self._next_tick:
             self._publish(watched)
 

@@ -1,16 +1,18 @@
 """The adapter for a PyTorch that runs on our allocator.
 
 The allocator publishes its pool and empties it through a channel of its own, so this only serves
-the holders request.
+the holders request and the reports of errors.
 """
 
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, Callable
 
+from ..frameworks import driver, watch
 from ..frameworks.adapter import Pool, ReleasesNothing
 from ..frameworks.torch_graphs import Graphs
+from . import library
 
 
 class AllocatorAdapter(ReleasesNothing):
@@ -21,3 +23,16 @@ class AllocatorAdapter(ReleasesNothing):
 
     def pools(self, watched: bool) -> list[Pool]:
         return []
+
+    def observe_errors(self, observer: Callable[[int, int, int, int], object]) -> None:
+        library.load(str(watch.allocator_path)).observe_errors(observer)
+
+    def unpublished_pools(self) -> list[Pool]:
+        """The allocator's figures at this moment, for the report of an error."""
+        pools = []
+        for ordinal, device in enumerate(driver.device_uuids()):
+            stats = self._torch._C._cuda_memoryStats(ordinal)
+            live, held = (stats[name]["all"]["current"] for name in ("allocated_bytes", "reserved_bytes"))
+            pool = Pool(device, ordinal, "vramscope", live, held - live, 0, False, False)
+            pools.append(pool._replace(allocations=stats["allocation"]["all"]["allocated"]))
+        return pools

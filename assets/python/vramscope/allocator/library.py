@@ -7,6 +7,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from typing import Callable
+
+from ..agent import capi
 
 _ABI_VERSION = 1
 
@@ -37,6 +40,13 @@ class Library:
 
     def reset_peaks(self, device: int) -> None:
         self._check(self._functions.vramscope_reset_peaks(device))
+
+    def observe_errors(self, observer: Callable[[int, int, int, int], object]) -> None:
+        """Has the allocator call `observer` as PyTorch's own would. A library of the first release cannot."""
+        if hasattr(self._functions, "vramscope_torch_observe_errors"):
+            callback = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(observer)
+            capi.leak_reference(callback)
+            self._functions.vramscope_torch_observe_errors(callback)
 
     def _check(self, status: int) -> None:
         if status != 0:

@@ -42,6 +42,13 @@ def device_uuids() -> list[bytes]:
     return uuids
 
 
+def total_memory(ordinal: int) -> int:
+    device, total = ctypes.c_int(), ctypes.c_size_t()
+    _call("cuDeviceGet", ctypes.byref(device), ordinal)
+    _call("cuDeviceTotalMem_v2", ctypes.byref(total), device)
+    return total.value
+
+
 def relax_capture_mode() -> None:
     """Keep this thread's calls from invalidating a graph capture on another thread."""
     _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from typing import Any
+from typing import Any, Callable
 
 from ..agent import collector
 from ..agent.stdlib import time
@@ -59,6 +59,12 @@ class Adapter:
         before = self._released_so_far()
         fork_lock.run(self._cuda.empty_cache)
         return max(self._released_so_far() - before, 0)
+
+    def observe_errors(self, observer: Callable[[int, int, int, int], object]) -> None:
+        # The other backends refuse observers, and PyTorch 1 has none.
+        attach = getattr(sys.modules["torch"]._C, "_cuda_attach_out_of_memory_observer", None)
+        if self._native and attach is not None:
+            attach(observer)
 
     def _stats(self) -> list[tuple[int, bytes, Any]]:
         if not self._cuda.is_initialized():

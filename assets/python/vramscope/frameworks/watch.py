@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from typing import Any, Callable, Sequence
 
 # Set by `vramscope run --allocator`: the library that is to replace PyTorch's allocator.
-_library = os.environ.get("VRAMSCOPE_ALLOCATOR")
+allocator_path = os.environ.get("VRAMSCOPE_ALLOCATOR")
 # Why the agent could not be started, for `vramscope attach` to show.
 failure: "str | None" = None
 
@@ -32,14 +32,14 @@ def _start(adapter: str) -> None:
 def _await_torch(cuda: "Any") -> None:
     # Runs the call inside PyTorch's own initialisation, or at once if that is past. A child forked
     # before then inherits the queue, and so attaches in its own right.
-    cuda._lazy_call(lambda: _start("allocator" if _library else "torch"))
+    cuda._lazy_call(lambda: _start("allocator" if allocator_path else "torch"))
 
 
 def _swap_allocator(torch: "Any") -> None:
     try:
         from ..allocator import swap
 
-        swap.swap(torch, str(_library))
+        swap.swap(torch, str(allocator_path))
     except Exception as error:
         # The user asked for this, so the job must not go on without it, even on a second import.
         _awaited["torch"] = _swap_allocator
@@ -68,7 +68,7 @@ _awaited: "dict[str, Callable[[Any], None]]" = {
     "cupy": _await_cupy,
     "jax._src.xla_bridge": _await_jax,
 }
-if _library:
+if allocator_path:
     _awaited["torch"] = _swap_allocator
 
 
@@ -130,7 +130,7 @@ def watch() -> None:
 
 def watch_running_job() -> None:
     """For `vramscope attach`. It is too late to replace the allocator, whatever the job has inherited."""
-    global _library
-    _library = None
+    global allocator_path
+    allocator_path = None
     _awaited.pop("torch", None)
     watch()

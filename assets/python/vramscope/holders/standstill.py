@@ -12,6 +12,7 @@ import contextlib
 from itertools import chain, starmap, tee
 from os import O_RDONLY
 from types import FrameType
+from typing import Iterator
 
 from ..agent.pacer import Pacer
 from ..agent.stdlib import posix, sys, thread, time
@@ -29,6 +30,21 @@ _AUTOGRAD_THREAD = b"pt_autograd"
 
 # The agent's own thread, which touches no tensors.
 harmless_threads: set[int] = set()
+# The kernel's numbers of the threads that are `held`.
+_held_tasks: set[int] = set()
+
+
+@contextlib.contextmanager
+def held(ident: int) -> Iterator[None]:
+    """For as long as the caller keeps that thread waiting, as inside a failed allocation, it counts as stopped."""
+    task = ~(time.pthread_getcpuclockid(ident) >> 3)
+    harmless_threads.add(ident)
+    _held_tasks.add(task)
+    try:
+        yield
+    finally:
+        harmless_threads.discard(ident)
+        _held_tasks.discard(task)
 
 
 class Standstill:
@@ -104,7 +120,10 @@ class Standstill:
     def _sleepers(self, gate: Gate, tasks: dict[int, int]) -> tuple[int, list[object]] | None:
         """Readings that change if a thread which is not at the gate runs. None if one is running now."""
         arrived = set(gate.arrived)
-        stopped = {task for ident, task in tasks.items() if ident in arrived} | {thread.get_native_id()}
+        stopped = {task for ident, task in tasks.items() if ident in arrived} | {
+            thread.get_native_id(),
+            *_held_tasks,
+        }
         readings: list[object] = []
         for task in sorted({*tasks.values(), *self._autograd} - stopped):
             state = _stat(task)[1]

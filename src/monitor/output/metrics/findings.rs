@@ -41,6 +41,6 @@ fn add_share(page: &mut Page, process: &Labels, finding: &Finding, row: &Row) {
         let help = "At that rate, the time until the GPU is full.";
         page.add("process_memory_until_full_seconds", help, &part, growth.seconds_until_full);
     }
-    let size = if finding.kind == Kind::IdleCache { finding.bytes } else { row.used };
+    let size = if matches!(finding.kind, Kind::IdleCache | Kind::Crowded) { finding.bytes } else { row.used };
     page.add("finding_bytes", "The memory that a finding is about, by process and GPU.", &labels, size);
 }

@@ -23,8 +23,16 @@ pub fn add(page: &mut Page, model: &Model) {
             memory(page, model, gpu, &labels);
             split(page, model, gpu, &labels);
             health(page, gpu, &labels);
+            errors(page, model, gpu, &labels);
         }
     }
+}
+
+/// These are there from the start, since Prometheus sees no increase in a series that has just appeared.
+fn errors(page: &mut Page, model: &Model, gpu: &Gpu, labels: &Labels) {
+    let (errors, deaths) = model.errors.totals.get(&gpu.index).copied().unwrap_or_default();
+    page.add("gpu_ooms_total", "Out-of-memory errors that the exporter has learnt of.", labels, errors);
+    page.add("gpu_oom_deaths_total", "Jobs that died of one.", labels, deaths);
 }
 
 fn memory(page: &mut Page, model: &Model, gpu: &Gpu, labels: &Labels) {

@@ -17,6 +17,7 @@ mod pod;
 mod processes;
 mod reader;
 mod relations;
+pub mod reports;
 mod search;
 mod sensors;
 mod setup;
@@ -37,6 +38,7 @@ pub use self::driver::NoDriver;
 use self::load::Load;
 use self::peeker::Peeker;
 use self::processes::{Interest, Processes};
+use self::reports::Reports;
 use self::search::{Depth, Found};
 pub use self::setup::Setup;
 use super::{Scan, Source};
@@ -70,12 +72,14 @@ pub struct Collector {
     last_search: Option<(Unexplained, Depth, Instant)>,
     without_step: BTreeSet<Pid>,
     tracer: Tracer,
+    reports: Reports,
 }
 
 impl Source for Collector {
     type End = Infallible;
 
     fn sample(&mut self, scan: Scan) -> Result<Sample, Infallible> {
+        self.reports.begin();
         let gpus = self.driver.read();
         let mut sample = self.join(gpus, scan);
         // Whether a process is under a Slurm step shows only once its environment has been read.
@@ -86,6 +90,7 @@ impl Source for Collector {
             sample = self.join(sample.gpus, scan);
         }
         self.tracer.fill(&mut sample);
+        self.reports.fill(&mut sample);
         Ok(sample)
     }
 }
@@ -124,6 +129,7 @@ impl Collector {
             last_search: None,
             without_step: BTreeSet::new(),
             tracer: Tracer::new(setup.traces),
+            reports: Reports::new(),
         })
     }
 

@@ -34,11 +34,8 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, row: &R
     );
     above.push(Line::default());
     above.push(gpus::stacked(theme, &stack, stack.total(), area.width.into()).into());
-    above.extend([
-        gpus::figures(theme, &stack, area.width.into()),
-        peaks(theme, row, series),
-        Line::default(),
-    ]);
+    above.extend([gpus::figures(theme, &stack, area.width.into()), peaks(theme, row, series)]);
+    above.extend(headroom(theme, look, row).into_iter().chain([Line::default()]));
     let below: Vec<Line> =
         look.findings_on(row).flat_map(|finding| findings::paragraph(theme, finding, area.width)).collect();
 
@@ -83,4 +80,14 @@ fn peaks(theme: Theme, row: &Row, series: Option<&Series>) -> Line<'static> {
             ("OOMs", failures.map(|(_, ooms)| ooms.to_string())),
         ],
     )
+}
+
+/// Its peak against what the GPU could give its allocator: what that holds now, and what is free.
+fn headroom(theme: Theme, look: &Look, row: &Row) -> Option<Line<'static>> {
+    let split = row.fresh_split().filter(|_| !row.disagrees())?;
+    let (peak, room) = (split.peak_live, split.held() + look.model.memory_for(row)?.free);
+    let margin =
+        if peak <= room { (room - peak).short() } else { format!("{} short", (peak - room).short()) };
+    let text = format!("{margin}: its peak is {} and the GPU could give it {}", peak.short(), room.short());
+    Some(labelled(theme, [("headroom", Some(text))]))
 }

@@ -28,6 +28,8 @@ class StorageBase:
         sharers.add(id(self))
 
     def __del__(self):
+        if not hasattr(self, "_sharers"):
+            return  # There was no memory for it.
         self._sharers.remove(id(self))
         if not self._sharers and self._segment["device"] != "cpu":
             cuda._free(self._segment)
@@ -55,7 +57,7 @@ class TensorBase:
         self.__storages__[id(self)] = viewing.untyped_storage() if viewing else StorageBase(size, device)
 
     def __del__(self):
-        del self.__storages__[id(self)]
+        self.__storages__.pop(id(self), None)
 
     def untyped_storage(self):
         return self.__storages__[id(self)]
@@ -91,6 +93,8 @@ class _Setting:
 
 _C = types.SimpleNamespace(StorageBase=StorageBase, DisableTorchFunction=contextlib.nullcontext)
 _C._cuda_memoryStats = cuda.memory_stats_as_nested_dict
+_C._cuda_attach_out_of_memory_observer = cuda._observers.append
+OutOfMemoryError = cuda.OutOfMemoryError
 _C._cuda_memorySnapshot = cuda.memory_snapshot
 _C._cuda_resetPeakMemoryStats = _C._set_cudnn_benchmark = lambda _: None
 backends = types.SimpleNamespace(cudnn=type("CudnnModule", (), {"benchmark": _Setting()})())

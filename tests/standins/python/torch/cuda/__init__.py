@@ -19,6 +19,13 @@ _pool_numbers = itertools.count(1)
 _capture_pool = (0, 0)
 # For tests: the thread of each call of `empty_cache`.
 emptied_on = []
+_observers = []
+# Tests set these: the memory fraction, and what other processes hold, which the stand-in driver ignores.
+fraction, elsewhere = 1, 0
+
+
+class OutOfMemoryError(RuntimeError):
+    pass
 
 
 def _call(name, *arguments):
@@ -76,6 +83,7 @@ def _allocate(size, device):
     wanted = {"device": device, "total_size": size, "allocated_size": 0, "segment_pool_id": _capture_pool}
     segment = next((each for each in _segments if wanted.items() <= each.items()), None)
     if segment is None:
+        _require_room(size, device)
         segment = {**wanted, "address": ctypes.c_uint64(), "is_expandable": False}
         mode = ctypes.c_int(2)  # Relaxed, which allows allocating during a capture.
         _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
@@ -88,6 +96,18 @@ def _allocate(size, device):
     totals["peak_live"] = max(totals["peak_live"], _sum(device, "allocated_size"))
     totals["peak_held"] = max(totals["peak_held"], _sum(device, "total_size"))
     return segment
+
+
+def _require_room(size, device):
+    """Unlike the real allocator this never releases its cache first, so all of that is stuck."""
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    free, allowed = free.value - elsewhere, int(total.value * fraction)
+    if size > min(free, allowed - _sum(device, "total_size")):
+        _totals[device]["ooms"] += 1
+        for observer in _observers:
+            observer(device, size, allowed, free)
+        raise OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
 
 
 def _free(segment):

@@ -1,0 +1,74 @@
+"""Takes a look at the holders for a report, on the agent's thread, while `handoff` holds the one that failed."""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import Any
+
+from ..agent import collector
+from ..agent.stdlib import time
+from ..frameworks.adapter import RefusedError
+from ..holders import leftovers, report, standstill
+from ..holders.look import Look
+from ..holders.purposes import ACTIVATIONS, PURPOSES
+from ..holders.rows import STEP
+from . import activations, stacks
+
+_MOST_ROWS = 12
+
+
+def inspect(thread: int, frames: list[FrameType], seconds: float, is_late: bool) -> dict[str, Any]:
+    """The report's `holders` and `activations`, or nothing if the job cannot be looked at now.
+
+    A look `is_late` once the error has been raised. It may then search further, and take longer.
+    """
+    collector.defer_full()
+    try:
+        # A monitor's look may be under way on this very thread, so there is no waiting for a turn.
+        with report.turn(time.time()), standstill.held(thread):
+            look = Look(time.time() + seconds, lambda _: None, garbage=None if is_late else False)
+            found = activations.describe(look, frames)
+        holders = report.document(look, look.rows.rows[:_MOST_ROWS])
+    except RefusedError:
+        return {}
+    finally:
+        collector.allow_full()
+    for row in holders["holders"] if is_late else ():
+        # This error's own traceback stands for the functions that were running.
+        if row["cause"] == leftovers.TRACEBACK:
+            row.update(cause=STEP, advice=[])
+    if not is_late and stacks.phase(frames) == "backward":
+        _add_gradients_in_flight(look, holders)
+    return {"holders": holders, "activations": found}
+
+
+def _add_gradients_in_flight(look: Look, holders: dict[str, Any]) -> None:
+    """Only autograd's engine holds the gradients that it is passing back, so no name reaches them.
+
+    Each has the shape of an activation, in the same type or one of half or twice its width.
+    """
+    blocks, rows = look.memory.blocks, look.rows
+    sizes = {
+        blocks[at].asked for at, purpose in rows.purpose.items() if purpose == ACTIVATIONS and at in blocks
+    }
+    unnamed = blocks.keys() - rows.nodes.keys() - look.workspaces - look.sent
+    found = [at for at in unnamed if {blocks[at].asked // 2, blocks[at].asked, blocks[at].asked * 2} & sizes]
+    total = look.size_of(found)
+    if not total:
+        return
+    row = {
+        "paths": ["gradients in flight, going by their sizes"],
+        "more_paths": 0,
+        "bytes": total,
+        "storages": len(found),
+    }
+    row.update(by_kind={**dict.fromkeys(PURPOSES, 0), ACTIVATIONS: total}, cause=STEP, advice=[])
+    row.update(autograd=total, pinned_by_views=0, parts=[])
+    holders["holders"] = sorted([*holders["holders"], row], key=lambda each: -each["bytes"])
+    holders["named"] += total
+    holders["by_kind"][ACTIVATIONS] += total
+    notes = [
+        {**note, "bytes": note["bytes"] - total} if note["cause"] == "unknown" else note
+        for note in holders["notes"]
+    ]
+    holders["notes"] = [note for note in notes if note["bytes"] > 0]

@@ -1,0 +1,124 @@
+"""Looks around at the moment of an error: who else is on the GPU, and how this job's memory had been moving.
+
+A neighbour's split is read from its channel, where it has one and is the same user's. This job's history is
+read from its own, which under `--allocator` is the allocator's. Nothing is written to either.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pwd
+from os import O_CLOEXEC, O_NOCTTY, O_NONBLOCK, O_PATH, O_RDONLY
+from typing import Any, Iterator, NamedTuple, Sequence
+
+from ..agent import capi, channel
+from ..agent.stdlib import posix
+from . import nvml
+
+_MOST_NEIGHBOURS = 8
+_MOST_COMMAND = 120
+# A neighbour that has allocated within this time is at work, and would take its peak back.
+_AT_REST_MS = 2_000
+_PARTS = 4
+_user_of = capi.functions_of(pwd)["getpwuid"]
+
+
+class Survey(NamedTuple):
+    uuid: str
+    free: int | None
+    # What the driver charges this process beyond its allocator.
+    other: int | None
+    neighbours: list[dict[str, Any]] | None
+    trend: dict[str, int] | None
+
+
+def take(device: bytes, live: int, held: int) -> Survey:
+    reading = nvml.read(device)
+    other = neighbours = None
+    if reading.used is not None:
+        own = posix.getpid()
+        # In a container some drivers list the host's PIDs, and then only its size can show which is this one.
+        is_translated = own in reading.used
+        alike = [own] if is_translated else [pid for pid, used in reading.used.items() if used >= held]
+        if (len(alike) == 1 and held) or is_translated:
+            other = max(reading.used.pop(alike[0]) - held, 0)
+        elif not held:
+            other = 0  # It could not even make a context.
+        if other is not None:
+            largest = sorted(reading.used.items(), key=lambda item: -item[1])[:_MOST_NEIGHBOURS]
+            neighbours = [_neighbour(pid, used, device, is_translated or not held) for pid, used in largest]
+    scales = [scale for state in _states(posix.getpid()) for scale in channel.histories_in(state, device)]
+    return Survey(reading.uuid, reading.free, other, neighbours, trend(scales, live))
+
+
+def trend(scales: list[tuple[int, Sequence[int]]], live: int) -> dict[str, int] | None:
+    """The largest steady rise of the floor, at any scale. Loading a model is one step, and so is not steady."""
+    trends = []
+    for period_ms, floors in scales:
+        length = len(floors) // _PARTS
+        if length:
+            window = floors[-length * _PARTS :]
+            lows = [min(window[start : start + length]) << 20 for start in range(0, len(window), length)]
+            rise = lows[-1] - lows[0]
+            is_steady = all((after - before) * 10 >= rise for before, after in zip(lows, lows[1:]))
+            rise = rise if is_steady and rise * 10 >= live else 0
+            trends.append((rise, length * (_PARTS - 1) * period_ms))
+    return dict(zip(("rise", "over_ms"), max(trends))) if trends else None
+
+
+def _neighbour(pid: int, used: int, device: bytes, is_visible: bool) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        "pid": pid,
+        "used": used,
+        **dict.fromkeys(("user", "command", "cached", "spare")),
+    }
+    if not is_visible:
+        return found
+    with contextlib.suppress(OSError, KeyError):
+        uid = posix.stat(f"/proc/{pid}").st_uid
+        found.update(command=command_of(pid)[:_MOST_COMMAND], user=str(uid))
+        found["user"] = _user_of(uid).pw_name
+    pools = [each for state in _states(pid) for each in channel.pools_in(state, device)]
+    # Figures beyond the driver's are out of date.
+    if pools and sum(pool.live + pool.cached for pool, _ in pools) <= used:
+        found["cached"] = sum(pool.cached for pool, _ in pools)
+        found["spare"] = sum(
+            min(pool.releasable, max(pool.live + pool.cached - pool.peak_live, 0))
+            if idle_ms < _AT_REST_MS
+            else pool.releasable
+            for pool, idle_ms in pools
+            if pool.can_release
+        )
+    return found
+
+
+def command_of(pid: int) -> str:
+    with _opened(f"/proc/{pid}/cmdline", O_RDONLY) as descriptor:
+        return posix.read(descriptor, 1024).replace(b"\0", b" ").decode(errors="replace").strip()
+
+
+def _states(pid: int) -> list[bytes]:
+    """The state in each channel that the process has. A fork's inherited ones are left out."""
+    states = {}
+    with contextlib.suppress(OSError):
+        start = channel.start_time(pid)
+        for name in posix.listdir(f"/proc/{pid}/fd"):
+            path = f"/proc/{pid}/fd/{name}"
+            with contextlib.suppress(OSError):
+                if posix.readlink(path) != channel.LINK:
+                    continue
+                # Pinned and checked again before it is opened, since the number may be reused at any moment.
+                with _opened(path, O_PATH) as pinned:
+                    if posix.readlink(f"/proc/self/fd/{pinned}") == channel.LINK:
+                        with _opened(f"/proc/self/fd/{pinned}", O_RDONLY | O_NONBLOCK | O_NOCTTY) as file:
+                            states[posix.fstat(file).st_ino] = channel.read_state(file, start)
+    return list(states.values())
+
+
+@contextlib.contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
+    descriptor = posix.open(path, flags | O_CLOEXEC)
+    try:
+        yield descriptor
+    finally:
+        posix.close(descriptor)

@@ -1,0 +1,26 @@
+//! Where the reports of out-of-memory errors are kept: the part of a job's word to its monitors that outlives it.
+//!
+//! `allocator::oom` writes them there, and the monitor reads them. `docs/oom.md` specifies the files.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+pub const PREFIX: &str = "oom-";
+pub const MOST_REPORTS: usize = 100;
+
+pub fn directory() -> Option<PathBuf> {
+    let variable = |name: &str| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let state = variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")));
+    Some(state?.join("vramscope"))
+}
+
+/// The reports and their drafts, each with the time at which it was written, newest first.
+pub fn files(directory: &Path) -> io::Result<Vec<(PathBuf, SystemTime)>> {
+    let entries = directory.read_dir()?.flatten();
+    let ours = entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()));
+    let mut files: Vec<_> =
+        ours.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?.modified().ok()?))).collect();
+    files.sort_by_key(|&(_, written)| std::cmp::Reverse(written));
+    Ok(files)
+}

@@ -1,0 +1,87 @@
+//! `oom` with no report, `crowded`, and `growing` with no split.
+
+use super::of_kind;
+use crate::monitor::findings::diagnose;
+use crate::monitor::model::{Finding, GrowingPart, Kind, Severity, Watch};
+use crate::monitor::sample::Sample;
+use crate::monitor::scene::Scene;
+use crate::monitor::units::Bytes;
+
+/// The findings of one kind after these scenes, a second apart.
+fn after(scenes: impl IntoIterator<Item = Scene>, kind: Kind) -> Vec<Finding> {
+    let mut watch = Watch::default();
+    let models = scenes
+        .into_iter()
+        .zip(0..)
+        .map(|(scene, s)| watch.observe(Sample { uptime_ms: s * 1_000, ..scene.0 }));
+    diagnose(models.last().unwrap()).findings.into_iter().filter(|finding| finding.kind == kind).collect()
+}
+
+fn plain_job(mib: u64) -> Scene {
+    let mut scene = Scene::new(1);
+    scene.process(100, 50, "./solver").uses(0, mib);
+    scene
+}
+
+#[test]
+fn a_process_that_vanishes_from_a_full_gpu_is_noted_without_a_cause() {
+    // It frees its memory on the way out.
+    let [found] = &after([plain_job(80_000), plain_job(600), Scene::new(1)], Kind::Oom)[..] else { panic!() };
+    assert_eq!((found.severity, &found.pids[..]), (Severity::Note, &[][..]));
+    assert!(
+        found.evidence.contains("100 (./solver)") && found.evidence.contains("held 78.1 GiB"),
+        "{found:?}"
+    );
+    assert!(found.advice.contains("not known"));
+
+    assert!(after([plain_job(40_000), Scene::new(1)], Kind::Oom).is_empty());
+    let long_since = std::iter::repeat_n(plain_job(600), 10);
+    assert!(
+        after([plain_job(80_000)].into_iter().chain(long_since).chain([Scene::new(1)]), Kind::Oom).is_empty()
+    );
+    let mut unlisted = Scene::new(1);
+    unlisted.0.gpus[0].listings = None;
+    assert!(after([plain_job(80_000), unlisted], Kind::Oom).is_empty());
+}
+
+#[test]
+fn a_count_with_no_report_is_a_problem_only_while_it_is_seen_to_rise() {
+    let failed = |count| {
+        let mut scene = Scene::new(1);
+        scene
+            .process(100, 50, "python train.py")
+            .pool(0, [9_000, 0, 0])
+            .with_pool(|pool| pool.ooms = Some(count));
+        scene
+    };
+    assert!(after([failed(3), failed(3)], Kind::Oom).is_empty());
+    assert_eq!(after([failed(0), failed(3)], Kind::Oom)[0].severity, Severity::Problem);
+}
+
+#[test]
+fn a_full_gpu_is_crowded_by_cache_beyond_a_peak_and_not_by_the_peak() {
+    let crowded = |cached, peak, neighbour: Option<u64>| {
+        let mut scene = Scene::new(1);
+        let job = scene.process(100, 50, "python train.py").pool(0, [8_000, cached, cached]);
+        job.with_pool(|pool| (pool.peak_live, pool.idle_ms) = (Bytes::mib(peak), Some(0)));
+        neighbour.map(|mib| scene.process(200, 50, "python other.py").uses(0, mib));
+        of_kind(&scene, Kind::Crowded).into_iter().map(|finding| (finding.severity, finding.bytes)).next()
+    };
+    assert_eq!(crowded(60_000, 19_000, Some(9_000)), Some((Severity::Problem, Some(Bytes::mib(49_000)))));
+    assert_eq!(crowded(68_000, 19_000, None), Some((Severity::Note, Some(Bytes::mib(57_000)))));
+    assert_eq!(crowded(60_000, 66_000, Some(9_000)), None);
+    assert_eq!(crowded(40_000, 19_000, Some(9_000)), None);
+}
+
+#[test]
+fn a_process_with_no_split_grows_as_used_and_it_may_be_cache() {
+    let [found] = &after((0..100).map(|second| plain_job(1_000 + 100 * second)), Kind::Growing)[..] else {
+        panic!()
+    };
+    assert_eq!(
+        found.growth.map(|growth| (growth.part, growth.bytes_per_minute)),
+        Some((GrowingPart::Used, Bytes::mib(6_000)))
+    );
+    assert!(found.advice.contains("cache"));
+    assert!(after((0..100).map(|second| plain_job(1_000 + 100 * second.min(20))), Kind::Growing).is_empty());
+}

@@ -1,0 +1,65 @@
+//! The text of `vramscope oom`: a list of reports, or one of them. A report's own lines were written with it.
+
+use crate::monitor::sample::oom::Report;
+use crate::monitor::text::clip;
+use crate::monitor::units::span;
+
+const WIDTH: usize = 100;
+const COMMAND_WIDTH: usize = 48;
+const UNBROKEN: &str = "\u{a0}";
+const MOST_FRAMES: usize = 12;
+
+fn ago(report: &Report, now_ms: u64) -> String {
+    format!("{} ago", span(now_ms.saturating_sub(report.oom.time_ms)))
+}
+
+pub fn list(reports: &[Report], now_ms: u64) -> String {
+    let head = ["PID", "WHEN", "HOST", "FATAL", "ERRORS", "CAUSE", "COMMAND"].map(String::from);
+    let rows = reports.iter().map(|report| {
+        let oom = &report.oom;
+        let ended = if oom.fatal { "yes" } else { "no" };
+        let (host, cause, command) =
+            (clip(&report.host, 16), clip(&oom.cause, 12), clip(&oom.command, COMMAND_WIDTH));
+        [oom.pid.to_string(), ago(report, now_ms), host, ended.into(), oom.errors.to_string(), cause, command]
+    });
+    let rows: Vec<[String; 7]> = std::iter::once(head).chain(rows).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; 7] = std::array::from_fn(width);
+    let line = |row: &[String; 7]| {
+        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        format!("{}\n", cells.trim_end())
+    };
+    rows.iter().map(line).chain(["`vramscope oom PID` prints one.\n".into()]).collect()
+}
+
+pub fn render(report: &Report, now_ms: u64) -> String {
+    let oom = &report.oom;
+    let outcome = if oom.fatal { "The job died of it" } else { "The job is not known to have died of it" };
+    let earlier =
+        if oom.errors > 1 { format!(" It was the last of {} errors.", oom.errors) } else { String::new() };
+    let about = [
+        format!("When: {} on {}. {outcome}.{earlier}", ago(report, now_ms), report.host),
+        format!("Command: {}", oom.command),
+    ];
+    let options =
+        textwrap::Options::new(WIDTH).initial_indent("  ").subsequent_indent("    ").break_words(false);
+    let options = options.word_splitter(textwrap::WordSplitter::NoHyphenation);
+    // A command stays on one line, to be copied.
+    let fill = |line: &str| {
+        let parts = line.split('`').zip([" ", UNBROKEN].into_iter().cycle());
+        let joined: Vec<String> = parts.map(|(part, space)| part.replace(' ', space)).collect();
+        textwrap::fill(&joined.join("`"), &options).replace(UNBROKEN, " ")
+    };
+    let mut text = report.text.iter().map(|line| &**line);
+    let mut lines = vec![text.next().unwrap_or_default().to_owned()];
+    lines.extend(text.chain(about.iter().map(String::as_str)).map(fill));
+    if report.stack.len() > 1 {
+        // PyTorch's wrappers come between any two modules, and say nothing.
+        let telling = report.stack.iter().filter(|frame| !frame.function.ends_with("_call_impl"));
+        let frames = telling
+            .take(MOST_FRAMES)
+            .map(|frame| format!("    {}:{} in {}", frame.file, frame.line, frame.function));
+        lines.extend(std::iter::once("  Stack, innermost first:".into()).chain(frames));
+    }
+    lines.join("\n") + "\n"
+}

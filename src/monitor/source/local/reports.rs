@@ -1,0 +1,163 @@
+//! Reads the reports of out-of-memory errors: this user's from their files, and anyone's from their channels.
+//!
+//! An exporter cannot read other users' homes, and a job may die between two samples. So each attached job's
+//! channel stays mapped, and its last state is read once the job has gone.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use rustix::fs::{Mode, OFlags};
+
+use super::slow::Lookups;
+use crate::channel::layout::STATE;
+use crate::channel::mapping::View;
+use crate::channel::reports::{self, MOST_REPORTS};
+use crate::channel::state::State;
+use crate::monitor::channel::descriptor::Channel;
+use crate::monitor::model::oom::{parse, parse_brief};
+use crate::monitor::sample::oom::{Oom, Report};
+use crate::monitor::sample::{Identity, Sample};
+use crate::monitor::text::Text;
+
+/// Our writers keep to a quarter of this.
+const MOST_BYTES: u64 = 1 << 20;
+const MOST_IN_A_SAMPLE: usize = 32;
+
+/// A report's file, and its contents or why it cannot be read.
+pub type Stored = (PathBuf, Result<Report, String>);
+
+/// The folder of this user's reports, and those in it. Having none is no error.
+pub fn stored() -> Result<(PathBuf, Vec<Stored>), String> {
+    let directory =
+        reports::directory().ok_or("neither XDG_STATE_HOME nor HOME says where reports are; set one")?;
+    match files(&directory) {
+        Ok(files) => Ok((directory, files.map(|(path, _)| (path.clone(), read(&path))).collect())),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok((directory, Vec::new())),
+        Err(error) => Err(format!("{} cannot be read: {error}", Text::from_os(&directory))),
+    }
+}
+
+fn files(directory: &Path) -> io::Result<impl Iterator<Item = (PathBuf, SystemTime)> + use<>> {
+    let whole = reports::files(directory)?
+        .into_iter()
+        .filter(|(path, _)| path.extension().is_some_and(|end| end == "json"));
+    Ok(whole.take(10 * MOST_REPORTS))
+}
+
+fn read(path: &Path) -> Result<Report, String> {
+    let load = || {
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::NOCTTY;
+        let (file, mut json) = (File::from(rustix::fs::open(path, flags, Mode::empty())?), Vec::new());
+        let found = file.metadata()?;
+        if !found.is_file() || found.len() > MOST_BYTES {
+            return Err(io::Error::other("a report is a plain file of at most 1 MiB"));
+        }
+        file.take(MOST_BYTES).read_to_end(&mut json).map(|_| json)
+    };
+    parse(&load().map_err(|error| format!("it cannot be read ({error})"))?)
+}
+
+/// The recent files by path, each with the time at which it was written.
+type Recent = BTreeMap<PathBuf, (SystemTime, Option<Oom>)>;
+
+/// Only a file that has changed is read again.
+fn recent(mut before: Recent) -> Recent {
+    let files = reports::directory().and_then(|directory| files(&directory).ok()).into_iter().flatten();
+    let is_recent =
+        |written: &SystemTime| written.elapsed().unwrap_or_default() < Duration::from_millis(Oom::RECENT_MS);
+    (files.take_while(|(_, written)| is_recent(written)).take(MOST_REPORTS))
+        .map(|(path, written)| {
+            let known = before.remove(&path).filter(|(then, _)| *then == written);
+            let entry = known.unwrap_or_else(|| (written, read(&path).ok().map(|report| report.oom)));
+            (path, entry)
+        })
+        .collect()
+}
+
+pub struct Reports {
+    /// A home may be on a network file system that has stopped answering.
+    lookups: Lookups<Recent>,
+    is_reading: bool,
+    files: Recent,
+    user: Option<Text>,
+    /// By process and descriptor, with the process's user.
+    channels: BTreeMap<(Identity, i32), (View, Text)>,
+    heard: BTreeMap<Identity, Oom>,
+}
+
+impl Reports {
+    pub fn new() -> Self {
+        let (files, channels, heard) = Default::default();
+        Self { lookups: Lookups::default(), is_reading: false, files, user: None, channels, heard }
+    }
+
+    /// Starts on the files, so that they are read while the rest of a sample is.
+    pub fn begin(&mut self) {
+        if !std::mem::replace(&mut self.is_reading, true) {
+            let before = self.files.clone();
+            self.lookups.start(move || recent(before));
+        }
+    }
+
+    pub fn fill(&mut self, sample: &mut Sample) {
+        if let Some(files) = self.lookups.finish().pop() {
+            (self.files, self.is_reading) = (files, false);
+        }
+        self.listen(sample);
+        self.heard.retain(|_, oom| oom.is_recent(sample.time_ms));
+        let mut ooms: Vec<Oom> = self.heard.values().cloned().collect();
+        for filed in self.files.values().filter_map(|(_, oom)| oom.as_ref()) {
+            // A job in a container knows itself by another PID.
+            let is_same = |oom: &&mut Oom| {
+                oom.start == filed.start && (oom.pid == filed.pid || oom.time_ms == filed.time_ms)
+            };
+            match ooms.iter_mut().find(is_same) {
+                Some(oom) => oom.fatal |= filed.fatal,
+                None => {
+                    let user = self.user.get_or_insert_with(|| own_name(sample.host.uid)).clone();
+                    ooms.push(Oom { user: Some(user), ..filed.clone() });
+                }
+            }
+        }
+        // Nodes may share a home.
+        ooms.retain(|oom| oom.is_recent(sample.time_ms) && sample.gpu_with(&oom.gpu_uuid).is_some());
+        ooms.sort_by_key(|oom| std::cmp::Reverse(oom.time_ms));
+        ooms.truncate(MOST_IN_A_SAMPLE);
+        sample.ooms = ooms;
+    }
+
+    fn listen(&mut self, sample: &mut Sample) {
+        let mut gone = std::mem::take(&mut self.channels);
+        // Whose error it is comes from the kernel, and not from what the job says.
+        let mut hear = |process: Identity, user: Text, oom: Oom| {
+            self.heard
+                .insert(process, Oom { pid: process.pid, start: process.start, user: Some(user), ..oom });
+        };
+        let host = sample.host.id;
+        for process in sample.processes.values_mut() {
+            let identity = Identity { host, pid: process.pid, start: process.start };
+            for place in 0..process.channels.len() {
+                let key = (identity, process.channels[place].descriptor);
+                let view = || View::new(&Channel::open(process, key.1, OFlags::RDONLY).ok()?.file).ok();
+                let kept = gone.remove(&key).or_else(|| Some((view()?, process.user_name())));
+                self.channels.extend(kept.map(|kept| (key, kept)));
+                if let Some(oom) = process.channels[place].oom.take() {
+                    hear(identity, process.user_name(), oom);
+                }
+            }
+        }
+        for ((process, _), (view, user)) in gone {
+            let state = STATE.read(&view).and_then(|payload| State::decode(&payload));
+            if let Some(oom) = state.ok().and_then(|state| parse_brief(state.oom?.as_bytes())) {
+                hear(process, user, oom);
+            }
+        }
+    }
+}
+
+fn own_name(uid: u32) -> Text {
+    uzers::get_user_by_uid(uid).map_or_else(|| uid.to_string().into(), |user| Text::from_os(user.name()))
+}
