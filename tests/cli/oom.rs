@@ -168,7 +168,7 @@ fn a_caught_error_shows_in_no_profile_mock_or_descriptor_and_keeps_nothing_alive
         assert!(profile.contains("step") && !profile.contains("vramscope-agent"), "{profile}");
         assert_eq!(job.run("with mocked_library() as called: step()\ncalled"), json!([]));
         assert_eq!(job.run("torch.cuda._sum(0, 'allocated_size')"), 0);
-        assert_eq!(reports()[0]["errors"], 2);
+        wait_until(|| reports()[0]["errors"] == 2);
         wait_until(|| job.run("os.listdir('/proc/self/fd')") == descriptors);
         // Its own files now have the doorbell's numbers.
         job.run("os.closerange(3, 64); files = [open(f'own{n}', 'w') for n in range(40)]; step()");
@@ -235,7 +235,7 @@ fn a_real_report_of_version_1_opens_with_no_driver_and_cannot_steer_the_terminal
         .unwrap();
     let ask = |arguments: &str| Ran::of(vramscope(arguments).env("XDG_STATE_HOME", state.path()));
     let printed = ask(&format!("oom {}", stored["pid"])).ok();
-    assert!(printed.contains("the batch would fit") && !printed.contains('\u{1b}'), "{printed}");
+    assert!(printed.contains("is activations") && !printed.contains('\u{1b}'), "{printed}");
     let shown = &ask("oom --json").json()["reports"][0];
     for key in
         "pid time_ms command gpu_uuid fatal requested cause advice memory neighbours stack holders".split(' ')

@@ -116,6 +116,8 @@ def _places(threads: list[int]) -> dict[int, _Place]:
     if not any(threads):
         return {}
     tops = stdlib.sys._current_frames()
+    # With this function's own frame among them, they would all be in a cycle until the next collection.
+    del tops[stdlib.thread.get_ident()]
     return {thread: _own_line(tops[thread]) for thread in threads if thread in tops}
 
 

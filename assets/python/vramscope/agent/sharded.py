@@ -94,7 +94,11 @@ def _drain(ordinals: list[int]) -> None:
 def _is_any_at_work(spared: int | None = None) -> bool:
     """The `spared` thread is known to be between two operations of its own."""
     tops = stdlib.sys._current_frames()
-    return any(_is_in(_PARALLEL if ident == spared else _AT_WORK, top) for ident, top in tops.items())
+    try:
+        return any(_is_in(_PARALLEL if ident == spared else _AT_WORK, top) for ident, top in tops.items())
+    finally:
+        # This function's own frame is among them, and the cycle would keep the job's until a collection.
+        tops.clear()
 
 
 def _is_in(modules: tuple[str, ...], frame: FrameType | None) -> bool:

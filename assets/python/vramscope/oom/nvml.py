@@ -6,6 +6,7 @@ The library counts its users, so starting and stopping it here leaves a job's ow
 from __future__ import annotations
 
 import ctypes
+import functools
 from typing import NamedTuple
 
 from ..agent.stdlib import struct
@@ -24,12 +25,17 @@ class Reading(NamedTuple):
     used: dict[int, int] | None = None
 
 
+@functools.lru_cache(maxsize=None)
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libnvidia-ml.so.1")
+
+
 def read(device: bytes) -> Reading:
     digits = device.hex()
     uuid = "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
     unknown = Reading(f"GPU-{uuid}")
     try:
-        library = ctypes.CDLL("libnvidia-ml.so.1")
+        library = _library()
     except OSError:
         return unknown
     if library.nvmlInit_v2() != 0:
