@@ -72,6 +72,11 @@ def usage(pid: int) -> tuple[float, float, int]:
     return seconds, int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / 2**20, read
 
 
+def drawing_ms(pid: int) -> float:
+    """The CPU time of the main thread, which takes keys and draws."""
+    return int(pathlib.Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e6
+
+
 def key_ms(terminal: int) -> list[float]:
     """From a key to the frame that it causes, as the table of jobs opens and closes."""
     times = []
@@ -98,7 +103,9 @@ def measure() -> bool:
     os.write(terminal, b"\x0c")
     frame = watch(terminal, 1)
     assert frame.count(b"0/8") == HOSTS and frame.count(b"23.4G") == HOSTS, frame.decode()
+    drawn = drawing_ms(screen.pid)
     times = key_ms(terminal)
+    drawn = (drawing_ms(screen.pid) - drawn) / PRESSES
     cpu, key = (after[0] - before[0]) / STEADY_S * 100, statistics.median(times)
     print(
         f"{HOSTS} hosts of {GPUS} GPUs, sending {(after[2] - before[2]) / STEADY_S / 1024:.0f} KiB/s in all"
@@ -106,6 +113,7 @@ def measure() -> bool:
     print(f"CPU: {cpu:.1f}% of a core")
     print(f"Resident: {before[1]:.1f} MiB after {FULL_S} s, {after[1]:.1f} MiB after {FULL_S + STEADY_S} s")
     print(f"Key press to frame: median {key:.1f} ms, 95th percentile {times[PRESSES * 95 // 100]:.1f} ms")
+    print(f"CPU time of the drawing thread: {drawn:.1f} ms for each press")
     print(f"Load average: {os.getloadavg()[1]:.1f} on {len(os.sched_getaffinity(0))} cores")
     return cpu < CPU_LIMIT_PERCENT and after[1] - before[1] < GROWTH_LIMIT_MIB and key < KEY_LIMIT_MS
 
