@@ -5,9 +5,7 @@ from __future__ import annotations
 from types import FrameType
 from typing import Any
 
-from ..agent import collector
 from ..agent.stdlib import time
-from ..frameworks.adapter import RefusedError
 from ..holders import leftovers, report, standstill
 from ..holders.look import Look
 from ..holders.purposes import ACTIVATIONS, PURPOSES
@@ -22,17 +20,14 @@ def inspect(thread: int, frames: list[FrameType], seconds: float, is_late: bool)
 
     A look `is_late` once the error has been raised. It may then search further, and take longer.
     """
-    collector.defer_full()
     try:
         # A monitor's look may be under way on this very thread, so there is no waiting for a turn.
         with report.turn(time.time()), standstill.held(thread):
             look = Look(time.time() + seconds, lambda _: None, garbage=None if is_late else False)
             found = activations.describe(look, frames)
         holders = report.document(look, look.rows.rows[:_MOST_ROWS])
-    except RefusedError:
-        return {}
-    finally:
-        collector.allow_full()
+    except Exception:
+        return {}  # The report is worth having without them.
     for row in holders["holders"] if is_late else ():
         # This error's own traceback stands for the functions that were running.
         if row["cause"] == leftovers.TRACEBACK:
