@@ -14,7 +14,7 @@ use cudarc::driver::{
 
 use super::blocks::Block;
 use super::devices::Device;
-use super::handles::RawStream;
+use super::handles::{Marker, RawStream};
 use super::shared::Shared;
 use super::uses::{Access, Afterwards, Uses};
 
@@ -24,6 +24,7 @@ use super::uses::{Access, Afterwards, Uses};
 /// Pass it to cudarc's copies and launches as you would a `CudaSlice`: `&buffer` to read it, and
 /// `&mut buffer` to write it. Any stream may use it. Each use is ordered after the earlier uses
 /// that it conflicts with, and the memory is not reused until every stream has finished with it.
+/// [`slice`](Self::slice) and [`slice_mut`](Self::slice_mut) give parts of it, under the same rules.
 pub struct Buffer<T> {
     /// Zero for an empty buffer, which has no block. A launch points at this field.
     address: CUdeviceptr,
@@ -49,18 +50,22 @@ impl<T> Buffer<T> {
         Self { address, len, block, uses: Uses::default(), stream, device, allocator, element: PhantomData }
     }
 
+    pub(super) fn address(&self) -> CUdeviceptr {
+        self.address
+    }
+
     fn device(&self) -> &Device {
         self.allocator.device(self.device)
     }
 
     /// `user` is `None` when the stream could not be identified.
     fn begin_use(&self, user: Option<RawStream>, access: Access) -> Afterwards<'_> {
-        if self.block.is_none() || self.allocator.is_inherited() {
+        let Some(block) = self.block.as_ref().filter(|_| !self.allocator.is_inherited()) else {
             return Afterwards::Nothing;
-        }
+        };
         let cuda = self.device().cache.driver();
         user.ok_or(DriverError(CUresult::CUDA_ERROR_NOT_SUPPORTED))
-            .and_then(|user| self.uses.begin(cuda, self.address, &self.stream, user, access))
+            .and_then(|user| self.uses.begin(cuda, block.range(), &self.stream, user, access))
             .unwrap_or_else(|error| {
                 // These traits cannot fail, so cudarc's next call reports it. The use went
                 // untracked, which leaves no safe moment to reuse the block.
@@ -70,25 +75,33 @@ impl<T> Buffer<T> {
             })
     }
 
-    fn lend<'a>(&'a self, stream: &'a CudaStream, access: Access) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        let guard = match self.begin_use(Some(RawStream::of(stream)), access) {
+    /// Orders a use on `stream`. Dropping the result marks its end.
+    pub(super) fn lend<'a>(&'a self, stream: &'a CudaStream, access: Access) -> SyncOnDrop<'a> {
+        match self.begin_use(Some(RawStream::of(stream)), access) {
             Afterwards::Nothing => SyncOnDrop::Sync(None),
             Afterwards::Record(marker) if stream.context().is_managing_stream_synchronization() => {
                 marker.slice().device_ptr(stream).1
             }
             Afterwards::Record(_) | Afterwards::Untracked => SyncOnDrop::sync_stream(stream),
-        };
-        (self.address, guard)
+        }
+    }
+
+    /// Orders a use by this launch. If there is a marker, the launch must take it in place of the address.
+    pub(super) fn begin_launch(&self, launch: &LaunchArgs<'_>, access: Access) -> Option<&Marker> {
+        match self.begin_use(RawStream::of_launch(launch), access) {
+            Afterwards::Nothing => None,
+            Afterwards::Record(marker) => Some(marker),
+            Afterwards::Untracked => {
+                self.uses.pin();
+                None
+            }
+        }
     }
 
     fn push<'a>(&'a self, launch: &mut LaunchArgs<'a>, access: Access) {
-        match self.begin_use(RawStream::of_launch(launch), access) {
-            Afterwards::Nothing => launch.arg(&self.address),
-            Afterwards::Record(marker) => launch.arg(marker.slice()),
-            Afterwards::Untracked => {
-                self.uses.pin();
-                launch.arg(&self.address)
-            }
+        match self.begin_launch(launch, access) {
+            Some(marker) => launch.arg(marker.slice()),
+            None => launch.arg(&self.address),
         };
     }
 }
@@ -117,13 +130,13 @@ impl<T> DeviceSlice<T> for Buffer<T> {
 
 impl<T> DevicePtr<T> for Buffer<T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        self.lend(stream, Access::Read)
+        (self.address, self.lend(stream, Access::Read))
     }
 }
 
 impl<T> DevicePtrMut<T> for Buffer<T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        self.lend(stream, Access::Write)
+        (self.address, self.lend(stream, Access::Write))
     }
 }
 

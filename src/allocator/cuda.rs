@@ -20,6 +20,14 @@ pub fn init() -> Result<(), Error> {
     Ok(result::init()?)
 }
 
+/// Under MIG this names the instance, where the first version of the call names its parent.
+pub fn uuid(device: sys::CUdevice) -> Result<Uuid, DriverError> {
+    let mut uuid = sys::CUuuid { bytes: [0; 16] };
+    // SAFETY: `uuid` is a valid place for the answer, and the device came from the driver.
+    unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, device) }.result()?;
+    Ok(Uuid::from_bytes(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])))
+}
+
 /// One of the job's contexts.
 pub struct Cuda {
     context: Arc<CudaContext>,
@@ -45,12 +53,8 @@ impl Cuda {
         &self.context
     }
 
-    /// Under MIG this names the instance, where the first version of the call names its parent.
     pub fn uuid(&self) -> Result<Uuid, DriverError> {
-        let mut uuid = sys::CUuuid { bytes: [0; 16] };
-        // SAFETY: `uuid` is a valid place for the answer, and the device is the context's own.
-        unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, self.context.cu_device()) }.result()?;
-        Ok(Uuid::from_bytes(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])))
+        uuid(self.context.cu_device())
     }
 
     /// The device's free and total bytes.
@@ -59,8 +63,8 @@ impl Cuda {
         result::mem_get_info()
     }
 
-    /// A marker for the buffer at `address`.
-    pub fn marker(&self, address: u64) -> Result<Marker, DriverError> {
+    /// A marker for the buffer at these addresses.
+    pub fn marker(&self, range: Range<u64>) -> Result<Marker, DriverError> {
         let _entered = self.enter()?;
         let stream = match self.marker_stream.get() {
             Some(stream) => stream,
@@ -69,7 +73,7 @@ impl Cuda {
                 self.marker_stream.get_or_init(|| stream)
             }
         };
-        Marker::new(stream, address)
+        Marker::new(stream, range)
     }
 
     fn enter(&self) -> Result<Entered, DriverError> {

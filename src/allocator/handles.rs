@@ -8,6 +8,7 @@
 
 use std::fmt::{self, Write};
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -52,8 +53,9 @@ impl RawStream {
 
     /// The stream that a launch is being built for.
     ///
-    /// cudarc has no accessor for it, and shows it only at the start of the `Debug` text. Should
-    /// that text change, this gives `None`, and the caller makes the launch fail.
+    /// cudarc has no accessor for it, and shows it only at the start of the `Debug` text. That is
+    /// why Cargo.toml admits only tested releases. Should the text change all the same, as in a
+    /// patched cudarc, this gives `None`, and the caller makes the launch fail.
     pub fn of_launch(launch: &LaunchArgs<'_>) -> Option<Self> {
         struct Prefix(String);
         impl Write for Prefix {
@@ -157,8 +159,8 @@ impl Drop for Entered {
 
 /// An event that cudarc records after each use of one buffer on one stream.
 ///
-/// A launch records only the events of cudarc's own slices. So a marker is such a slice, empty and
-/// at the buffer's address, which is passed in the buffer's place.
+/// A launch records only the events of cudarc's own slices. So a marker is such a slice, over
+/// the buffer's block, which is passed in the buffer's place.
 pub struct Marker {
     slice: ManuallyDrop<CudaSlice<u8>>,
     event: usize,
@@ -166,11 +168,12 @@ pub struct Marker {
 
 impl Marker {
     /// The caller has entered the stream's context. It fails if cudarc's event tracking is off.
-    pub fn new(stream: &Arc<CudaStream>, address: u64) -> Result<Self, DriverError> {
+    pub fn new(stream: &Arc<CudaStream>, range: Range<u64>) -> Result<Self, DriverError> {
         // `upgrade_device_ptr` panics if it cannot make an event, so meet that error here.
         drop(stream.context().new_event(None)?);
-        // SAFETY: the slice is empty, and `Marker` keeps it from ever freeing the address.
-        let slice = ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(address, 0) });
+        let bytes = (range.end - range.start) as usize;
+        // SAFETY: the range is a live block, and `Marker` keeps the slice from ever freeing it.
+        let slice = ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(range.start, bytes) });
         let mut marker = Self { slice, event: 0 };
         let event = match &mut marker.slice.device_ptr(stream).1 {
             SyncOnDrop::Record(target) => target.take().map(|(event, _)| event.cu_event() as usize),

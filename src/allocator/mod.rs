@@ -28,6 +28,7 @@ mod cache;
 mod cuda;
 mod devices;
 mod driver;
+mod driver_pool;
 mod error;
 mod fork;
 mod graphs;
@@ -44,6 +45,7 @@ mod stats;
 mod streams;
 mod sync;
 mod uses;
+mod view;
 mod vmm;
 
 #[cfg(test)]
@@ -51,5 +53,7 @@ mod tests;
 
 pub use api::Allocator;
 pub use buffer::Buffer;
+pub use driver_pool::attach_driver_pool;
 pub use error::Error;
 pub use stats::Stats;
+pub use view::{View, ViewMut};

@@ -4,6 +4,7 @@
 //! a visitor: it follows the owner's earlier work, and leaves a marker after each use. The marker is
 //! recorded then, and not at the drop, because by the drop the visitor may have been destroyed.
 
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::ThreadId;
@@ -47,7 +48,7 @@ impl Uses {
     pub fn begin(
         &self,
         cuda: &Cuda,
-        address: u64,
+        range: Range<u64>,
         owner: &CudaStream,
         user: RawStream,
         access: Access,
@@ -80,7 +81,7 @@ impl Uses {
         if user.context != raw_owner.context {
             return Ok(Afterwards::Untracked);
         }
-        let visit = self.find_or_add(visitor, || cuda.marker(address))?;
+        let visit = self.find_or_add(visitor, || cuda.marker(range.clone()))?;
         visit.wrote.fetch_or(access == Access::Write, Ordering::Relaxed);
         Ok(Afterwards::Record(&visit.marker))
     }

@@ -19,12 +19,18 @@ pub fn is_supported(device: CUdevice) -> bool {
     let mut granularity = 0;
     // SAFETY: the device came from the driver, and the pointers are to locals.
     unsafe {
-        result::device::get_attribute(device, attribute).is_ok_and(|supported| supported != 0)
+        has(device, attribute)
             && sys::cuMemGetAllocationGranularity(&mut granularity, &properties(device), minimum)
                 .result()
                 .is_ok()
             && PAGE.is_multiple_of(granularity as u64)
     }
+}
+
+/// A driver that is too old to know the attribute lacks the feature.
+pub fn has(device: CUdevice, attribute: sys::CUdevice_attribute) -> bool {
+    // SAFETY: the device came from the driver.
+    unsafe { result::device::get_attribute(device, attribute) }.is_ok_and(|supported| supported != 0)
 }
 
 /// The other devices whose kernels could reach this one's memory.
@@ -62,9 +68,10 @@ pub fn map(device: CUdevice, peers: &[CUdevice], range: Range<u64>) -> Result<u6
     if wanted >= WORTH_ASKING && (result::mem_get_info()?.0 as u64) < wanted {
         return Ok(0);
     }
+    let properties = properties(device);
     let (mut mapped, mut outcome) = (0, Ok(()));
     while mapped < wanted && outcome.is_ok() {
-        outcome = map_page(device, range.start + mapped).map(|()| mapped += PAGE);
+        outcome = map_page(&properties, range.start + mapped).map(|()| mapped += PAGE);
     }
     if outcome == Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) {
         outcome = Ok(());
@@ -97,11 +104,11 @@ fn grant(device: CUdevice, address: u64, bytes: u64) -> Result<(), DriverError> 
 }
 
 /// A mapping cannot be undone in part, so each page is an allocation of its own.
-fn map_page(device: CUdevice, address: u64) -> Result<(), DriverError> {
+fn map_page(properties: &sys::CUmemAllocationProp, address: u64) -> Result<(), DriverError> {
     let mut handle = 0;
     // SAFETY: the address is reserved and unmapped. A handle may be released while it is mapped.
     unsafe {
-        sys::cuMemCreate(&mut handle, PAGE as usize, &properties(device), 0).result()?;
+        sys::cuMemCreate(&mut handle, PAGE as usize, properties, 0).result()?;
         let mapped = sys::cuMemMap(address, PAGE as usize, 0, handle, 0);
         let _ = sys::cuMemRelease(handle);
         mapped.result()
@@ -112,6 +119,9 @@ fn properties(device: CUdevice) -> sys::CUmemAllocationProp {
     // SAFETY: zero is valid in every field, and means no export and no flags.
     let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
     properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+    // A network card can register only pages that were made with this mark.
+    let rdma = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+    properties.allocFlags.gpuDirectRDMACapable = has(device, rdma).into();
     // SAFETY: a location is a kind and an `int`. Its fields' names vary with cudarc's CUDA version.
     properties.location = unsafe {
         std::mem::transmute::<[i32; 2], sys::CUmemLocation>([

@@ -10,7 +10,7 @@ use vramscope::allocator::Error;
 use crate::monitor::{EMPTY_CACHE, Monitor, PATIENT};
 use crate::standin::*;
 
-fn capture<T>(stream: &Arc<CudaStream>, during: impl FnOnce() -> T) -> T {
+pub fn capture<T>(stream: &Arc<CudaStream>, during: impl FnOnce() -> T) -> T {
     stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
     let outcome = during();
     // SAFETY: the stream is borrowed.

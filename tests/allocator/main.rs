@@ -6,6 +6,7 @@
 mod buffers;
 mod capture;
 mod channel;
+mod driver_pool;
 mod examples;
 mod monitor;
 mod paging;
@@ -13,3 +14,4 @@ mod standin;
 #[path = "../support/standins.rs"]
 mod standins;
 mod streams;
+mod views;

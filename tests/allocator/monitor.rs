@@ -19,6 +19,8 @@ const POOL_SECTION: u64 = 3;
 pub struct Monitor {
     channel: File,
     id: u64,
+    /// What each pool must be called.
+    pub backend: &'static str,
 }
 
 /// The first byte of a device's UUID, then its live, cached and releasable bytes.
@@ -31,7 +33,11 @@ impl Monitor {
         };
         let path =
             std::fs::read_dir("/proc/self/fd").unwrap().flatten().map(|fd| fd.path()).find(is_channel)?;
-        Some(Self { channel: File::options().read(true).write(true).open(path).unwrap(), id: 0 })
+        Some(Self {
+            channel: File::options().read(true).write(true).open(path).unwrap(),
+            id: 0,
+            backend: "vramscope\0",
+        })
     }
 
     pub fn pools(&self) -> Vec<Pool> {
@@ -40,7 +46,7 @@ impl Monitor {
         while !rest.is_empty() {
             let (body, after) = rest[8..].split_at(number(&rest[4..8]) as usize);
             if number(&rest[..4]) == POOL_SECTION {
-                assert!(body[16..].starts_with(b"vramscope\0"));
+                assert!(body[16..].starts_with(self.backend.as_bytes()));
                 pools.push((body[0], [40, 48, 56].map(|at| number(&body[at..at + 8]))));
             }
             rest = after;

@@ -48,3 +48,13 @@ fn a_failed_allocation_keeps_no_pages() {
         let _rest = bytes(&allocator, &stream, 10 * MIB);
     });
 }
+
+/// The stand-in refuses a page whose mark does not match the device, so the other tests cover one without.
+#[test]
+fn pages_are_marked_for_rdma_where_the_device_has_it() {
+    with_gpus_of("rdma=1", || {
+        let (allocator, stream) = job(0);
+        let _buffer = bytes(&allocator, &stream, 3 * MIB);
+        assert_eq!(held(0), 4 * MIB);
+    });
+}

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUresult, CUstream};
-use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DeviceSlice};
+use cudarc::driver::{
+    CudaContext, CudaStream, DevicePtr, DeviceSlice, LaunchArgs, LaunchConfig, PushKernelArg,
+};
 use vramscope::allocator::{Allocator, Buffer};
 
 pub const MIB: u64 = 1 << 20;
@@ -37,7 +39,7 @@ pub fn paged_or<T>(paged: T, segments: T) -> T {
     if scenario.contains("vmm=1") { paged } else { segments }
 }
 
-fn with_gpus_of(kind: &str, test: impl FnOnce()) {
+pub fn with_gpus_of(kind: &str, test: impl FnOnce()) {
     in_child(test, |directory| {
         let gpu = |digit: &str| {
             let uuid = [8, 4, 4, 4, 12].map(|length| digit.repeat(length)).join("-");
@@ -143,8 +145,10 @@ impl Drop for Gate {
 }
 
 /// Launches the stand-in's kernel: `out[i] = from[i] * 2 + i`.
-pub fn launch(stream: &CudaStream, out: &mut Buffer<u32>, from: &Buffer<u32>) {
-    use cudarc::driver::{LaunchConfig, PushKernelArg};
+pub fn launch<Out: DeviceSlice<u32>, From: DeviceSlice<u32>>(stream: &CudaStream, out: &mut Out, from: &From)
+where
+    for<'a> LaunchArgs<'a>: PushKernelArg<&'a mut Out> + PushKernelArg<&'a From> + PushKernelArg<&'a u32>,
+{
     let ptx = cudarc::nvrtc::Ptx::from_src(include_str!("../../examples/job.ptx"));
     let kernel = stream.context().load_module(ptx).unwrap().load_function("scale_add").unwrap();
     let length = out.len().min(from.len()) as u32;

@@ -105,6 +105,20 @@ def test_a_graph_keeps_its_memory_until_it_is_deleted(job):
     assert job("del graph, result; torch.cuda.empty_cache(); torch.cuda.memory_reserved()") < 128 * MIB
 
 
+def test_pages_are_marked_for_rdma_where_the_device_has_it(job, measured):
+    """NVIDIA's own bindings give the names, so this checks our use of the header too."""
+    supported, marked = job("""
+        from cuda.bindings import driver
+        tensor = block(MIB)
+        which = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+        page = driver.cuMemRetainAllocationHandle(tensor.data_ptr())[1]
+        properties = driver.cuMemGetAllocationPropertiesFromHandle(page)[1]
+        driver.cuDeviceGetAttribute(which, 0)[1], properties.allocFlags.gpuDirectRDMACapable
+    """)
+    measured(f"supported {supported}, marked {marked}")
+    assert marked == supported
+
+
 def test_what_cannot_work_says_so(job):
     for code in (
         "torch.backends.cudnn.benchmark = True",

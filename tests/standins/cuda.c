@@ -35,8 +35,8 @@ typedef struct { _Atomic int recorded; _Atomic uint64_t gates; } Event;
 /* A context handle is a pointer to its GPU. */
 typedef struct {
     char uuid[64];
-    int index, minor, retained, ledger, no_vmm, files[CONTEXT_FILES];
-    uint64_t total, used;
+    int index, minor, retained, ledger, no_vmm, rdma, pools, files[CONTEXT_FILES];
+    uint64_t total, used, pool[9]; /* The pool's attributes, by number. */
     Stream legacy;
 } Gpu;
 typedef struct Allocation { struct Allocation *next; void *base; uint64_t size; Gpu *gpu; } Allocation;
@@ -105,6 +105,8 @@ static void read_scenario(void) {
         while ((word = strtok_r(NULL, " \t\n", &rest))) {
             if (!strncmp(word, "uuid=", 5)) snprintf(gpu->uuid, sizeof gpu->uuid, "%s", word + 5);
             if (!strcmp(word, "vmm=0")) gpu->no_vmm = 1;
+            if (!strcmp(word, "rdma=1")) gpu->rdma = 1;
+            if (!strcmp(word, "pools=1")) gpu->pools = 1;
             if (!strncmp(word, "minor=", 6)) gpu->minor = atoi(word + 6);
             if (!strncmp(word, "total=", 6)) gpu->total = strtoull(word + 6, NULL, 10);
         }
@@ -159,9 +161,10 @@ int cuDeviceTotalMem_v2(size_t *total, int device) { NEED_DEVICE(device); *total
 int cuDeviceCanAccessPeer(int *able, int device, int peer) { NEED_DEVICE(peer); *able = 1; return OK; }
 
 int cuDeviceGetAttribute(int *value, int which, int device) {
-    enum { VMM_SUPPORTED = 102 };
+    enum { VMM_SUPPORTED = 102, RDMA_WITH_VMM = 110, POOLS_SUPPORTED = 115 };
     NEED_DEVICE(device);
-    *value = which == VMM_SUPPORTED && !visible[device]->no_vmm;
+    Gpu *gpu = visible[device];
+    *value = which == VMM_SUPPORTED ? !gpu->no_vmm : which == RDMA_WITH_VMM ? gpu->rdma : which == POOLS_SUPPORTED && gpu->pools;
     return OK;
 }
 
@@ -400,12 +403,55 @@ int cuMemGetInfo_v2(size_t *available, size_t *total) {
     return OK;
 }
 
+/* The driver's own pool, whose handle is a pointer to its GPU. It keeps all that is freed, in chunks. */
+
+enum { RESERVED = 5, RESERVED_HIGH, USED, USED_HIGH };
+#define CHUNKS(bytes) (((bytes) + 16 * PAGE - 1) / (16 * PAGE) * (16 * PAGE))
+
+static void set_pool(Gpu *gpu, uint64_t used, uint64_t reserved) {
+    set_used(gpu, gpu->used + reserved - gpu->pool[RESERVED]);
+    gpu->pool[USED] = used;
+    gpu->pool[RESERVED] = reserved;
+    if (used > gpu->pool[USED_HIGH]) gpu->pool[USED_HIGH] = used;
+    if (reserved > gpu->pool[RESERVED_HIGH]) gpu->pool[RESERVED_HIGH] = reserved;
+}
+
+int cuDeviceGetMemPool(Gpu **pool, int device) { NEED_DEVICE(device); *pool = visible[device]; return OK; }
+int cuDeviceGetDefaultMemPool(Gpu **pool, int device) { return cuDeviceGetMemPool(pool, device); }
+int cuMemPoolGetAttribute(Gpu *gpu, int which, uint64_t *value) { LOCK; *value = gpu->pool[which]; return OK; }
+int cuMemPoolSetAttribute(Gpu *gpu, int which, uint64_t *value) { LOCK; gpu->pool[which] = *value; return OK; }
+
+int cuMemPoolTrimTo(Gpu *gpu, size_t keep) {
+    begin_free();
+    LOCK;
+    set_pool(gpu, gpu->pool[USED], CHUNKS(gpu->pool[USED]));
+    return OK;
+}
+
+int cuMemAllocAsync(uint64_t **address, size_t bytes, Stream *stream) {
+    NEED_CONTEXT;
+    LOCK;
+    uint64_t *header = malloc(sizeof *header + bytes), used = current->pool[USED] + bytes;
+    *header = bytes;
+    *address = header + 1;
+    set_pool(current, used, used > current->pool[RESERVED] ? CHUNKS(used) : current->pool[RESERVED]);
+    return OK;
+}
+
+int cuMemFreeAsync(uint64_t *address, Stream *stream) {
+    NEED_CONTEXT;
+    LOCK;
+    set_pool(current, current->pool[USED] - address[-1], current->pool[RESERVED]);
+    free(address - 1);
+    return OK;
+}
+
 /* Virtual memory. A handle is one page, mapped at most once. Touching a page that is unmapped, or
  * has not been given access, is a segmentation fault. */
 
 typedef struct { Gpu *gpu; int references; } Page;
 typedef struct Range { struct Range *next; char *base; uint64_t size; Page **pages; } Range;
-typedef struct { int type, handle_types, location_type, device; } Properties;
+typedef struct { int type, handle_types, location_type, device; void *win32; char compression, rdma; } Properties;
 static Range *ranges;
 
 static int blank(void *address, size_t bytes) {
@@ -470,6 +516,8 @@ int cuMemCreate(Page **page, size_t bytes, const Properties *properties, uint64_
     if (bytes != PAGE || flags || properties->type != 1 || properties->location_type != 1) return INVALID_VALUE;
     LOCK;
     Gpu *gpu = visible[properties->device];
+    /* Stricter than the driver, which lets the mark be left out. */
+    if (properties->rdma != gpu->rdma) return INVALID_VALUE;
     if (gpu->used + PAGE > gpu->total) return OUT_OF_MEMORY;
     set_used(gpu, gpu->used + PAGE);
     *page = malloc(sizeof **page);
