@@ -1,4 +1,4 @@
-//! Times a warm allocate and free, and measures the share of a fragmented cache that is returned.
+//! Times a warm allocate and free on one thread and on eight, and measures the share of a fragmented cache that is returned.
 
 // Zeroing would time the driver instead.
 #![allow(unsafe_code)]
@@ -9,6 +9,7 @@ mod support {
 }
 
 use std::process::ExitCode;
+use std::sync::{Arc, Barrier};
 use std::time::Instant;
 
 use cudarc::driver::CudaContext;
@@ -19,10 +20,54 @@ use vramscope::allocator::Allocator;
 
 const MIB: usize = 1 << 20;
 const TURNS: usize = 200_000;
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 15;
+const THREADS: u64 = 8;
+
+/// Each turn frees the buffer in one place, and allocates this many bytes there.
+type Turns = Vec<(usize, usize)>;
 
 fn main() -> ExitCode {
     exit_code(run())
+}
+
+fn mixed_turns(random: &mut Random) -> Turns {
+    (0..TURNS).map(|_| (random.below(256), random.log_uniform(512, 64 * MIB))).collect()
+}
+
+/// Runs each script on a thread and stream of its own. Gives the nanoseconds per turn, from the start
+/// of a round until its slowest thread has finished.
+fn time(allocator: &Allocator, context: &Arc<CudaContext>, scripts: &[Turns]) -> Result<u64> {
+    let barrier = Barrier::new(scripts.len());
+    let work = |turns: &Turns| -> Result<u64> {
+        let (stream, mut live) = (context.new_stream(), [const { None }; 256]);
+        let mut round = || -> Result<()> {
+            let stream = stream.as_ref().map_err(|&error| error)?;
+            for &(place, bytes) in turns {
+                live[place] = None;
+                // SAFETY: nothing reads the buffers.
+                live[place] = Some(unsafe { allocator.alloc::<u8>(stream, bytes) }?);
+            }
+            Ok(())
+        };
+        // A thread that has failed still meets the others at the barrier.
+        let timed = |_| {
+            let start = Instant::now();
+            let outcome = round();
+            barrier.wait();
+            outcome.map(|()| start.elapsed().as_nanos() as u64 / TURNS as u64)
+        };
+        let outcomes: Vec<_> = (0..ROUNDS).map(timed).collect();
+        let mut times = outcomes.into_iter().collect::<Result<Vec<_>>>()?;
+        // The median leaves out the rounds that warm the cache.
+        times.sort_unstable();
+        Ok(times[ROUNDS / 2])
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = scripts.iter().map(|turns| scope.spawn(|| work(turns))).collect();
+        threads
+            .into_iter()
+            .try_fold(0, |most, thread| Ok(thread.join().expect("a thread panicked")?.max(most)))
+    })
 }
 
 fn run() -> Result<()> {
@@ -32,22 +77,14 @@ fn run() -> Result<()> {
     let alloc = |bytes| unsafe { allocator.alloc::<u8>(&stream, bytes) };
     let mut random = Random(1);
 
-    let mixed = (0..TURNS).map(|_| (random.below(256), random.log_uniform(512, 64 * MIB))).collect();
-    for (case, turns) in [("repeated", vec![(0, MIB); TURNS]), ("mixed", mixed)] {
-        let mut live = [const { None }; 256];
-        let mut times = Vec::new();
-        for _ in 0..ROUNDS {
-            let start = Instant::now();
-            for &(place, bytes) in &turns {
-                live[place] = None;
-                live[place] = Some(alloc(bytes)?);
-            }
-            times.push(start.elapsed().as_nanos() / TURNS as u128);
-        }
-        // The median leaves out the rounds that warm the cache.
-        times.sort_unstable();
-        say(json!({"case": case, "ns": times[ROUNDS / 2]}))?;
-    }
+    let mixed = mixed_turns(&mut random);
+    say(json!({"case": "repeated", "ns": time(&allocator, stream.context(), &[vec![(0, MIB); TURNS]])?}))?;
+    let alone = time(&allocator, stream.context(), &[mixed])?;
+    say(json!({"case": "mixed", "ns": alone}))?;
+    let scripts: Vec<_> = (0..THREADS).map(|seed| mixed_turns(&mut Random(seed + 2))).collect();
+    let together = time(&allocator, stream.context(), &scripts)?;
+    let throughput = (THREADS * alone) as f64 / together as f64;
+    say(json!({"case": "eight threads", "ns": together, "times_one_thread": throughput}))?;
 
     allocator.empty_cache()?;
     drop((0..4).map(|_| Ok(alloc(1000 * MIB)?)).collect::<Result<Vec<_>>>()?);

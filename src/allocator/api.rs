@@ -9,9 +9,12 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, DeviceRepr, ValidAsZeroBits};
 
+use super::blocks::Block;
+use super::books::SHARDS;
 use super::devices::{Device, Devices};
 use super::handles::RawStream;
-use super::shared::Shared;
+use super::shared::{Handle, Shared};
+use super::sync::Padded;
 use super::{Buffer, Error, Stats};
 
 /// A caching allocator for any number of devices, streams and threads.
@@ -19,14 +22,19 @@ use super::{Buffer, Error, Stats};
 /// Clones share one cache. It is returned to the driver, and the channel to the monitor is closed,
 /// when the last clone and the last buffer have been dropped.
 #[derive(Clone)]
-pub struct Allocator(Arc<Shared>);
+pub struct Allocator {
+    shared: Arc<Shared>,
+    handles: Arc<[Handle; SHARDS]>,
+}
 
 impl Allocator {
     /// Loads the driver and starts the thread that answers the monitor. It creates no context.
     ///
     /// Call this before cudarc, which panics where this gives [`Error::NoDriver`].
     pub fn new() -> Result<Self, Error> {
-        Ok(Self(Arc::new(Shared::start()?)))
+        let shared = Arc::new(Shared::start()?);
+        let handles = Arc::new(std::array::from_fn(|_| Arc::new(Padded(Arc::clone(&shared)))));
+        Ok(Self { shared, handles })
     }
 
     /// Allocates `len` elements on the stream's device, ready for work on that stream.
@@ -34,6 +42,7 @@ impl Allocator {
     /// # Safety
     ///
     /// The contents are arbitrary, and may not be valid values of `T`. Write them before reading.
+    #[inline]
     #[track_caller]
     pub unsafe fn alloc<T: DeviceRepr>(
         &self,
@@ -45,11 +54,12 @@ impl Allocator {
         if RawStream::of(stream).is_per_thread() {
             return Err(Error::PerThreadStream);
         }
-        let device = self.0.devices()?.get_or_add(stream.context())?;
+        let device = self.shared.devices()?.get_or_add(stream.context())?;
         let caller = Location::caller();
         let block = (bytes > 0).then(|| device.allocate(stream, bytes)).transpose();
-        let block = block.inspect_err(|error| self.0.report(device, error, Some(caller)))?;
-        Ok(Buffer::new(Arc::clone(&self.0), device.place, Arc::clone(stream), block, len))
+        let block = block.inspect_err(|error| self.shared.report(device, error, Some(caller)))?;
+        let handle = Arc::clone(&self.handles[block.as_ref().map_or(0, Block::shard)]);
+        Ok(Buffer::new(handle, device.place, Arc::clone(stream), block, len))
     }
 
     /// Allocates `len` elements and queues their zeroing on the stream.
@@ -78,7 +88,7 @@ impl Allocator {
     ///
     /// It first waits for work in flight. During a capture this gives [`Error::Capturing`].
     pub fn empty_cache(&self) -> Result<u64, Error> {
-        self.0.devices()?.empty_cache()
+        self.shared.devices()?.empty_cache()
     }
 
     /// Makes ordinary cache of the dropped buffers that were used during a graph capture.
@@ -96,7 +106,7 @@ impl Allocator {
 
     /// A forked child has none.
     fn devices(&self) -> impl Iterator<Item = &Arc<Device>> {
-        self.0.devices().into_iter().flat_map(Devices::iter)
+        self.shared.devices().into_iter().flat_map(Devices::iter)
     }
 }
 

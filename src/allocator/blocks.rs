@@ -6,9 +6,11 @@
 
 mod paging;
 
+use std::hint::select_unpredictable;
+use std::iter::successors;
 use std::ops::Range;
 
-use super::bins::{Bins, class_of};
+use super::bins::{Bins, NodeId, class_of};
 use super::driver::{Owner, PAGE, PoolKey, StreamId};
 
 pub use paging::Piece;
@@ -33,7 +35,8 @@ pub struct Arena {
 pub struct Block {
     address: u64,
     size: u64,
-    node: u32,
+    node: NodeId,
+    shard: u32,
 }
 
 impl Block {
@@ -43,6 +46,10 @@ impl Block {
 
     pub fn size(&self) -> u64 {
         self.size
+    }
+
+    pub fn shard(&self) -> usize {
+        self.shard as usize
     }
 
     pub fn range(&self) -> Range<u64> {
@@ -63,12 +70,14 @@ struct Node {
     address: u64,
     size: u64,
     /// Neighbours in the arena.
-    below: Option<u32>,
-    above: Option<u32>,
+    below: Option<NodeId>,
+    above: Option<NodeId>,
     /// Neighbours in the size class, while free.
-    previous: Option<u32>,
-    next: Option<u32>,
+    previous: Option<NodeId>,
+    next: Option<NodeId>,
     lane: u32,
+    /// Its size class, while free.
+    class: u16,
     state: State,
     paged: bool,
 }
@@ -103,39 +112,56 @@ struct Lane {
     /// A graph may point at any of its memory.
     private: bool,
     /// Each with its lowest node, which splitting and merging keep.
-    arenas: Vec<(Arena, u32)>,
+    arenas: Vec<(Arena, NodeId)>,
     bins: Bins,
-    spare: u64,
 }
 
-#[derive(Default)]
 pub struct Blocks {
+    /// Its place among the cache's shards, which its blocks carry.
+    shard: u32,
     nodes: Vec<Node>,
     /// Unused nodes, linked by `next`.
-    vacant: Option<u32>,
+    vacant: Option<NodeId>,
     lanes: Vec<Lane>,
 }
 
 impl Blocks {
+    pub fn new(shard: u32) -> Self {
+        Self { shard, nodes: Vec::new(), vacant: None, lanes: Vec::new() }
+    }
+
     /// The free block that fits best, cut to `size`, a multiple of [`ALIGNMENT`].
+    #[inline]
     pub fn take(&mut self, owner: Owner, size: u64) -> Option<Block> {
-        let bins = &self.lanes[self.lane_of(owner, size)?].bins;
+        let lane = self.lane_of(owner, size)?;
+        let (bins, nodes) = (&mut self.lanes[lane].bins, &mut self.nodes[..]);
         let class = class_of(size);
-        let id = self.best(bins.head(class), size).or_else(|| self.best(bins.head_above(class), size))?;
-        self.unlist(id);
-        if self.node(id).size > size {
-            let rest = self.split(id, self.node(id).address + size);
-            self.list(rest);
+        let id = best(nodes, bins.head(class), size)
+            .or_else(|| best(nodes, bins.head(bins.class_above(class)?), size))?;
+        unlist(nodes, bins, id);
+        let Node { address, size: whole, .. } = nodes[at(id)];
+        if whole > size {
+            let rest = self.split(id, address + size);
+            list(&mut self.nodes, &mut self.lanes[lane].bins, rest);
         }
         Some(self.lend(id))
     }
 
+    #[inline]
     pub fn give(&mut self, block: Block) {
         self.put(block.node, State::Free);
     }
 
+    /// This visits each free block of a page or more, so that hits need keep no count.
     pub fn releasable(&self) -> u64 {
-        self.lanes.iter().filter(|lane| !lane.private).map(|lane| lane.spare).sum()
+        let shared = self.lanes.iter().filter(|lane| !lane.private);
+        shared.flat_map(|lane| self.large_free(lane)).map(Node::spare_bytes).sum()
+    }
+
+    fn large_free<'a>(&'a self, lane: &'a Lane) -> impl Iterator<Item = &'a Node> {
+        let classes = successors(Some(class_of(PAGE)), |&class| lane.bins.class_above(class));
+        let node = |id: Option<NodeId>| Some(self.node(id?));
+        classes.flat_map(move |class| successors(node(lane.bins.head(class)), move |free| node(free.next)))
     }
 
     pub fn serves(&self, stream: StreamId) -> bool {
@@ -149,117 +175,143 @@ impl Blocks {
             .for_each(|lane| lane.private = false);
     }
 
+    #[inline]
     fn lane_of(&self, owner: Owner, size: u64) -> Option<usize> {
         self.lanes.iter().position(|lane| lane.owner == owner && lane.small == (size <= LARGEST_SMALL_BLOCK))
     }
 
-    /// Ties go to the lowest address, so that a loop settles into one layout.
-    fn best(&self, head: Option<u32>, size: u64) -> Option<u32> {
-        let (mut best, mut least, mut cursor) = (None, (u64::MAX, 0), head);
-        for _ in 0..CANDIDATES {
-            let Some(id) = cursor else { break };
-            let node = self.node(id);
-            if node.size >= size && (node.size, node.address) < least {
-                (best, least) = (cursor, (node.size, node.address));
-            }
-            cursor = node.next;
-        }
-        best
+    fn node(&self, id: NodeId) -> &Node {
+        &self.nodes[at(id)]
     }
 
-    fn node(&self, id: u32) -> &Node {
-        &self.nodes[id as usize]
+    fn node_mut(&mut self, id: NodeId) -> &mut Node {
+        &mut self.nodes[at(id)]
     }
 
-    fn node_mut(&mut self, id: u32) -> &mut Node {
-        &mut self.nodes[id as usize]
-    }
-
-    fn add(&mut self, node: Node) -> u32 {
+    #[inline(always)]
+    fn add(&mut self, node: Node) -> NodeId {
         let Some(id) = self.vacant else {
             self.nodes.push(node);
-            return (self.nodes.len() - 1) as u32;
+            return NodeId::new(self.nodes.len() as u32).expect("a GPU holds fewer than 2^32 blocks");
         };
         self.vacant = std::mem::replace(self.node_mut(id), node).next;
         id
     }
 
-    fn vacate(&mut self, id: u32) {
-        self.node_mut(id).next = self.vacant.replace(id);
-    }
-
-    fn lend(&mut self, id: u32) -> Block {
+    #[inline]
+    fn lend(&mut self, id: NodeId) -> Block {
         let node = self.node_mut(id);
         node.state = State::Taken;
-        Block { address: node.address, size: node.size, node: id }
+        Block { address: node.address, size: node.size, node: id, shard: self.shard }
     }
 
     /// Cuts an unlisted node at an address inside it, and gives the upper part.
-    fn split(&mut self, id: u32, at: u64) -> u32 {
+    #[inline(always)]
+    fn split(&mut self, id: NodeId, cut: u64) -> NodeId {
         let node = *self.node(id);
-        let upper = self.add(Node { address: at, size: node.end() - at, below: Some(id), ..node });
+        let upper = self.add(Node { address: cut, size: node.end() - cut, below: Some(id), ..node });
         if let Some(above) = node.above {
             self.node_mut(above).below = Some(upper);
         }
         let lower = self.node_mut(id);
-        (lower.size, lower.above) = (at - node.address, Some(upper));
+        (lower.size, lower.above) = (cut - node.address, Some(upper));
         upper
     }
 
-    /// Makes one node of two unlisted neighbours.
-    fn join(&mut self, lower: u32, upper: u32) {
-        let Node { size, above, .. } = *self.node(upper);
-        if let Some(above) = above {
-            self.node_mut(above).below = Some(lower);
-        }
-        let node = self.node_mut(lower);
-        (node.size, node.above) = (node.size + size, above);
-        self.vacate(upper);
-    }
-
     /// Makes an unlisted node free or a hole, merged with its like on either side.
-    fn put(&mut self, mut id: u32, state: State) {
-        self.node_mut(id).state = state;
-        if let Some(above) = self.node(id).above.filter(|&above| self.node(above).state == state) {
-            self.unlist(above);
-            self.join(id, above);
+    #[inline(always)]
+    fn put(&mut self, mut id: NodeId, state: State) {
+        let nodes = &mut self.nodes[..];
+        let node = &mut nodes[at(id)];
+        node.state = state;
+        let (above, below, bins) = (node.above, node.below, &mut self.lanes[node.lane as usize].bins);
+        if let Some(above) = above.filter(|&above| nodes[at(above)].state == state) {
+            if state == State::Free {
+                unlist(nodes, bins, above);
+            }
+            join(nodes, &mut self.vacant, id, above);
         }
-        if let Some(below) = self.node(id).below.filter(|&below| self.node(below).state == state) {
-            self.unlist(below);
-            self.join(below, id);
+        if let Some(below) = below.filter(|&below| nodes[at(below)].state == state) {
+            if state == State::Free {
+                unlist(nodes, bins, below);
+            }
+            join(nodes, &mut self.vacant, below, id);
             id = below;
         }
-        self.list(id);
+        if state == State::Free {
+            list(nodes, bins, id);
+        }
     }
 
     /// Holes are in no class, so this and `unlist` pass them by.
-    fn list(&mut self, id: u32) {
-        let node = &mut self.nodes[id as usize];
-        if node.state != State::Free {
-            return;
-        }
-        let (lane, class) = (&mut self.lanes[node.lane as usize], class_of(node.size));
-        lane.spare += node.spare_bytes();
-        (node.previous, node.next) = (None, lane.bins.head(class));
-        lane.bins.set_head(class, Some(id));
-        if let Some(next) = node.next {
-            self.node_mut(next).previous = Some(id);
+    fn list(&mut self, id: NodeId) {
+        if let Node { state: State::Free, lane, .. } = *self.node(id) {
+            list(&mut self.nodes, &mut self.lanes[lane as usize].bins, id);
         }
     }
 
-    fn unlist(&mut self, id: u32) {
-        let node = *self.node(id);
-        if node.state != State::Free {
-            return;
-        }
-        let lane = &mut self.lanes[node.lane as usize];
-        lane.spare -= node.spare_bytes();
-        match node.previous {
-            Some(previous) => self.node_mut(previous).next = node.next,
-            None => lane.bins.set_head(class_of(node.size), node.next),
-        }
-        if let Some(next) = node.next {
-            self.node_mut(next).previous = node.previous;
+    fn unlist(&mut self, id: NodeId) {
+        if let Node { state: State::Free, lane, .. } = *self.node(id) {
+            unlist(&mut self.nodes, &mut self.lanes[lane as usize].bins, id);
         }
     }
+}
+
+// These take the parts of `Blocks` that they need, so that a hit looks up its lane only once.
+
+fn at(id: NodeId) -> usize {
+    id.get() as usize - 1
+}
+
+/// Ties go to the lowest address, so that a loop settles into one layout.
+#[inline(always)]
+fn best(nodes: &[Node], head: Option<NodeId>, size: u64) -> Option<NodeId> {
+    let (mut best, mut least, mut cursor) = (None, u128::MAX, head);
+    for _ in 0..CANDIDATES {
+        let Some(id) = cursor else { break };
+        let node = &nodes[at(id)];
+        // As one number, the comparison needs no branch. The outcome is random, so one would be mispredicted.
+        let rank = u128::from(node.size) << 64 | u128::from(node.address);
+        let is_better = (node.size >= size) & (rank < least);
+        best = select_unpredictable(is_better, cursor, best);
+        least = select_unpredictable(is_better, rank, least);
+        cursor = node.next;
+    }
+    best
+}
+
+#[inline(always)]
+fn list(nodes: &mut [Node], bins: &mut Bins, id: NodeId) {
+    let node = &mut nodes[at(id)];
+    let class = class_of(node.size);
+    let next = bins.push(class, id);
+    (node.previous, node.next, node.class) = (None, next, class as u16);
+    if let Some(next) = next {
+        nodes[at(next)].previous = Some(id);
+    }
+}
+
+#[inline(always)]
+fn unlist(nodes: &mut [Node], bins: &mut Bins, id: NodeId) {
+    let Node { previous, next, class, .. } = nodes[at(id)];
+    match previous {
+        Some(previous) => nodes[at(previous)].next = next,
+        None => bins.pop(class.into(), next),
+    }
+    if let Some(next) = next {
+        nodes[at(next)].previous = previous;
+    }
+}
+
+/// Makes one node of two unlisted neighbours.
+#[inline(always)]
+fn join(nodes: &mut [Node], vacant: &mut Option<NodeId>, lower: NodeId, upper: NodeId) {
+    let gone = &mut nodes[at(upper)];
+    gone.next = vacant.replace(upper);
+    let Node { size, above, .. } = *gone;
+    if let Some(above) = above {
+        nodes[at(above)].below = Some(lower);
+    }
+    let node = &mut nodes[at(lower)];
+    (node.size, node.above) = (node.size + size, above);
 }

@@ -15,7 +15,7 @@ use cudarc::driver::{
 use super::blocks::Block;
 use super::devices::Device;
 use super::handles::{Marker, RawStream};
-use super::shared::Shared;
+use super::shared::Handle;
 use super::uses::{Access, Afterwards, Uses};
 
 /// Device memory from an [`Allocator`](super::Allocator). Dropping it returns the memory to the
@@ -34,13 +34,14 @@ pub struct Buffer<T> {
     stream: Arc<CudaStream>,
     /// Its place among the allocator's devices. A counted reference would cost two atomic steps a buffer.
     device: usize,
-    allocator: Arc<Shared>,
+    allocator: Handle,
     element: PhantomData<fn() -> T>,
 }
 
 impl<T> Buffer<T> {
+    #[inline]
     pub(super) fn new(
-        allocator: Arc<Shared>,
+        allocator: Handle,
         device: usize,
         stream: Arc<CudaStream>,
         block: Option<Block>,
@@ -107,13 +108,18 @@ impl<T> Buffer<T> {
 }
 
 impl<T> Drop for Buffer<T> {
+    #[inline]
     fn drop(&mut self) {
-        let uses = std::mem::take(&mut self.uses);
         if self.allocator.is_inherited() {
             // The locks may belong to threads that a forked child lacks, and the events are the parent's.
-            std::mem::forget(uses);
+            std::mem::forget(std::mem::take(&mut self.uses));
         } else if let Some(block) = self.block.take() {
-            self.device().cache.free(block, uses.finish());
+            let cache = &self.allocator.device(self.device).cache;
+            if self.uses.hold_nothing() {
+                cache.free_now(block);
+            } else {
+                cache.free(block, std::mem::take(&mut self.uses).finish());
+            }
         }
     }
 }

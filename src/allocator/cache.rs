@@ -1,11 +1,12 @@
 //! One context's cache: when a block may be reused, when to grow, and when to release.
 //!
-//! Where blocks lie is the pool's business. The lock that an allocation needs is never held across
+//! Where blocks lie, and what they add up to, is in `books`. The lock that an allocation needs is never held across
 //! a driver call, so a slow free on one thread does not stop cache hits on another.
 
 use std::sync::Mutex;
 
-use super::blocks::{ALIGNMENT, Arena, Block, Blocks, Piece};
+use super::blocks::{ALIGNMENT, Arena, Block, Piece};
+use super::books::Books;
 use super::driver::{Driver, Owner, PAGE, PoolKey, StreamId};
 use super::stats::Traffic;
 use super::sync::lock;
@@ -33,40 +34,7 @@ pub struct Cache<D: Driver> {
     releasing: Mutex<()>,
     waiting: Mutex<Held<D::Event>>,
     pinned: Mutex<Held<D::Event>>,
-    books: Mutex<Books>,
-}
-
-#[derive(Default)]
-struct Books {
-    pool: Blocks,
-    /// Bytes that the driver has given and not yet taken back.
-    held: u64,
-    /// `cached` and `releasable` are worked out on reading.
-    counters: Stats,
-    traffic: Traffic,
-    /// What `sizing::budget` goes by. Both start afresh when the cache is emptied.
-    recent_peak: u64,
-    recently_moved: u64,
-}
-
-impl Books {
-    fn take(&mut self, owner: Owner, size: u64) -> Option<Block> {
-        self.pool.take(owner, size).map(|block| self.count(block))
-    }
-
-    fn count(&mut self, block: Block) -> Block {
-        self.counters.live += block.size();
-        self.counters.peak_live = self.counters.peak_live.max(self.counters.live);
-        self.recent_peak = self.recent_peak.max(self.counters.live);
-        self.counters.allocations += 1;
-        block
-    }
-
-    fn gain(&mut self, bytes: u64, calls: u64) {
-        self.held += bytes;
-        self.counters.peak_held = self.counters.peak_held.max(self.held);
-        self.traffic.driver_calls += calls;
-    }
+    books: Books,
 }
 
 impl<D: Driver> Cache<D> {
@@ -76,7 +44,7 @@ impl<D: Driver> Cache<D> {
             releasing: Mutex::default(),
             waiting: Mutex::default(),
             pinned: Mutex::default(),
-            books: Mutex::default(),
+            books: Books::new(),
         }
     }
 
@@ -85,8 +53,9 @@ impl<D: Driver> Cache<D> {
     }
 
     /// A block from the cache, with no driver call. `bytes` is from 1 to `isize::MAX`.
+    #[inline]
     pub fn reuse(&self, owner: Owner, bytes: u64) -> Option<Block> {
-        lock(&self.books).take(owner, bytes.next_multiple_of(ALIGNMENT))
+        self.books.take(owner, bytes.next_multiple_of(ALIGNMENT))
     }
 
     /// A block from the cache or else the driver. `bytes` is from 1 to `isize::MAX`.
@@ -102,23 +71,29 @@ impl<D: Driver> Cache<D> {
         if let Some(block) = self.retry(owner, size)? {
             return Ok(block);
         }
-        lock(&self.books).counters.ooms += 1;
+        self.books.totals().ooms += 1;
         Err(Error::OutOfMemory { requested: bytes, stats: self.stats() })
     }
 
     pub fn free(&self, block: Block, hold: Hold<D::Event>) {
-        let mut books = lock(&self.books);
-        books.counters.live -= block.size();
         if hold.events.is_empty() && !hold.pinned {
-            return books.pool.give(block);
+            return self.free_now(block);
         }
-        drop(books);
+        self.count_freed(&block);
         self.hold(block, hold);
+    }
+
+    /// For a block that nothing holds back.
+    #[inline]
+    pub fn free_now(&self, block: Block) {
+        let mut shard = self.books.home(&block);
+        self.books.count_freed(&mut shard, block.size());
+        shard.pool.give(block);
     }
 
     /// The first half of `free`, for a block whose events are not known yet. `hold` is the second.
     pub fn count_freed(&self, block: &Block) {
-        lock(&self.books).counters.live -= block.size();
+        self.books.count_freed(&mut self.books.home(block), block.size());
     }
 
     pub fn hold(&self, block: Block, hold: Hold<D::Event>) {
@@ -132,33 +107,30 @@ impl<D: Driver> Cache<D> {
 
     pub fn stats(&self) -> Stats {
         self.settle();
-        let books = lock(&self.books);
-        let cached = books.held - books.counters.live;
-        Stats { cached, releasable: books.pool.releasable(), ..books.counters }
+        self.books.snapshot().stats()
     }
 
     /// Unlike `stats`, this makes no driver call.
     pub fn allocations(&self) -> u64 {
-        lock(&self.books).counters.allocations
+        self.books.snapshot().allocations()
     }
 
     /// Whether any memory belongs to this stream.
     pub fn serves(&self, stream: StreamId) -> bool {
-        lock(&self.books).pool.serves(stream)
+        self.books.shard_of(stream).pool.serves(stream)
     }
 
     pub fn traffic(&self) -> Traffic {
-        lock(&self.books).traffic
+        self.books.totals().traffic
     }
 
     pub fn reset_peaks(&self) {
-        let books = &mut *lock(&self.books);
-        (books.counters.peak_live, books.counters.peak_held) = (books.counters.live, books.held);
+        self.books.reset_peaks();
     }
 
     /// Makes a private pool's memory releasable, now that its graphs are gone.
     pub fn dissolve(&self, pool: PoolKey) {
-        lock(&self.books).pool.dissolve(pool);
+        self.books.shards().for_each(|mut shard| shard.pool.dissolve(pool));
     }
 
     pub fn await_release(&self) {
@@ -171,8 +143,7 @@ impl<D: Driver> Cache<D> {
     pub fn release(&self) -> Result<u64, Error> {
         let _releasing = lock(&self.releasing);
         let returned = self.release_chosen(|_| true, u64::MAX)?;
-        let books = &mut *lock(&self.books);
-        (books.recent_peak, books.recently_moved) = (books.counters.live, 0);
+        self.books.reset_budget();
         Ok(returned)
     }
 
@@ -182,20 +153,20 @@ impl<D: Driver> Cache<D> {
         self.release_chosen(|owner| streams.contains(&owner.stream), u64::MAX)
     }
 
+    /// `wanted` applies to each shard, so limit it only when choosing one stream.
     fn release_chosen(&self, chosen: impl Fn(Owner) -> bool, wanted: u64) -> Result<u64, Error> {
         self.settle();
         if self.driver.is_capturing() {
             return Ok(0);
         }
         // Taken before the wait, so that no work queued after it can touch them.
-        let mut pieces = lock(&self.books).pool.claim_spare(chosen, wanted);
+        let mut pieces: Vec<_> =
+            self.books.shards().flat_map(|mut shard| shard.pool.claim_spare(&chosen, wanted)).collect();
         let outcome = self.surrender(&mut pieces);
         let returned = pieces.iter().map(Piece::unbacked).sum();
-        let mut books = lock(&self.books);
-        pieces.into_iter().for_each(|piece| books.pool.restore(piece));
-        let empty = books.pool.detach_empty();
-        books.traffic.driver_calls += empty.len() as u64;
-        drop(books);
+        pieces.into_iter().for_each(|piece| self.books.home(&piece.block).pool.restore(piece));
+        let empty: Vec<_> = self.books.shards().flat_map(|mut shard| shard.pool.detach_empty()).collect();
+        self.books.totals().traffic.driver_calls += empty.len() as u64;
         empty.into_iter().for_each(|arena| self.driver.unreserve(arena.base..arena.base + arena.size));
         outcome.map(|()| returned)
     }
@@ -206,7 +177,7 @@ impl<D: Driver> Cache<D> {
             let streams: Vec<_> = pieces.iter().map(|piece| piece.owner.stream).collect();
             // A graph's last launch may have been on any stream.
             let had_graph = pieces.iter().any(|piece| piece.owner.pool.is_some());
-            lock(&self.books).traffic.driver_calls += 1;
+            self.books.totals().traffic.driver_calls += 1;
             if !self.driver.drain((!had_graph).then_some(&streams))? {
                 return Ok(());
             }
@@ -220,9 +191,9 @@ impl<D: Driver> Cache<D> {
                 let address = piece.block.address() + piece.backed - step;
                 if piece.paged { self.driver.unmap(address) } else { self.driver.free(address) }?;
                 piece.backed -= step;
-                let mut books = lock(&self.books);
-                books.held -= step;
-                books.traffic.driver_calls += 1;
+                let mut totals = self.books.totals();
+                totals.held -= step;
+                totals.traffic.driver_calls += 1;
             }
         }
         Ok(())
@@ -232,17 +203,18 @@ impl<D: Driver> Cache<D> {
     fn grow(&self, owner: Owner, size: u64, frugal: bool) -> Result<Option<Block>, Error> {
         let Some(mut room) = self.find_room(owner, size, frugal)? else { return Ok(None) };
         let outcome = self.back(owner, size, &mut room);
-        let mut books = lock(&self.books);
+        let mut shard = self.books.shard_of(owner.stream);
         if let Ok(true) = outcome {
-            let block = books.pool.occupy(&room, size);
-            return Ok(Some(books.count(block)));
+            let block = shard.pool.occupy(&room, size);
+            self.books.count(shard, &block);
+            return Ok(Some(block));
         }
-        room.into_iter().for_each(|piece| books.pool.restore(piece));
+        room.into_iter().for_each(|piece| shard.pool.restore(piece));
         outcome.map(|_| None)
     }
 
     fn find_room(&self, owner: Owner, size: u64, frugal: bool) -> Result<Option<Vec<Piece>>, Error> {
-        if let Some(room) = lock(&self.books).pool.claim_room(owner, size) {
+        if let Some(room) = self.books.shard_of(owner.stream).pool.claim_room(owner, size) {
             return Ok(Some(room));
         }
         let paged = self.driver.has_paging();
@@ -253,10 +225,10 @@ impl<D: Driver> Cache<D> {
         };
         let base = if paged { self.driver.reserve(bytes) } else { self.driver.alloc(bytes) }?;
         let Some(base) = base else { return Ok(None) };
-        let mut books = lock(&self.books);
-        books.gain(if paged { 0 } else { bytes }, 1);
-        books.pool.attach(Arena { base, size: bytes, paged }, owner, size);
-        Ok(books.pool.claim_room(owner, size))
+        self.books.totals().gain(if paged { 0 } else { bytes }, 1);
+        let mut shard = self.books.shard_of(owner.stream);
+        shard.pool.attach(Arena { base, size: bytes, paged }, owner, size);
+        Ok(shard.pool.claim_room(owner, size))
     }
 
     /// Maps what the room lacks. False if the device is full.
@@ -264,7 +236,7 @@ impl<D: Driver> Cache<D> {
         self.make_way(owner, size, room.iter().map(Piece::unbacked).sum())?;
         for piece in room.iter_mut().filter(|piece| piece.backed == 0) {
             piece.backed = self.driver.map(piece.block.range())?;
-            lock(&self.books).gain(piece.backed, piece.backed / PAGE);
+            self.books.totals().gain(piece.backed, piece.backed / PAGE);
             if piece.backed < piece.block.size() {
                 return Ok(false);
             }
@@ -277,10 +249,10 @@ impl<D: Driver> Cache<D> {
         if growth == 0 {
             return Ok(());
         }
-        let books = lock(&self.books);
-        let budget = sizing::budget(books.recent_peak.max(books.counters.live + size), books.recently_moved);
-        let excess = (books.held + growth).saturating_sub(budget).min(growth);
-        drop(books);
+        let all = self.books.snapshot();
+        let budget = sizing::budget(all.recent_peak().max(all.live + size), all.totals.recently_moved);
+        let excess = (all.totals.held + growth).saturating_sub(budget).min(growth);
+        drop(all);
         if excess == 0 {
             return Ok(());
         }
@@ -288,15 +260,15 @@ impl<D: Driver> Cache<D> {
         // Another stream's pages, or a graph's, would mean waiting for work that may be waiting for ours.
         let moved =
             self.release_chosen(|other| other.stream == owner.stream && other.pool.is_none(), excess)?;
-        let mut books = lock(&self.books);
-        books.recently_moved += moved;
-        books.traffic.remapped += moved;
+        let mut totals = self.books.totals();
+        totals.recently_moved += moved;
+        totals.traffic.remapped += moved;
         Ok(())
     }
 
     /// The device is full: try each remedy, the cheapest first.
     fn retry(&self, owner: Owner, size: u64) -> Result<Option<Block>, Error> {
-        lock(&self.books).counters.retries += 1;
+        self.books.totals().retries += 1;
         self.await_events();
         if let Some(block) = self.reuse(owner, size) {
             return Ok(Some(block));
@@ -315,7 +287,7 @@ impl<D: Driver> Cache<D> {
     fn settle(&self) {
         lock(&self.waiting)
             .extract_if(.., |(_, events)| events.iter().all(|event| self.driver.is_done(event)))
-            .for_each(|(block, _events)| lock(&self.books).pool.give(block));
+            .for_each(|(block, _events)| self.books.home(&block).pool.give(block));
     }
 
     fn await_events(&self) {

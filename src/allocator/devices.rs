@@ -21,7 +21,13 @@ pub struct Devices {
 }
 
 impl Devices {
+    #[inline]
     pub fn get_or_add(&self, context: &Arc<CudaContext>) -> Result<&Arc<Device>, Error> {
+        self.iter().find(|device| device.context() == &**context).map_or_else(|| self.add(context), Ok)
+    }
+
+    #[cold]
+    fn add(&self, context: &Arc<CudaContext>) -> Result<&Arc<Device>, Error> {
         let (mut link, mut place) = (&self.first, 0);
         loop {
             match link.get() {

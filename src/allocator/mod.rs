@@ -14,15 +14,18 @@
 //! # Ok(()) }
 //! ```
 //!
+//! A program that allocates through cudarc itself can call [`attach_driver_pool`] instead.
 //! `docs/allocator.md` gives the rules for streams, graphs and forks.
 
-// From the bottom up: `blocks` is bookkeeping on addresses; `cache` adds locking, waiting and
-// retrying over the `driver` trait; `cuda` implements that trait with `loader`, `handles`, `streams` and
-// `vmm`; `devices` holds one cache per context; `publish` faces the monitor and `oom` leaves
-// reports; `shared` starts those; and `buffer`, `api` and `raw` face the job.
+// From the bottom up: `blocks` is bookkeeping on addresses; `books` shards and counts it; `cache` adds
+// waiting and retrying over the `driver` trait; `cuda` implements that trait with `loader`, `handles`,
+// `streams` and `vmm`; `devices` holds one cache per context; `publish` faces the monitor and `oom` leaves
+// reports; `shared` starts those; and `buffer`, `view`, `api` and `raw` face the job. `driver_pool` uses
+// no cache of ours.
 mod api;
 mod bins;
 mod blocks;
+mod books;
 mod buffer;
 mod cache;
 mod cuda;
@@ -34,6 +37,7 @@ mod fork;
 mod graphs;
 mod handles;
 mod loader;
+mod loans;
 pub(crate) mod oom;
 mod publish;
 pub(crate) mod raw;

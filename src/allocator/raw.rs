@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::sys::{CUresult, CUstream};
 use cudarc::driver::{CudaContext, DriverError};
-use rustc_hash::FxHashMap;
 
 use super::blocks::Block;
 use super::cache::Hold;
@@ -16,6 +15,7 @@ use super::devices::Device;
 use super::driver::{Owner, PoolKey};
 use super::graphs::{GraphPools, PoolId};
 use super::handles::{Event, RawStream, Signal, keeping_context};
+use super::loans::{Loan, Loans};
 use super::shared::Shared;
 use super::sync::lock;
 use super::{Error, Stats};
@@ -30,7 +30,7 @@ pub(crate) struct Raw {
 /// What has been lent on one device.
 struct Ledger {
     device: Arc<Device>,
-    loans: Mutex<FxHashMap<u64, Loan>>,
+    loans: Loans,
     graphs: Mutex<GraphPools>,
     /// Mirrors `graphs`, to spare ordinary allocations its lock.
     pool_is_open: AtomicBool,
@@ -40,12 +40,6 @@ struct Ledger {
     parked: Mutex<Vec<(PoolKey, Loan)>>,
 }
 
-struct Loan {
-    block: Block,
-    owner: Owner,
-    visitors: Vec<RawStream>,
-}
-
 impl Raw {
     /// Loads the driver and opens the channel to the monitor. It creates no context.
     pub fn new() -> Result<Self, Error> {
@@ -53,7 +47,23 @@ impl Raw {
     }
 
     /// The address of `size` bytes, ready for work on `stream`. Size 0 gives address 0.
+    #[inline]
     pub fn alloc(&self, size: usize, ordinal: usize, stream: CUstream) -> Result<u64, Error> {
+        if let Some(ledger) = self.ledger(ordinal)
+            && (1..=isize::MAX as usize).contains(&size)
+            && !ledger.pool_is_open.load(Ordering::Acquire)
+            && let stream = ledger.stream(stream)
+            && !stream.is_per_thread()
+            && let Some(block) = ledger.device.cache.reuse(stream.id.into(), size as u64)
+        {
+            return Ok(ledger.lend(block, stream.id.into()));
+        }
+        self.alloc_slowly(size, ordinal, stream)
+    }
+
+    /// Handles every case. `alloc` is only a short cut for a hit outside a capture.
+    #[cold]
+    fn alloc_slowly(&self, size: usize, ordinal: usize, stream: CUstream) -> Result<u64, Error> {
         if size == 0 {
             return Ok(0);
         }
@@ -76,26 +86,18 @@ impl Raw {
                 block.inspect_err(|error| self.shared.report(&ledger.device, error, None))?
             }
         };
-        let address = block.address();
-        lock(&ledger.loans).insert(address, Loan { block, owner, visitors: Vec::new() });
-        Ok(address)
+        Ok(ledger.lend(block, owner))
     }
 
     /// Ignores 0, and any other address that is not a live allocation of this device.
+    #[inline]
     pub fn free(&self, address: u64, ordinal: usize) {
         let Some(ledger) = self.ledger(ordinal) else { return };
-        let Some(loan) = lock(&ledger.loans).remove(&address) else { return };
-        if let Some(pool) = ledger.open_pool()
-            && loan.owner.pool.is_none()
-        {
-            ledger.device.cache.count_freed(&loan.block);
-            return lock(&ledger.parked).push((pool, loan));
+        let Some(loan) = ledger.loans.table(address).remove(&address) else { return };
+        match (ledger.open_pool().filter(|_| !loan.is_private), &loan.visitors) {
+            (None, None) => ledger.device.cache.free_now(loan.block),
+            (pool, _) => ledger.free_later(loan, pool),
         }
-        if loan.visitors.is_empty() {
-            return ledger.device.cache.free(loan.block, Hold::NONE);
-        }
-        ledger.device.cache.count_freed(&loan.block);
-        ledger.await_visitors(loan);
     }
 
     /// Once freed, the allocation around `address` is not reused until `stream` has done the work
@@ -103,8 +105,8 @@ impl Raw {
     pub fn record_stream(&self, address: u64, stream: CUstream) {
         self.with_loan(address, |ledger, loan| {
             let visitor = ledger.stream(stream).at_home();
-            if visitor.id != loan.owner.stream && !loan.visitors.contains(&visitor) {
-                loan.visitors.push(visitor);
+            if visitor.id != loan.stream && !loan.visitors().contains(&visitor) {
+                loan.visitors.get_or_insert_default().push(visitor);
             }
         });
     }
@@ -159,6 +161,7 @@ impl Raw {
     }
 
     /// A forked child has none: its locks may belong to threads that it lacks.
+    #[inline]
     fn ledger(&self, ordinal: usize) -> Option<&Ledger> {
         self.ledgers.get(ordinal)?.get().filter(|_| !self.shared.is_inherited())
     }
@@ -181,13 +184,10 @@ impl Raw {
     }
 
     fn with_loan<T>(&self, address: u64, action: impl Fn(&Ledger, &mut Loan) -> T) -> Option<T> {
-        let exact = |ledger: &Ledger| lock(&ledger.loans).get_mut(&address).map(|loan| action(ledger, loan));
+        let exact =
+            |ledger: &Ledger| ledger.loans.table(address).get_mut(&address).map(|loan| action(ledger, loan));
         // Callers nearly always give an allocation's start, so the rest can afford a search.
-        let interior = |ledger: &Ledger| {
-            let mut loans = lock(&ledger.loans);
-            let found = loans.values_mut().find(|loan| loan.block.range().contains(&address));
-            found.map(|loan| action(ledger, loan))
-        };
+        let interior = |ledger: &Ledger| ledger.loans.around(address, |loan| action(ledger, loan));
         self.ledgers().find_map(exact).or_else(|| self.ledgers().find_map(interior))
     }
 }
@@ -196,7 +196,7 @@ impl Ledger {
     fn new(device: Arc<Device>) -> Self {
         Self {
             device,
-            loans: Mutex::default(),
+            loans: Loans::new(),
             graphs: Mutex::default(),
             pool_is_open: AtomicBool::new(false),
             deferred: Mutex::default(),
@@ -208,7 +208,26 @@ impl Ledger {
         RawStream::borrowed(self.device.context(), handle)
     }
 
+    #[inline]
+    fn lend(&self, block: Block, owner: Owner) -> u64 {
+        let address = block.address();
+        let loan = Loan { block, stream: owner.stream, is_private: owner.pool.is_some(), visitors: None };
+        self.loans.table(address).insert(address, loan);
+        address
+    }
+
+    /// For a loan that has visitors, or that the graph being captured into `pool` may point at.
+    #[cold]
+    fn free_later(&self, loan: Loan, pool: Option<PoolKey>) {
+        self.device.cache.count_freed(&loan.block);
+        match pool {
+            Some(pool) => lock(&self.parked).push((pool, loan)),
+            None => self.await_visitors(loan),
+        }
+    }
+
     /// The pool that a capture is allocating from.
+    #[inline]
     fn open_pool(&self) -> Option<PoolKey> {
         if self.pool_is_open.load(Ordering::Acquire) { lock(&self.graphs).current() } else { None }
     }
@@ -225,7 +244,7 @@ impl Ledger {
 
     fn await_visitors(&self, loan: Loan) {
         let events: Result<Option<Vec<_>>, _> =
-            loan.visitors.iter().map(|&visitor| Ok(Event::after(visitor)?.map(Signal::Event))).collect();
+            loan.visitors().iter().map(|&visitor| Ok(Event::after(visitor)?.map(Signal::Event))).collect();
         match events {
             Ok(Some(events)) => self.device.cache.hold(loan.block, Hold { events, pinned: false }),
             Ok(None) | Err(DriverError(_)) => lock(&self.deferred).push(loan),

@@ -7,8 +7,13 @@ use super::devices::{Device, Devices};
 use super::fork::Origin;
 use super::oom::Recorder;
 use super::publish::Reporter;
+use super::sync::Padded;
 use super::{Error, cuda};
 use crate::channel::server::Server;
+
+/// Keeps the allocator alive for a buffer. Each shard has its own, because threads that all counted
+/// references to `Shared` itself would wait for that one cache line.
+pub type Handle = Arc<Padded<Arc<Shared>>>;
 
 pub struct Shared {
     /// Its thread shares `devices`. A forked child lacks that thread, so there they are never dropped.

@@ -28,6 +28,7 @@ enum Step {
     FailNextMap,
     Capture(bool),
     Unpin,
+    ResetPeaks,
     EmptyCache,
 }
 
@@ -44,6 +45,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         1 => prop::bool::weighted(0.3).prop_map(Step::Capture),
         1 => Just(Step::FailNextMap),
         1 => Just(Step::Unpin),
+        1 => Just(Step::ResetPeaks),
         2 => Just(Step::EmptyCache),
     ];
     prop::collection::vec(step, 1..150)
@@ -175,6 +177,10 @@ impl Model {
             Step::FailNextFree => self.device.fail_next_free.set(true),
             Step::FailNextMap => self.device.fail_next_map.set(true),
             Step::Capture(open) => self.device.capturing.set(open),
+            Step::ResetPeaks => {
+                self.cache.reset_peaks();
+                self.peak_live = 0;
+            }
             Step::EmptyCache => self.empty_cache(),
         }
         self.check();
@@ -217,6 +223,18 @@ proptest! {
         drop(model.cache);
         prop_assert_eq!((model.device.held(), model.device.ranges.borrow().len()), (0, 0));
     }
+}
+
+#[test]
+fn streams_beyond_the_shards_share_them_and_not_their_blocks() {
+    let mut model = Model::new(true);
+    for stream in (0..2 * super::books::SHARDS + 3).chain(0..9) {
+        model.apply(Step::Allocate { stream: stream * 16, bytes: 1 + stream as u64 * 512 });
+        if stream % 8 != 0 {
+            model.apply(Step::Free { which: model.live.len() - 1, events: 0, pinned: false });
+        }
+    }
+    model.apply(Step::EmptyCache);
 }
 
 fn free_now(cache: &Cache<Rc<Device>>, block: Block) {

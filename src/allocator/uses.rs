@@ -90,7 +90,13 @@ impl Uses {
         self.pinned.store(true, Ordering::Relaxed);
     }
 
+    /// Whether the block may be reused at once.
     #[inline]
+    pub fn hold_nothing(&mut self) -> bool {
+        self.visits.get().is_none() && !*self.pinned.get_mut()
+    }
+
+    #[cold]
     pub fn finish(self) -> Hold<Signal> {
         let mut markers = Vec::new();
         let mut next = self.visits.into_inner();

@@ -14,4 +14,5 @@ mod standin;
 #[path = "../support/standins.rs"]
 mod standins;
 mod streams;
+mod threads;
 mod views;

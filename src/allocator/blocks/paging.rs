@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Arena, Bins, Block, Blocks, LARGEST_SMALL_BLOCK, Lane, Node, Owner, PAGE, State};
+use super::{Arena, Bins, Block, Blocks, LARGEST_SMALL_BLOCK, Lane, Node, NodeId, Owner, PAGE, State, join};
 
 /// A block that is taken for the driver to map or release.
 pub struct Piece {
@@ -27,7 +27,7 @@ impl Blocks {
     pub fn attach(&mut self, arena: Arena, owner: Owner, block_size: u64) {
         let lane = self.lane_of(owner, block_size).unwrap_or_else(|| {
             let (small, private) = (block_size <= LARGEST_SMALL_BLOCK, owner.pool.is_some());
-            let lane = Lane { owner, small, private, arenas: Vec::new(), bins: Bins::new(), spare: 0 };
+            let lane = Lane { owner, small, private, arenas: Vec::new(), bins: Bins::new() };
             match self.lanes.iter().position(|lane| lane.arenas.is_empty()) {
                 Some(unused) => {
                     self.lanes[unused] = lane;
@@ -47,6 +47,7 @@ impl Blocks {
             previous: None,
             next: None,
             lane: lane as u32,
+            class: 0,
             state: if arena.paged { State::Hole } else { State::Free },
             paged: arena.paged,
         });
@@ -73,7 +74,7 @@ impl Blocks {
     /// Makes a block of `size` bytes from claimed room, now that all of it is backed.
     pub fn occupy(&mut self, room: &[Piece], size: u64) -> Block {
         let id = room[0].block.node;
-        room[1..].iter().for_each(|piece| self.join(id, piece.block.node));
+        room[1..].iter().for_each(|piece| join(&mut self.nodes, &mut self.vacant, id, piece.block.node));
         if self.node(id).size > size {
             let rest = self.split(id, self.node(id).address + size);
             self.put(rest, State::Free);
@@ -85,7 +86,7 @@ impl Blocks {
     ///
     /// The smallest free blocks go first, since they are the least likely to serve a request.
     pub fn claim_spare(&mut self, chosen: impl Fn(Owner) -> bool, mut wanted: u64) -> Vec<Piece> {
-        let lanes = self.lanes.iter().filter(|lane| !lane.private && lane.spare > 0 && chosen(lane.owner));
+        let lanes = self.lanes.iter().filter(|lane| !lane.private && chosen(lane.owner));
         let ids = lanes.flat_map(|lane| &lane.arenas).flat_map(|&(_, first)| self.upwards(first));
         let has_spare = |node: &Node| node.state == State::Free && node.spare_bytes() > 0;
         let mut ids: Vec<_> = ids.filter(|&id| has_spare(self.node(id))).collect();
@@ -129,18 +130,18 @@ impl Blocks {
         empty.into_iter().map(|(arena, _)| arena).collect()
     }
 
-    fn detach(&mut self, only: u32) {
+    fn detach(&mut self, only: NodeId) {
         let lane = self.node(only).lane as usize;
         self.lanes[lane].arenas.retain(|&(_, first)| first != only);
-        self.vacate(only);
+        self.node_mut(only).next = self.vacant.replace(only);
     }
 
-    fn upwards(&self, from: u32) -> impl Iterator<Item = u32> {
+    fn upwards(&self, from: NodeId) -> impl Iterator<Item = NodeId> {
         std::iter::successors(Some(from), |&id| self.node(id).above)
     }
 
     /// The bytes to map for a block that starts at this node, if it has room.
-    fn missing(&self, from: u32, size: u64) -> Option<u64> {
+    fn missing(&self, from: NodeId, size: u64) -> Option<u64> {
         let end = self.node(from).address.checked_add(size)?;
         let mut missing = 0;
         for node in self.upwards(from).map(|id| self.node(id)).take_while(|node| node.state != State::Taken) {
@@ -155,7 +156,7 @@ impl Blocks {
     }
 
     /// Takes part of a free block or hole.
-    fn claim(&mut self, mut id: u32, range: Range<u64>) -> Piece {
+    fn claim(&mut self, mut id: NodeId, range: Range<u64>) -> Piece {
         let node = *self.node(id);
         self.unlist(id);
         if range.start > node.address {
