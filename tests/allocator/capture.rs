@@ -71,7 +71,8 @@ fn nothing_is_freed_during_a_capture_on_any_device() {
             monitor.send(EMPTY_CACHE, PATIENT);
         });
         assert_eq!(monitor.outcome()["returned"], 200 * MIB);
-        assert_eq!(events(), ["context gpu=0", "context gpu=1"]);
+        // The out-of-memory report asks NVML for the neighbours.
+        assert_eq!(events(), ["context gpu=0", "context gpu=1", "nvml-init"]);
     });
 }
 

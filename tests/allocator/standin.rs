@@ -62,6 +62,7 @@ pub fn in_child(test: impl FnOnce(), prepare: impl FnOnce(&Path) -> PathBuf) {
         .args(["--exact", std::thread::current().name().unwrap(), "--nocapture"])
         .env(CHILD, "1")
         .env("STANDIN_DIR", directory.path())
+        .env("XDG_STATE_HOME", directory.path())
         .env("LD_LIBRARY_PATH", prepare(directory.path()))
         .env_remove("CUDA_VISIBLE_DEVICES")
         .output()
