@@ -2,7 +2,7 @@
 
     python3 scripts/record_demo.py target/release assets/demo.jsonl.gz
 
-Every figure is as measured. The host's name, user names and GPU UUIDs are replaced, and the
+Every figure is as measured. The host's name, user names, paths and GPU UUIDs are replaced, and the
 jobs' ancestors are dropped.
 """
 
@@ -71,6 +71,7 @@ def anonymous(sample: Any) -> str:
     for oom in sample.get("ooms", ()):
         oom.update(user="user1", advice=oom["advice"].replace(f"({oom['user']})", "(user1)"))
     line = json.dumps(sample, separators=(",", ":"))
+    line = line.replace(str(pathlib.Path(__file__).resolve().parent / "demo"), "/home/user1")
     for gpu in sample["gpus"]:
         line = line.replace(gpu["uuid"][4:], f"11111111-2222-3333-4444-{gpu['index']:012}")
     return line + "\n"

@@ -147,7 +147,10 @@ fn a_worker_of_multiprocessing_dies_with_a_report_too() {
 #[test]
 fn the_fatal_error_is_the_one_reported_after_many_that_were_caught() {
     within("two-gpus", |world| {
-        let summary = added(world, &format!("{FILL}{CATCH}for _ in range(200): fail()\nTensor(21 * GIB)"));
+        let summary = added(
+            world,
+            &format!("{FILL}{CATCH}for _ in range(200): fail()\nmore = Tensor(GIB); Tensor(21 * GIB)"),
+        );
         assert_eq!(summary.matches("vramscope: ").count(), 1);
         let [report] = &reports()[..] else { panic!() };
         assert_eq!(

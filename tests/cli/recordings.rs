@@ -209,13 +209,14 @@ fn a_file_that_is_not_a_usable_recording_is_named() {
 }
 
 #[test]
-fn the_demo_needs_no_driver_and_shows_a_job_a_cache_and_leftovers() {
+fn the_demo_needs_no_driver_and_shows_a_job_a_cache_leftovers_and_a_death() {
     let document = Document(run("--demo --json").json());
     let processes = document.0["processes"].as_array().unwrap();
     let largest =
         |name: &str| processes.iter().filter_map(|entry: &Value| entry["memory"][name].as_u64()).max();
     assert!(largest("live") > Some(4 << 30) && largest("releasable") > Some(4 << 30));
     assert_eq!(document.finding("orphan")["certain"], json!(true));
+    says(&document.finding("oom")["advice"], "vramscope empty-cache");
     assert!(run("--demo").ok().starts_with("This is a recording"));
 }
 

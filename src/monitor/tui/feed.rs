@@ -20,7 +20,7 @@ const USUAL_PACE: Duration = Duration::from_secs(1);
 /// A gap in a recording is played no longer than this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// The demo opens this far in, so that its graphs have something to show.
-const DEMO_OPENING: usize = 60;
+const DEMO_OPENING: usize = 96;
 
 pub enum Feed {
     Live(Setup),

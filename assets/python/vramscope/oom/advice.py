@@ -29,7 +29,7 @@ def advice_for(report: Report) -> str:
     if (
         report.get("ended_cell")
         and covers_one_gpu(report)
-        and _in_this_step(report) * 10 >= report["memory"]["live"]
+        and _in_this_step(report) * 10 >= Figures(report).room
     ):
         return f"{advice} First, `vramscope tidy {report['pid']}` frees what this cell's traceback keeps."
     return advice
@@ -46,7 +46,7 @@ def _for_cause(report: Report) -> str:
     if cause == "live":
         return own or _unnamed(report, it)
     first = _limit(report, it) if cause == "limit" else _neighbours(report, it)
-    return f"{first} Otherwise: {own}" if own else first
+    return f"{first} Otherwise: {own}" if own and it.live >= it.short else first
 
 
 def who(neighbour: dict[str, Any]) -> str:

@@ -79,7 +79,10 @@ class Handoff:
             _each(self._waiting.clear),
             _each(_release, turn),
         )
-        methods: dict[str, Any] = {"__init__": partial(struct.pack_into, _ARGUMENTS, arguments, 0), "__del__": steps.__next__}
+        methods: dict[str, Any] = {
+            "__init__": partial(struct.pack_into, _ARGUMENTS, arguments, 0),
+            "__del__": steps.__next__,
+        }
         self.observer: Callable[[int, int, int, int], object] = type(
             "Observer", (), {name: staticmethod(method) for name, method in methods.items()}
         )

@@ -30,7 +30,8 @@ def inspect(thread: int, frames: list[FrameType], seconds: float, is_late: bool)
         return {}  # The report is worth having without them.
     for row in holders["holders"] if is_late else ():
         # This error's own traceback stands for the functions that were running.
-        if row["cause"] == leftovers.TRACEBACK:
+        is_caught = row["cause"] == "exception" and row["by_kind"][ACTIVATIONS] * 2 > row["bytes"]
+        if row["cause"] == leftovers.TRACEBACK or is_caught:
             row.update(cause=STEP, advice=[])
     if not is_late and stacks.phase(frames) == "backward":
         _add_gradients_in_flight(look, holders)

@@ -176,7 +176,8 @@ class Recorder:
     def _conclude(self, thread: int) -> None:
         if self._ending is None:
             return
-        error, is_fatal = self._ending
+        # Left there, it would be named as a holder.
+        (error, is_fatal), self._ending = self._ending, None
         lines = stacks.lines_of(error.__traceback__) if error else []
         report = self._observed(error, lines) or (error and self._unobserved(message_of(error), lines))
         if not report:
