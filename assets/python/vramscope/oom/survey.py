@@ -13,12 +13,13 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 from ..agent import capi, channel
 from ..agent.stdlib import posix
+from ..frameworks.adapter import Pool
 from . import nvml
 
 _MOST_NEIGHBOURS = 8
 _MOST_COMMAND = 120
-# A neighbour that has allocated within this time is at work, and would take its peak back.
-_AT_REST_MS = 2_000
+# Cache beyond a job's peak shows that it works in steps, so it must be still for longer to count as at rest.
+_AT_REST_MS, _IDLE_MS, _NEGLIGIBLE = 2_000, 60_000, 64 << 20
 _PARTS = 4
 _user_of = capi.functions_of(pwd)["getpwuid"]
 
@@ -82,14 +83,15 @@ def _neighbour(pid: int, used: int, device: bytes, is_visible: bool) -> dict[str
     # Figures beyond the driver's are out of date.
     if pools and sum(pool.live + pool.cached for pool, _ in pools) <= used:
         found["cached"] = sum(pool.cached for pool, _ in pools)
-        found["spare"] = sum(
-            min(pool.releasable, max(pool.live + pool.cached - pool.peak_live, 0))
-            if idle_ms < _AT_REST_MS
-            else pool.releasable
-            for pool, idle_ms in pools
-            if pool.can_release
-        )
+        found["spare"] = sum(_spare(pool, idle_ms) for pool, idle_ms in pools if pool.can_release)
     return found
+
+
+def _spare(pool: Pool, idle_ms: int) -> int:
+    """The cache that it would not take back at its next peak, by the rule of the monitor's `findings::cache`."""
+    beyond_peak = min(pool.releasable, max(pool.live + pool.cached - pool.peak_live, 0))
+    is_working = idle_ms < (_IDLE_MS if beyond_peak >= _NEGLIGIBLE else _AT_REST_MS)
+    return beyond_peak if is_working else pool.releasable
 
 
 def command_of(pid: int) -> str:
