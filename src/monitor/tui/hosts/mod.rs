@@ -14,7 +14,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::time::{Duration, Instant};
 
 use self::state::Hosts;
-use super::state::{Control, Effect, Mode};
+use super::state::{Control, Effect, Mode, Page, State};
 use super::terminal::Screen;
 use super::theme::Theme;
 use super::update::Event;
@@ -87,7 +87,9 @@ pub fn run(remotes: &[Arc<Remote>], settings: Settings) -> std::io::Result<()> {
                 }
                 None => {}
             }
-            if !hosts.open.is_some_and(|place| matches!(hosts.list[place].screen.mode, Mode::Busy { .. })) {
+            // Leaving a task brings the table back. The page of details may ask its job in the background.
+            let may_await = |host: &State| !matches!(host.mode, Mode::Table) || host.page == Page::Details;
+            if !hosts.open.is_some_and(|place| may_await(&hosts.list[place].screen)) {
                 awaited.store(0, Ordering::Relaxed);
             }
             if must_draw {
