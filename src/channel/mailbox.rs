@@ -12,6 +12,14 @@ pub enum Ask {
     EmptyCache = 2,
     /// What keeps live memory alive?
     Holders = 3,
+    /// What grows between two looks?
+    Growth = 4,
+    /// Holders, from the quickest look alone.
+    Kinds = 5,
+    /// What would tidy drop?
+    PlanTidy = 6,
+    /// Drop what was last planned, and empty the cache.
+    Tidy = 7,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +47,8 @@ impl Request {
     pub fn decode(payload: &[u8]) -> Result<Self, Damage> {
         let mut fields = Fields(payload);
         let (id, deadline_ms, code) = (fields.u64()?, fields.u64()?, fields.u32()?);
-        let known = [Ask::Predict, Ask::EmptyCache, Ask::Holders];
+        let known =
+            [Ask::Predict, Ask::EmptyCache, Ask::Holders, Ask::Growth, Ask::Kinds, Ask::PlanTidy, Ask::Tidy];
         let ask = known.into_iter().find(|&ask| ask as u32 == code);
         Ok(Self { id, deadline_ms, ask, flags: fields.u32()? })
     }

@@ -197,7 +197,9 @@ impl<P: Publisher> Service<P> {
                 .publisher
                 .empty_cache(request.deadline_ms)
                 .map(|done| json!({"predicted": done.predicted, "returned": done.returned})),
-            Some(Ask::Holders) => Err("only the Python agent can name holders".into()),
+            Some(Ask::Holders | Ask::Growth | Ask::Kinds | Ask::PlanTidy | Ask::Tidy) => {
+                Err("only the Python agent can name holders".into())
+            }
             None => Err("the job's allocator does not know this request".into()),
         };
         self.publish();

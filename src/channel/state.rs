@@ -15,6 +15,7 @@ const CONTEXT: u32 = 7;
 const RELEASABLE_EXACT: u32 = 1;
 const CAN_RELEASE: u32 = 2;
 const EXPANDABLE: u32 = 4;
+const MOSTLY_GRAPH_POOLS: u32 = 8;
 
 const BACKEND_LEN: usize = 16;
 /// The most bytes of a command or a fault that are written or read.
@@ -56,6 +57,8 @@ pub struct Pool {
     pub can_release: bool,
     /// The pool maps pages on demand, so that gaps between live blocks can be returned.
     pub expandable: bool,
+    /// Most of the cache that is not releasable is in the pools of CUDA graphs.
+    pub mostly_graph_pools: bool,
     pub peak_live: u64,
     /// The peak of live plus cached.
     pub peak_held: u64,
@@ -169,7 +172,8 @@ impl Pool {
         body.extend(self.backend.bytes().chain([0; BACKEND_LEN]).take(BACKEND_LEN));
         let flags = u32::from(self.releasable_exact) * RELEASABLE_EXACT
             + u32::from(self.can_release) * CAN_RELEASE
-            + u32::from(self.expandable) * EXPANDABLE;
+            + u32::from(self.expandable) * EXPANDABLE
+            + u32::from(self.mostly_graph_pools) * MOSTLY_GRAPH_POOLS;
         body.extend(flags.to_le_bytes());
         body.extend(self.ordinal.to_le_bytes());
         let sizes = [self.live, self.cached, self.releasable, self.peak_live, self.peak_held];
@@ -188,6 +192,7 @@ impl Pool {
             releasable_exact: flags & RELEASABLE_EXACT != 0,
             can_release: flags & CAN_RELEASE != 0,
             expandable: flags & EXPANDABLE != 0,
+            mostly_graph_pools: flags & MOSTLY_GRAPH_POOLS != 0,
             ordinal: body.u32()?,
             live: body.u64()?,
             cached: body.u64()?,

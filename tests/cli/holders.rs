@@ -44,3 +44,24 @@ fn a_walk_stops_when_the_screen_stops_waiting() {
         assert!(terminal.child.try_wait().unwrap().is_none());
     });
 }
+
+#[test]
+fn the_screen_shows_kinds_watches_growth_and_tidies_after_asking() {
+    within("two-gpus", |_| {
+        let mut job = Job::attached("from models import *; nets, optimizers, schedulers = three_lists()");
+        job.run("def step(batch): 1 / 0\ntry: step(Tensor(50 * MIB))\nexcept Exception as error: sys.last_value = error");
+        let mut terminal = Terminal::open("");
+        terminal.shows("350M");
+        terminal.press("\r");
+        terminal.shows("weights 100M, optimizer 200M, tensors 50M");
+        terminal.press("w");
+        terminal.shows("r growth");
+        terminal.press("r");
+        terminal.shows("Watching for growth [");
+        terminal.press("nD");
+        terminal.wait(|text| text.contains("50 MiB  sys.last_traceback") && text.contains("y yes"));
+        assert_eq!(job.run("hasattr(sys, 'last_value')"), true);
+        terminal.press("y");
+        terminal.shows("returned 50 MiB (predicted 50 MiB)");
+    });
+}

@@ -19,6 +19,7 @@ def a_lightning_module_keeps_its_outputs():
                 del out
                 look()
                 self.outs.clear()
+                remedied()
                 raise StopIteration
             return out.sum()
 
@@ -83,7 +84,7 @@ def evaluate_joins_its_logits():
 
         def on_prediction_step(self, *_, **__):
             self.steps += 1
-            if self.steps == 8:
+            if self.steps == 40:
                 look()
                 raise InterruptedError
 
@@ -91,7 +92,7 @@ def evaluate_joins_its_logits():
     settings = TrainingArguments("out", use_cpu=DEVICE == "cpu", report_to=[])
     trainer = Trainer(model, settings, compute_metrics=lambda _: {}, callbacks=[LookAtTheEnd()])
     try:
-        trainer.evaluate([{"input_ids": [1] * 32, "labels": [1] * 32}] * 64)
+        trainer.evaluate([{"input_ids": [1] * 8, "labels": [1] * 8}] * 320)
     except InterruptedError:
         pass
 

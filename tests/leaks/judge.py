@@ -28,7 +28,10 @@ LEAKS = {}
 
 
 def leak(paths, cause, kind=None, only_on=None):
-    """The function's body runs as a script. It calls `look()`, and what follows that is the remedy."""
+    """The function's body runs as a script. It calls `look()`, and what follows that is the remedy.
+
+    If more than the remedy follows, it calls `remedied()` in between.
+    """
 
     def register(function):
         code = textwrap.dedent(inspect.getsource(function).partition("():\n")[2])
@@ -119,16 +122,20 @@ def _run(code, device):
         found["report"] = ask(device)
         found["before"] = live(device)
 
+    def remedied():
+        gc.collect()
+        found.setdefault("freed", found["before"] - live(device))
+
     def block(mib):
         return torch.zeros(int(mib * MIB) // 4, device=device)
 
     if device == "cuda":
         vramscope.attach()
     script = sys.modules["__main__"] = types.ModuleType("__main__")
-    vars(script).update(torch=torch, nn=torch.nn, DEVICE=device, look=look, block=block)
+    vars(script).update(torch=torch, nn=torch.nn, DEVICE=device, look=look, remedied=remedied, block=block)
     exec(compile(code, "script.py", "exec"), vars(script))
-    gc.collect()
-    return {**found, "freed": found["before"] - live(device)}
+    remedied()
+    return found
 
 
 def main(device, directory, *names):

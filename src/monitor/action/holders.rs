@@ -4,32 +4,58 @@
 
 use std::time::Duration;
 
-use super::askable;
+use serde::{Deserialize, Serialize};
+
+use super::agent_of;
 use crate::channel::mailbox::Ask;
 use crate::monitor::channel::mailbox;
 use crate::monitor::channel::replies::Report;
 use crate::monitor::model::Look;
-use crate::monitor::sample::{Pid, SplitSource};
+use crate::monitor::sample::Pid;
 
 /// The agent spends at most 85% of this, and says so if that was not enough.
-const TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(30);
+/// This much fits in a request's flags.
+const LONGEST_GROWTH: Duration = Duration::from_secs(86_400);
 const WITH_GARBAGE: u32 = 1;
+const WITH_LINES: u32 = 4;
+const CENTISECONDS_SHIFT: u32 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Question {
+    /// The job searches further if memory is unaccounted for, unless that would stall it.
+    Holders,
+    /// It searches every object, whatever that costs.
+    WithGarbage,
+    /// It never searches further.
+    Kinds,
+    Growth {
+        over: Duration,
+        lines: bool,
+    },
+}
 
 /// The job's walk stops as soon as `is_wanted` returns false, or this process ends.
 pub fn ask(
     look: &Look,
     pid: Pid,
-    garbage: bool,
+    question: Question,
     timeout: Option<Duration>,
     is_wanted: impl Fn() -> bool,
 ) -> Result<Report, String> {
-    let ask = || {
-        let process = askable(look, pid)?;
-        let agent = process.channels.iter().find(|channel| channel.source == SplitSource::Agent);
-        let agent =
-            agent.ok_or("it has no Python agent, and its allocator does not know who owns a buffer")?;
-        let flags = if garbage { WITH_GARBAGE } else { 0 };
-        mailbox::ask(process, agent.descriptor, Ask::Holders, flags, timeout.unwrap_or(TIMEOUT), is_wanted)
+    let timeout = timeout.unwrap_or(TIMEOUT);
+    let (ask, flags, timeout) = match question {
+        Question::Holders => (Ask::Holders, 0, timeout),
+        Question::WithGarbage => (Ask::Holders, WITH_GARBAGE, timeout),
+        Question::Kinds => (Ask::Kinds, 0, timeout),
+        Question::Growth { over, lines } => {
+            let over = over.min(LONGEST_GROWTH);
+            let time = ((over.as_millis() / 10) as u32) << CENTISECONDS_SHIFT;
+            (Ask::Growth, time | if lines { WITH_LINES } else { 0 }, over + 2 * timeout)
+        }
     };
-    ask().map_err(|why| format!("cannot name the holders in {pid}: {why}"))
+    agent_of(look, pid)
+        .and_then(|(process, agent)| mailbox::ask(process, agent, ask, flags, timeout, is_wanted))
+        .map_err(|why| format!("cannot name the holders in {pid}: {why}"))
 }

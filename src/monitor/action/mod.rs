@@ -10,11 +10,12 @@ pub mod holders;
 pub mod kill;
 pub mod plan;
 pub mod ranks;
+pub mod tidy;
 
 use crate::monitor::model::orphans::role;
 use crate::monitor::model::{Look, Presence, Row, Unknown};
 use crate::monitor::output::gpu;
-use crate::monitor::sample::{Pid, Process};
+use crate::monitor::sample::{Pid, Process, SplitSource};
 use crate::monitor::source::local;
 use crate::monitor::text::{agree, kill_command, list};
 
@@ -78,6 +79,14 @@ fn askable(look: &Look, pid: Pid) -> Result<&Process, String> {
         return Err(format!("it is stopped and cannot answer; resume it with `fg` or `kill -CONT {pid}`"));
     }
     Ok(process)
+}
+
+/// The process with this PID, and the descriptor of its Python agent's channel.
+fn agent_of(look: &Look, pid: Pid) -> Result<(&Process, i32), String> {
+    let process = askable(look, pid)?;
+    let agent = process.channels.iter().find(|channel| channel.source == SplitSource::Agent);
+    let agent = agent.ok_or("it has no Python agent, and its allocator does not know who owns a buffer")?;
+    Ok((process, agent.descriptor))
 }
 
 fn not_yours(process: &Process) -> String {

@@ -64,7 +64,10 @@ fn unpack_privately(base: &Path) -> io::Result<PathBuf> {
         return Err(io::Error::other("PYTHONPATH cannot hold a path with a colon"));
     }
     make_private(base)?;
-    let files: Vec<File> = package().chain([("sitecustomize.py".into(), SITECUSTOMIZE.into())]).collect();
+    // `vramscope.sample()` runs this executable, which need not be on PATH.
+    let executable = std::env::current_exe().map(|path| path.to_string_lossy().into_owned());
+    let extras = [("sitecustomize.py", SITECUSTOMIZE.into()), ("executable", executable.unwrap_or_default())];
+    let files: Vec<File> = package().chain(extras.map(|(name, text)| (name.into(), text))).collect();
     let mut digest = crc32fast::Hasher::new();
     files.hash(&mut digest);
 

@@ -131,6 +131,7 @@ fn pool(pool: state::Pool) -> sample::PoolStats {
         releasable_exact: pool.releasable_exact,
         can_release: pool.can_release,
         expandable: pool.expandable,
+        mostly_graph_pools: pool.mostly_graph_pools,
         peak_live: Bytes(pool.peak_live),
         peak_held: Bytes(pool.peak_held),
         retries: Some(pool.retries),

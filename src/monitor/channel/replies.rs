@@ -22,7 +22,9 @@ pub struct Emptied {
 pub struct Report {
     pub live: Bytes,
     pub named: Bytes,
-    /// Largest first. They never overlap.
+    /// `None` from an agent of the first release, which also gives no notes, causes or advice.
+    pub by_kind: Option<ByKind>,
+    /// Largest first, or fastest growing first. They never overlap.
     pub holders: Vec<Holder>,
     /// What no name reaches, if that was looked for.
     pub garbage: Option<Bytes>,
@@ -32,6 +34,62 @@ pub struct Report {
     pub partial: Option<Text>,
     /// The job's PyTorch is too old to show what autograd graphs hold.
     pub opaque_graphs: bool,
+    /// The cache in the pools of CUDA graphs.
+    pub graph_pools: Option<Bytes>,
+    pub notes: Vec<Note>,
+    /// How live memory changed between two looks, and the time between them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grown: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub over_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lines: Option<Vec<SourceLine>>,
+}
+
+/// What memory is for. Memory that is unnamed is in none of these.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ByKind {
+    pub weights: Bytes,
+    pub gradients: Bytes,
+    pub optimizer: Bytes,
+    pub activations: Bytes,
+    pub workspaces: Bytes,
+    pub tensors: Bytes,
+}
+
+/// Memory that is in no row. The text follows its size in a sentence.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Note {
+    pub cause: Text,
+    pub bytes: Bytes,
+    pub text: Text,
+}
+
+/// A line of code, and what it allocated that stayed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SourceLine {
+    pub file: Text,
+    pub line: i64,
+    pub function: Text,
+    pub bytes: Bytes,
+}
+
+/// The reply to a request to plan a tidy, or to carry it out.
+#[derive(Deserialize)]
+pub struct Tidied {
+    pub predicted: Bytes,
+    pub items: Vec<Dropped>,
+    pub returned: Option<Bytes>,
+    /// Why the cache could not be emptied afterwards.
+    pub not_emptied: Option<Text>,
+}
+
+/// Something that tidy drops, and the live memory that it holds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Dropped {
+    pub name: Text,
+    pub bytes: Bytes,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -41,7 +99,12 @@ pub struct Holder {
     pub paths: Vec<Text>,
     pub more_paths: u32,
     pub bytes: Bytes,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grown: Option<i64>,
     pub storages: u64,
+    pub by_kind: Option<ByKind>,
+    pub cause: Option<Text>,
+    pub advice: Vec<Text>,
     /// The part that is held only through autograd graphs.
     pub autograd: Bytes,
     /// The part that is in storages of which the job's tensors show under a quarter.

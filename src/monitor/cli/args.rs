@@ -63,6 +63,8 @@ pub enum Command {
     Clean(Clean),
     /// Name what keeps an attached Python job's live memory alive
     Holders(Holders),
+    /// Drop the tracebacks, notebook outputs and garbage that hold GPU memory, then empty the cache
+    Tidy(Tidy),
     /// List the reports of out-of-memory errors, or print one
     Oom {
         /// Print this process's latest; it may have ended
@@ -115,7 +117,7 @@ pub struct Options {
     /// Do not read PyTorch's counters from the memory of jobs that are not attached
     #[arg(long, global = true)]
     pub no_peek: bool,
-    /// How long to wait for the driver to start [default: 4], a host to answer [default: 10], or a job to answer [default: 5; 30 for holders]
+    /// How long to wait for the driver to start [default: 4], a host to answer [default: 10], or a job to answer [default: 5; 30 for holders and tidy]
     #[arg(long, global = true, value_name = "SECONDS", value_parser = timeout)]
     pub timeout: Option<Duration>,
     /// Look at these hosts over SSH: gpu[01-04],a9 or @FILE. For the screen, --once, --json, doctor, clean and pick
@@ -171,12 +173,31 @@ pub struct Clean {
 pub struct Holders {
     /// The job to ask; a launcher stands for its ranks
     pub pid: Pid,
-    /// Show what each row is made of
+    /// Show every row and path, and what each row is made of
     #[arg(long)]
     pub expand: bool,
-    /// Also find what only gc.collect() would free; this pauses the job for a pass over all its objects
-    #[arg(long)]
+    /// Search every object, even in a job with so many that this stalls it
+    #[arg(long, conflicts_with = "growth")]
     pub garbage: bool,
+    /// Look twice, this far apart, and put what grew most first
+    #[arg(long, value_name = "SECONDS", value_parser = timeout)]
+    pub growth: Option<Duration>,
+    /// With --growth, add the lines that allocated what stayed; this slows the job meanwhile
+    #[arg(long, requires = "growth")]
+    pub lines: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Tidy {
+    /// The jobs to tidy
+    #[arg(value_name = "PID", required = true)]
+    pub pids: Vec<Pid>,
+    /// Only list what would be dropped
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Do not ask first
+    #[arg(long, short)]
+    pub yes: bool,
 }
 
 #[derive(Debug, Args)]

@@ -1,14 +1,18 @@
 //! The commands that explain: `doctor` and `holders`.
 
+use std::cell::RefCell;
+use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use super::args::{Holders, Options};
 use super::view::require_gpus;
 use super::{Done, conclude, job, print, print_json};
-use crate::monitor::action::holders;
+use crate::monitor::action::holders::{self, Question};
+use crate::monitor::channel::replies::Report;
 use crate::monitor::model::{Look, Severity};
 use crate::monitor::output::selection::Selection;
 use crate::monitor::output::{self, json, table};
+use crate::monitor::sample::Pid;
 use crate::monitor::source::{Scan, sleep, ticks};
 
 pub fn doctor(options: &Options, watch: Option<Duration>, selection: &Selection) -> Done {
@@ -30,6 +34,26 @@ pub fn doctor(options: &Options, watch: Option<Duration>, selection: &Selection)
 }
 
 pub fn holders(options: &Options, request: &Holders) -> Done {
-    let ask = |look: &Look, pid| holders::ask(look, pid, request.garbage, options.timeout, || true);
+    let ask = |look: &Look, pid| ask(look, pid, options, request);
     job::ask(options, request.pid, ask, |pid, found| output::holders::render(pid, found, request.expand))
+}
+
+fn ask(look: &Look, pid: Pid, options: &Options, request: &Holders) -> Result<Report, String> {
+    let Some(over) = request.growth else {
+        let question = if request.garbage { Question::WithGarbage } else { Question::Holders };
+        return holders::ask(look, pid, question, options.timeout, || true);
+    };
+    let (started, shown) = (Instant::now(), RefCell::new(String::new()));
+    let show = |text: String| {
+        if *shown.borrow() != text && std::io::stderr().is_terminal() {
+            let _ = write!(std::io::stderr(), "\r\x1b[K{text}");
+        }
+        shown.replace(text);
+        true
+    };
+    let question = Question::Growth { over, lines: request.lines };
+    let progress = || show(output::holders::progress(started.elapsed(), over));
+    let found = holders::ask(look, pid, question, options.timeout, progress);
+    show(String::new());
+    found
 }

@@ -22,6 +22,7 @@ mod serve;
 mod show;
 mod sigpipe;
 mod stream;
+mod tidy;
 mod values;
 mod view;
 
@@ -83,6 +84,7 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         Command::Clean(request) => act::clean(&options, &request),
         Command::Holders(request) => explain::holders(&options, &request),
         Command::Oom { pid } => oom::oom(&options, pid),
+        Command::Tidy(request) => tidy::tidy(&options, &request),
         Command::Pick(request) => pick::pick(&options, &request),
         Command::Serve { listen } => serve::serve(&options, listen),
         Command::Completions { shell } => manuals::completions(shell),

@@ -47,6 +47,12 @@ fn describe(model: &Model, row: &Row, split: &Split) -> Finding {
     } else {
         "Allocate what lives long first, and use fewer distinct sizes."
     };
-    let advice = format!("{remedy} A CUDA graph's pool returns only once the graph is deleted.");
+    let advice = if split.pools.iter().any(|pool| pool.mostly_graph_pools) {
+        "Most of it is in the pools of CUDA graphs. Delete the graphs and their outputs, or after \
+         mode=\"reduce-overhead\" call `torch.compiler.reset()`; then empty the cache."
+            .into()
+    } else {
+        format!("{remedy} A CUDA graph's pool returns only once the graph is deleted.")
+    };
     Finding { evidence, advice, ..Finding::about(Kind::Fragmented, severity, model, &[row]) }
 }

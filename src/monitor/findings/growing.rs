@@ -44,8 +44,8 @@ fn describe(model: &Model, row: &Row, part: GrowingPart, rise: Rise) -> Finding 
         GrowingPart::Live => (
             "live",
             format!(
-                "Something keeps tensors, often a loss stored without `.item()` or `.detach()`: \
-                 {}`vramscope holders {}` names it. Emptying the cache will not help.",
+                "{}`vramscope holders {} --growth 10` names what is growing, and --lines adds the lines that \
+                 allocate it. Emptying the cache will not help.",
                 after_attaching(model, row).unwrap_or_default(),
                 row.pid
             ),

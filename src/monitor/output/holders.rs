@@ -1,9 +1,19 @@
 //! A holders report, and its words for the command and the screen.
+//!
+//! The agent words the causes and remedies, since `vramscope.holders()` prints them too. This lays them out,
+//! folds what is small, and supplies the words that an agent of the first release does not send.
 
-use crate::monitor::channel::replies::{Holder, Report};
+use crate::monitor::channel::replies::{ByKind, Holder, Report};
 use crate::monitor::sample::Pid;
 use crate::monitor::text::count;
-use crate::monitor::units::Bytes;
+use crate::monitor::units::{Bytes, span};
+
+pub const SIZE_WIDTH: usize = 9;
+/// The screen that the usual answer fits, less a line for the prompt.
+const WIDTH: usize = 80;
+const HEIGHT: usize = 23;
+const MOST_PATHS: usize = 4;
+const MOST_SOURCE_LINES: usize = 5;
 
 /// What a line is for, which decides how it looks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,10 +30,24 @@ pub struct Entry {
     pub words: String,
 }
 
-pub const SIZE_WIDTH: usize = 9;
+fn entry(role: Role, size: impl ToString, words: impl ToString) -> Entry {
+    Entry { role, size: size.to_string(), words: words.to_string() }
+}
+
+fn signed(change: i64) -> String {
+    format!("{}{}", if change < 0 { '-' } else { '+' }, Bytes(change.unsigned_abs()))
+}
 
 pub fn heading(pid: Pid, report: &Report) -> String {
     let Report { live, named, .. } = *report;
+    if let Some((grown, over_ms)) = report.grown.zip(report.over_ms) {
+        let (change, time) = (Bytes(grown.unsigned_abs()), span(over_ms.max(1_000)));
+        return match grown {
+            0 => format!("{pid}'s live memory stayed at {live} for {time}."),
+            1.. => format!("{pid}'s live memory grew by {change} in {time}, to {live}."),
+            _ => format!("{pid}'s live memory fell by {change} in {time}, to {live}."),
+        };
+    }
     if live == Bytes::ZERO {
         return format!("{pid} has no live memory.");
     }
@@ -31,79 +55,173 @@ pub fn heading(pid: Pid, report: &Report) -> String {
     format!("{pid} has {live} live, of which {named} ({share}%) is named.")
 }
 
-pub fn entries(holder: &Holder, is_expanded: bool) -> Vec<Entry> {
-    let entry = |role, size: &str, words: String| Entry { role, size: size.into(), words };
-    let size = holder.bytes.to_string();
-    let paths = holder.paths.iter().map(ToString::to_string);
-    let paths = paths.chain((holder.more_paths > 0).then(|| format!("{} more", holder.more_paths)));
-    let mut entries: Vec<Entry> = paths
-        .enumerate()
-        .map(|(place, path)| entry(Role::Path, if place == 0 { &size } else { "and" }, path))
-        .collect();
+/// The kinds that have a thousandth of the whole.
+fn kinds(by_kind: &ByKind) -> impl Iterator<Item = (&'static str, Bytes)> + use<> {
+    let all = [
+        ("weights", by_kind.weights),
+        ("gradients", by_kind.gradients),
+        ("optimizer", by_kind.optimizer),
+        ("activations", by_kind.activations),
+        ("workspaces", by_kind.workspaces),
+        ("tensors", by_kind.tensors),
+    ];
+    let whole: Bytes = all.iter().map(|&(_, size)| size).sum();
+    all.into_iter().filter(move |(_, size)| size.0 > whole.0 / 1_000)
+}
 
-    let mut advise = |words: String| entries.push(entry(Role::Advice, "", words));
-    if holder.paths.len() > 1 {
-        advise("These reach the same memory, and all of them must go to free it.".into());
-    }
-    if holder.autograd > Bytes::ZERO {
-        advise(format!(
-            "{} is in autograd graphs that it drags along: store `.item()` or `.detach()` instead.",
-            holder.autograd
-        ));
-    }
-    if holder.pinned_by_views > Bytes::ZERO {
-        advise(format!(
-            "{} is pinned by views that show little of it: `.clone()` them.",
-            holder.pinned_by_views
-        ));
-    }
+/// `weights 1.2G, optimizer 2.4G`. `None` if there is nothing to tell.
+pub fn kinds_line(by_kind: Option<&ByKind>) -> Option<String> {
+    let each: Vec<String> = kinds(by_kind?).map(|(kind, size)| format!("{kind} {}", size.short())).collect();
+    (!each.is_empty()).then(|| each.join(", "))
+}
+
+pub fn entries(holder: &Holder, is_expanded: bool) -> Vec<Entry> {
+    let shown = if is_expanded || holder.paths.len() == MOST_PATHS + 1 { usize::MAX } else { MOST_PATHS };
+    let more = holder.paths.len().saturating_sub(shown) + holder.more_paths as usize;
+    let paths = holder.paths.iter().take(shown).map(ToString::to_string);
+    let mut paths = paths.chain((more > 0).then(|| format!("{more} more")));
+    let first = paths.next().unwrap_or_default();
+    let mut entries = vec![match holder.grown {
+        Some(grown) => entry(Role::Path, signed(grown), format!("{first}  (now {})", holder.bytes)),
+        None => entry(Role::Path, holder.bytes, first),
+    }];
+    entries.extend(paths.map(|path| entry(Role::Path, "and", path)));
+    let advice = match holder.cause {
+        Some(_) => holder.advice.iter().map(ToString::to_string).collect(),
+        None => first_release_advice(holder),
+    };
+    entries.extend(advice.into_iter().map(|words| entry(Role::Advice, "", words)));
     if is_expanded && holder.storages > 1 {
-        entries.extend(
-            holder
-                .parts
-                .iter()
-                .map(|part| entry(Role::Part, "", format!("{:>SIZE_WIDTH$}  {}", part.bytes, part.path))),
-        );
+        let part = |size: Bytes, words: &str| entry(Role::Part, "", format!("{size:>SIZE_WIDTH$}  {words}"));
+        entries.extend(kinds_line(holder.by_kind.as_ref()).map(|words| entry(Role::Part, "", words)));
+        entries.extend(holder.parts.iter().map(|each| part(each.bytes, &each.path)));
         let rest = holder.bytes - holder.parts.iter().map(|part| part.bytes).sum();
-        let words =
-            format!("{rest:>SIZE_WIDTH$}  the rest of {}", count(holder.storages as usize, "storage"));
-        entries.extend((rest > Bytes::ZERO).then(|| entry(Role::Part, "", words)));
+        let words = format!("the rest of {}", count(holder.storages as usize, "storage"));
+        entries.extend((rest > Bytes::ZERO).then(|| part(rest, &words)));
     }
     entries
 }
 
-/// What the rows leave out, and what that probably is. `to_find_garbage` says how to look for it.
-pub fn remainder(report: &Report, to_find_garbage: &str) -> Vec<Entry> {
-    let listed = report.holders.iter().map(|holder| holder.bytes).sum();
-    let garbage = report.garbage.unwrap_or_default();
-    let causes = match report.garbage {
-        _ if report.opaque_graphs => "probably autograd graphs, which this PyTorch is too old to show".into(),
-        Some(_) => "held from C++: a step under way, gradient buckets, or graph and compiler caches".into(),
-        None => format!("probably a step under way, buffers held from C++, or garbage ({to_find_garbage})"),
-    };
-    let sizes = [
-        (report.named - listed, "is named, in smaller rows".into()),
-        (garbage, "is reached by no name: garbage that `gc.collect()` should free".into()),
-        (report.workspaces, "is unnamed: probably cuBLAS workspaces, which stay until exit".into()),
-        (report.live - report.named - garbage - report.workspaces, format!("is unnamed: {causes}")),
+fn first_release_advice(holder: &Holder) -> Vec<String> {
+    let Holder { autograd, pinned_by_views, .. } = *holder;
+    let advice = [
+        (holder.paths.len() > 1, "These reach the same memory, and all of them must go to free it.".into()),
+        (autograd > Bytes::ZERO, format!("{autograd} is in autograd graphs that it drags along.")),
+        (pinned_by_views > Bytes::ZERO, format!("{pinned_by_views} is pinned by views: `.clone()` them.")),
     ];
-    let known = sizes.into_iter().filter(|(size, _)| *size > Bytes::ZERO);
-    let known = known.map(|(size, words)| Entry { role: Role::Part, size: size.to_string(), words });
-    let partial = report.partial.iter().map(|why| Entry {
-        role: Role::Advice,
-        size: "partial".into(),
-        words: why.to_string(),
+    advice.into_iter().filter_map(|(applies, words)| applies.then_some(words)).collect()
+}
+
+/// How many of the rows are worth a place: those with a hundredth of live memory, or of all growth.
+fn weighty(report: &Report) -> usize {
+    let weight = |holder: &Holder| holder.grown.map_or(holder.bytes.0, |grown| grown.max(0).unsigned_abs());
+    let whole = match report.grown {
+        Some(_) => report.holders.iter().map(weight).fold(0, u64::saturating_add),
+        None => report.live.0,
+    };
+    let is_weighty = |holder: &&Holder| weight(holder) > 0 && weight(holder) >= whole / 100;
+    let least = usize::from(report.grown.is_none()).min(report.holders.len());
+    report.holders.iter().take_while(is_weighty).count().max(least)
+}
+
+/// How many rows the screen lists. It scrolls, so it folds only what is negligible.
+pub fn listed(report: &Report) -> usize {
+    let is_listed = |holder: &&Holder| report.grown.is_none() && holder.bytes.0 >= report.live.0 / 1_000;
+    report.holders.iter().take_while(is_listed).count().max(weighty(report))
+}
+
+/// What the first `shown` rows leave out.
+pub fn remainder(report: &Report, shown: usize) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    if report.grown.is_some() {
+        entries
+            .extend((weighty(report) == 0).then(|| entry(Role::Part, "", "Nothing that has a name grew.")));
+        entries.extend(source_lines(report));
+    } else {
+        let listed = report.holders.iter().take(shown).map(|holder| holder.bytes).sum();
+        let mut sizes = vec![(report.named - listed, "is named, in smaller rows".to_owned())];
+        sizes.extend(report.notes.iter().map(|note| (note.bytes, note.text.to_string())));
+        if report.by_kind.is_none() {
+            let garbage = report.garbage.unwrap_or_default();
+            sizes.push((garbage, "is reached by no name, and may be garbage".into()));
+            sizes.push((report.live - report.named - garbage, "is unnamed".into()));
+        }
+        let known = sizes.into_iter().filter(|(size, _)| *size > Bytes::ZERO);
+        entries.extend(known.map(|(size, words)| entry(Role::Part, size, words)));
+    }
+    entries.extend(report.partial.iter().map(|why| entry(Role::Advice, "partial", why)));
+    entries
+}
+
+fn source_lines(report: &Report) -> Vec<Entry> {
+    let Some(lines) = &report.lines else {
+        let named = report.holders.iter().filter_map(|holder| holder.grown).fold(0, i64::saturating_add);
+        let rest = report.grown.unwrap_or_default().saturating_sub(named);
+        let words = "is in no row: a step under way, or memory that --lines can trace";
+        return Vec::from_iter((rest > named.max(0) / 10).then(|| entry(Role::Part, signed(rest), words)));
+    };
+    let caption = if lines.is_empty() {
+        "Nothing that was allocated meanwhile stayed."
+    } else {
+        "Allocated, and stayed:"
+    };
+    let each = lines.iter().take(MOST_SOURCE_LINES).map(|line| {
+        entry(
+            Role::Path,
+            format!("+{}", line.bytes),
+            format!("{}:{} in {}", line.file, line.line, line.function),
+        )
     });
-    known.chain(partial).collect()
+    [entry(Role::Part, "", caption)].into_iter().chain(each).collect()
+}
+
+/// Paths stay whole, so that they can be copied.
+fn written(entries: Vec<Entry>) -> Vec<String> {
+    let mut lines = Vec::new();
+    for Entry { role, mut size, words } in entries {
+        let is_prose = role == Role::Advice || (role == Role::Part && !size.is_empty());
+        let pieces = if is_prose {
+            textwrap::wrap(&words, WIDTH - SIZE_WIDTH - 2)
+        } else {
+            vec![words.as_str().into()]
+        };
+        lines.extend(
+            pieces.iter().map(|piece| format!("{:>SIZE_WIDTH$}  {piece}", std::mem::take(&mut size))),
+        );
+    }
+    lines
 }
 
 pub fn render(pid: Pid, report: &Report, is_expanded: bool) -> String {
-    let rows = report.holders.iter().map(|holder| entries(holder, is_expanded));
-    let blocks = rows.chain([remainder(report, "look with --garbage")]).filter(|block| !block.is_empty());
-    let mut text = heading(pid, report) + "\n";
-    for block in blocks {
-        text.push('\n');
-        text.extend(block.iter().map(|entry| format!("{:>SIZE_WIDTH$}  {}\n", entry.size, entry.words)));
-    }
-    text
+    let page = |shown: usize, is_spaced: bool| {
+        let mut lines = vec![heading(pid, report)];
+        let kinds = kinds_line(report.by_kind.as_ref());
+        lines.extend(kinds.iter().flat_map(|kinds| textwrap::wrap(kinds, WIDTH)).map(String::from));
+        let rows = report.holders.iter().take(shown).map(|holder| written(entries(holder, is_expanded)));
+        for (place, block) in rows.chain([written(remainder(report, shown))]).enumerate() {
+            let has_gap = !block.is_empty() && (is_spaced || place == 0 || place == shown);
+            lines.extend(has_gap.then(String::new).into_iter().chain(block));
+        }
+        lines
+    };
+    let lines = if is_expanded {
+        page(report.holders.len(), true)
+    } else {
+        let most = weighty(report);
+        let tighter = (1..=most).rev().map(|shown| page(shown, false));
+        let fitting = [page(most, true)].into_iter().chain(tighter).find(|lines| lines.len() <= HEIGHT);
+        fitting.unwrap_or_else(|| page(most.min(1), false))
+    };
+    lines.into_iter().map(|line| line + "\n").collect()
+}
+
+/// How far a look at growth has come, for a display that is redrawn.
+pub fn progress(elapsed: std::time::Duration, over: std::time::Duration) -> String {
+    const CELLS: usize = 20;
+    let done = ((elapsed.as_secs_f64() / over.as_secs_f64()).min(1.0) * CELLS as f64) as usize;
+    let left = match over.checked_sub(elapsed) {
+        Some(left) => format!("{} left", span((left.as_secs() + 1) * 1_000)),
+        None => "comparing".into(),
+    };
+    format!("Watching for growth [{}{}] {left}", "#".repeat(done), "-".repeat(CELLS - done))
 }

@@ -377,6 +377,9 @@ pub struct PoolStats {
     pub releasable_exact: bool,
     pub can_release: bool,
     pub expandable: bool,
+    /// Most of the stuck cache is known to be in the pools of CUDA graphs.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub mostly_graph_pools: bool,
     pub peak_live: Bytes,
     pub peak_held: Bytes,
     pub retries: Option<u64>,

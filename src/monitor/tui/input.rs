@@ -1,17 +1,22 @@
 //! What keys and the mouse do in each mode. No I/O.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crossterm::event::{KeyCode, KeyEvent, MouseButton, MouseEvent, MouseEventKind};
 
 use super::keys::{self, Command};
 use super::propose::propose;
-use super::state::{Control, Effect, Mode, Page, Playback, State, Task};
+use super::state::{Access, Control, Effect, Mode, Page, Playback, State, Task};
+use crate::monitor::action::holders::Question;
 use crate::monitor::action::kill::{Manner, SIGNALS};
+use crate::monitor::output::holders;
 use crate::monitor::text::Text;
 
 /// No command is wider.
 const MOST_SHIFT: usize = 16 << 10;
+/// The time between the two looks that the holders page compares.
+const GROWTH: Duration = Duration::from_secs(10);
 
 fn moved(place: usize, by: isize, length: usize) -> usize {
     place.saturating_add_signed(by).min(length.saturating_sub(1))
@@ -68,10 +73,10 @@ fn scroll(state: &mut State, by: isize) {
             _ => state.choose(state.table.cursor.saturating_add_signed(by)),
         },
         Mode::Help { scroll } => *scroll = scroll.saturating_add_signed(by),
-        Mode::Holders(page) => page.cursor = moved(page.cursor, by, page.report.holders.len()),
+        Mode::Holders(page) => page.cursor = moved(page.cursor, by, holders::listed(&page.report)),
         Mode::Dialog(dialog) => dialog.scroll = dialog.scroll.saturating_add_signed(by),
         Mode::Signals { cursor, .. } => *cursor = moved(*cursor, by, SIGNALS.len()),
-        Mode::Busy { .. } => {}
+        Mode::Busy { .. } | Mode::Watching { .. } => {}
     }
 }
 
@@ -99,9 +104,18 @@ fn answer(state: &mut State, code: KeyCode, command: Option<Command>) -> Option<
             }
             return None;
         }
-        (Mode::Holders(page), KeyCode::Char('g'), _) => {
-            Some(Task::Holders { look: Arc::clone(&page.look), pid: page.pid, garbage: true })
+        (Mode::Watching { .. }, ..) if !matches!(code, KeyCode::Esc | KeyCode::Char('q' | 'n')) => {
+            return None;
         }
+        (Mode::Holders(page), KeyCode::Char(key @ ('g' | 'r' | 'l')), _) => {
+            let growth = Question::Growth { over: GROWTH, lines: key == 'l' };
+            let question = if key == 'g' { Question::WithGarbage } else { growth };
+            Some(Task::Holders { look: Arc::clone(&page.look), pid: page.pid, question })
+        }
+        (Mode::Holders(page), _, Some(Command::Tidy)) if state.access == Access::Full => {
+            Some(Task::PlanTidy(Arc::clone(&page.look), page.pid))
+        }
+        (Mode::Holders(_), _, Some(Command::Tidy)) => return propose(state, Command::Tidy),
         (Mode::Dialog(dialog), _, Some(Command::Shift(by))) => {
             dialog.shift = moved(dialog.shift, by, MOST_SHIFT);
             return None;
@@ -144,6 +158,7 @@ fn obey(state: &mut State, command: Command) -> Option<Effect> {
         | Command::Terminate
         | Command::Signals
         | Command::Holders
+        | Command::Tidy
         | Command::Environment => {
             return propose(state, command);
         }
@@ -151,6 +166,7 @@ fn obey(state: &mut State, command: Command) -> Option<Effect> {
             state.selected()?;
             state.choose(state.table.cursor);
             state.page = Page::Details;
+            return state.ask_for_kinds();
         }
         Command::Gpus if state.page == Page::Overview => state.page = Page::Gpus { first: 0 },
         Command::Back if state.page == Page::Overview && table.tagged.is_empty() => table.filter.clear(),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::keys::Command;
 use super::line::Line;
 use super::state::{Access, Effect, Mode, Page, State, Task};
+use crate::monitor::action::holders::Question;
 use crate::monitor::action::kill::{Manner, TERM};
 use crate::monitor::action::ranks::Targets;
 use crate::monitor::model::{Kind, Look};
@@ -51,8 +52,9 @@ pub fn propose(state: &mut State, command: Command) -> Option<Effect> {
         Command::Holders => attached(
             &look,
             vec![line.pid],
-            Task::Holders { pid: line.pid, look: Arc::clone(&look), garbage: false },
+            Task::Holders { pid: line.pid, look: Arc::clone(&look), question: Question::Holders },
         ),
+        Command::Tidy => attached(&look, vec![line.pid], Task::PlanTidy(Arc::clone(&look), line.pid)),
         Command::Environment => Task::Environment(Box::new(line.subject(&look).process?.clone())),
         _ => {
             let pids = Targets::of(&look, &distinct(targets.iter().map(|line| line.pid))).pids;

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::state::{Dialog, Holders, Mode, Task, Tone};
+use crate::monitor::action::holders::Question;
 use crate::monitor::action::kill::{Manner, SIGNALS};
 use crate::monitor::channel::replies::Report;
 use crate::monitor::model::Look;
@@ -39,8 +40,9 @@ enum Order {
     Environment(Target),
     Holders {
         target: Target,
-        garbage: bool,
+        question: Question,
     },
+    PlanTidy(Target),
     OfferAttach(Vec<Target>, Box<Order>),
     Accept(u64),
 }
@@ -119,9 +121,10 @@ fn order(remote: &Remote, task: &Task) -> Result<Order, String> {
         Task::Environment(process) if process.host == remote.id => {
             Order::Environment(Target { pid: process.pid, start: Some(process.start) })
         }
-        Task::Holders { look, pid, garbage } if is_its(look) => {
-            Order::Holders { target: target(look, *pid), garbage: *garbage }
+        Task::Holders { look, pid, question } if is_its(look) => {
+            Order::Holders { target: target(look, *pid), question: *question }
         }
+        Task::PlanTidy(look, pid) if is_its(look) => Order::PlanTidy(target(look, *pid)),
         Task::OfferAttach(look, pids, then) if is_its(look) => {
             Order::OfferAttach(targets(look, pids), Box::new(order(remote, then)?))
         }
@@ -196,9 +199,10 @@ impl Relay {
                 let process = find(&[target])?.0.model.sample.process(target.pid).cloned();
                 Ok(Task::Environment(Box::new(process.ok_or("there is no such process")?)))
             }
-            Order::Holders { target, garbage } => {
-                Ok(Task::Holders { look: find(&[target])?.0, pid: target.pid, garbage })
+            Order::Holders { target, question } => {
+                Ok(Task::Holders { look: find(&[target])?.0, pid: target.pid, question })
             }
+            Order::PlanTidy(target) => Ok(Task::PlanTidy(find(&[target])?.0, target.pid)),
             Order::OfferAttach(targets, then) => {
                 let (look, pids) = find(&targets)?;
                 Ok(Task::OfferAttach(look, pids, Box::new(self.task(monitor, *then)?)))

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ratatui::layout::Rect;
 use serde::{Deserialize, Serialize};
@@ -10,14 +11,15 @@ use super::table::Table;
 use super::theme::Theme;
 use super::trends::Trends;
 use crate::monitor::action::attach;
+use crate::monitor::action::holders::Question;
 use crate::monitor::action::kill::Manner;
 use crate::monitor::action::plan::Plan;
-use crate::monitor::channel::replies::Report;
+use crate::monitor::channel::replies::{ByKind, Report};
 use crate::monitor::model::{Look, Row};
 use crate::monitor::output::columns::Column;
 use crate::monitor::output::hosts::on_host;
 use crate::monitor::output::selection::Selection;
-use crate::monitor::sample::{Pid, Process};
+use crate::monitor::sample::{Identity, Pid, Process};
 use crate::monitor::source::local::NoDriver;
 use crate::monitor::source::recording::RecordingError;
 use crate::monitor::text::Text;
@@ -38,6 +40,10 @@ pub struct State {
     /// The number of the last task that was started.
     pub ticket: u64,
     pub ending: Ending,
+    /// What the last job to be asked had live, and what for. The details show it.
+    pub kinds: Option<(Identity, ByKind)>,
+    /// The last task that only asked for those.
+    pub kinds_ticket: u64,
 }
 
 pub struct Connection {
@@ -97,8 +103,10 @@ pub enum Task {
     Holders {
         look: Arc<Look>,
         pid: Pid,
-        garbage: bool,
+        question: Question,
     },
+    PlanTidy(Arc<Look>, Pid),
+    Tidy(Arc<Look>, Pid),
 }
 
 impl Task {
@@ -109,6 +117,11 @@ impl Task {
             Self::Attach(..) => ("Attaching", false),
             Self::Predict(..) => ("Asking the job what it would return", true),
             Self::PlanKill(..) => ("Checking who holds the memory", true),
+            Self::Holders { question: Question::Growth { over, .. }, .. } => {
+                return Mode::Watching { since: Instant::now(), over: *over };
+            }
+            Self::PlanTidy(..) => ("Asking the job what it would drop", true),
+            Self::Tidy(..) => ("Tidying", false),
             Self::Holders { .. } => ("Asking the job what holds its memory", true),
             Self::Environment(_) => ("Reading its environment", true),
             Self::Offered { acts, .. } => ("Waiting for the host", !acts),
@@ -172,8 +185,19 @@ pub enum Mode {
         doing: &'static str,
         can_leave: bool,
     },
+    /// A job is being watched for growth. This can be walked away from.
+    Watching {
+        since: Instant,
+        over: Duration,
+    },
     Dialog(Box<Dialog>),
     Holders(Box<Holders>),
+}
+
+impl Mode {
+    pub fn awaits_task(&self) -> bool {
+        matches!(self, Self::Busy { .. } | Self::Watching { .. })
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -228,6 +252,8 @@ impl State {
             playback: Playback::Running,
             ticket: 0,
             ending: Ending::Quit,
+            kinds: None,
+            kinds_ticket: 0,
         }
     }
 
@@ -268,6 +294,16 @@ impl State {
     /// The same words, with any command in them made to run on the host that is shown.
     pub fn on_host(&self, text: String) -> String {
         self.connection.iter().fold(text, |text, connection| on_host(&connection.target, &text))
+    }
+
+    /// Asks the selected job for its kinds of memory, while the screen goes on as usual.
+    pub fn ask_for_kinds(&mut self) -> Option<Effect> {
+        let look = Arc::clone(self.look.as_ref().filter(|_| !self.is_recording())?);
+        let job = look.model.process(self.selected()?).filter(|job| !job.channels.is_empty())?;
+        let pid = job.pid;
+        self.ticket += 1;
+        (self.kinds, self.kinds_ticket) = (None, self.ticket);
+        Some(Effect::Work(self.ticket, Task::Holders { look, pid, question: Question::Kinds }))
     }
 
     pub fn is_recording(&self) -> bool {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::state::{Dialog, Holders, Mode, Task, Tone};
 use crate::monitor::action::kill::{self, Manner};
 use crate::monitor::action::plan::Plan;
-use crate::monitor::action::{attach, empty, environment, holders};
+use crate::monitor::action::{attach, empty, environment, holders, tidy};
 use crate::monitor::model::Look;
 use crate::monitor::sample::{Pid, Process};
 use crate::monitor::source::Scan;
@@ -33,9 +33,9 @@ impl Task {
                 refusals if refusals.is_empty() => return then.perform(monitor, timeout, is_wanted),
                 refusals => Dialog::notice("Attach", Tone::Bad, refusals),
             },
-            Self::Holders { look, pid, garbage } => {
+            Self::Holders { look, pid, question } => {
                 let look = with_new_channels(monitor, look, &[pid]);
-                match holders::ask(&look, pid, garbage, timeout, is_wanted) {
+                match holders::ask(&look, pid, question, timeout, is_wanted) {
                     Ok(report) => {
                         let page = Holders { look, pid, report, cursor: 0, expanded: BTreeSet::new() };
                         return Mode::Holders(Box::new(page));
@@ -43,6 +43,17 @@ impl Task {
                     Err(refusal) => refused("Holders", refusal),
                 }
             }
+            Self::PlanTidy(look, pid) => {
+                let look = with_new_channels(monitor, look, &[pid]);
+                let plan = tidy::plan(&look, pid, timeout, is_wanted);
+                let mut dialog = tidied(&plan, Tone::Plain);
+                if plan.error.is_none() {
+                    dialog.lines.extend([String::new(), format!("No variable is touched. Tidy {pid}?")]);
+                    dialog.on_yes = Some(Task::Tidy(look, pid));
+                }
+                dialog
+            }
+            Self::Tidy(look, pid) => tidied(&tidy::carry_out(&look, pid, timeout), Tone::Good),
             Self::Predict(look, pids) => {
                 let look = with_new_channels(monitor, look, &pids);
                 offer_to_empty(&empty::predict(&look, &pids, timeout), look)
@@ -97,6 +108,14 @@ fn result(title: &'static str, succeeded: bool, lines: Vec<String>) -> Dialog {
 
 fn refused(title: &'static str, refusal: String) -> Dialog {
     Dialog::notice(title, Tone::Bad, vec![as_sentence(refusal)])
+}
+
+fn tidied(outcome: &tidy::Outcome, tone: Tone) -> Dialog {
+    let dialog = match outcome.refusal() {
+        Some(refusal) => refused("Tidy", refusal),
+        None => Dialog::notice("Tidy", tone, Vec::from_iter(outcome.sentence())),
+    };
+    Dialog { listing: outcome.listing().collect(), ..dialog }
 }
 
 fn sentences(outcomes: &[empty::Outcome]) -> Vec<String> {

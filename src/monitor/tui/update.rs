@@ -48,7 +48,11 @@ pub fn update(state: &mut State, event: Event) -> Option<Effect> {
             }
         }
         Event::Finished(ticket, mode) => {
-            if ticket == state.ticket && matches!(state.mode, Mode::Busy { .. }) {
+            if let Mode::Holders(page) = &mode {
+                let job = page.look.model.sample.processes.get(&page.pid);
+                state.kinds = job.map(|job| job.identity()).zip(page.report.by_kind);
+            }
+            if ticket == state.ticket && state.mode.awaits_task() {
                 state.mode = mode;
                 return Some(Effect::Steer(Control::Refresh));
             }

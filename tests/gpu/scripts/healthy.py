@@ -38,6 +38,14 @@ def transformer():
     return training(model, lambda: torch.randn(16, random.randrange(32, 512), 512, device="cuda"))
 
 
+def compiled():
+    from transformers import GPT2Config, GPT2Model
+
+    model = torch.compile(GPT2Model(GPT2Config(n_layer=4, use_cache=False)).cuda())
+    model.register_forward_hook(lambda _, __, outputs: outputs[0])
+    return training(model, lambda: torch.zeros(8, 128, dtype=torch.long, device="cuda"))
+
+
 def generation():
     projection = torch.nn.Linear(2048, 2048).cuda()
 

@@ -72,7 +72,8 @@ def test_graphs_are_followed_without_running_a_hook_or_a_subclass():
     assert row_of(found, "loud")["bytes"] == 24 * MIB
     assert row_of(found, "custom")["autograd"] == 20 * MIB
     assert row_of(found, "hooked")["autograd"] == 8 * MIB
-    assert found["garbage"] == 12 * MIB
+    # The first look has left each storage a Python object, which the second must not take for a holder.
+    assert found["garbage"] == report(job, "--garbage")["garbage"] == 12 * MIB
     assert job.run("ran") == []
 
 

@@ -113,7 +113,14 @@ def test_views_garbage_and_the_unnamed_are_pointed_out():
 
     job = start(program)
     said = run(f"holders {job.pid}").ok()
-    assert "100 MiB  row" in said, said
+    for words in (
+        "100 MiB  row",
+        "`.clone()` them",
+        "50 MiB  is garbage",
+        "32 MiB  is in cuBLAS",
+        "7 MiB  is unnamed",
+    ):
+        assert words in said.replace(".0 MiB", " MiB"), said
     found = report(job)
     assert (found["live"], found["named"], found["garbage"]) == (189 * MIB, 100 * MIB, 50 * MIB)
 
@@ -171,22 +178,23 @@ def test_a_local_that_is_deleted_after_a_walk_is_freed():
 @within("two-gpus")
 def test_a_tuple_under_construction_survives_a_search_for_garbage():
     def program():
-        kept, errors, built = Tensor(MIB), [], [0]
+        kept, errors, built, stop = Tensor(MIB), [], [0], []
         sys.setswitchinterval(1e-5)
 
         def build():
-            while True:
+            while not stop:
                 try:
                     tuple([number] for number in range(3000))
                     built[0] += 1
                 except SystemError as error:
                     errors.append(str(error))
 
-        threading.Thread(target=build, daemon=True).start()
-
-    job = start(program)
+    job = start(program, "import signal; signal.signal(signal.SIGUSR1, lambda *_: stop.append(1))")
+    job.tell("build()")
     for _ in range(5):
         assert report(job, "--garbage")["named"] == MIB
+    job.process.send_signal(signal.SIGUSR1)
+    assert job.read() == {"value": None}
     assert job.run("errors, built[0] > 0") == [[], True]
 
 
@@ -223,7 +231,10 @@ def test_a_global_that_is_deleted_during_a_walk_is_freed_at_once():
     )
     request = run_in_background(f"holders {job.pid}")
     job.run("while not agent_is_in('survey_usual'): time.sleep(0.001)")
-    assert job.run("del x; torch.cuda._sum(0, 'allocated_size')") == 0
+    job.run("del x")
+    # The survey has it in hand for one slice at most.
+    wait_for(lambda: job.run("torch.cuda._sum(0, 'allocated_size')") == 0)
+    assert job.run("agent_is_in('survey_usual')")
     assert request.wait() == 0
 
 
@@ -334,3 +345,118 @@ def test_figures_stay_fresh_during_a_walk():
 def test_any_name_survives_the_reply():
     name = 'a"b\\c é😀'
     assert rows(start(f"globals()[{name!r}] = Tensor(MIB)")) == [(1, [name])]
+
+
+@within("two-gpus")
+def test_kinds_add_up_and_many_rows_fit_a_small_screen():
+    job = start(
+        "nets, optimizers, _ = three_lists()",
+        "globals().update({f'x{n}': Tensor((9 + n) * MIB) for n in range(40)})",
+    )
+    found = report(job)
+    assert {kind: size // MIB for kind, size in found["by_kind"].items() if size} == {
+        "weights": 100,
+        "optimizer": 200,
+        "tensors": 1140,
+    }
+    assert found["holders"][0]["by_kind"]["optimizer"] == 200 * MIB
+    lines = run(f"holders {job.pid}").ok().splitlines()
+    assert len(lines) < 24 and max(map(len, lines)) <= 80 and "in smaller rows" in lines[-1], lines
+    assert "x0\n" in run(f"holders {job.pid} --expand").ok()
+
+
+@within("two-gpus")
+def test_growth_puts_what_grew_first_even_if_it_is_replaced_as_it_grows():
+    def program():
+        from meddling import agent_is_in
+
+        still, log, joined, shrinking = (
+            Tensor(500 * MIB),
+            [Tensor(MIB)],
+            Tensor(4 * MIB),
+            [Tensor(MIB), Tensor(2 * MIB)],
+        )
+
+        def between_the_looks():
+            for is_looking in (True, False):
+                while agent_is_in("look") != is_looking:
+                    time.sleep(0.005)
+
+    job = start(program)
+    job.tell("between_the_looks(); log += [Tensor(3 * MIB)]; joined = Tensor(12 * MIB); del shrinking[1]")
+    found = report(job, "--growth 3")
+    grown = [(row["paths"][0], row["grown"] // MIB) for row in found["holders"]]
+    assert grown == [("joined", 8), ("log", 3), ("still", 0), ("shrinking", -2)]
+    assert found["grown"] == 9 * MIB and found["over_ms"] >= 3000
+    assert "Nothing that has a name grew" in run(f"holders {job.pid} --growth 0.2").ok()
+    assert run(f"holders {job.pid} --lines").code == 2
+
+
+@within("two-gpus")
+def test_lines_are_recorded_only_meanwhile_and_never_over_the_jobs_own_recording():
+    job = start(KEPT, "from meddling import agent_is_in; is_recording = torch._C._cuda_isHistoryEnabled")
+    request = run_in_background(f"holders {job.pid} --growth 600 --lines")
+    wait_for(lambda: job.run("is_recording()"))
+    request.kill()
+    wait_for(lambda: not job.run("is_recording()"))
+
+    # The job starts its own in the middle of ours, and then has it on from the start.
+    request = run_in_background(f"holders {job.pid} --growth 600 --lines")
+    wait_for(lambda: job.run("agent_is_in('look')"))
+    job.run("torch.cuda.memory._record_memory_history('all')")
+    request.kill()
+    wait_for(lambda: not job.run("agent_is_in('explain')"))
+    assert report(job, "--growth 0.2 --lines")["lines"] == []
+    assert job.run("torch._C.history") == ["state", None, "state", "all"]
+
+
+def untidy():
+    import gc
+
+    gc.disable()
+    kept, cycle = Tensor(8 * MIB), [Tensor(20 * MIB)]
+    cycle.append(cycle)
+    del cycle
+
+    def step(shared):
+        batch = Tensor(50 * MIB)
+        raise MemoryError
+
+    try:
+        step(kept)
+    except MemoryError:
+        sys.last_type, sys.last_value, sys.last_traceback = sys.exc_info()
+    Tensor(4 * MIB)
+
+
+@within("two-gpus")
+def test_tidy_lists_asks_and_returns_what_it_predicted():
+    job = start(untidy)
+    listed = run(f"tidy {job.pid} --dry-run --readonly").ok()
+    assert "50 MiB  sys.last_traceback" in listed and "20 MiB  garbage" in listed, listed
+    run(f"tidy {job.pid}").fails(1, "nothing was dropped", "--yes")
+    run(f"tidy {job.pid} --yes --readonly").fails(1, "--readonly")
+    assert job.run("torch.cuda._sum(0, 'allocated_size')") == 78 * MIB
+
+    done, missing = run(f"tidy {job.pid} 99999 --yes --json").json()["results"]
+    assert (done["predicted"], done["returned"], done["error"]) == (74 * MIB, 74 * MIB, None)
+    assert done["dropped"] == ["sys.last_traceback", "garbage"]
+    assert "no such process" in missing["error"]
+    assert rows(job) == [(8, ["kept"])]
+
+
+@within("two-gpus")
+def test_the_functions_answer_inside_a_job():
+    job = start(untidy, "import vramscope")
+    assert job.run("vramscope.holders().holders[0].paths") == ['sys.last_traceback → step() local "batch"']
+    assert "20 MiB  is garbage" in job.run("str(vramscope.holders())")
+    assert job.run("done = vramscope.tidy(); done.dropped, done.predicted, done.returned") == [
+        ["sys.last_traceback", "garbage"],
+        74 * MIB,
+        74 * MIB,
+    ]
+    assert job.run("[(each.pid, each.live) for each in vramscope.sample().processes]") == [[job.pid, 8 * MIB]]
+    assert f"{job.pid} (live 8 MiB" in job.run("repr(vramscope.sample())")
+    # The caller's own variables count, and are freed as usual afterwards.
+    job.run("def work(): x = Tensor(30 * MIB); return vramscope.holders().holders[0].paths")
+    assert job.run("work(), torch.cuda._sum(0, 'allocated_size')") == [['work() local "x"'], 8 * MIB]

@@ -20,9 +20,11 @@ from . import capi, collector
 from .json import dumps
 from .stdlib import environ, fcntl, posix, struct, time, zlib
 
-PREDICT, EMPTY_CACHE, HOLDERS = 1, 2, 3
+PREDICT, EMPTY_CACHE, HOLDERS, GROWTH, KINDS, PLAN_TIDY, TIDY = range(1, 8)
 # A flag of the holders request.
 WITH_GARBAGE = 1
+# A flag of the growth request. Its flags, shifted down by this much, are the time between its looks.
+WITH_LINES, CENTISECONDS_SHIFT = 4, 8
 # A flag of any request: the requester holds the channel's lock for as long as it wants the answer.
 WHILE_LOCKED = 2
 
@@ -39,7 +41,7 @@ _REQUEST = (64, 4 << 10)
 _STATE = (4 << 10, 256 << 10)
 _REPLY = (256 << 10, _SIZE)
 _HEARTBEAT, _IDENTITY, _POOL, _HISTORY, _FAULT, _OOM, _CONTEXT = 1, 2, 3, 4, 5, 6, 7
-_RELEASABLE_EXACT, _CAN_RELEASE, _EXPANDABLE = 1, 2, 4
+_RELEASABLE_EXACT, _CAN_RELEASE, _EXPANDABLE, _MOSTLY_GRAPH_POOLS = 1, 2, 4, 8
 _TEXT_LIMIT = 1024
 _NO_RANK = 0xFFFFFFFF
 
@@ -171,6 +173,7 @@ def pool_section(pool: Pool, idle_ms: int) -> bytes:
         pool.releasable_exact * _RELEASABLE_EXACT
         + pool.can_release * _CAN_RELEASE
         + pool.expandable * _EXPANDABLE
+        + pool.mostly_graph_pools * _MOSTLY_GRAPH_POOLS
     )
     which = (pool.device, pool.backend.encode(), flags, pool.ordinal)
     sizes = (pool.live, pool.cached, pool.releasable, pool.peak_live, pool.peak_held)

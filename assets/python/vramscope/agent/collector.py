@@ -11,6 +11,7 @@ nothing, so neither another thread nor a collection can start half-way.
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import operator
 from array import array
@@ -75,15 +76,15 @@ def sleep(seconds: float) -> None:
     wait_in(stdlib.time.sleep, seconds)
 
 
-def defer_full() -> None:
+@contextlib.contextmanager
+def without_full() -> Iterator[None]:
     """Keep our allocations from bringing on a full collection, which stalls a large job."""
     global _waiting_mode
     _waiting_mode = _NO_FULL
-
-
-def allow_full() -> None:
-    global _waiting_mode
-    _waiting_mode = _OWN
+    try:
+        yield
+    finally:
+        _waiting_mode = _OWN
 
 
 stdlib.posix.register_at_fork(after_in_child=resume)

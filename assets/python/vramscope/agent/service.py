@@ -13,12 +13,24 @@ from typing import Callable
 from ..allocator.adapter import AllocatorAdapter
 from ..frameworks import cupy, driver, fork_lock, jax, torch
 from ..frameworks.adapter import Adapter, Pool, RefusedError
-from ..holders import report, standstill
+from ..holders import growth, report, standstill, tidy
 from ..oom.recorder import Recorder
 
 # All of it is imported here, on the job's thread. Later, an import would run the job's import hooks on ours.
-from . import capi, collector, empty_cache
-from .channel import EMPTY_CACHE, HOLDERS, PREDICT, WHILE_LOCKED, WITH_GARBAGE, Channel, Doorbell, Request
+from . import capi, channel, collector, empty_cache
+from .channel import (
+    EMPTY_CACHE,
+    GROWTH,
+    HOLDERS,
+    KINDS,
+    PLAN_TIDY,
+    PREDICT,
+    TIDY,
+    WHILE_LOCKED,
+    Channel,
+    Doorbell,
+    Request,
+)
 from .contexts import Contexts
 from .history import History
 from .pacer import Rest
@@ -67,6 +79,7 @@ class _Agent:
         self._added: set[str] = set()
         self._fault: str | None = None
         self._served: int | None = None
+        self._tidy_plan: tidy.Plan | None = None
         self._next_tick = 0.0
         self.has_thread = False
         self._stopping = False
@@ -167,7 +180,7 @@ class _Agent:
             requester = _Requester(self._channel, request)
             if time.time() > request.deadline or requester.has_left():
                 continue
-            work = "walking its objects" if request.ask == HOLDERS else "waiting for the GPU"
+            work = "waiting for the GPU" if request.ask in (PREDICT, EMPTY_CACHE) else "walking its objects"
             self._channel.reply(request, {"working": work})
             try:
                 answer = self._answer(request, requester)
@@ -188,16 +201,33 @@ class _Agent:
             return empty_cache.predict(self._adapters)
         if request.ask == EMPTY_CACHE:
             return empty_cache.empty(self._adapters, request.deadline, rest)
-        if request.ask == HOLDERS:
-            return self._holders(request, rest)
+        if request.ask in (HOLDERS, KINDS):
+            garbage = False if request.ask == KINDS else bool(request.flags & channel.WITH_GARBAGE) or None
+            with collector.without_full():
+                return report.explain(request.deadline, garbage, rest)
+        if request.ask == GROWTH:
+            seconds = (request.flags >> channel.CENTISECONDS_SHIFT) / 100
+            return growth.explain(request.deadline, seconds, bool(request.flags & channel.WITH_LINES), rest)
+        if request.ask in (PLAN_TIDY, TIDY):
+            return self._tidy(request, rest)
         raise RefusedError("the job's agent is older than this request; restart the job to update it")
 
-    def _holders(self, request: Request, rest: Rest) -> dict[str, object]:
-        collector.defer_full()
-        try:
-            return report.explain(request.deadline, bool(request.flags & WITH_GARBAGE) or None, rest)
-        finally:
-            collector.allow_full()
+    def _tidy(self, request: Request, rest: Rest) -> dict[str, object]:
+        # What is dropped is what was listed, even if more cells have run while the question stood.
+        plan = self._tidy_plan if request.ask == TIDY else None
+        if plan is None:
+            with collector.without_full():
+                plan = tidy.plan(request.deadline, rest)
+        self._tidy_plan = None if request.ask == TIDY else plan
+        reply = plan.reply(empty_cache.predict(self._adapters)["predicted"])
+        if request.ask == TIDY:
+            tidy.drop_from_agent(plan, request.deadline, rest)
+            try:
+                reply["returned"] = empty_cache.empty(self._adapters, request.deadline, rest)["returned"]
+            except RefusedError as refusal:
+                # What was dropped must still be told.
+                reply["not_emptied"] = str(refusal)
+        return reply
 
 
 def _describe(error: BaseException) -> str:

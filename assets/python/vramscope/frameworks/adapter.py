@@ -29,6 +29,7 @@ class Pool(NamedTuple):
     retries: int = 0
     ooms: int = 0
     allocations: int = 0
+    mostly_graph_pools: bool = False
 
 
 class Adapter(Protocol):

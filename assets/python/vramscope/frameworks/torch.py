@@ -34,6 +34,8 @@ class Adapter:
         # The last snapshot: the state that it was taken in, and releasable for each ordinal.
         self._exact: tuple[object, dict[int, int]] = (None, {})
         self._next_snapshot = 0.0
+        # For each ordinal, the cache that the last snapshot showed to be stuck in the pools of CUDA graphs.
+        self._in_graph_pools: dict[int, int] = {}
 
     def pools(self, watched: bool) -> list[Pool]:
         pools = self._counters()
@@ -47,7 +49,11 @@ class Adapter:
         key, exact = self._exact
         if key != self._key(pools):
             return pools
-        return [pool._replace(releasable=exact.get(pool.ordinal, 0), releasable_exact=True) for pool in pools]
+        return [self._exactly(pool, exact.get(pool.ordinal, 0)) for pool in pools]
+
+    def _exactly(self, pool: Pool, releasable: int) -> Pool:
+        is_graphs = 2 * self._in_graph_pools.get(pool.ordinal, 0) > pool.cached - releasable
+        return pool._replace(releasable=releasable, releasable_exact=True, mostly_graph_pools=is_graphs)
 
     def predict(self) -> tuple[int, bool]:
         return self._releasable(), self._native
@@ -115,9 +121,14 @@ class Adapter:
     def _releasable_by_device(self) -> dict[int, int]:
         abandoned = self._graphs.abandoned_pools()
         sizes: dict[int, int] = {}
+        stuck: dict[int, int] = {}
+        self._in_graph_pools = stuck
         for segment in self._cuda.memory_snapshot(**self._snapshot_options):
             size = torch_segments.releasable(segment, abandoned)
             sizes[segment["device"]] = sizes.get(segment["device"], 0) + size
+            if torch_segments.is_in_graph_pool(segment):
+                cached = segment["total_size"] - segment["allocated_size"]
+                stuck[segment["device"]] = stuck.get(segment["device"], 0) + cached - size
         return sizes
 
     def _releasable(self) -> int:

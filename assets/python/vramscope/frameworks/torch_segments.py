@@ -15,6 +15,10 @@ _DEFAULT_POOL = (0, 0)
 _LARGE_PAGE_SETTING = re.compile(rb"large_segment_size_mb\s*:\s*(\d+)")
 
 
+def is_in_graph_pool(segment: Mapping[str, Any]) -> bool:
+    return tuple(segment.get("segment_pool_id", _DEFAULT_POOL)) != _DEFAULT_POOL
+
+
 def releasable(segment: Mapping[str, Any], abandoned_pools: Collection[tuple[int, int]]) -> int:
     pool = tuple(segment.get("segment_pool_id", _DEFAULT_POOL))
     if pool != _DEFAULT_POOL and pool not in abandoned_pools:

@@ -6,6 +6,8 @@ This runs at the start of every attached Python, so it imports nothing that is n
 import os
 import sys
 
+from .. import magic
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
@@ -66,6 +68,7 @@ def _await_jax(bridge: "Any") -> None:
 _awaited: "dict[str, Callable[[Any], None]]" = {
     "torch.cuda": _await_torch,
     "cupy": _await_cupy,
+    magic.SHELL_MODULE: magic.register_when_started,
     "jax._src.xla_bridge": _await_jax,
 }
 if allocator_path:

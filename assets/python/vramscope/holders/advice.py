@@ -37,7 +37,7 @@ _BY_CAUSE = {
     "metric": "A metric's state, which grows with every update: call its `.reset()`.",
     "kv_cache": "The cache of keys and values: it grows with each token, and goes with the sequence.",
     "lru_cache": "A function's cache keeps its arguments and results: call `.cache_clear()`.",
-    "fft_plans": "CuPy's FFT plans: `cupy.fft.config.get_plan_cache().clear()`.",
+    "fft_plans": "`cupy.fft.config.get_plan_cache().clear()` empties it.",
     "generator": "A suspended generator keeps its variables: finish it or `.close()` it.",
     "stored_graphs": "Each drags its autograd graph along: store `.item()` or `.detach()`.",
     "summed_graphs": "A running sum keeps every step's graph: add `.item()` or `.detach()`.",
@@ -50,7 +50,6 @@ _BY_CLASS = {
     METRIC: "metric",
     **dict.fromkeys(KV_CACHE, "kv_cache"),
     "functools._lru_cache_wrapper": "lru_cache",
-    "cupy.PlanCache": "fft_plans",
     "builtins.generator": "generator",
     "builtins.BaseException": "exception",
     "builtins.traceback": "exception",
@@ -105,8 +104,17 @@ def judge(rows: Rows, row: Row, names: list[Name]) -> Verdict:
             causes.append("collection")
     causes = list(dict.fromkeys(causes))
     advice = [_BY_CAUSE[cause] for cause in causes]
+    is_one_container = causes[:1] == ["collection"]
+    if (
+        len({name.reference.family for name in names if name.text() != COMPILER}) > 1
+        and row.sort != STEP
+        and not is_one_container
+    ):
+        advice.insert(0, "These reach the same memory, and all of them must go to free it.")
     if len(names) > 1 and "compiler" in causes:
-        advice[causes.index("compiler")] = f"torch.compile's caches keep it too, until {_RESET_COMPILER}."
+        advice[advice.index(_BY_CAUSE["compiler"])] = (
+            f"torch.compile's caches keep it too, until {_RESET_COMPILER}."
+        )
     return Verdict(
         causes[0] if causes else MODEL if row.sort == MODEL else "variable", advice, autograd, pinned
     )
@@ -119,6 +127,8 @@ def _is_collection(rows: Rows, row: Row, name: Name) -> bool:
 
 def _from_name(rows: Rows, name: Name, row: Row) -> str | None:
     cause = name.reference.root.cause
+    if name.reference.root.owner != Owner.USER and _are_fft_plans(rows, row):
+        return "fft_plans"
     kinds = [rows.paths.graph.kinds[node] for node in reversed(name.way)]
     by_class = next(
         (_BY_CLASS[each] for kind in kinds for each in sorted(kind.names & _BY_CLASS.keys())), None
@@ -126,6 +136,12 @@ def _from_name(rows: Rows, name: Name, row: Row) -> str | None:
     if cause in ("", FORWARD, "c_code") and by_class and (row.sort != MODEL or by_class != "metric"):
         return by_class
     return cause if cause != FORWARD else None
+
+
+def _are_fft_plans(rows: Rows, row: Row) -> bool:
+    paths = rows.paths
+    parents = [parent for node in rows.nodes[min(row.blocks)] for _, parent in paths.parents[node]]
+    return any(paths.graph.kinds[parent].names & {"cupy.Plan1d", "cupy.PlanNd"} for parent in parents)
 
 
 def _from_graphs(rows: Rows, names: list[Name]) -> str | None:
@@ -170,8 +186,10 @@ def _without_graphs(rows: Rows, starts: list[int]) -> set[int]:
     return found
 
 
-def texts(row: Row, names: list[Name]) -> list[str]:
+def texts(row: Row, names: list[Name], cause: str) -> list[str]:
     """The paths of a row. The compiler's caches are a path only where they are the whole cause."""
+    if cause == "fft_plans":
+        return ["CuPy's FFT plan cache"]
     if row.sort == STEP:
         # Dozens of running functions have a hold on these, and none is for anyone to delete.
         is_forward = any(name.reference.root.cause == FORWARD for name in names)

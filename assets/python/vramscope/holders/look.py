@@ -121,7 +121,7 @@ class Look:
             except TooLargeError:
                 self._note(_TOO_LARGE)
             # Read last, so that whatever the job has freed between two slices drops out.
-            self.memory = Memory()
+            self.memory, self.taken_at = Memory(), time.monotonic()
         self._was_at_work = still.interrupted_work
         if walk.reader.missed_some:
             self._note("some objects changed meanwhile or could not be read")

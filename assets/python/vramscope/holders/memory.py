@@ -14,11 +14,10 @@ from collections import Counter
 from typing import Any, Collection, Iterable, NamedTuple
 
 from ..agent.stdlib import environ
-from ..frameworks import cupy, driver, jax
+from ..frameworks import cupy, driver, jax, torch_segments, watch
 from .tensors import Storage
 
 _MIB = 1 << 20
-_DEFAULT_POOL = (0, 0)
 # cuBLAS's on Hopper and before it, and cuBLASLt's.
 _WORKSPACE_SIZES = (32 * _MIB, 8 * _MIB + (128 << 10), _MIB)
 # A stream gets one of each size for the job's thread, and one for autograd's.
@@ -42,20 +41,27 @@ def _cuda() -> Any:
 
 def has_snapshot() -> bool:
     cuda = _cuda()
-    is_replaced = b"VRAMSCOPE_ALLOCATOR" in environ
     return (
         bool(cuda)
-        and not is_replaced
+        and not watch.allocator_path
         and getattr(cuda, "get_allocator_backend", lambda: "native")() == "native"
     )
 
 
 def torch_live() -> int:
     """Cheap enough to poll."""
+    return _torch_total("allocated_bytes")
+
+
+def torch_held() -> int:
+    return _torch_total("reserved_bytes")
+
+
+def _torch_total(counter: str) -> int:
     if not _cuda():
         return 0
     each = map(sys.modules["torch"]._C._cuda_memoryStats, range(len(driver.device_uuids())))
-    return sum(stats["allocated_bytes"]["all"]["current"] for stats in each)
+    return sum(stats[counter]["all"]["current"] for stats in each)
 
 
 def _others_live() -> int:
@@ -82,10 +88,7 @@ class Memory:
     def index(self, storages: Iterable[Storage]) -> None:
         """Call this once, with all that the walk found. It may take a while, so not during a standstill."""
         for segment in self.segments or ():
-            address, is_pooled = (
-                segment["address"],
-                tuple(segment.get("segment_pool_id", _DEFAULT_POOL)) != _DEFAULT_POOL,
-            )
+            address, is_pooled = (segment["address"], torch_segments.is_in_graph_pool(segment))
             self.graph_pools += segment["total_size"] - segment["allocated_size"] if is_pooled else 0
             for block in segment["blocks"]:
                 size = block["size"]

@@ -8,7 +8,7 @@ from .kinds import Role
 from .objects import Member
 from .paths import Paths
 from .roots import FORWARD
-from .tensors import BASE, GRAD, GRAPH
+from .tensors import GRAD, GRAPH
 
 WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, WORKSPACES, TENSORS = PURPOSES = (
     "weights",
@@ -41,7 +41,7 @@ def of_nodes(paths: Paths) -> dict[int, str]:
             starts[GRADIENTS] += [child for label, child in edges if label == GRAD]
             if "torch.Parameter" in kinds[node].names:
                 starts[WEIGHTS].append(node)
-            elif any(label in (GRAPH, BASE) for label, _ in paths.graph.children[node]):
+            elif any(label == GRAPH for label, _ in paths.graph.children[node]):
                 starts[ACTIVATIONS].append(node)
         if node in paths.root_of and paths.root_of[node].cause == FORWARD and role is not Role.MODULE:
             starts[ACTIVATIONS].append(node)

@@ -91,7 +91,7 @@ def _by_kind(look: Look, blocks: Iterable[int]) -> dict[str, int]:
 def _row(look: Look, row: Row) -> dict[str, Any]:
     names, parts = look.rows.names(row)
     verdict = advice.judge(look.rows, row, names)
-    paths = advice.texts(row, names)
+    paths = advice.texts(row, names, verdict.cause)
     return {
         "paths": paths[:_MOST_PATHS],
         "more_paths": max(len(paths) - _MOST_PATHS, 0),

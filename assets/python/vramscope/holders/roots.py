@@ -27,6 +27,30 @@ _NOTEBOOK_PLUMBING = ("Out", "_oh", "get_ipython", "exit", "quit", "open")
 _COMPILER_MODULES = ("torch._dynamo.", "torch._inductor.", "torch._functorch.", "torch.fx.", "torch._guards.")
 # What Dynamo adds to the globals of the code that it compiles.
 _COMPILER_GLOBALS = ("__compiled_fn", "__resume_at", "__builtins_dict__", "___unnamed_scope")
+# Libraries with very many objects and, as a rule, no tensors. They are searched only when memory is missing.
+_UNLIKELY = (
+    *(
+        "sympy.",
+        "mpmath.",
+        "numpy.",
+        "scipy.",
+        "pandas.",
+        "sklearn.",
+        "networkx.",
+        "matplotlib.",
+        "PIL.",
+        "pygments.",
+    ),
+    *(
+        "typing.",
+        "torch._decomp.",
+        "torch._refs.",
+        "torch._prims.",
+        "torch.onnx.",
+        "torch.ao.",
+        "torch._inductor.lowering.",
+    ),
+)
 
 
 class Owner(enum.IntEnum):
@@ -107,7 +131,8 @@ class Roots:
         survey.add([value for each in leftovers.find() for value in each.values()], is_thorough=True)
         self._survey_classes(of_libraries=False)
         survey.add(stdlib.gc.get_referents(leftovers.shell()), is_thorough=False)
-        self._survey_tables([namespace for _, namespace in self._libraries], with_functions=False)
+        likely = [namespace for name, namespace in self._libraries if not f"{name}.".startswith(_UNLIKELY)]
+        self._survey_tables(likely, with_functions=False)
 
     def survey_the_rest(self) -> None:
         self._survey_tables([namespace for _, namespace in self._libraries], with_functions=True)

@@ -5,7 +5,7 @@ Rows never overlap. `names` writes their references, and `advice` their remedies
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from typing import Iterable
 
 from ..agent.pacer import Pacer
@@ -15,9 +15,9 @@ from .memory import Memory
 from .names import Name, Namer
 from .objects import Member
 from .paths import Paths
-from .purposes import ACTIVATIONS, GRADIENTS, KV_CACHE, OPTIMIZER, PURPOSES, TENSORS, WEIGHTS
+from .purposes import ACTIVATIONS, GRADIENTS, OPTIMIZER, PURPOSES, TENSORS, WEIGHTS
 from .references import Reference, References
-from .roots import Owner, Root
+from .roots import FORWARD, Owner, Root
 from .tensors import BASE, GRAD
 
 MODEL, STEP, BUCKETS, PLAIN = "model", "step", "buckets", "plain"
@@ -136,7 +136,13 @@ class Rows:
 
     def _row(self, sort: str, found: list[Reference], blocks: list[int], is_large: bool) -> Row | None:
         owners = {each.root.owner for each in found}
-        if owners <= {Owner.LEFTOVER, Owner.GARBAGE}:
+        is_held = any(self._is_held_from_outside(node) for block in blocks for node in self.nodes[block])
+        if (
+            Owner.LEFTOVER in owners
+            and min(owners) == Owner.LEFTOVER
+            and Owner.HIDDEN not in owners
+            and not is_held
+        ):
             self.droppable.update(
                 dict.fromkeys(blocks, tuple(each.root.name for each in found if each.root.name))
             )
@@ -145,8 +151,7 @@ class Rows:
             sort = PLAIN  # A traceback is one cause, whether it holds a model or its activations.
         if not chosen and Owner.CALL in owners:
             chosen = [min((each for each in found if each.root.owner == Owner.CALL), key=self._depth)]
-            if sort == STEP and self._is_kv_cache(chosen[0]):
-                sort = PLAIN
+            sort = PLAIN if sort == STEP and self._is_kept(chosen[0]) else sort
         elif sort == STEP:
             sort = PLAIN
         chosen = chosen or [each for each in found if each.root.owner == Owner.HIDDEN]
@@ -160,6 +165,8 @@ class Rows:
                     self.droppable[block] = ()
             return None
         if sort == MODEL:
+            if any(each.root.owner == Owner.USER and not each.root.is_local for each in chosen):
+                chosen = [each for each in chosen if not self._is_keywords(each)]
             namer = self.namer(blocks) if is_large else None
             key: frozenset[object] = frozenset(
                 namer.name(each).pattern if namer else each.pattern for each in chosen
@@ -174,9 +181,18 @@ class Rows:
         """Outer functions' variables come first, as their names stay the same for longer."""
         return self._order.get(reference.root, 0)
 
-    def _is_kv_cache(self, reference: Reference) -> bool:
-        owner = reference.members[0][1]
-        return owner is not None and not KV_CACHE.isdisjoint(self.paths.graph.kinds[owner].names)
+    def _is_keywords(self, reference: Reference) -> bool:
+        """A callback's `**kwargs`, which has a whole model in it and goes when the callback returns."""
+        node = reference.members[0][2]
+        values = (self.paths.roles[child] for _, child in self.paths.children[node])
+        is_dict = reference.root.is_local and self.paths.graph.kinds[node].cls is dict
+        return is_dict and {Role.MODULE, Role.OPTIMIZER} <= set(values)
+
+    def _is_kept(self, reference: Reference) -> bool:
+        """Whether a running function has put it somewhere that outlasts the step, such as a cache or a list."""
+        _, owner, node = reference.members[0]
+        cls = self.paths.graph.kinds[node].cls
+        return owner is not None or (reference.root.cause != FORWARD and (cls is list or cls is deque))
 
     def _is_held_from_outside(self, node: int) -> bool:
         """A reference from C++ is accounted for if it is a graph's, a view's or a gradient's that we saw."""

@@ -10,10 +10,11 @@ from __future__ import annotations
 import collections
 from array import array
 from itertools import chain, compress, islice, repeat
+from operator import is_, not_
 from typing import Any, Iterable, Iterator, NamedTuple
 
 from ..agent.pacer import Pacer
-from ..agent.stdlib import gc, time
+from ..agent.stdlib import gc, sys, time
 from .arrays import Arrays
 from .kinds import CONTAINERS, HOLDS_MEMORY, Kind, Kinds, Role
 from .tensors import Tensors
@@ -24,6 +25,9 @@ _PROBE_DEPTH, _PROBE_SIZE = 16, 20_000
 # These bound the survey's own memory, at about 300 MiB.
 _MOST_OBJECTS, _MOST_STEPS = 2_500_000, 400_000
 _ATOMS = frozenset(map(id, (str, int, float, bool, bytes, complex, type(None))))
+_NOT_PROBED = (Role.BARRIER, Role.CLASS, Role.OPAQUE)
+# The count that such an object shows in `probe`: its referrer, two lists and the call's argument.
+_ONE_REFERRER = 4
 _PLAIN_LENGTH = frozenset(map(id, (*CONTAINERS, collections.defaultdict, collections.OrderedDict)))
 
 
@@ -81,23 +85,24 @@ class Survey:
     def _sort(self, chunk: list[Any]) -> tuple[list[Any], list[Any], list[tuple[Any, Iterator[list[Any]]]]]:
         """The ordinary objects, the large containers, and the NumPy arrays with what they hold."""
         classes, kinds = self._kinds.among(chunk)
-        skipped: set[int] = set()
-        large, opaque = [], []
-        for key, kind in kinds.items():
-            if kind.role is Role.BARRIER or kind.role is Role.CLASS:
-                found = list(compress(chunk, map(key.__eq__, classes)))
-                skipped.update(map(id, found))
-                self.fenced.update(map(id, found))
-                self.classes += found if kind.role is Role.CLASS else ()
-            elif kind.role is Role.OPAQUE:
-                found = self._arrays.that_hold_objects(compress(chunk, map(key.__eq__, classes)))
-                opaque += [(each, self._arrays.pieces(each, CHUNK)) for each in found]
-        if _longest(chunk, classes, kinds) > CHUNK:
+        large: list[Any] = []
+        met = _with_role(chunk, classes, kinds, Role.CLASS)
+        skipped = set(map(id, chain(met, _with_role(chunk, classes, kinds, Role.BARRIER))))
+        self.fenced |= skipped
+        self.classes += met
+        arrays = _with_role(chunk, classes, kinds, Role.OPAQUE)
+        opaque = [
+            (each, self._arrays.pieces(each, CHUNK))
+            for each in (self._arrays.that_hold_objects(arrays) if arrays else ())
+        ]
+        if max(_lengths(chunk, classes, kinds), default=0) > CHUNK:
             large = [each for each, key in zip(chunk, classes) if _length(each, kinds[key]) > CHUNK]
             skipped.update(map(id, large))
             self.large.update(map(id, large))
         self._unfollowed.update(map(id, self.holding_memory(chunk, classes, kinds)))
-        ordinary = [each for each in chunk if id(each) not in skipped] if skipped else chunk
+        ordinary = (
+            list(compress(chunk, map(not_, map(skipped.__contains__, map(id, chunk))))) if skipped else chunk
+        )
         return ordinary, large, opaque
 
     def holding_memory(self, objects: list[Any], classes: list[int], kinds: dict[int, Kind]) -> list[Any]:
@@ -165,48 +170,42 @@ class Survey:
         """
         visited: set[int] = set()
         known: list[Any] = []
+        size = 0
         for _ in range(_PROBE_DEPTH):
-            objects = list(
-                compress(
-                    objects, bytes(map(_ATOMS.__contains__, map(id, map(type, objects)))).translate(_NEGATED)
-                )
-            )
-            found = dict(zip(map(id, objects), objects))
-            fresh = set(found).difference(self.fenced).difference(visited)
-            visited |= fresh
-            new = fresh.difference(self.seen)
-            known += map(found.__getitem__, fresh - new)
-            objects = list(map(found.__getitem__, new))
             classes, kinds = self._kinds.among(objects)
-            if (
-                self.holding_memory(objects, classes, kinds)
-                or _longest(objects, classes, kinds) > _PROBE_SIZE
-            ):
+            if self.holding_memory(objects, classes, kinds):
                 return None
-            entered = set()
-            for key, kind in kinds.items():
-                if kind.role is Role.BARRIER or kind.role is Role.CLASS:
-                    known += compress(objects, map(key.__eq__, classes))
-                elif kind.role is not Role.OPAQUE:
-                    entered.add(key)
-                elif self._arrays.that_hold_objects(compress(objects, map(key.__eq__, classes))):
-                    return None
+            arrays = _with_role(objects, classes, kinds, Role.OPAQUE)
+            if arrays and self._arrays.that_hold_objects(arrays):
+                return None
+            met = _with_role(objects, classes, kinds, Role.CLASS)
+            known += [met[0]] if met and all(map(is_, met, repeat(met[0]))) else met
+            entered = {key for key, kind in kinds.items() if kind.role not in _NOT_PROBED} - _ATOMS
             if not entered:
                 return known
-            sized = compress(objects, map(_PLAIN_LENGTH.__contains__, classes))
-            if len(visited) + sum(map(len, sized)) > _PROBE_SIZE:
+            level = list(compress(objects, map(entered.__contains__, classes)))
+            # What has just one referrer cannot be met again, which saves looking it up.
+            if max(map(sys.getrefcount, level)) > _ONE_REFERRER:
+                found = dict(zip(map(id, level), level))
+                fresh = set(found).difference(self.fenced).difference(visited)
+                visited |= fresh
+                new = fresh.difference(self.seen)
+                known += map(found.__getitem__, fresh - new)
+                level = list(map(found.__getitem__, new))
+                classes = list(map(id, map(type, level)))
+                size += sum(_lengths(level, classes, kinds))
+            elif any(kind.container for kind in kinds.values()):
+                size += sum(_lengths(objects, classes, kinds))
+            size += len(level)
+            if size > _PROBE_SIZE:
                 return None
-            objects = gc.get_referents(*compress(objects, map(entered.__contains__, classes)))
+            objects = gc.get_referents(*level)
         return None
 
     def is_barren(self, objects: list[Any]) -> bool:
         """Whether it is quick to see that these lead nowhere, once the leads are known."""
         known = self.probe(objects)
-        return (
-            known is not None
-            and self.leads.isdisjoint(map(id, known))
-            and not self.holding_memory(known, *self._kinds.among(known))
-        )
+        return known is not None and self.leads.isdisjoint(map(id, known))
 
     def follow_back(self) -> None:
         """Marks as a lead everything that refers to a lead."""
@@ -245,9 +244,17 @@ def _length(item: Any, kind: Kind) -> int:
     return int(kind.container.__len__(item)) if kind.container else 0
 
 
-def _longest(objects: list[Any], classes: list[int], kinds: dict[int, Kind]) -> int:
-    longest = max(map(len, compress(objects, map(_PLAIN_LENGTH.__contains__, classes))), default=0)
-    for key, kind in kinds.items():
-        if kind.container and kind.container is not tuple and key not in _PLAIN_LENGTH:
-            longest = max(longest, *map(kind.container.__len__, compress(objects, map(key.__eq__, classes))))
-    return longest
+def _with_role(objects: list[Any], classes: list[int], kinds: dict[int, Kind], role: Role) -> list[Any]:
+    chosen = {key for key, kind in kinds.items() if kind.role is role}
+    return list(compress(objects, map(chosen.__contains__, classes))) if chosen else []
+
+
+def _lengths(objects: list[Any], classes: list[int], kinds: dict[int, Kind]) -> list[int]:
+    lengths = list(map(len, compress(objects, map(_PLAIN_LENGTH.__contains__, classes))))
+    # A subclass may have a `__len__` of its own.
+    derived = {
+        key for key, kind in kinds.items() if kind.container and kind.container is not tuple
+    } - _PLAIN_LENGTH
+    for each in compress(objects, map(derived.__contains__, classes)) if derived else ():
+        lengths.append(_length(each, kinds[id(type(each))]))
+    return lengths

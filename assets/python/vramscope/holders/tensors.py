@@ -153,12 +153,11 @@ class Tensors:
             # Asking any other tensor for its gradient prints a warning.
             if is_leaf or base.retains_grad.__get__(item):
                 edges.append((GRAD, base.grad.__get__(item)))
-            if not is_leaf:
-                viewed = base._base.__get__(item)
-                edges.append((BASE, viewed))
-                # Asking a view for its node can make a new one, which would only lead to its base's.
-                if viewed is None or base.is_leaf.__get__(viewed):
-                    edges.append((GRAPH, base.grad_fn.__get__(item)))
+            viewed = base._base.__get__(item) if hasattr(base, "_base") else None
+            edges.append((BASE, viewed))
+            # Asking a view for its node can make a new one, which would only lead to its base's.
+            if not is_leaf and (viewed is None or base.is_leaf.__get__(viewed)):
+                edges.append((GRAPH, base.grad_fn.__get__(item)))
         return edges
 
     def is_shared_with_cpp(self, item: Any, kind: Kind) -> bool:

@@ -80,7 +80,8 @@ def _roots(
                 (Root(Owner.HIDDEN, "a tensor whose .grad refers back to it", "gradient_cycle"), item, False)
             )
         elif place in outside or tensors.is_shared_with_cpp(item, kind):
-            roots.append((Root(Owner.UNEXPLAINED, ""), item, True))
+            # A storage's Python object lasts as long as the storage, so it shows nothing about who holds that.
+            roots.append((Root(Owner.UNEXPLAINED, ""), item, not tensors.is_storage(kind)))
         else:
             roots.append((Root(Owner.GARBAGE, ""), item, False))
     return roots

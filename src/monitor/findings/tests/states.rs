@@ -36,6 +36,8 @@ fn stuck_cache_is_a_problem_only_once_it_has_done_harm() {
     let harmed = job([4_000, 3_649, 6], |pool| (pool.retries, pool.expandable) = (Some(3), true)).look();
     assert_eq!(kinds(&harmed), [(Fragmented, Problem)]);
     assert!(!harmed.findings[0].advice.contains("expandable"));
+    let advice = &job([4_000, 3_649, 6], |pool| pool.mostly_graph_pools = true).look().findings[0].advice;
+    assert!(advice.contains("torch.compiler.reset()") && !advice.contains("expandable"));
 }
 
 #[test]

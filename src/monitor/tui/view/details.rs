@@ -7,6 +7,7 @@ use super::widgets::{labelled, section, wrap};
 use super::{chart, findings, gpus};
 use crate::monitor::model::{Look, Row, Stack};
 use crate::monitor::output::columns::{Column, Subject};
+use crate::monitor::output::holders;
 use crate::monitor::text::list;
 use crate::monitor::tui::state::State;
 use crate::monitor::tui::theme::Theme;
@@ -35,6 +36,14 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, row: &R
     above.push(Line::default());
     above.push(gpus::stacked(theme, &stack, stack.total(), area.width.into()).into());
     above.extend([gpus::figures(theme, &stack, area.width.into()), peaks(theme, row, series)]);
+    let identity = look.model.process(row).map(|job| job.identity());
+    let kinds = state.kinds.as_ref().filter(|(asked, _)| Some(*asked) == identity);
+    if let Some(kinds) = holders::kinds_line(kinds.map(|(_, kinds)| kinds)) {
+        let scope = if look.model.rows_of(row.pid).count() > 1 { ", on all its GPUs" } else { "" };
+        above.extend(
+            wrap(&format!("When last asked{scope}: {kinds}"), area.width).into_iter().map(Line::from),
+        );
+    }
     above.extend(headroom(theme, look, row).into_iter().chain([Line::default()]));
     let below: Vec<Line> =
         look.findings_on(row).flat_map(|finding| findings::paragraph(theme, finding, area.width)).collect();

@@ -12,9 +12,13 @@ use crate::monitor::tui::theme::{self, Theme};
 pub fn draw(body: Rect, footer: Rect, buffer: &mut Buffer, theme: Theme, page: &Holders) {
     Clear.render(body.union(footer), buffer);
     let area = section(body, buffer, theme, "Holders", Line::default());
-    let mut lines = vec![Line::from(holders::heading(page.pid, &page.report)).bold(), Line::default()];
+    let mut lines = vec![Line::from(holders::heading(page.pid, &page.report)).bold()];
+    let kinds = holders::kinds_line(page.report.by_kind.as_ref());
+    lines.extend(kinds.iter().flat_map(|kinds| wrap(kinds, area.width)).map(Line::from));
+    lines.push(Line::default());
+    let shown = holders::listed(&page.report);
     let mut cursor = 0;
-    for (place, holder) in page.report.holders.iter().enumerate() {
+    for (place, holder) in page.report.holders.iter().take(shown).enumerate() {
         let is_expanded = page.expanded.contains(&place);
         let mut block = written(theme, holders::entries(holder, is_expanded), area.width);
         if let Some(first) = block.first_mut() {
@@ -34,12 +38,19 @@ pub fn draw(body: Rect, footer: Rect, buffer: &mut Buffer, theme: Theme, page: &
         lines.extend(block);
     }
     lines.push(Line::default());
-    lines.extend(written(theme, holders::remainder(&page.report, "press g to look"), area.width));
+    lines.extend(written(theme, holders::remainder(&page.report, shown), area.width));
 
     let first = scrolled(cursor + usize::from(area.height) / 4, lines.len(), area.height.into());
     Paragraph::new(lines.split_off(first)).render(area, buffer);
-    dialog::key_hints(theme, &[("Enter", "expand"), ("g", "look for garbage"), ("Esc", "back")])
-        .render(footer, buffer);
+    let keys = [
+        ("Enter", "expand"),
+        ("r", "growth"),
+        ("l", "with lines"),
+        ("D", "tidy"),
+        ("g", "garbage"),
+        ("Esc", "back"),
+    ];
+    dialog::key_hints(theme, &keys).render(footer, buffer);
 }
 
 fn written(theme: Theme, entries: Vec<Entry>, width: u16) -> Vec<Line<'static>> {

@@ -97,6 +97,10 @@ _C._cuda_attach_out_of_memory_observer = cuda._observers.append
 OutOfMemoryError = cuda.OutOfMemoryError
 _C._cuda_memorySnapshot = cuda.memory_snapshot
 _C._cuda_resetPeakMemoryStats = _C._set_cudnn_benchmark = lambda _: None
+# How the recording of allocations was set, each time. None turns it off.
+_C.history = []
+_C._cuda_record_memory_history = _C.history.append
+_C._cuda_isHistoryEnabled = lambda: any(_C.history[-1:])
 backends = types.SimpleNamespace(cudnn=type("CudnnModule", (), {"benchmark": _Setting()})())
 version = types.SimpleNamespace(cuda="13.0")
 nn = types.SimpleNamespace(Module=type("Module", (), {}))

@@ -1,6 +1,7 @@
 """Plugging in an allocator. No C++ is here to catch an exception, so allocations must succeed."""
 
 import ctypes
+import sys
 
 _WORD = ctypes.c_size_t
 _SETTERS = (
@@ -29,3 +30,7 @@ class CUDAPluggableAllocator:
 def change_current_allocator(allocator):
     global current
     current = allocator
+
+
+def _record_memory_history(enabled, **_):
+    sys.modules["torch"]._C._cuda_record_memory_history(enabled)

@@ -1,0 +1,231 @@
+"""What `vramscope.holders()`, `tidy()` and `sample()` return. Each prints as a table, in a notebook too.
+
+The fields are those of the commands' JSON, in bytes. The remedies are the agent's own words.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+import textwrap
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+_Record = TypeVar("_Record")
+_SIZE_WIDTH, _WIDTH = 9, 80
+# Printing folds the rows after these, and those with under a hundredth of live memory.
+_MOST_ROWS, _MOST_PATHS = 6, 4
+
+
+def size_text(size: int | None) -> str:
+    if size is None:
+        return "-"
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >> shift:
+            return f"{size / (1 << shift):.{int(unit == 'GiB')}f} {unit}"
+    return f"{size} B"
+
+
+def _read(cls: type[_Record], fields: dict[str, Any], **nested: Any) -> _Record:
+    names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+    return cls(**{**{name: fields.get(name) for name in names}, **nested})
+
+
+class _Table:
+    def _lines(self) -> list[tuple[str | None, str]]:
+        """Each has a figure and then words. With None for a figure, the words take the whole width."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        text = []
+        for figure, words in self._lines():
+            # A name is the job's own text, and must not steer the terminal.
+            words = "".join(each if each.isprintable() else repr(each)[1:-1] for each in words)
+            first = "" if figure is None else f"{figure:>{_SIZE_WIDTH}}  "
+            wrapped = textwrap.wrap(
+                words,
+                _WIDTH,
+                initial_indent=first,
+                subsequent_indent=" " * len(first),
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+            text += wrapped or [""]
+        return "\n".join(text)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+
+@dataclass(frozen=True)
+class Part:
+    path: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Holder:
+    paths: list[str]
+    more_paths: int
+    bytes: int
+    storages: int
+    by_kind: dict[str, int]
+    cause: str
+    advice: list[str]
+    autograd: int
+    pinned_by_views: int
+    parts: list[Part]
+
+
+@dataclass(frozen=True)
+class Note:
+    """Memory that is in no row, such as garbage or workspaces."""
+
+    cause: str
+    bytes: int
+    text: str
+
+
+@dataclass(frozen=True, repr=False)
+class Holders(_Table):
+    live: int
+    named: int
+    by_kind: dict[str, int]
+    holders: list[Holder]
+    notes: list[Note]
+    garbage: int | None
+    workspaces: int
+    partial: str | None
+
+    @classmethod
+    def _of(cls, document: dict[str, Any]) -> Holders:
+        rows = [
+            _read(Holder, row, parts=[Part(**part) for part in row["parts"]]) for row in document["holders"]
+        ]
+        return _read(cls, document, holders=rows, notes=[Note(**note) for note in document["notes"]])
+
+    def _lines(self) -> list[tuple[str | None, str]]:
+        lines: list[tuple[str | None, str]] = [(None, "This process has no live GPU memory.")]
+        if self.live:
+            share = f"{size_text(self.named)} ({self.named * 100 // self.live}%)"
+            kinds = [
+                f"{kind} {size_text(size)}" for kind, size in self.by_kind.items() if size * 1000 > self.live
+            ]
+            lines = [(None, f"This process has {size_text(self.live)} live, of which {share} is named.")]
+            lines += [(None, ", ".join(kinds)), (None, "")]
+        shown = [
+            row
+            for place, row in enumerate(self.holders[:_MOST_ROWS])
+            if not place or row.bytes * 100 >= self.live
+        ]
+        for row in shown:
+            more = len(row.paths[_MOST_PATHS:]) + row.more_paths
+            paths = row.paths[:_MOST_PATHS] + [f"{more} more"] * bool(more)
+            lines += [("and" if place else size_text(row.bytes), path) for place, path in enumerate(paths)]
+            lines += [("", advice) for advice in row.advice]
+        if folded := self.named - sum(row.bytes for row in shown):
+            lines.append((size_text(folded), "is named, in smaller rows"))
+        lines += [(size_text(note.bytes), note.text) for note in self.notes]
+        lines += [("partial", self.partial)] if self.partial else []
+        # From here, the function does what the command would.
+        return [
+            (
+                figure,
+                words.replace("`vramscope tidy`", "`vramscope.tidy()`").replace("--garbage", "garbage=True"),
+            )
+            for figure, words in lines
+        ]
+
+
+@dataclass(frozen=True, repr=False)
+class Tidied(_Table):
+    dropped: list[str]
+    # The live bytes that each of those held.
+    sizes: dict[str, int]
+    predicted: int
+    # What went back to the driver. None in a dry run.
+    returned: int | None
+
+    def _lines(self) -> list[tuple[str | None, str]]:
+        verb = "Would drop" if self.returned is None else "Dropped"
+        outcome = (
+            f"{size_text(self.returned)} went back to the driver (predicted {size_text(self.predicted)})."
+        )
+        return [
+            (None, f"{verb}:" if self.dropped else "No traceback, output or garbage holds GPU memory."),
+            *((size_text(size), name) for name, size in self.sizes.items()),
+            (
+                None,
+                f"{size_text(self.predicted)} would go back to the driver."
+                if self.returned is None
+                else outcome,
+            ),
+        ]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    uuid: str | None
+    name: str | None
+    used: int | None
+    total: int | None
+
+
+@dataclass(frozen=True)
+class Process:
+    """One process on one GPU. What is unknown is None."""
+
+    pid: int
+    gpu: int
+    user: str | None
+    command: str | None
+    used: int | None
+    live: int | None
+    cached: int | None
+    releasable: int | None
+    other: int | None
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    severity: str
+    pids: list[int]
+    evidence: str
+    advice: str
+
+
+@dataclass(frozen=True, repr=False)
+class Sample(_Table):
+    gpus: list[Gpu]
+    processes: list[Process]
+    findings: list[Finding]
+    # All that `vramscope --json` prints.
+    document: dict[str, Any]
+
+    @classmethod
+    def _of(cls, document: dict[str, Any]) -> Sample:
+        def flat(kind: type[_Record], key: str) -> list[_Record]:
+            return [_read(kind, {**each, **(each.get("memory") or {})}) for each in document[key]]
+
+        return cls(flat(Gpu, "gpus"), flat(Process, "processes"), flat(Finding, "findings"), document)
+
+    def _lines(self) -> list[tuple[str | None, str]]:
+        lines: list[tuple[str | None, str]] = []
+        for gpu in self.gpus:
+            lines.append(
+                (
+                    None,
+                    f"GPU {gpu.index}, {gpu.name or '-'}: {size_text(gpu.used)} of {size_text(gpu.total)} used",
+                )
+            )
+            for each in (each for each in self.processes if each.gpu == gpu.index):
+                split = f"live {size_text(each.live)}, cached {size_text(each.cached)}"
+                lines.append(
+                    (
+                        size_text(each.used),
+                        textwrap.shorten(f"{each.pid} ({split}) {each.command or ''}", 69, placeholder="…"),
+                    )
+                )
+        return lines + [(each.severity, f"{each.evidence} {each.advice}") for each in self.findings]
