@@ -51,7 +51,7 @@ fn run_over(world: &World, arguments: &str) -> Ran {
 fn a_command_that_names_pids_is_refused_and_so_is_a_name_that_is_an_option() {
     within("two-gpus", |world| {
         let job = Job::attached(CACHING);
-        for arguments in ["kill --yes", "empty-cache", "holders"] {
+        for arguments in ["kill --yes", "empty-cache", "holders", "attach --yes", "tidy --yes", "oom"] {
             run_over(world, &format!("--hosts a {arguments} {}", job.pid)).fails(2, &["--hosts works with"]);
             run_over(world, &format!("{arguments} {} --hosts a", job.pid)).fails(2, &["--hosts works with"]);
         }

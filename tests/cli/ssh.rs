@@ -246,17 +246,23 @@ fn the_screen_acts_on_the_host_and_comes_back_after_a_cut_in_the_middle_of_a_kil
 #[test]
 #[ignore = "needs root and OpenSSH's server"]
 #[cfg(target_arch = "x86_64")]
-fn a_running_job_is_attached_on_its_own_host_after_a_yes() {
+fn a_running_job_is_attached_watched_and_tidied_on_its_own_host() {
     within("two-gpus", |world| {
         set_up_client(world);
         let host = Host::start(world, 1, "");
-        let _job = Job::puppet(&mut host.command(&python()), &crate::attach::running_code(CACHING));
+        let _job = Job::puppet(&mut host.command(&python()), &crate::attach::running_code(""));
         let mut terminal = Terminal::open("--hosts n01");
         terminal.shows("1/2");
         terminal.press("\rw");
         terminal.wait(|text| text.contains("Attach on n01") && text.contains("Attach it now?"));
         terminal.press("y");
         terminal.shows("has 100 MiB live, of which");
+        terminal.press("r");
+        terminal.shows("live memory stayed at 100 MiB for 10 s");
+        terminal.press("D");
+        terminal.shows("Tidy on n01");
+        terminal.press("y");
+        terminal.shows("returned 300 MiB");
     });
 }
 

@@ -27,7 +27,7 @@ use std::sync::mpsc;
 pub use self::feed::Feed;
 pub use self::relay::Relay;
 pub use self::state::Ending;
-use self::state::{Access, Effect, Page, State};
+use self::state::{Access, Effect, State};
 use self::terminal::Screen;
 use self::theme::Theme;
 use self::update::{Event, update};
@@ -66,8 +66,7 @@ pub fn run(feed: Feed, settings: Settings) -> std::io::Result<Ending> {
                 Some(Effect::Work(ticket, task)) => workers.work(ticket, task),
                 None => {}
             }
-            let awaits_kinds = state.page == Page::Details && state.kinds_ticket == state.ticket;
-            if !state.mode.awaits_task() && !awaits_kinds {
+            if !state.awaits_task() {
                 workers.cancel();
             }
             if must_draw {

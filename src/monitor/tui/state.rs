@@ -306,6 +306,11 @@ impl State {
         Some(Effect::Work(self.ticket, Task::Holders { look, pid, question: Question::Kinds }))
     }
 
+    /// Whether the last task's answer would still be shown.
+    pub fn awaits_task(&self) -> bool {
+        self.mode.awaits_task() || (self.page == Page::Details && self.kinds_ticket == self.ticket)
+    }
+
     pub fn is_recording(&self) -> bool {
         matches!(self.access, Access::Recording { .. })
     }

@@ -14,7 +14,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::time::{Duration, Instant};
 
 use self::state::Hosts;
-use super::state::{Control, Effect, Mode, Page, State};
+use super::state::{Control, Effect};
 use super::terminal::Screen;
 use super::theme::Theme;
 use super::update::Event;
@@ -87,9 +87,7 @@ pub fn run(remotes: &[Arc<Remote>], settings: Settings) -> std::io::Result<()> {
                 }
                 None => {}
             }
-            // Leaving a task brings the table back. The page of details may ask its job in the background.
-            let may_await = |host: &State| !matches!(host.mode, Mode::Table) || host.page == Page::Details;
-            if !hosts.open.is_some_and(|place| may_await(&hosts.list[place].screen)) {
+            if !hosts.open.is_some_and(|place| hosts.list[place].screen.awaits_task()) {
                 awaited.store(0, Ordering::Relaxed);
             }
             if must_draw {
