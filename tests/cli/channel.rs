@@ -74,12 +74,15 @@ fn the_rust_and_python_writers_keep_to_one_layout() {
             });
         }
         let mut inspector = Job::plain("");
-        let expected = json!({
-            "file": [1 << 20, "0o100600"], "header": ["VRAMSCOP", 1, true, true], "checksum": true, "heartbeat": 16,
-            "rank": "ffffffff", "pool": [112, "11111111222233334444000000000000", [3, 0, live, cached, releasable]],
-        });
-        assert_eq!(parsed(&mut inspector, rust.pid), expected);
-        assert_eq!(parsed(&mut inspector, python.pid), expected);
+        // The Python job's stuck cache is a graph's pool, which has the flag 8.
+        for (pid, flags) in [(rust.pid, 3), (python.pid, 3 + 8)] {
+            let pool = json!([112, "11111111222233334444000000000000", [flags, 0, live, cached, releasable]]);
+            let expected = json!({
+                "file": [1 << 20, "0o100600"], "header": ["VRAMSCOP", 1, true, true], "checksum": true,
+                "heartbeat": 16, "rank": "ffffffff", "pool": pool,
+            });
+            assert_eq!(parsed(&mut inspector, pid), expected);
+        }
     });
 }
 

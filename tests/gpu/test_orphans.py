@@ -2,6 +2,7 @@
 
 import json
 import os
+import pathlib
 import subprocess
 import sys
 
@@ -57,7 +58,11 @@ def kill_and_clean(*arguments):
     healthy, used = vramscope(), smi_used()
     parent.kill()
     parent.wait()
-    (finding,) = wait_for(lambda: [each for each in vramscope()["findings"] if each.get("certain")], 20)
+    try:
+        (finding,) = wait_for(lambda: [each for each in vramscope()["findings"] if each.get("certain")], 10)
+    except AssertionError:
+        subprocess.run([VRAMSCOPE, "doctor"], stdout=sys.stderr, env={**os.environ, "VRAMSCOPE_LOG": "log"})
+        sys.exit(pathlib.Path("log").read_text())
     outcome = wait_for(lambda: (done := vramscope("clean", "--yes"))["ended"] and done, 20)
     orphans = [each for each in healthy["findings"] if each["kind"] == "orphan"]
     print(json.dumps([orphans, workers(), sum(used.values()), finding, outcome, smi_used()]))

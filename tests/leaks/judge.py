@@ -65,7 +65,9 @@ def check(expected, found):
         assert len(patterns) == len(first["paths"]), said
         assert all(map(re.fullmatch, patterns, sorted(first["paths"]))), said
     else:
-        first = max(report["notes"], key=lambda note: note["bytes"])
+        # Any job that has multiplied matrices on a GPU has workspaces, which no remedy frees.
+        notes = [note for note in report["notes"] if note["cause"] != "workspaces"]
+        first = max(notes, key=lambda note: note["bytes"])
         assert all(row["bytes"] < first["bytes"] / 4 for row in report["holders"]), said
     assert first["cause"] == expected["cause"], said
     assert found["freed"] > 8 * MIB and abs(first["bytes"] - found["freed"]) <= 0.05 * found["freed"], said

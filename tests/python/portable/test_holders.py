@@ -348,6 +348,20 @@ def test_any_name_survives_the_reply():
 
 
 @within("two-gpus")
+def test_the_padding_of_a_models_blocks_is_no_part_of_its_weights():
+    job = start(
+        "net = Net(weight=Tensor(10 * MIB))",
+        "net._parameters['weight'].untyped_storage()._segment['requested_size'] = 9 * MIB",
+    )
+    found = report(job)
+    assert (found["named"], found["by_kind"]["weights"], found["by_kind"]["tensors"]) == (
+        10 * MIB,
+        9 * MIB,
+        MIB,
+    )
+
+
+@within("two-gpus")
 def test_kinds_add_up_and_many_rows_fit_a_small_screen():
     job = start(
         "nets, optimizers, _ = three_lists()",

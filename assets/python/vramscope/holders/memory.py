@@ -118,6 +118,10 @@ class Memory:
             else None
         )
 
+    def asked(self, block: int) -> int:
+        """The bytes that were asked for, which PyTorch's allocator may exceed by up to 1 MiB."""
+        return self.blocks[block].asked if block in self.blocks else self.sizes[block]
+
     def claim(self, size: int, explained: Collection[int]) -> int | None:
         """A block of just that size that nothing else accounts for. Where none are listed, it is taken on trust."""
         if self.segments is None:

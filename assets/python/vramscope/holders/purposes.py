@@ -18,6 +18,7 @@ WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, WORKSPACES, TENSORS = PURPOSES = (
     "workspaces",
     "tensors",
 )
+OF_A_MODEL = (WEIGHTS, GRADIENTS, OPTIMIZER)
 KV_CACHE = frozenset({"transformers.Cache", "transformers.CacheLayerMixin"})
 _PLAIN = (Role.TENSOR, Role.CONTAINER)
 

@@ -12,7 +12,7 @@ from ..agent.stdlib import thread, time
 from ..frameworks.adapter import RefusedError
 from . import advice
 from .look import Look
-from .purposes import PURPOSES, WORKSPACES
+from .purposes import OF_A_MODEL, PURPOSES, TENSORS, WORKSPACES
 from .rows import Row
 
 # These keep a reply well inside its frame.
@@ -84,7 +84,11 @@ def document(look: Look, rows: list[Row]) -> dict[str, Any]:
 def _by_kind(look: Look, blocks: Iterable[int]) -> dict[str, int]:
     sizes = dict.fromkeys(PURPOSES, 0)
     for block in blocks:
-        sizes[look.rows.purpose[block]] += look.memory.sizes[block]
+        purpose, size = look.rows.purpose[block], look.memory.sizes[block]
+        # A model's figures are compared with its count of parameters, so they leave out the blocks' padding.
+        own = look.memory.asked(block) if purpose in OF_A_MODEL else size
+        sizes[purpose] += own
+        sizes[TENSORS] += size - own
     return sizes
 
 

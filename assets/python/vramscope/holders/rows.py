@@ -15,7 +15,7 @@ from .memory import Memory
 from .names import Name, Namer
 from .objects import Member
 from .paths import Paths
-from .purposes import ACTIVATIONS, GRADIENTS, OPTIMIZER, PURPOSES, TENSORS, WEIGHTS
+from .purposes import ACTIVATIONS, GRADIENTS, OF_A_MODEL, PURPOSES, TENSORS
 from .references import Reference, References
 from .roots import FORWARD, Owner, Root
 from .tensors import BASE, GRAD
@@ -98,7 +98,7 @@ class Rows:
             self._pacer.tick()
             node = min(nodes, key=lambda node: PURPOSES.index(self._purposes.get(node, TENSORS)))
             purpose = self.purpose[block] = self._purposes.get(node, TENSORS)
-            unit = self._unit(node) if purpose in (WEIGHTS, GRADIENTS, OPTIMIZER) else None
+            unit = self._unit(node) if purpose in OF_A_MODEL else None
             bits = 0
             for each in nodes:
                 bits |= self._references.nearest(each) if unit is None else self._references.reaching(each)

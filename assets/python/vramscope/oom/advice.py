@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..holders.leftovers import OUTPUT, TRACEBACK
+from ..holders.purposes import OF_A_MODEL
 from ..holders.rows import MODEL, STEP
 from .causes import Figures, Report
 from .wording import say, size, span
@@ -21,7 +22,6 @@ _FRACTIONS = {
     **{n: f"1/{n} of" for n in (6, 8, 12, 16, 24, 32, 64)},
 }
 _THIS_STEP = (STEP, MODEL, "activations", "variable")
-_MODEL_KINDS = ("weights", "gradients", "optimizer")
 
 
 def advice_for(report: Report) -> str:
@@ -120,7 +120,7 @@ def _own_memory(report: Report, it: Figures) -> str | None:
     holders: Any = report.get("holders")
     if not covers_one_gpu(report) or not it.live or (it.other or 0) > it.needed:
         return None
-    step, model = _in_this_step(report), sum(holders["by_kind"][kind] for kind in _MODEL_KINDS)
+    step, model = _in_this_step(report), sum(holders["by_kind"][kind] for kind in OF_A_MODEL)
     least = max(step, min(model, it.live // 3), it.live // 4)
     if (holders["garbage"] or 0) >= least:
         return f"{size(holders['garbage'])} is garbage in reference cycles. Call `gc.collect()` where you drop it."
@@ -206,7 +206,7 @@ def _smaller_batch(report: Report, it: Figures) -> str | None:
 
 
 def _lighter_model(report: Report, it: Figures) -> str | None:
-    weights, gradients, optimizer = (report["holders"]["by_kind"][kind] for kind in _MODEL_KINDS)
+    weights, gradients, optimizer = (report["holders"]["by_kind"][kind] for kind in OF_A_MODEL)
     if not weights:
         return None
     if gradients or optimizer or _in_this_step(report):

@@ -139,6 +139,7 @@ def memory_snapshot():
     def described(segment):
         block = {
             "size": segment["total_size"],
+            "requested_size": segment.get("requested_size", segment["total_size"]),
             "state": "active_allocated" if segment["allocated_size"] else "inactive",
         }
         return {**segment, "address": segment["address"].value, "blocks": [block]}
