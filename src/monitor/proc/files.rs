@@ -1,6 +1,6 @@
 //! Reads and parses single files of `/proc`.
 //!
-//! `stat`, `status` and the descriptor links answer at once. The functions marked as blocking take
+//! `stat` and `status` answer at once. The functions marked as blocking take
 //! the target's memory lock, which a process stuck in the driver can hold for ever.
 
 use std::collections::BTreeMap;
@@ -9,9 +9,8 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 
-use rustix::fs::{AtFlags, Dir, Mode, OFlags};
+use rustix::buffer::spare_capacity;
 
-use crate::channel::layout;
 use crate::monitor::sample::{HostId, Identity, Libraries, Pid};
 use crate::monitor::text::Text;
 
@@ -59,30 +58,6 @@ pub struct Status {
     pub ignores_hangup: bool,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Descriptors {
-    /// Each descriptor on a `/dev/nvidiaN`, with its N.
-    pub devices: Vec<(i32, u32)>,
-    pub dxg: bool,
-    /// Descriptors whose link reads like a channel's. That proves nothing yet.
-    pub channels: Vec<i32>,
-    /// For each pipe beyond standard input and output, by inode, the ends that are held.
-    pub pipes: BTreeMap<u64, Ends>,
-    /// A descriptor for each socket beyond standard input and output, by inode.
-    pub sockets: BTreeMap<u64, i32>,
-    /// The inodes of the pipes and sockets that are its standard input, output and error.
-    pub streams: Vec<u64>,
-    /// Descriptors beyond standard input and output on other files. Some may be named pipes.
-    pub files: Vec<i32>,
-}
-
-/// A descriptor for each end of a pipe that a process holds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Ends {
-    pub read: Option<i32>,
-    pub write: Option<i32>,
-}
-
 impl Proc {
     pub fn path(self, directory: impl std::fmt::Display, file: &str) -> String {
         format!("{}/{directory}/{file}", self.0)
@@ -92,6 +67,15 @@ impl Proc {
         // These files report no size, so a buffer that is large from the start saves several reads.
         let mut bytes = Vec::with_capacity(limit.min(4096));
         File::open(self.path(pid, file))?.take(limit as u64).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// The same for a file that ends with its first short read, which saves a second. Tables such as `maps` do not.
+    pub fn read_record(self, pid: Pid, file: &str, limit: usize) -> io::Result<Vec<u8>> {
+        let (file, mut bytes) = (File::open(self.path(pid, file))?, Vec::with_capacity(limit.min(4096)));
+        if rustix::io::read(&file, spare_capacity(&mut bytes))? == bytes.capacity() {
+            file.take(limit.saturating_sub(bytes.len()) as u64).read_to_end(&mut bytes)?;
+        }
         Ok(bytes)
     }
 
@@ -105,7 +89,7 @@ impl Proc {
     }
 
     pub fn stat(self, pid: Pid) -> Option<Stat> {
-        parse_stat(&self.read(pid, "stat", 4096).ok()?)
+        parse_stat(&self.read_record(pid, "stat", 2048).ok()?)
     }
 
     /// `None` once its PID is free or another process's, and always for a process of another host.
@@ -116,37 +100,7 @@ impl Proc {
     }
 
     pub fn status(self, pid: Pid) -> Option<Status> {
-        parse_status(&self.read(pid, "status", 64 << 10).ok()?)
-    }
-
-    /// A number that changes when the process opens or closes a file. Constant before Linux 6.2.
-    pub fn descriptor_count(self, pid: Pid) -> u64 {
-        std::fs::metadata(self.path(pid, "fd")).map_or(0, |directory| directory.len())
-    }
-
-    /// `None` when the process is gone or is not ours to inspect.
-    pub fn descriptors(self, pid: Pid) -> Option<Descriptors> {
-        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let directory = rustix::fs::open(self.path(pid, "fd"), flags, Mode::empty()).ok()?;
-        let mut found = Descriptors::default();
-        let mut link = [0; 64];
-        for entry in Dir::read_from(&directory).ok()? {
-            let entry = entry.ok()?;
-            let Some(number) = entry.file_name().to_str().ok().and_then(|name| name.parse().ok()) else {
-                continue;
-            };
-            match rustix::fs::readlinkat_raw(&directory, entry.file_name(), &mut link) {
-                Ok(length) => found.add(number, &String::from_utf8_lossy(&link[..length]), || {
-                    // A link's own mode is that in which the file was opened.
-                    let link = rustix::fs::statat(&directory, entry.file_name(), AtFlags::SYMLINK_NOFOLLOW);
-                    link.is_ok_and(|link| Mode::from_raw_mode(link.st_mode).contains(Mode::WUSR))
-                }),
-                // Root without CAP_SYS_PTRACE can list the directory and not follow it.
-                Err(rustix::io::Errno::ACCESS | rustix::io::Errno::PERM) => return None,
-                Err(_) => {}
-            }
-        }
-        Some(found)
+        parse_status(&self.read_record(pid, "status", 64 << 10).ok()?)
     }
 
     pub fn threads(self, pid: Pid) -> Vec<Pid> {
@@ -164,7 +118,7 @@ impl Proc {
 
     /// Blocking. `None` for a process with no command line, such as a zombie.
     pub fn command(self, pid: Pid) -> Option<Text> {
-        let bytes = self.read(pid, "cmdline", COMMAND_LIMIT).ok()?;
+        let bytes = self.read_record(pid, "cmdline", COMMAND_LIMIT).ok()?;
         let mut line = String::from_utf8_lossy(&bytes).replace('\0', " ").trim_end().to_owned();
         if bytes.len() == COMMAND_LIMIT {
             line.push('…');
@@ -179,7 +133,7 @@ impl Proc {
     }
 
     pub fn cgroups(self, pid: Pid) -> String {
-        String::from_utf8_lossy(&self.read(pid, "cgroup", 16 << 10).unwrap_or_default()).into_owned()
+        String::from_utf8_lossy(&self.read_record(pid, "cgroup", 16 << 10).unwrap_or_default()).into_owned()
     }
 
     pub fn executable(self, pid: Pid) -> Option<Text> {
@@ -190,7 +144,7 @@ impl Proc {
 
     /// Blocking. The variables that the process started with, as far as `wanted` picks them.
     pub fn environment(self, pid: Pid, wanted: impl Fn(&str) -> bool) -> io::Result<BTreeMap<Text, Text>> {
-        let bytes = self.read(pid, "environ", ENVIRONMENT_LIMIT)?;
+        let bytes = self.read_record(pid, "environ", ENVIRONMENT_LIMIT)?;
         let text = String::from_utf8_lossy(&bytes);
         let pairs = text.split('\0').filter_map(|pair| pair.split_once('='));
         Ok(pairs.filter(|(name, _)| wanted(name)).map(|(name, value)| (name.into(), value.into())).collect())
@@ -264,46 +218,6 @@ pub(crate) fn parse_status(bytes: &[u8]) -> Option<Status> {
     })
 }
 
-/// How many GPU device files this process has open. While the driver starts, a rise is progress.
-pub fn own_devices() -> usize {
-    PROC.descriptors(std::process::id()).map_or(0, |own| own.devices.len())
-}
-
-impl Descriptors {
-    /// Whether a pipe runs between the two. Both holding the same end is mere inheritance.
-    pub fn is_piped_to(&self, other: &Self) -> bool {
-        let meets = |(pipe, ours): (&u64, &Ends)| {
-            let theirs = other.pipes.get(pipe).copied().unwrap_or_default();
-            ours.read.and(theirs.write).or(ours.write.and(theirs.read)).is_some()
-        };
-        self.pipes.iter().any(meets)
-    }
-
-    fn add(&mut self, number: i32, link: &str, is_for_writing: impl Fn() -> bool) {
-        let link = link.strip_suffix(" (deleted)").unwrap_or(link);
-        let inode = |kind: &str| link.strip_prefix(kind)?.strip_suffix(']')?.parse::<u64>().ok();
-        let (pipe, socket) = (inode("pipe:["), inode("socket:["));
-        if let Some(minor) = link.strip_prefix("/dev/nvidia").and_then(|minor| minor.parse().ok()) {
-            self.devices.push((number, minor));
-        } else if link == "/dev/dxg" {
-            self.dxg = true;
-        } else if link.strip_prefix("/memfd:") == Some(layout::NAME) {
-            self.channels.push(number);
-        } else if number <= 2 {
-            self.streams.extend(pipe.or(socket));
-        } else if pipe.or(socket).is_some_and(|inode| self.streams.contains(&inode)) {
-            // Descriptors are listed in order, so this is a copy of a standard stream.
-        } else if let Some(inode) = pipe {
-            let ends = self.pipes.entry(inode).or_default();
-            *if is_for_writing() { &mut ends.write } else { &mut ends.read } = Some(number);
-        } else if let Some(inode) = socket {
-            self.sockets.insert(inode, number);
-        } else if link.starts_with('/') && !link.starts_with("/dev/nvidia") {
-            self.files.push(number);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -320,17 +234,5 @@ mod tests {
     fn status_gives_the_innermost_pid() {
         let status = parse_status(b"Name:\tx\nTgid:\t40\nUid:\t1000\t0\t0\t0\nNStgid:\t40\t2\n").unwrap();
         assert_eq!(status, Status { process: 40, uid: 1000, inner_pid: 2, ignores_hangup: false });
-    }
-
-    #[test]
-    fn only_numbered_device_files_count() {
-        let mut found = Descriptors::default();
-        let links =
-            ["pipe:[5]", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia3", "pipe:[6]", "/tmp/dev/nvidia1"];
-        (0..).zip(links).for_each(|(number, link)| found.add(number, link, || true));
-        assert_eq!(
-            (found.devices, found.pipes),
-            (vec![(3, 3)], [(6, Ends { read: None, write: Some(4) })].into())
-        );
     }
 }

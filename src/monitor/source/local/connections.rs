@@ -7,7 +7,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
+use super::search::PER_THREAD;
 use super::sockets::{self, Sockets};
+use super::spread;
 use crate::monitor::model::orphans;
 use crate::monitor::proc::{self, Descriptors, PROC};
 use crate::monitor::sample::{Connection, Connections, Endpoint, FarEnd, HostId, Identity, Pid, Sample};
@@ -74,8 +76,8 @@ struct Host {
 impl Host {
     fn read() -> Self {
         let mut host = Self::default();
-        for pid in PROC.pids() {
-            let Some(own) = PROC.descriptors(pid) else {
+        for (pid, own) in spread::map(&PROC.pids(), PER_THREAD, |&pid| (pid, PROC.descriptors(pid))) {
+            let Some(own) = own else {
                 host.has_unreadable |= proc::exists(pid);
                 continue;
             };

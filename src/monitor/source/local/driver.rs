@@ -3,7 +3,7 @@
 //! Each GPU has one `nvml::Worker`. A GPU whose worker is stuck keeps its last reading, with its age, and
 //! is not asked again until it answers, so the others go on and no threads pile up.
 
-use std::sync::mpsc::RecvTimeoutError;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use super::Setup;
@@ -27,6 +27,13 @@ pub struct Driver {
     pub cuda: Option<Text>,
     reading_timeout: Duration,
     gpus: Vec<Slot>,
+    first_lists: Option<Receiver<Gpu>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Question {
+    asked: Instant,
+    deadline: Instant,
 }
 
 struct Slot {
@@ -41,9 +48,9 @@ impl Driver {
     /// Waits for the driver to start, for as long as it shows progress within the setup's timeout.
     pub fn start(setup: Setup) -> Result<Self, NoDriver> {
         let (library, [version, cuda]) = load(setup.start_timeout).map_err(NoDriver)?;
-        let mut gpus = Vec::new();
+        let (mut gpus, (listed, first_lists)) = (Vec::new(), mpsc::channel());
         for index in 0..library.count {
-            let mut reader = Reader::new(library, index, setup.sensors);
+            let mut reader = Reader::new(library, index, setup.sensors, listed.clone());
             let worker = Worker::spawn(move |answer| {
                 answer(reader.read());
                 reader.between_readings();
@@ -52,10 +59,16 @@ impl Driver {
                 (worker.map_err(no_thread).map_err(NoDriver)?, Gpu { index, ..Gpu::default() });
             gpus.push(Slot { worker, busy: false, last, answered: None, asked: Instant::now() });
         }
-        Ok(Self { version, cuda, reading_timeout: setup.reading_timeout, gpus })
+        Ok(Self {
+            version,
+            cuda,
+            reading_timeout: setup.reading_timeout,
+            gpus,
+            first_lists: Some(first_lists),
+        })
     }
 
-    pub fn read(&mut self) -> Vec<Gpu> {
+    pub fn ask(&mut self) -> Question {
         let now = Instant::now();
         // A late answer is as old as its question, so it is set aside and the GPU asked again.
         self.gpus.iter_mut().for_each(|slot| slot.receive(now));
@@ -66,8 +79,22 @@ impl Driver {
                 deadline = deadline.max(now + FIRST_TIMEOUT);
             }
         }
-        self.gpus.iter_mut().filter(|slot| slot.asked == now).for_each(|slot| slot.receive(deadline));
-        self.gpus.iter().map(|slot| slot.reading(now)).collect()
+        Question { asked: now, deadline }
+    }
+
+    /// For the first question only: every GPU with its memory and processes, ahead of its sensors. Unless one
+    /// then fails, the `answers` list the same processes.
+    pub fn first_lists(&mut self, question: Question) -> Option<Vec<Gpu>> {
+        let lists = self.first_lists.take()?;
+        let next = |_| lists.recv_timeout(question.deadline.saturating_duration_since(Instant::now())).ok();
+        let mut gpus: Vec<Gpu> = self.gpus.iter().map(next).collect::<Option<_>>()?;
+        gpus.sort_by_key(|gpu| gpu.index);
+        Some(gpus)
+    }
+
+    pub fn answers(&mut self, Question { asked, deadline }: Question) -> Vec<Gpu> {
+        self.gpus.iter_mut().filter(|slot| slot.asked == asked).for_each(|slot| slot.receive(deadline));
+        self.gpus.iter().map(|slot| slot.reading(asked)).collect()
     }
 }
 

@@ -20,7 +20,9 @@ const TIMEOUT: Duration = Duration::from_millis(250);
 /// A writer that has missed its last beat is probably stuck, and must not slow every look.
 const OVERDUE_MS: u64 = 500;
 const OVERDUE_TIMEOUT: Duration = Duration::from_millis(40);
-const POLL: Duration = Duration::from_micros(500);
+/// Someone is waiting for a first sample. For later ones, each wake-up costs us more than a late answer does.
+const FIRST_POLL: Duration = Duration::from_micros(150);
+const POLL: Duration = Duration::from_millis(2);
 /// A writer that has been silent this long will not answer in time.
 const SILENT_MS: u64 = 2_000;
 /// Keeps the open descriptors well below the usual limit of 1,024.
@@ -37,7 +39,7 @@ struct Rung {
 }
 
 /// Fills in `channels` and `inherited_from` of each process, given its likely descriptors.
-pub fn read(jobs: &mut [(&mut Process, &[i32])]) {
+pub fn read(jobs: &mut [(&mut Process, &[i32])], has_sampled: bool) {
     for batch in jobs.chunks_mut(BATCH) {
         let mut rung = Vec::new();
         for (place, (process, descriptors)) in batch.iter_mut().enumerate() {
@@ -50,10 +52,9 @@ pub fn read(jobs: &mut [(&mut Process, &[i32])]) {
                 |state: &Result<State, _>| state.as_ref().is_ok_and(|state| state.sequence == sequence);
             let mut state = channel.state();
             while is_old(&state) && Instant::now() < deadline {
-                // Each wake-up costs us more than a late answer does.
-                std::thread::sleep(
-                    POLL.max(started.elapsed()).min(deadline.saturating_duration_since(Instant::now())),
-                );
+                let waited = started.elapsed();
+                let pause = if has_sampled { POLL.max(waited) } else { FIRST_POLL.max(waited / 8) };
+                std::thread::sleep(pause.min(deadline.saturating_duration_since(Instant::now())));
                 state = channel.state();
             }
             let unanswered = is_old(&state);

@@ -24,6 +24,7 @@ mod setup;
 pub mod signal;
 mod slow;
 mod sockets;
+mod spread;
 #[cfg(test)]
 mod tests;
 mod traffic;
@@ -80,8 +81,14 @@ impl Source for Collector {
 
     fn sample(&mut self, scan: Scan) -> Result<Sample, Infallible> {
         self.reports.begin();
-        let gpus = self.driver.read();
-        let mut sample = self.join(gpus, scan);
+        let question = self.driver.ask();
+        // A GPU's first sensor readings are slow, so its processes are read meanwhile.
+        let early = self.driver.first_lists(question).map(|gpus| self.join(gpus, scan));
+        let gpus = self.driver.answers(question);
+        let mut sample = match early {
+            Some(early) if gpus.iter().all(|gpu| gpu.error.is_none()) => Sample { gpus, ..early },
+            _ => self.join(gpus, scan),
+        };
         // Whether a process is under a Slurm step shows only once its environment has been read.
         let without_step = slurm::without_step(&sample);
         let has_changed = std::mem::replace(&mut self.without_step, without_step) != self.without_step;
@@ -140,6 +147,10 @@ impl Collector {
         self.processes.begin(uptime_ms, scan == Scan::Thorough);
 
         let absent = self.read_listed(&mut sample);
+        if let Some(peeker) = &mut self.peeker {
+            let processes = &self.processes;
+            peeker.begin(&sample, |pid| processes.get(pid).filter(|job| !processes.may_have_channel(job)));
+        }
         let memory =
             sample.gpus.iter().filter_map(Gpu::unattributed).map(|size| size.0 / UNSEEN_PROCESS.0).sum();
         self.search(Unexplained { absent, memory, without_step: self.without_step.clone() }, scan);
@@ -175,8 +186,8 @@ impl Collector {
             }
         }
         let mut absent = BTreeSet::new();
-        for (&id, &gpus) in &listed {
-            let pid = self.processes.read(id, Interest::Listed(gpus));
+        let wanted: Vec<_> = listed.iter().map(|(&id, &gpus)| (id, Interest::Listed(gpus))).collect();
+        for (&id, pid) in listed.keys().zip(self.processes.read_all(&wanted)) {
             let process = pid.and_then(|pid| self.processes.get(pid));
             // A thread of a process that is listed itself may only be reusing a dead PID.
             let is_there = process.is_some_and(|process| {
@@ -219,7 +230,7 @@ impl Collector {
                 && (!may_have_changed || when.elapsed() < SEARCH_AGAIN)
         });
         if !is_known || scan == Scan::Thorough {
-            self.found = search::search(PROC, depth);
+            self.found = search::search(PROC, depth, !unexplained.without_step.is_empty());
             self.last_search = Some((unexplained, depth, Instant::now()));
         }
     }

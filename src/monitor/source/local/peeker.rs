@@ -3,11 +3,12 @@
 //!
 //! The reading itself is in `peek`. It can block on a job's memory lock, so it runs on the threads of `slow`.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::peek::{Counters, Located, PeekError};
 use super::slow::Lookups;
+use super::spread;
 use crate::monitor::proc::PROC;
 use crate::monitor::sample::{Identity, Peek, PeekFailure, Pid, PoolStats, Process, Sample};
 use crate::monitor::text::Text;
@@ -16,7 +17,6 @@ use crate::monitor::units::Bytes;
 /// Searching reads a process's whole memory map, so a failed search is not repeated at once.
 const SOON: Duration = Duration::from_secs(2);
 const LATER: Duration = Duration::from_secs(15);
-const SEARCHERS: usize = 4;
 
 /// A process, and the program that it is running.
 type Key = (Identity, Option<u32>);
@@ -33,42 +33,55 @@ struct Subject {
 pub struct Peeker {
     /// A subject is away, and `None` here, while a thread works on it.
     subjects: HashMap<Key, Option<Subject>>,
-    lookups: Lookups<(Key, Subject, Instant, Peek)>,
+    /// Those that the sample in progress wants.
+    wanted: HashSet<Key>,
+    round: u64,
+    lookups: Lookups<(Key, Subject, u64, Peek)>,
 }
 
 impl Peeker {
-    pub fn fill(&mut self, sample: &mut Sample) {
+    /// Starts on the listed processes that `unattached` gives, and does not wait.
+    pub fn begin<'a>(&mut self, sample: &Sample, unattached: impl Fn(Pid) -> Option<&'a Process>) {
         let mut listed: BTreeMap<Pid, Vec<Option<Bytes>>> = BTreeMap::new();
         for listing in sample.gpus.iter().flat_map(|gpu| gpu.listings()).filter(|listing| listing.compute) {
             listed.entry(sample.pid_of(listing.pid)).or_default().push(listing.used);
         }
-        let (started, mut before) = (Instant::now(), std::mem::take(&mut self.subjects));
-        let is_first = before.is_empty();
+        let (round, known) = (self.round, self.subjects.len());
         for (pid, sizes) in listed {
             // Only a process that is known to hold a GPU has its memory read.
-            let is_wanted = |job: &&mut Process| job.channels.is_empty() && job.holds(None) == Some(true);
-            let Some(process) = sample.processes.get_mut(&pid).filter(is_wanted) else { continue };
+            let Some(process) = unattached(pid).filter(|job| job.holds(None) == Some(true)) else { continue };
             let key = (process.identity(), process.image);
-            process.peek = Some(Peek::Failed(PeekFailure::Blocked));
-            self.subjects.insert(key, None);
-            let Some(mut subject) = before.remove(&key).unwrap_or(Some(Subject::default())) else {
+            if !self.wanted.insert(key) {
+                continue;
+            }
+            let Some(mut subject) = self.subjects.insert(key, None).unwrap_or(Some(Subject::default()))
+            else {
                 log_once!("{pid}: a read of its memory has not returned");
                 continue;
             };
             self.lookups.start(move || {
                 let peek = subject.peek(pid, &sizes);
-                (key, subject, started, peek)
+                (key, subject, round, peek)
             });
         }
-        // Finding the counters takes most of a millisecond, and the first look finds everyone's.
-        self.lookups.widen(if is_first { self.subjects.len().min(SEARCHERS) } else { 0 });
-        for (key, subject, asked, peek) in self.lookups.finish() {
-            let Some(slot) = self.subjects.get_mut(&key) else { continue };
-            *slot = Some(subject);
-            if let Some(process) = sample.processes.get_mut(&key.0.pid).filter(|_| asked == started) {
-                process.peek = Some(peek);
-            }
+        // Finding a new job's counters takes most of a millisecond.
+        self.lookups.widen(spread::threads_for(self.subjects.len() - known, 1));
+    }
+
+    /// Peeks at the rest too: those whose channel turned out to be another process's.
+    pub fn fill(&mut self, sample: &mut Sample) {
+        self.begin(sample, |pid| sample.processes.get(&pid).filter(|job| job.channels.is_empty()));
+        let mut peeks = HashMap::new();
+        for (key, subject, round, peek) in self.lookups.finish() {
+            self.subjects.insert(key, Some(subject));
+            peeks.extend((round == self.round).then_some((key, peek)));
         }
+        self.subjects.retain(|key, _| self.wanted.contains(key));
+        for key in self.wanted.drain() {
+            let peek = peeks.remove(&key).unwrap_or(Peek::Failed(PeekFailure::Blocked));
+            sample.processes.entry(key.0.pid).and_modify(|process| process.peek = Some(peek));
+        }
+        self.round += 1;
     }
 }
 

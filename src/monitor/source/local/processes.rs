@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use super::slow::Lookups;
-use super::{cgroup, jobs, pod, relations};
+use super::{cgroup, jobs, pod, relations, spread};
 use crate::monitor::proc::{Descriptors, Proc, Stat, Status};
 use crate::monitor::sample::{Files, HostId, Identity, Libraries, Pid, Pod, Process};
 use crate::monitor::text::Text;
@@ -83,6 +83,51 @@ enum Answer {
 /// A process's name, image and parent, and our interest in it. A change in any has it read again.
 type Signature = (Text, Option<u32>, Pid, Interest);
 
+fn signature(stat: &Stat, interest: Interest) -> Signature {
+    (stat.name.clone(), stat.image, stat.parent, interest)
+}
+
+/// The files of one process that never block. Any thread can read them.
+struct Reading {
+    identity: Identity,
+    stat: Stat,
+    interest: Interest,
+    /// `None` where what is remembered still holds.
+    fresh: Option<Fresh>,
+}
+
+struct Fresh {
+    status: Status,
+    descriptors: Option<Descriptors>,
+    descriptor_count: u64,
+    has_handed_pipe: bool,
+}
+
+impl Reading {
+    /// If `id` is a thread's, this is of its process.
+    fn take(proc: Proc, known: &HashMap<Identity, Entry>, id: Pid, interest: Interest) -> Option<Self> {
+        let stat = proc.stat(id)?;
+        let identity = Identity { host: HostId::Local, pid: id, start: stat.start };
+        let still_holds = |entry: &Entry| {
+            entry.signature == signature(&stat, interest)
+                && entry.read.is_some_and(|read| read.elapsed() < REFRESH)
+        };
+        if known.get(&identity).is_some_and(still_holds) {
+            return Some(Self { identity, stat, interest, fresh: None });
+        }
+        let status = proc.status(id)?;
+        if status.process != id {
+            return Self::take(proc, known, status.process, interest);
+        }
+        let (descriptor_count, descriptors) = (proc.descriptor_count(id), proc.descriptors(id));
+        let pipes = descriptors.iter().flat_map(|found| found.pipes.values());
+        let mut only_written = pipes.filter(|ends| ends.read.is_none()).filter_map(|ends| ends.write);
+        let has_handed_pipe = only_written.any(|descriptor| proc.is_inheritable(id, descriptor));
+        let fresh = Some(Fresh { status, descriptors, descriptor_count, has_handed_pipe });
+        Some(Self { identity, stat, interest, fresh })
+    }
+}
+
 /// What is remembered of one process.
 #[derive(Default)]
 struct Entry {
@@ -129,6 +174,7 @@ pub struct Processes {
     /// The sample in progress.
     current: BTreeMap<Pid, Process>,
     uptime_ms: u64,
+    has_sampled: bool,
 }
 
 impl Processes {
@@ -153,32 +199,48 @@ impl Processes {
         if self.current.contains_key(&id) {
             return Some(id);
         }
-        let stat = self.proc.stat(id)?;
-        let identity = Identity { host: HostId::Local, pid: id, start: stat.start };
-        let signature = (stat.name.clone(), stat.image, stat.parent, interest);
-        let is_recent = |read: Instant| read.elapsed() < REFRESH;
-        match self.entries.get_mut(&identity) {
-            Some(entry) if entry.signature == signature && entry.read.is_some_and(is_recent) => {
-                entry.look_for_a_new_channel(self.proc, id, interest);
-            }
-            _ => {
-                let status = self.proc.status(id)?;
-                if status.process != id {
-                    return self.read(status.process, interest);
-                }
-                self.refresh(identity, signature, status);
+        self.add(Reading::take(self.proc, &self.entries, id, interest)?)
+    }
+
+    /// The same for many at once.
+    pub fn read_all(&mut self, wanted: &[(Pid, Interest)]) -> Vec<Option<Pid>> {
+        let (proc, entries) = (self.proc, &self.entries);
+        // A job's hundreds of descriptors are read when it is first met, and later mostly its `stat` alone.
+        let each = if entries.is_empty() { 2 } else { 128 };
+        let readings =
+            spread::map(wanted, each, |&(id, interest)| Reading::take(proc, entries, id, interest));
+        let threads = spread::threads_for(wanted.len().saturating_sub(entries.len()), 32);
+        let pids = readings.into_iter().map(|reading| self.add(reading?)).collect();
+        self.lookups.widen(threads);
+        pids
+    }
+
+    fn add(&mut self, Reading { identity, stat, interest, fresh }: Reading) -> Option<Pid> {
+        if self.current.contains_key(&identity.pid) {
+            return Some(identity.pid);
+        }
+        match fresh {
+            Some(fresh) => self.refresh(identity, signature(&stat, interest), fresh),
+            None => {
+                self.entries.get_mut(&identity)?.look_for_a_new_channel(self.proc, identity.pid, interest)
             }
         }
         let mut process = self.describe(identity, stat);
         process.cpu_percent = self.entries.get_mut(&identity)?.cpu.update(self.uptime_ms, process.cpu_ms);
-        self.current.insert(id, process);
-        Some(id)
+        self.current.insert(identity.pid, process);
+        Some(identity.pid)
+    }
+
+    /// Whether any of a process's descriptors reads like a channel.
+    pub fn may_have_channel(&self, process: &Process) -> bool {
+        let entry = self.entries.get(&process.identity());
+        entry.and_then(|entry| entry.descriptors.as_ref()).is_some_and(|found| !found.channels.is_empty())
     }
 
     pub fn read_ancestors(&mut self) {
         let mut parents: Vec<Pid> = self.current.values().map(|process| process.parent).collect();
         while let Some(pid) = parents.pop() {
-            if !self.current.contains_key(&pid) && self.read(pid, Interest::Ancestor).is_some() {
+            if pid != 0 && !self.current.contains_key(&pid) && self.read(pid, Interest::Ancestor).is_some() {
                 parents.extend(self.get(pid).map(|process| process.parent));
             }
         }
@@ -197,7 +259,7 @@ impl Processes {
                     .then_some((process, channels))
             })
             .collect();
-        jobs::read(&mut jobs);
+        jobs::read(&mut jobs, std::mem::replace(&mut self.has_sampled, true));
 
         self.take_answers();
         self.ask_for_libraries(&processes);
@@ -223,12 +285,9 @@ impl Processes {
         processes
     }
 
-    fn refresh(&mut self, identity: Identity, signature: Signature, status: Status) {
+    fn refresh(&mut self, identity: Identity, signature: Signature, fresh: Fresh) {
+        let Fresh { status, descriptors, descriptor_count, has_handed_pipe } = fresh;
         let (proc, pid, uid) = (self.proc, identity.pid, status.uid);
-        let (descriptor_count, descriptors) = (proc.descriptor_count(pid), proc.descriptors(pid));
-        let pipes = descriptors.iter().flat_map(|found| found.pipes.values());
-        let mut only_written = pipes.filter(|ends| ends.read.is_none()).filter_map(|ends| ends.write);
-        let has_handed_pipe = only_written.any(|descriptor| proc.is_inheritable(pid, descriptor));
         let old = self.entries.remove(&identity).unwrap_or_default();
         let mut entry = Entry { signature, status, descriptor_count, has_handed_pipe, descriptors, ..old };
         (entry.read, entry.libraries_asked) = (Some(Instant::now()), false);

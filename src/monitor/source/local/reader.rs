@@ -4,6 +4,7 @@
 //! are left to `sensors`, `traffic` and `activity`.
 
 use std::collections::BTreeMap;
+use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use super::activity::Activity;
@@ -31,10 +32,12 @@ pub struct Reader {
     compute_mode: Option<ComputeMode>,
     /// When the sensors that seldom change were last read.
     seldom_read: Option<Instant>,
+    /// Takes the first reading as soon as it has its memory and processes.
+    first_lists: Option<Sender<Gpu>>,
 }
 
 impl Reader {
-    pub fn new(library: Library, index: u32, sensors: bool) -> Self {
+    pub fn new(library: Library, index: u32, sensors: bool, first_lists: Sender<Gpu>) -> Self {
         Self {
             library,
             device: None,
@@ -45,6 +48,7 @@ impl Reader {
             only_compute: None,
             compute_mode: None,
             seldom_read: None,
+            first_lists: Some(first_lists),
         }
     }
 
@@ -68,6 +72,7 @@ impl Reader {
     }
 
     fn try_read(&mut self) -> Reading<Gpu> {
+        let first_lists = self.first_lists.take();
         let device = match &self.device {
             Some(device) => device,
             None => {
@@ -80,24 +85,11 @@ impl Reader {
         };
         let is_due = self.seldom_read.is_none_or(|then| then.elapsed() >= SELDOM);
         if is_due {
-            self.seldom_read = Some(Instant::now());
             self.is_partitioned = optional(device.is_mig())? == Some(true);
-            self.fixed.sensors = sensors::seldom(device, self.meter.is_some());
-            if self.meter.is_some() {
-                self.compute_mode = optional(device.compute_mode())?;
-                self.fixed.power_limit_mw = optional(device.enforced_power_limit())?;
-            }
         }
         let reported = device.memory();
         let unified = matches!(reported, Err(NvmlError::NotSupported));
-        let mut gpu = Gpu {
-            memory: optional(reported)?.map(|(memory, _)| memory),
-            utilization: optional(device.utilization_rates())?.map(|rates| rates.gpu),
-            temperature: optional(device.temperature(nvml::TemperatureSensor::Gpu))?,
-            power_mw: optional(device.power_usage())?,
-            sensors: sensors::read(device, &self.fixed.sensors, self.meter.as_ref()),
-            ..self.fixed.clone()
-        };
+        let mut gpu = Gpu { memory: optional(reported)?.map(|(memory, _)| memory), ..self.fixed.clone() };
         // Most servers have only compute processes. While the same ones explain the memory, the other
         // lists can wait. A new one may be a client of MPS, which only that list tells.
         let pids = |gpu: &Gpu| gpu.listings().iter().map(|listing| listing.pid).collect::<Vec<_>>();
@@ -116,8 +108,26 @@ impl Reader {
         if let Some((_, error)) = listed.errors.into_iter().find(|(_, error)| nvml::is_fatal(error)) {
             return Err(error);
         }
+        gpu.unified = unified && !self.is_partitioned;
+        if let Some(first_lists) = first_lists {
+            // Nobody may be waiting any more.
+            let _ = first_lists.send(gpu.clone());
+        }
+
+        if is_due {
+            self.seldom_read = Some(Instant::now());
+            self.fixed.sensors = sensors::seldom(device, self.meter.is_some());
+            if self.meter.is_some() {
+                self.compute_mode = optional(device.compute_mode())?;
+                self.fixed.power_limit_mw = optional(device.enforced_power_limit())?;
+            }
+        }
+        gpu.utilization = optional(device.utilization_rates())?.map(|rates| rates.gpu);
+        gpu.temperature = optional(device.temperature(nvml::TemperatureSensor::Gpu))?;
+        gpu.power_mw = optional(device.power_usage())?;
+        gpu.power_limit_mw = self.fixed.power_limit_mw;
+        gpu.sensors = sensors::read(device, &self.fixed.sensors, self.meter.as_ref());
         if !self.is_partitioned {
-            gpu.unified = unified;
             self.activity.fill(device, &mut gpu);
         }
         gpu.is_closed = match self.compute_mode {

@@ -3,8 +3,8 @@
 //! Reading a command line or a job's memory blocks while that process is stuck in the driver. A sample then
 //! goes ahead without the answer, which is delivered with a later one.
 
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex};
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 const MOST_THREADS: usize = 16;
@@ -13,87 +13,126 @@ const STALL: Duration = Duration::from_millis(20);
 /// After this long with no answer, a sample goes ahead without the rest.
 const TIMEOUT: Duration = Duration::from_millis(250);
 
-/// A look-up, and later its answer, goes with the number of the batch that asked for it.
-type Task<T> = (u64, Box<dyn FnOnce() -> T + Send>);
+pub struct Lookups<T>(Arc<Shared<T>>);
 
-pub struct Lookups<T> {
-    tasks: Sender<Task<T>>,
-    queue: Arc<Mutex<Receiver<Task<T>>>>,
-    answer: Sender<(u64, T)>,
-    answers: Receiver<(u64, T)>,
-    threads: usize,
+struct Shared<T> {
+    queue: Mutex<Queue<T>>,
+    has_task: Condvar,
+    /// Rung once for a whole batch, since a wake-up costs more than most look-ups.
+    is_answered: Condvar,
+}
+
+type Task<T> = Box<dyn FnOnce() -> T + Send>;
+
+struct Queue<T> {
+    /// Each with the number of the batch that asked for it.
+    tasks: VecDeque<(u64, Task<T>)>,
+    answers: Vec<T>,
     batch: u64,
-    in_batch: usize,
-    unanswered: usize,
+    /// How many of the present batch have no answer yet.
+    awaited: usize,
+    threads: usize,
+    /// One thread stays between batches, until the owner has gone.
+    has_idle_thread: bool,
+    is_closed: bool,
 }
 
 impl<T> Default for Lookups<T> {
     fn default() -> Self {
-        let (tasks, queue) = mpsc::channel();
-        let (answer, answers) = mpsc::channel();
-        let queue = Arc::new(Mutex::new(queue));
-        Self { tasks, queue, answer, answers, threads: 0, batch: 0, in_batch: 0, unanswered: 0 }
+        let (tasks, answers, batch, awaited, threads, has_idle_thread, is_closed) = Default::default();
+        let queue = Queue { tasks, answers, batch, awaited, threads, has_idle_thread, is_closed };
+        Self(Arc::new(Shared { queue: queue.into(), has_task: Condvar::new(), is_answered: Condvar::new() }))
+    }
+}
+
+impl<T> Drop for Lookups<T> {
+    fn drop(&mut self) {
+        self.0.lock().is_closed = true;
+        self.0.has_task.notify_one();
     }
 }
 
 impl<T: Send + 'static> Lookups<T> {
     pub fn start(&mut self, task: impl FnOnce() -> T + Send + 'static) {
-        if self.threads == 0 {
-            self.add_thread();
+        let mut queue = self.0.lock();
+        let batch = queue.batch;
+        queue.tasks.push_back((batch, Box::new(task)));
+        queue.awaited += 1;
+        if queue.threads == 0 {
+            self.add_thread(&mut queue);
+        } else if queue.has_idle_thread && queue.tasks.len() == 1 {
+            drop(queue);
+            self.0.has_task.notify_one();
         }
-        self.in_batch += 1;
-        self.unanswered += 1;
-        // The queue's other end lives in `self`.
-        let _ = self.tasks.send((self.batch, Box::new(task)));
     }
 
     /// For a batch that is slow by its nature, and not because it is stuck.
     pub fn widen(&mut self, threads: usize) {
-        for _ in self.threads..threads.min(MOST_THREADS) {
-            self.add_thread();
+        for _ in 1..threads {
+            self.add_thread(&mut self.0.lock());
         }
     }
 
     /// Waits for what was started since the last call, while answers keep coming. Older look-ups
     /// are not waited for again, and their answers are included when they come.
     pub fn finish(&mut self) -> Vec<T> {
-        let mut done = Vec::new();
+        let mut queue = self.0.lock();
         let mut last_answer = Instant::now();
-        loop {
-            let waiting = self.in_batch > 0 && last_answer.elapsed() < TIMEOUT;
-            match self.answers.recv_timeout(if waiting { STALL } else { Duration::ZERO }) {
-                Ok((batch, answer)) => {
-                    self.in_batch -= usize::from(batch == self.batch);
-                    self.unanswered -= 1;
-                    last_answer = Instant::now();
-                    done.push(answer);
-                }
-                Err(RecvTimeoutError::Timeout) if waiting => {
-                    if self.threads < self.unanswered.min(MOST_THREADS) {
-                        self.add_thread();
-                    }
-                }
-                Err(_) => break,
+        while queue.awaited > 0 && last_answer.elapsed() < TIMEOUT {
+            let before = queue.answers.len();
+            queue = self.0.is_answered.wait_timeout(queue, STALL).unwrap_or_else(PoisonError::into_inner).0;
+            if queue.answers.len() > before {
+                last_answer = Instant::now();
+            } else {
+                self.add_thread(&mut queue);
             }
         }
-        (self.batch, self.in_batch) = (self.batch + 1, 0);
-        done
+        (queue.batch, queue.awaited) = (queue.batch + 1, 0);
+        std::mem::take(&mut queue.answers)
     }
 
-    fn add_thread(&mut self) {
-        let (queue, answer) = (Arc::clone(&self.queue), self.answer.clone());
-        let next = move || queue.lock().ok()?.recv().ok();
-        let work = move || {
-            while let Some((batch, task)) = next() {
-                let _ = answer.send((batch, task()));
+    fn add_thread(&self, queue: &mut Queue<T>) {
+        if queue.threads < MOST_THREADS && !queue.tasks.is_empty() {
+            let shared = Arc::clone(&self.0);
+            let started = std::thread::Builder::new().name("lookup".into()).spawn(move || shared.serve());
+            queue.threads += usize::from(started.is_ok());
+        }
+    }
+}
+
+impl<T> Shared<T> {
+    fn lock(&self) -> MutexGuard<'_, Queue<T>> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn serve(&self) {
+        let mut queue = self.lock();
+        loop {
+            if let Some((batch, task)) = queue.tasks.pop_front() {
+                drop(queue);
+                let answer = task();
+                queue = self.lock();
+                queue.answers.push(answer);
+                queue.awaited -= usize::from(batch == queue.batch);
+                if queue.awaited == 0 {
+                    self.is_answered.notify_one();
+                }
+            } else if queue.has_idle_thread || queue.is_closed {
+                queue.threads -= 1;
+                return;
+            } else {
+                queue.has_idle_thread = true;
+                queue = self.has_task.wait(queue).unwrap_or_else(PoisonError::into_inner);
+                queue.has_idle_thread = false;
             }
-        };
-        self.threads += usize::from(std::thread::Builder::new().name("lookup".into()).spawn(work).is_ok());
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::mpsc;
+
     use super::*;
 
     #[test]

@@ -30,7 +30,7 @@ fn a_worker_that_holds_a_gpu_is_found_and_read_with_its_parent() {
     add(proc, JOB, 0, 0);
     add(proc, WORKER, JOB, 0x40);
     symlink("/dev/nvidia3", proc.link(WORKER, 7)).unwrap();
-    assert_eq!(search(proc, Depth::Forks).holders, [WORKER]);
+    assert_eq!(search(proc, Depth::Forks, false).holders, [WORKER]);
 
     let mut processes = Processes::new(proc);
     let mut read = || {

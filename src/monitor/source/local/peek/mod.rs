@@ -38,7 +38,7 @@ fn refusal(error: io::Error) -> PeekError {
 }
 
 fn read_map(directory: &str) -> Result<Map, PeekError> {
-    let mut maps = Vec::with_capacity(512 << 10);
+    let mut maps = Vec::with_capacity(64 << 10);
     let file = std::fs::File::open(format!("{directory}/maps")).map_err(refusal)?;
     file.take(MAPS_LIMIT).read_to_end(&mut maps).map_err(refusal)?;
     Ok(Map::parse(&maps))
