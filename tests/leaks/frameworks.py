@@ -197,3 +197,16 @@ def jax_arrays():
     params = [jax.device_put(numpy.zeros(8 << 20, "float32")).block_until_ready() for _ in range(4)]
     look()
     del params
+
+
+@leak(['…kernel_for_the_test() closure "table"'], "variable")
+def an_operators_kernel_keeps_a_table():
+    def register(table):
+        def kernel_for_the_test(x):
+            return x + table[0]
+
+        torch.ops.aten.sin.default.py_kernels["unused"] = kernel_for_the_test
+
+    register(block(200))
+    look()
+    del torch.ops.aten.sin.default.py_kernels["unused"]

@@ -94,6 +94,11 @@ class Kind:
         return frozenset(f"{module_of(base).partition('.')[0]}.{CLASS_NAME(base)}" for base in MRO(self.cls))
 
     @functools.cached_property
+    def is_operator(self) -> bool:
+        """PyTorch's thousands of operators lead to half of a compiled job's objects, and seldom to a tensor."""
+        return module_of(self.cls) == "torch._ops" and self.role is Role.OBJECT
+
+    @functools.cached_property
     def attributes(self) -> dict[str, Any]:
         return class_attributes(self.cls)
 

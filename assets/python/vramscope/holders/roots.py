@@ -28,28 +28,14 @@ _COMPILER_MODULES = ("torch._dynamo.", "torch._inductor.", "torch._functorch.", 
 # What Dynamo adds to the globals of the code that it compiles.
 _COMPILER_GLOBALS = ("__compiled_fn", "__resume_at", "__builtins_dict__", "___unnamed_scope")
 # Libraries with very many objects and, as a rule, no tensors. They are searched only when memory is missing.
-_UNLIKELY = (
-    *(
-        "sympy.",
-        "mpmath.",
-        "numpy.",
-        "scipy.",
-        "pandas.",
-        "sklearn.",
-        "networkx.",
-        "matplotlib.",
-        "PIL.",
-        "pygments.",
-    ),
-    *(
-        "typing.",
-        "torch._decomp.",
-        "torch._refs.",
-        "torch._prims.",
-        "torch.onnx.",
-        "torch.ao.",
-        "torch._inductor.lowering.",
-    ),
+_UNLIKELY = tuple(
+    f"{package}."
+    for package in """
+    sympy mpmath numpy scipy pandas sklearn networkx matplotlib PIL pygments typing transformers.utils.import_utils
+    torch._decomp torch._refs torch._prims torch._meta_registrations torch._library torch._export torch._ops
+    torch.onnx torch.ao torch.masked torch.overrides torch.fx.operator_schemas torch._inductor.lowering
+    torch._dynamo.bytecode_transformation
+    """.split()
 )
 
 
@@ -135,6 +121,7 @@ class Roots:
         self._survey_tables(likely, with_functions=False)
 
     def survey_the_rest(self) -> None:
+        self._survey.add_operators()
         self._survey_tables([namespace for _, namespace in self._libraries], with_functions=True)
         self._survey.classes += self._library_classes
         self._survey_classes(of_libraries=True)

@@ -60,6 +60,8 @@ class Survey:
         # Whether to keep the `id` of everything in large containers, and how many elements' were not kept.
         self.keeps_all = False
         self.passed_over = 0
+        # The operators that were met and not entered. None once `add_operators` has been called.
+        self._operators: list[Any] | None = []
         self._steps: list[_Step] = []
         self._unfollowed: set[int] = set()
 
@@ -67,6 +69,13 @@ class Survey:
         """Unless it `is_thorough`, it trusts the collector on which objects can hold others."""
         waiting = self._step([], [], roots, is_thorough)
         del roots[:]
+        self._enter(waiting, is_thorough)
+
+    def add_operators(self) -> None:
+        waiting, self._operators = self._operators or [], None
+        self._enter(waiting, is_thorough=False)
+
+    def _enter(self, waiting: list[Any], is_thorough: bool) -> None:
         while waiting:
             self._pacer.tick()
             chunk = waiting[-CHUNK:]
@@ -90,6 +99,10 @@ class Survey:
         skipped = set(map(id, chain(met, _with_role(chunk, classes, kinds, Role.BARRIER))))
         self.fenced |= skipped
         self.classes += met
+        if self._operators is not None:
+            operators = _operators(chunk, classes, kinds)
+            self._operators += operators
+            skipped.update(map(id, operators))
         arrays = _with_role(chunk, classes, kinds, Role.OPAQUE)
         opaque = [
             (each, self._arrays.pieces(each, CHUNK))
@@ -181,6 +194,9 @@ class Survey:
             met = _with_role(objects, classes, kinds, Role.CLASS)
             known += [met[0]] if met and all(map(is_, met, repeat(met[0]))) else met
             entered = {key for key, kind in kinds.items() if kind.role not in _NOT_PROBED} - _ATOMS
+            if self._operators is not None:
+                known += _operators(objects, classes, kinds)
+                entered = {key for key in entered if not kinds[key].is_operator}
             if not entered:
                 return known
             level = list(compress(objects, map(entered.__contains__, classes)))
@@ -235,6 +251,7 @@ class Survey:
             time.sleep(0)
         self.seen.clear()
         self.classes.clear()
+        self._operators = None
 
 
 _NEGATED = bytes([1, *[0] * 255])
@@ -245,7 +262,14 @@ def _length(item: Any, kind: Kind) -> int:
 
 
 def _with_role(objects: list[Any], classes: list[int], kinds: dict[int, Kind], role: Role) -> list[Any]:
-    chosen = {key for key, kind in kinds.items() if kind.role is role}
+    return _of_classes(objects, classes, {key for key, kind in kinds.items() if kind.role is role})
+
+
+def _operators(objects: list[Any], classes: list[int], kinds: dict[int, Kind]) -> list[Any]:
+    return _of_classes(objects, classes, {key for key, kind in kinds.items() if kind.is_operator})
+
+
+def _of_classes(objects: list[Any], classes: list[int], chosen: set[int]) -> list[Any]:
     return list(compress(objects, map(chosen.__contains__, classes))) if chosen else []
 
 
