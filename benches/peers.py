@@ -20,9 +20,9 @@ import time
 ROOT = pathlib.Path(__file__).resolve().parents[1]
 VRAMSCOPE = os.path.abspath(sys.argv[1] if len(sys.argv) > 1 else ROOT / "target" / "release" / "vramscope")
 QUERY = ["--query-gpu=memory.used", "--format=csv"]
-RACE_S = 10
+RACE_S = 4
 SETTLE_S = 3
-WATCH_S = 30
+WATCH_S = 20
 
 # It ends when its input closes, so it cannot outlive the benchmark.
 JOB = """
@@ -162,15 +162,15 @@ def main() -> None:
             "nvidia-smi": ["nvidia-smi"],
             "nvitop": ["nvitop", "-1"],
         }
-        report("One table", "ms", race(present(tables)), {"nvidia-smi": 1, "nvitop": 0.1})
+        report("One table", "ms", race(present(tables)), {"nvidia-smi": 0.85, "nvitop": 0.1})
         watchers = {
             "vramscope": [VRAMSCOPE, "--interval", "1"],
             "nvtop": ["nvtop", "--delay", "10"],
             "nvitop": ["nvitop", "--monitor", "--interval", "1"],
         }
         shares, sizes = watch(present(watchers), jobs[0])
-        report("CPU at 1 Hz", "%", shares, {"nvtop": 0.5, "nvitop": None})
-        report("Resident memory", "MiB", sizes, {"nvtop": 1.1, "nvitop": None})
+        report("CPU at 1 Hz", "%", shares, {"nvtop": 0.45, "nvitop": None})
+        report("Resident memory", "MiB", sizes, {"nvtop": 1.05, "nvitop": None})
 
 
 if __name__ == "__main__":

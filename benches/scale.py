@@ -25,7 +25,8 @@ VRAMSCOPE = os.path.abspath(sys.argv[1] if len(sys.argv) > 1 else ROOT / "target
 SIZES = [(4, 250, 2_500), (8, 500, 5_000), (16, 1_000, 10_000)]
 SAMPLES = 30
 PRESSES = 40
-SAMPLE_LIMIT_MS = 100
+# A steady sample, a first one, and one that searches the host.
+SAMPLE_LIMITS_MS = (100, 100, 200)
 KEY_LIMIT_MS = 16
 
 # Replaces /dev with one that has GPUs' device files and none of the machine's own.
@@ -63,12 +64,13 @@ def describe(gpus: int, jobs: list[tuple[int, int]], *more: str, extra: int = 0)
 
 
 def cpu_ms(pid: int) -> tuple[float, float]:
-    """CPU time of all threads, and of those that call the stand-in."""
+    """CPU time of the whole process, and of the threads that call the stand-in."""
     spent = [
         ((task / "comm").read_text(), int((task / "schedstat").read_text().split()[0]) / 1e6)
         for task in pathlib.Path(f"/proc/{pid}/task").iterdir()
     ]
-    return sum(ms for _, ms in spent), sum(ms for name, ms in spent if name.startswith("nvml"))
+    # The process's own clock, which also counts the threads that have ended.
+    return time.clock_gettime(~pid << 3 | 2) * 1000, sum(ms for name, ms in spent if name.startswith("nvml"))
 
 
 def steady_ms(jobs: int) -> tuple[float, float, float]:
@@ -89,7 +91,7 @@ def steady_ms(jobs: int) -> tuple[float, float, float]:
 
 def once_ms() -> float:
     times = []
-    for _ in range(3):
+    for _ in range(9):
         started = time.perf_counter()
         subprocess.run([VRAMSCOPE, "--once"], check=True, stdout=subprocess.DEVNULL)
         times.append(time.perf_counter() - started)
@@ -140,7 +142,8 @@ def measure() -> bool:
         describe(gpus, jobs)
         figures = [*steady_ms(len(jobs)), once_ms()]
         describe(gpus, jobs, extra=1 << 30)
-        cells = " | ".join(f"{ms:.1f} ms" for ms in [*figures, once_ms()])
+        figures.append(once_ms())
+        cells = " | ".join(f"{ms:.1f} ms" for ms in figures)
         print(f"| {gpus} | {gpu_processes:,} | {host_processes:,} | {cells} |", flush=True)
     print()
     for count in (8, len(jobs)):
@@ -149,7 +152,8 @@ def measure() -> bool:
         print(
             f"Key press to frame, driver hung, {count:,} jobs: median {key:.1f} ms, worst {max(times):.1f} ms"
         )
-    return figures[0] < SAMPLE_LIMIT_MS and key < KEY_LIMIT_MS
+    samples = (figures[0], *figures[-2:])
+    return all(ms < limit for ms, limit in zip(samples, SAMPLE_LIMITS_MS)) and key < KEY_LIMIT_MS
 
 
 if __name__ == "__main__":

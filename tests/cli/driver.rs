@@ -47,6 +47,18 @@ fn the_monitor_never_loads_cuda() {
 }
 
 #[test]
+fn a_gpu_that_is_lost_just_after_its_first_list_shows_no_process_and_the_others_do() {
+    within("two-gpus", |world| {
+        let [healthy, lost] = [0, 1].map(|gpu| Job::plain(&format!("kept = Tensor(100 * MIB, {gpu})")));
+        world.add("fault call=nvmlDeviceGetTemperature gpu=1 result=15");
+        let document = look();
+        says(&document.0["gpus"][1]["error"], "fallen off the bus");
+        assert_eq!(document.entry(healthy.pid)["alive"], true);
+        assert!(!document.0["processes"].as_array().unwrap().iter().any(|entry| entry["pid"] == lost.pid));
+    });
+}
+
+#[test]
 fn a_hung_driver_leaves_the_screen_working_and_shows_the_datas_age() {
     within("two-gpus", |world| {
         let hang = "fault call=nvmlDeviceGetMemoryInfo_v2 gpu=1 result=hang";

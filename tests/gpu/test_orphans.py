@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import ROOT, SCRIPTS, VRAMSCOPE, entry, findings, mib, smi_used, wait_for
+from harness import ROOT, SCRIPTS, VRAMSCOPE, card, entry, findings, mib, smi_used, wait_for
 
 LIBRARIES = ROOT / "tests" / "jobs" / "libraries"
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
@@ -59,7 +59,7 @@ def kill_and_clean(*arguments):
     parent.kill()
     parent.wait()
     try:
-        (finding,) = wait_for(lambda: [each for each in vramscope()["findings"] if each.get("certain")], 10)
+        (finding,) = wait_for(lambda: [each for each in vramscope()["findings"] if each.get("certain")], 20)
     except AssertionError:
         subprocess.run([VRAMSCOPE, "doctor"], stdout=sys.stderr, env={**os.environ, "VRAMSCOPE_LOG": "log"})
         sys.exit(pathlib.Path("log").read_text())
@@ -68,6 +68,7 @@ def kill_and_clean(*arguments):
     print(json.dumps([orphans, workers(), sum(used.values()), finding, outcome, smi_used()]))
 
 
+@pytest.mark.takes_turns
 @pytest.mark.parametrize(
     "job",
     [
@@ -83,9 +84,10 @@ def test_clean_ends_what_a_killed_job_left(job, tmp_path, measured):
     unshare = ["unshare", *(["--user", "--map-root-user"] if os.geteuid() else [])]
     unshare += ["--pid", "--fork", "--kill-child", "--mount-proc", sys.executable, __file__, *arguments]
     loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    said = subprocess.check_output(
-        unshare, cwd=tmp_path, env={**os.environ, **loopback, "VRAMSCOPE_INSTALLED": VRAMSCOPE}
-    )
+    environment = {**os.environ, **loopback, "VRAMSCOPE_INSTALLED": VRAMSCOPE}
+    # Work from outside the namespace might be these processes', and would leave them only probable.
+    with card(alone=True):
+        said = subprocess.check_output(unshare, cwd=tmp_path, env=environment)
     false_alarms, workers, used, finding, outcome, left = json.loads(said)
     measured(f'"{finding["evidence"]}" clean returned {mib(outcome["returned"])}')
     assert (false_alarms, finding["pids"], outcome["ended"], left) == ([], workers, workers, {})

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from vramscope.holders import tensors
 from vramscope.holders.look import Look
 from vramscope.oom import activations, advice, causes, stacks, summary, survey
 
@@ -37,7 +38,7 @@ def test_a_leak_is_a_rise_and_loading_a_model_is_not():
 
 def described_at(layer, run, monkeypatch):
     """What a report would say of the activations, had memory run out as that layer began."""
-    monkeypatch.setattr("vramscope.holders.tensors.DEVICE_TYPE", "cpu")
+    monkeypatch.setattr(tensors, "DEVICE_TYPE", "cpu")
     found = {}
 
     def describe(*_):

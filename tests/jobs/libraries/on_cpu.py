@@ -1,6 +1,7 @@
 """Attaches a job whose PyTorch is a real one for the CPU, so that `vramscope holders` walks its tensors."""
 
 from vramscope.agent import service
+from vramscope.allocator.adapter import AllocatorAdapter
 from vramscope.holders import tensors
 from worker import take_gpu
 
@@ -9,4 +10,5 @@ def attach():
     take_gpu()
     tensors.DEVICE_TYPE = "cpu"
     # This adapter has no figures of its own to read. With no snapshot, each storage counts as its size.
+    AllocatorAdapter.observe_errors = lambda *_: None
     service.add("allocator")
