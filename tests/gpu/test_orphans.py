@@ -53,7 +53,8 @@ def kill_and_clean(*arguments):
     def workers():
         return sorted(int(name[7:]) for name in os.listdir() if name.startswith("worker-"))
 
-    parent = subprocess.Popen([sys.executable, *arguments], stdout=sys.stderr)
+    # In a session of its own, as a login's jobs are.
+    parent = subprocess.Popen([sys.executable, *arguments], stdout=sys.stderr, start_new_session=True)
     wait_for(lambda: len(workers()) == 2, 180)
     healthy, used = vramscope(), smi_used()
     parent.kill()

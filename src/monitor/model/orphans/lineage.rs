@@ -58,17 +58,29 @@ pub fn launcher<'a>(sample: &'a Sample, rank: &'a Process) -> Option<&'a Process
     let parent = sample.parent_of(outermost_of_rank(sample, rank))?;
     // Any Python with PyTorch loaded may be calling torchrun's code under a name of its own.
     let may_embed_one = role::is_python(parent) && parent.libraries.is_none_or(|found| found.torch);
-    (role::is_named_launcher(parent) || may_embed_one).then_some(parent)
+    (seems_launcher(parent) || may_embed_one).then_some(parent)
+}
+
+/// A container's first process, when it is known not to be torchrun, whatever its command line says.
+fn is_mere_adopter(process: &Process) -> bool {
+    role::is_adopter(process) && process.libraries.is_some_and(|found| !found.torch)
+}
+
+fn seems_launcher(process: &Process) -> bool {
+    role::is_named_launcher(process) && !is_mere_adopter(process)
 }
 
 pub fn rank_adoption(sample: &Sample, rank: &Process) -> Adoption {
     let outermost = outermost_of_rank(sample, rank);
-    let is_launcher =
-        |above: &Process| role::is_named_launcher(above) || above.name.starts_with("slurmstepd");
+    let is_launcher = |above: &Process| seems_launcher(above) || above.name.starts_with("slurmstepd");
     if launcher(sample, rank).is_some() || sample.ancestors_of(rank).take(2).any(is_launcher) {
         return Adoption::No;
     }
     // A rank of torchrun has its own session, which hides whether a subreaper has taken it in.
     let is_hidden = rank.variable("TORCHELASTIC_RUN_ID").is_some() && outermost.session == outermost.pid;
-    adoption(sample, outermost).max(if is_hidden { Adoption::Maybe } else { Adoption::No })
+    adoption(sample, outermost).max(match sample.parent_of(outermost) {
+        Some(parent) if is_hidden && is_mere_adopter(parent) => Adoption::Yes,
+        _ if is_hidden => Adoption::Maybe,
+        _ => Adoption::No,
+    })
 }

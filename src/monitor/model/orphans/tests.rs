@@ -219,6 +219,23 @@ fn what_nccl_and_the_driver_hold_open_is_no_service_and_the_ranks_own_socket_is(
 }
 
 #[test]
+fn a_containers_first_process_is_no_launcher_unless_it_has_pytorch() {
+    for (command, torch, expected) in [
+        ("bash", false, &[(vec![100], 9_000, true)][..]),
+        ("sh -c torchrun train.py; sleep infinity", false, &[(vec![100], 9_000, true)]),
+        ("python entry.py -m torch.distributed.run", false, &[(vec![100], 9_000, true)]),
+        ("python /venv/bin/torchrun train.py", true, &[]),
+        ("python entry.py", true, &[]),
+    ] {
+        let mut scene = Scene::new(1);
+        let libraries = Some(Libraries { torch, ..Libraries::default() });
+        scene.process(1, 0, command).leads_session().with(|first| first.libraries = libraries);
+        nccl_rank(&mut scene);
+        assert_eq!(orphans(&scene), expected, "{command}");
+    }
+}
+
+#[test]
 fn a_rank_whose_store_is_on_a_living_host_has_lost_nothing() {
     let mut scene = Scene::new(1);
     nccl_rank(&mut scene).connected(tcp(40_001, 29_500), FarEnd::Unseen, &[]);
