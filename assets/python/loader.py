@@ -26,7 +26,7 @@ class _Importer:
         self._files = files
         self._get_pid = os.getpid
         self._pid = self._get_pid()
-        # Held by whichever monitor's thread is loading.
+        # Held by whichever thread is loading: a monitor's, or the agent's.
         self.lock = _thread.allocate_lock()
 
     def _path(self, name: str) -> str | None:
@@ -105,7 +105,7 @@ def load(files: dict[str, str], enable_collector: list[Callable[[], None]]) -> s
             atexit.register(importer.at_exit)
             os.register_at_fork(before=importer.wait)
             sys.meta_path.insert(0, importer)
-        return _start(enable_collector)
+        return _start(enable_collector, importer)
 
 
 def _use_the_jobs_copy() -> str:
@@ -116,7 +116,7 @@ def _use_the_jobs_copy() -> str:
     return ""
 
 
-def _start(enable_collector: list[Callable[[], None]]) -> str:
+def _start(enable_collector: list[Callable[[], None]], importer: _Importer) -> str:
     from vramscope.agent import collector
 
     # From here on the collector is kept off this thread in a way that the job cannot see.
@@ -127,6 +127,7 @@ def _start(enable_collector: list[Callable[[], None]]) -> str:
         from vramscope.agent import service
         from vramscope.frameworks import watch
 
+        service.late_imports = importer.lock
         watch.watch_running_job()
         return "" if service.is_started() else watch.failure or "no framework"
     finally:

@@ -59,6 +59,18 @@ fn a_job_is_attached_like_any_other_and_nothing_else_changes() {
 }
 
 #[test]
+fn an_error_after_attaching_leaves_a_report_with_holders() {
+    within("two-gpus", |_| {
+        let mut job = running("");
+        attaches_and_answers(&job);
+        job.run("try: Tensor(200 << 30)\nexcept RuntimeError: pass");
+        let report = wait_for(|| run("oom --json").json()["reports"].get(0).cloned());
+        assert_eq!(json!([report["pid"], report["cause"]]), json!([job.pid, "request"]));
+        assert_eq!(report["holders"]["holders"][0]["paths"], json!(["kept"]));
+    });
+}
+
+#[test]
 fn it_works_whatever_the_job_is_doing() {
     within("two-gpus", |_| {
         let sleeper = "thread = threading.Thread(target=time.sleep, args=[999]); thread.start()";

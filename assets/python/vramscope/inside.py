@@ -66,7 +66,7 @@ def _empty_caches() -> None:
 def sample() -> Sample:
     executable = find()
     if executable is None:
-        raise RuntimeError("the vramscope executable is not on PATH; install it with `pip install vramscope`")
+        raise RuntimeError("the vramscope executable is not installed here; add its folder to PATH")
     ran = subprocess.run(
         [executable, "--json"], stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8"
     )

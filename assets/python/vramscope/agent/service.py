@@ -1,40 +1,31 @@
 """The agent's one thread: it publishes the adapters' figures and serves the mailbox.
 
-`frameworks.watch` starts it when the job first uses CUDA. It serves one request at a time, and hands
-the work to `empty_cache` or to `holders.report`.
+`frameworks.watch` starts it when the job first uses CUDA. It serves one request at a time, through
+`requests`. That and the out-of-memory recorder are most of the code, and figures need neither.
 """
 
 from __future__ import annotations
 
 import contextlib
 from signal import SIG_SETMASK, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP
-from typing import Callable
+from typing import TYPE_CHECKING, Callable, ContextManager
 
 from ..allocator.adapter import AllocatorAdapter
 from ..frameworks import cupy, driver, fork_lock, jax, torch
 from ..frameworks.adapter import Adapter, Pool, RefusedError
-from ..holders import growth, report, standstill, tidy
-from ..oom.recorder import Recorder
-
-# All of it is imported here, on the job's thread. Later, an import would run the job's import hooks on ours.
-from . import capi, channel, collector, empty_cache
-from .channel import (
-    EMPTY_CACHE,
-    GROWTH,
-    HOLDERS,
-    KINDS,
-    PLAN_TIDY,
-    PREDICT,
-    TIDY,
-    WHILE_LOCKED,
-    Channel,
-    Doorbell,
-    Request,
-)
+from . import capi, collector
+from .channel import EMPTY_CACHE, PREDICT, WHILE_LOCKED, Channel, Doorbell, Request
 from .contexts import Contexts
 from .history import History
-from .pacer import Rest
 from .stdlib import atexit, posix, signal, thread, time
+
+if TYPE_CHECKING:
+    from ..oom.recorder import Recorder
+    from .requests import Requests
+
+# As a rule all code is imported on the job's thread, since an import runs the job's import hooks. `vramscope attach`
+# has no such thread, and must compile every file. It sets this to its lock on imports, and gets its figures first.
+late_imports: ContextManager[object] | None = None
 
 _ADAPTERS: dict[str, Callable[[], Adapter]] = {
     "torch": torch.Adapter,
@@ -79,14 +70,31 @@ class _Agent:
         self._added: set[str] = set()
         self._fault: str | None = None
         self._served: int | None = None
-        self._tidy_plan: tidy.Plan | None = None
         self._next_tick = 0.0
         self.has_thread = False
         self._stopping = False
         self._running = thread.allocate_lock()
+        self._recorder: Recorder | None = None
+        self._requests: Requests | None = None
+
+    def complete(self) -> Requests:
+        """Imports the rest of the code, and starts to listen for out-of-memory errors. Hold `_starting`."""
+        from ..oom.recorder import Recorder
+        from .requests import Requests
+
+        self._requests = Requests(self._adapters)
         self._recorder = Recorder(
             self._doorbell.rings(), self._every_pool, lambda: self._publish(watched=False)
         )
+        for adapter in self._adapters:
+            self._observe_errors(adapter)
+        return self._requests
+
+    def _observe_errors(self, adapter: Adapter) -> None:
+        if self._recorder and isinstance(adapter, (torch.Adapter, AllocatorAdapter)):
+            # A job that has plugged in an allocator of its own is refused, and loses only the reports.
+            with contextlib.suppress(RuntimeError):
+                adapter.observe_errors(self._recorder.handoff.observer)
 
     def add(self, adapter: str) -> None:
         if adapter in self._added:
@@ -95,10 +103,7 @@ class _Agent:
         try:
             added = _ADAPTERS[adapter]()
             self._adapters.append(added)
-            if isinstance(added, (torch.Adapter, AllocatorAdapter)):
-                # A job that has plugged in an allocator of its own is refused, and loses only the reports.
-                with contextlib.suppress(RuntimeError):
-                    added.observe_errors(self._recorder.handoff.observer)
+            self._observe_errors(added)
         except Exception as error:
             self._fault = _describe(error)
 
@@ -112,36 +117,49 @@ class _Agent:
         # A thread that is inside the framework's C++ when the interpreter ends aborts the process.
         with contextlib.suppress(BaseException):
             if self.pid == posix.getpid() and not self._stopping:
-                self._recorder.endings.at_exit()
+                if self._recorder:
+                    self._recorder.endings.at_exit()
                 self._stopping = True
                 self._doorbell.ring()
                 self._running.acquire(timeout=fork_lock.TIMEOUT_SECONDS)
 
     def _run(self) -> None:
         collector.pause()
-        standstill.harmless_threads.add(thread.get_ident())
         with self._running:
             try:
                 # Signals sent to the process must reach the job's threads, as they would without us.
                 signal.pthread_sigmask(SIG_SETMASK, signal.valid_signals() - _FAULTS)
                 driver.relax_capture_mode()
                 self._publish(watched=False)
-                while not self._stopping:
-                    self._serve()
+                requests = self._requests or self._complete_late()
+                if requests:
+                    requests.serve_on(thread.get_ident())
+                while requests and not self._stopping:
+                    self._serve(requests)
                     seconds = self._contexts.wait_seconds(_TICK_SECONDS)
                     # The last round publishes what the job holds as it begins to exit.
                     self._publish(watched=self._wait(seconds) and not self._stopping)
-                self._recorder.save()
+                if self._recorder:
+                    self._recorder.save()
             except BaseException as error:
                 self._channel.publish([], _describe(error))
             finally:
-                self._recorder.handoff.close()
+                if self._recorder:
+                    self._recorder.handoff.close()
                 collector.resume()
+
+    def _complete_late(self) -> Requests | None:
+        """The monitor that attached the job is about to ring, and is answered first."""
+        self._rest(_TICK_SECONDS)
+        with late_imports or contextlib.nullcontext(), _starting:
+            # The thread that held the lock has resumed collections.
+            collector.pause()
+            return None if self._stopping else self.complete()
 
     def _wait(self, seconds: float) -> bool:
         """Sleeps, and attends to a thread that has run out of memory. Returns whether a monitor rang."""
         has_rung = self._doorbell.wait(seconds)
-        return not self._recorder.serve() and has_rung
+        return not (self._recorder and self._recorder.serve()) and has_rung
 
     def _every_pool(self) -> list[Pool]:
         each = (
@@ -165,7 +183,7 @@ class _Agent:
         now = time.monotonic()
         self._next_tick = now + _TICK_SECONDS
         sections = self._history.sections(pools, int(now * 1000)) + self._contexts.sections
-        self._channel.publish([*sections, self._recorder.section], fault)
+        self._channel.publish([*sections, self._recorder.section if self._recorder else b""], fault)
 
     def _rest(self, seconds: float) -> None:
         """A pause in a long request, which keeps the figures as fresh as they are between requests."""
@@ -173,7 +191,7 @@ class _Agent:
         if watched or time.monotonic() >= self._next_tick:
             self._publish(watched)
 
-    def _serve(self) -> None:
+    def _serve(self, requests: Requests) -> None:
         # A request that came during another has had its ring answered already.
         while (request := self._channel.request()) and request.id != self._served and not self._stopping:
             self._served = request.id
@@ -183,13 +201,13 @@ class _Agent:
             work = "waiting for the GPU" if request.ask in (PREDICT, EMPTY_CACHE) else "walking its objects"
             self._channel.reply(request, {"working": work})
             try:
-                answer = self._answer(request, requester)
+                answer = self._answer(requests, request, requester)
                 self._publish(watched=False)
                 self._channel.reply(request, answer)
             except Exception as error:
                 self._channel.reply(request, {"error": _describe(error)})
 
-    def _answer(self, request: Request, requester: _Requester) -> dict[str, object]:
+    def _answer(self, requests: Requests, request: Request, requester: _Requester) -> dict[str, object]:
         def rest(seconds: float) -> None:
             self._rest(seconds)
             if self._stopping:
@@ -197,37 +215,7 @@ class _Agent:
             if requester.has_left():
                 raise RefusedError("the request was withdrawn")
 
-        if request.ask == PREDICT:
-            return empty_cache.predict(self._adapters)
-        if request.ask == EMPTY_CACHE:
-            return empty_cache.empty(self._adapters, request.deadline, rest)
-        if request.ask in (HOLDERS, KINDS):
-            garbage = False if request.ask == KINDS else bool(request.flags & channel.WITH_GARBAGE) or None
-            with collector.without_full():
-                return report.explain(request.deadline, garbage, rest)
-        if request.ask == GROWTH:
-            seconds = (request.flags >> channel.CENTISECONDS_SHIFT) / 100
-            return growth.explain(request.deadline, seconds, bool(request.flags & channel.WITH_LINES), rest)
-        if request.ask in (PLAN_TIDY, TIDY):
-            return self._tidy(request, rest)
-        raise RefusedError("the job's agent is older than this request; restart the job to update it")
-
-    def _tidy(self, request: Request, rest: Rest) -> dict[str, object]:
-        # What is dropped is what was listed, even if more cells have run while the question stood.
-        plan = self._tidy_plan if request.ask == TIDY else None
-        if plan is None:
-            with collector.without_full():
-                plan = tidy.plan(request.deadline, rest)
-        self._tidy_plan = None if request.ask == TIDY else plan
-        reply = plan.reply(empty_cache.predict(self._adapters)["predicted"])
-        if request.ask == TIDY:
-            tidy.drop_from_agent(plan, request.deadline, rest)
-            try:
-                reply["returned"] = empty_cache.empty(self._adapters, request.deadline, rest)["returned"]
-            except RefusedError as refusal:
-                # What was dropped must still be told.
-                reply["not_emptied"] = str(refusal)
-        return reply
+        return requests.answer(request, rest)
 
 
 def _describe(error: BaseException) -> str:
@@ -244,6 +232,8 @@ def add(adapter: str) -> None:
     with _starting:
         if _agent is None:
             _agent = _Agent()
+            if late_imports is None:
+                _agent.complete()
             _agent.add(adapter)
             _agent.start()
         elif _agent.pid == posix.getpid():
