@@ -59,13 +59,13 @@ impl Peeker {
                 log_once!("{pid}: a read of its memory has not returned");
                 continue;
             };
-            self.lookups.start(move || {
+            self.lookups.add(move || {
                 let peek = subject.peek(pid, &sizes);
                 (key, subject, round, peek)
             });
         }
         // Finding a new job's counters takes most of a millisecond.
-        self.lookups.widen(spread::threads_for(self.subjects.len() - known, 1));
+        self.lookups.start(spread::threads_for(self.subjects.len() - known, 1));
     }
 
     /// Peeks at the rest too: those whose channel turned out to be another process's.

@@ -211,7 +211,7 @@ impl Processes {
             spread::map(wanted, each, |&(id, interest)| Reading::take(proc, entries, id, interest));
         let threads = spread::threads_for(wanted.len().saturating_sub(entries.len()), 32);
         let pids = readings.into_iter().map(|reading| self.add(reading?)).collect();
-        self.lookups.widen(threads);
+        self.lookups.start(threads);
         pids
     }
 
@@ -259,6 +259,7 @@ impl Processes {
                     .then_some((process, channels))
             })
             .collect();
+        self.lookups.start(1);
         jobs::read(&mut jobs, std::mem::replace(&mut self.has_sampled, true));
 
         self.take_answers();
@@ -293,10 +294,10 @@ impl Processes {
         (entry.read, entry.libraries_asked) = (Some(Instant::now()), false);
         if entry.lookups_out == 0 {
             entry.lookups_out += 1;
-            self.lookups.start(move || Answer::Details(identity, Details::read(proc, pid)));
+            self.lookups.add(move || Answer::Details(identity, Details::read(proc, pid)));
         }
         self.users.entry(uid).or_insert_with(|| {
-            self.lookups.start(move || {
+            self.lookups.add(move || {
                 Answer::User(uid, uzers::get_user_by_uid(uid).map(|user| Text::from_os(user.name())))
             });
             None
@@ -363,7 +364,7 @@ impl Processes {
             let Some(entry) = self.entries.get_mut(&identity) else { continue };
             if !entry.libraries_asked && entry.lookups_out == 0 {
                 (entry.libraries_asked, entry.lookups_out) = (true, 1);
-                self.lookups.start(move || Answer::Libraries(identity, proc.libraries(identity.pid)));
+                self.lookups.add(move || Answer::Libraries(identity, proc.libraries(identity.pid)));
             }
         }
     }

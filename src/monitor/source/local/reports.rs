@@ -98,7 +98,8 @@ impl Reports {
     pub fn begin(&mut self) {
         if !std::mem::replace(&mut self.is_reading, true) {
             let before = self.files.clone();
-            self.lookups.start(move || recent(before));
+            self.lookups.add(move || recent(before));
+            self.lookups.start(1);
         }
     }
 

@@ -18,7 +18,7 @@ pub struct Lookups<T>(Arc<Shared<T>>);
 struct Shared<T> {
     queue: Mutex<Queue<T>>,
     has_task: Condvar,
-    /// Rung once for a whole batch, since a wake-up costs more than most look-ups.
+    /// Rung once for a whole batch.
     is_answered: Condvar,
 }
 
@@ -53,29 +53,31 @@ impl<T> Drop for Lookups<T> {
 }
 
 impl<T: Send + 'static> Lookups<T> {
-    pub fn start(&mut self, task: impl FnOnce() -> T + Send + 'static) {
+    /// It waits for `start` or `finish`, since waking a thread for each would cost more than most look-ups.
+    pub fn add(&mut self, task: impl FnOnce() -> T + Send + 'static) {
         let mut queue = self.0.lock();
         let batch = queue.batch;
         queue.tasks.push_back((batch, Box::new(task)));
         queue.awaited += 1;
-        if queue.threads == 0 {
+    }
+
+    /// Sets to work on what has been added. Several threads are for a batch that is slow by its nature.
+    pub fn start(&mut self, threads: usize) {
+        let mut queue = self.0.lock();
+        for _ in queue.threads.min(1)..threads {
             self.add_thread(&mut queue);
-        } else if queue.has_idle_thread && queue.tasks.len() == 1 {
-            drop(queue);
+        }
+        let must_wake = queue.has_idle_thread && !queue.tasks.is_empty();
+        drop(queue);
+        if must_wake {
             self.0.has_task.notify_one();
         }
     }
 
-    /// For a batch that is slow by its nature, and not because it is stuck.
-    pub fn widen(&mut self, threads: usize) {
-        for _ in 1..threads {
-            self.add_thread(&mut self.0.lock());
-        }
-    }
-
-    /// Waits for what was started since the last call, while answers keep coming. Older look-ups
+    /// Waits for what was added since the last call, while answers keep coming. Older look-ups
     /// are not waited for again, and their answers are included when they come.
     pub fn finish(&mut self) -> Vec<T> {
+        self.start(1);
         let mut queue = self.0.lock();
         let mut last_answer = Instant::now();
         while queue.awaited > 0 && last_answer.elapsed() < TIMEOUT {
@@ -139,8 +141,8 @@ mod tests {
     fn a_stuck_lookup_delays_no_other_and_is_delivered_late() {
         let (release, stuck) = mpsc::channel::<()>();
         let mut lookups = Lookups::default();
-        lookups.start(move || stuck.recv().map_or("late", |()| "late"));
-        lookups.start(|| "prompt");
+        lookups.add(move || stuck.recv().map_or("late", |()| "late"));
+        lookups.add(|| "prompt");
         let mut next = || std::iter::repeat_with(|| lookups.finish()).find(|done| !done.is_empty());
         assert_eq!(next().unwrap(), ["prompt"]);
         drop(release);
