@@ -185,8 +185,10 @@ def test_the_bootstrap_directory_works_under_any_name():
 def test_the_job_never_reads_a_threshold_of_the_agents():
     # It imports the collector's functions before it attaches, and tunes them during requests.
     job = Job.plain(MEDDLING, KEPT, ATTACH, "tuner = Tuner(); beats(2)")
+    # Python 3.8 cannot stop the tuner's thread for a look at the holders.
+    request = "holders" if HAS_GIL and job.run("sys.version_info >= (3, 9)") else "empty-cache"
     for _ in range(3):
-        run(f"{'holders' if HAS_GIL else 'empty-cache'} {job.pid}").ok()
+        run(f"{request} {job.pid}").ok()
     assert job.run("tuner.stop()") == [[], True]
 
 

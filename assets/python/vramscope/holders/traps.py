@@ -77,8 +77,11 @@ class Gate:
         _gate[:] = self.arrived, (self._lock, _Time(int(time.time()) + _LONGEST_WAIT_SECONDS, 0))
 
     def stop_main(self) -> None:
-        if not _is_pending and _add_pending_call(_NOT, _for_main) == 0:
+        if not _is_pending:
+            # Noted first, since the main thread may run the call, and clear this, before our next line.
             _is_pending.append(True)
+            if _add_pending_call(_NOT, _for_main) != 0:
+                _is_pending.clear()
 
     def stop_others(self, tops: list[FrameType]) -> None:
         """Stops the threads whose innermost frames these are. It may be called again as they move."""
