@@ -46,8 +46,9 @@ class Contexts:
     def __init__(self) -> None:
         self.sections: list[bytes] = []
         self._missing: list[int] = []
-        # Without the interpreter's lock, another thread's frames change while they are read.
-        if getattr(sys, "_is_gil_enabled", lambda: True)():
+        # On a free-threaded build, another thread's frames change while they are read. Even with the lock
+        # turned on, the variables of a frame that we let go of last stay alive until their own thread wakes.
+        if "t" not in sys.abiflags:
             with contextlib.suppress(Exception):
                 self._missing = _without_context(list(range(len(driver.device_uuids()))))
         self._started = self._looked = time.monotonic()
