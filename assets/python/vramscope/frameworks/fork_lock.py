@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Callable
 
-from ..agent import collector, main_thread
+from ..agent import main_thread
 from ..agent.stdlib import posix, thread
 from .adapter import RefusedError
 
@@ -19,16 +19,12 @@ _forking: set[int] = set()
 
 
 def run(release: Callable[[], object]) -> None:
-    if not main_thread.is_current():
-        with _lock:
-            # It may wait for the GPU, and the job's collections must go on meanwhile.
-            collector.wait_in(release)
-    elif _lock.locked():
+    """Collections stay put off while it waits for the GPU, since a release runs Python code too, which could start one."""
+    if main_thread.is_current() and _lock.locked():
         # The fork may be this very thread's, which we have interrupted.
         raise RefusedError("it is in the middle of a fork; try again")
-    else:
-        with _lock:
-            release()
+    with _lock:
+        release()
 
 
 def _before_fork() -> None:
