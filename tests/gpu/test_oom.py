@@ -219,7 +219,7 @@ def test_under_our_allocator_activations_are_told_too(measured):
     assert attempts.report["backend"] == "vramscope" and attempts.named() >= 0.9
 
 
-def test_a_growing_list_is_named_and_caught_errors_are_silent_and_cheap(puppet, measured):
+def test_caught_errors_are_counted_and_cheap(puppet, measured):
     code = """
         import time, transformers
         torch.cuda.set_per_process_memory_fraction(3300 * MIB / torch.cuda.mem_get_info()[1])
@@ -239,15 +239,20 @@ def test_a_growing_list_is_named_and_caught_errors_are_silent_and_cheap(puppet, 
         measured(f"200 caught errors took {job(code):.2f} s attached and {plain(code):.2f} s plain")
         plain.end()
         assert wait_for(lambda: document("oom", job.pid)["reports"][0]["errors"] == 200)
+
+
+def test_a_growing_list_is_named(puppet, measured):
+    job = puppet()
+    with card(alone=False):
         job("""
+            import time
+            torch.cuda.set_per_process_memory_fraction(3300 * MIB / torch.cuda.mem_get_info()[1])
             replay = []
             try:
                 while True: replay.append(block(40 * MIB)); time.sleep(0.1)
             except torch.OutOfMemoryError: pass
         """)
-        report = wait_for(lambda: [it for it in document("oom", job.pid)["reports"] if it["errors"] == 201])[
-            0
-        ]
+        (report,) = document("oom", job.pid)["reports"]
         job.end()
     measured(report["advice"])
     assert report["trend"]["rise"] > 1000 * MIB and re.search("`replay.*` has grown to", report["advice"])

@@ -30,6 +30,18 @@ def test_facts_alone_are_explained_as_the_executable_explains_them(case):
     assert (report["cause"], summary.lines(report)) == (case["cause"], case["text"])
 
 
+def test_a_leak_under_a_memory_fraction_is_told_even_with_no_holders():
+    cases = json.loads((DATA / "oom-cases.json").read_text())
+    report = next(case["report"] for case in cases if case["name"] == "a leak")
+    report["requested"] = 1 << 20
+    report["memory"].update(live=40 << 30, limit=40 << 30, free=39 << 30)
+    assert explained(report)["advice"] == (
+        "Its memory fraction allows 40.0 GiB and it needs more, while the GPU could give it 79.0 GiB. Raise "
+        "`set_per_process_memory_fraction` to 0.59 or more, or drop it. Live memory has grown by 38.0 GiB in 3 min, "
+        "to 40.0 GiB. Something keeps what it allocates."
+    )
+
+
 def test_a_leak_is_a_rise_and_loading_a_model_is_not():
     assert survey.trend([(1000, range(0, 800, 100))], 800 << 20) == {"rise": 600 << 20, "over_ms": 6000}
     assert survey.trend([(1000, [0] * 3 + [800] * 5)], 800 << 20)["rise"] == 0

@@ -34,4 +34,7 @@ for step in deterministic.steps():
     if step % 4 == 0:
         losses[-1].append(captured_loss().hex())
         captures += 1
+        # Each deleted graph's pool keeps a range of addresses, and a run that nobody empties would use them all.
+        if captures % 100 == 0:
+            torch.cuda.empty_cache()
 print(json.dumps({"losses": losses, "captures": captures}), flush=True)

@@ -2,6 +2,7 @@
 
 import pytorch_lightning as lightning
 import torch
+from pytorch_lightning.plugins.environments import LightningEnvironment
 from worker import idle, report, take_gpu
 
 
@@ -19,5 +20,8 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-trainer = lightning.Trainer(accelerator="cpu", devices=3, strategy="ddp", barebones=True, max_steps=1)
+# Left to guess its environment, Lightning starts MPI if mpi4py is installed, and that listens on a port.
+trainer = lightning.Trainer(
+    accelerator="cpu", devices=3, strategy="ddp", plugins=LightningEnvironment(), barebones=True, max_steps=1
+)
 trainer.fit(Model(), torch.utils.data.DataLoader(torch.zeros(6, 1)))

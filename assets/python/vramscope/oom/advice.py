@@ -46,6 +46,8 @@ def _for_cause(report: Report) -> str:
     if cause == "live":
         return own or _unnamed(report, it)
     first = _limit(report, it) if cause == "limit" else _neighbours(report, it)
+    if cause == "limit" and not own and it.rise * 4 >= it.live > 0:
+        return f"{first} {_rising(report, it)}"
     return f"{first} Otherwise: {own}" if own and it.live >= it.short else first
 
 
@@ -65,10 +67,10 @@ def name_of(row: dict[str, Any]) -> str:
 def _limit(report: Report, it: Figures) -> str:
     needed = max(it.needed, _whole_step(report, it))
     percent = min(-(-needed * 10_000 // (it.total * _USABLE_PERCENT)), 100)
+    amount = "more" if size(it.needed) == size(it.room) else f"at least {size(it.needed)}"
     return (
-        f"Its memory fraction allows {size(it.room)} and it needs at least {size(it.needed)}, while the GPU could "
-        f"give it {size(it.unlimited)}. Raise `set_per_process_memory_fraction` to {percent / 100:.2f} or more, or "
-        "drop it."
+        f"Its memory fraction allows {size(it.room)} and it needs {amount}, while the GPU could give it "
+        f"{size(it.unlimited)}. Raise `set_per_process_memory_fraction` to {percent / 100:.2f} or more, or drop it."
     )
 
 
@@ -108,11 +110,11 @@ def _fragmented(report: Report, it: Figures) -> str:
 def _unnamed(report: Report, it: Figures) -> str:
     if it.other is not None and it.other > it.needed:
         return say("advice.other", other=size(it.other))
-    if it.rise:
-        return say(
-            "advice.rising", rise=size(it.rise), span=span(report["trend"]["over_ms"]), live=size(it.live)
-        )
-    return say("advice.live", live=size(it.live), room=size(it.room))
+    return _rising(report, it) if it.rise else say("advice.live", live=size(it.live), room=size(it.room))
+
+
+def _rising(report: Report, it: Figures) -> str:
+    return say("advice.rising", rise=size(it.rise), span=span(report["trend"]["over_ms"]), live=size(it.live))
 
 
 def _own_memory(report: Report, it: Figures) -> str | None:
