@@ -134,6 +134,39 @@ def test_views_garbage_and_the_unnamed_are_pointed_out():
 
 
 @within("two-gpus")
+def test_a_busy_job_is_searched_further_for_what_stays_and_not_for_its_temporaries():
+    def program():
+        import gc
+        import itertools
+
+        gc.disable()
+        kept = Tensor(8 * MIB)
+
+        def work(cycle_bytes):
+            cycle = Box(tensor=Tensor(cycle_bytes))
+            cycle.me = cycle
+            del cycle
+            block = torch.cuda._allocate(2 * MIB, 0)
+            for size in itertools.cycle(range(2 * MIB + 512, 2 * MIB + 51_200, 512)):
+                earlier, block = block, torch.cuda._allocate(size, 0)
+                torch.cuda._free(earlier)
+
+    for cycle_bytes, garbage in ((512, None), (4 * MIB, 4 * MIB)):
+        job = start(program)
+        job.tell(f"work({cycle_bytes})")
+
+        def once_at_work(job=job, before=10 * MIB + cycle_bytes):
+            found = report(job)
+            return found["live"] > before and found
+
+        found = wait_for(once_at_work)
+        assert (found["named"], found["garbage"]) == (8 * MIB, garbage), found
+        notes = {note["cause"]: note["bytes"] for note in found["notes"]}
+        assert garbage or notes["temporaries"] >= 2 * MIB
+        job.process.kill()
+
+
+@within("two-gpus")
 def test_none_of_the_jobs_code_is_run():
     def program():
         ran = []

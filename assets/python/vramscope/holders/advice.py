@@ -61,6 +61,7 @@ SENT = "was sent to another process, and stays until that one lets go and this o
 HELD_FROM_CPP = "is unnamed: tensors that only C or C++ code refers to"
 IN_GRAPH_POOLS = "is unnamed, in the pools of CUDA graphs"
 OPAQUE_GRAPHS = "is unnamed; this PyTorch is too old to show what autograd graphs hold"
+TEMPORARIES = "was freed a moment later, as the temporaries of a step are"
 UNNAMED = "is unnamed"
 UNSEARCHED = "is unnamed; --garbage looks further, and stalls the job meanwhile"
 

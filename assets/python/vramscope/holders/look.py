@@ -27,7 +27,9 @@ from .walk import Graph, Walk
 _SURVEY_SHARE, _WALK_SHARE, _NAMING_SHARE = 0.5, 0.7, 0.85
 # A job that is at work is searched further only if more than this share of its memory is missing.
 _MISSING_SHARE = 0.03
-# With more objects than this, one pass over all of them would stall the job for over a tenth of a second.
+# How often, and how far apart, such a job's missing blocks are checked for having been freed.
+_CHECKS, _CHECK_SECONDS = 10, 0.017
+# With more objects than this, one pass over all of them could stall the job for a second.
 _MOST_FOR_ONE_PASS = 1_000_000
 _OUT_OF_TIME = "the walk ran out of time; allow more with --timeout"
 _TOO_LARGE = "the job has too many interlinked objects to walk them all"
@@ -82,7 +84,15 @@ class Look:
         missing = self.memory.live - self.size_of(self.rows.nodes)
         if not self._was_at_work:
             return missing > 0
-        return missing - self.size_of(self.workspaces | self.sent) > _MISSING_SHARE * self.memory.live
+        excess = missing - self.size_of(self.workspaces | self.sent) - _MISSING_SHARE * self.memory.live
+        # What an expression has just made has no name yet, and no search would find one. It is soon freed.
+        unnamed = self.memory.blocks.keys() - self.rows.nodes.keys() - self.workspaces - self.sent
+        for _ in range(_CHECKS if unnamed else 0):
+            if self.size_of(self.temporaries) >= excess:
+                break
+            self._pacer.rest(_CHECK_SECONDS)
+            self.temporaries |= self.memory.freed_since(unnamed)
+        return self.size_of(self.temporaries) < excess
 
     def size_of(self, blocks: Iterable[int]) -> int:
         return sum(map(self.memory.sizes.__getitem__, blocks))
@@ -122,6 +132,7 @@ class Look:
                 self._note(_TOO_LARGE)
             # Read last, so that whatever the job has freed between two slices drops out.
             self.memory, self.taken_at = Memory(), time.monotonic()
+        self.temporaries: set[int] = set()
         self._was_at_work = still.interrupted_work
         if walk.reader.missed_some:
             self._note("some objects changed meanwhile or could not be read")

@@ -108,6 +108,12 @@ class Memory:
                 self.sizes[address], end = rounded, address + size
         self._starts = list(self.sizes)
 
+    def freed_since(self, blocks: Iterable[int]) -> set[int]:
+        """Those of these blocks that the allocator no longer has as they were."""
+        now = Memory()
+        now.index(())
+        return {at for at in blocks if at not in now.blocks or now.asked(at) != self.asked(at)}
+
     def block_of(self, storage: Storage) -> int | None:
         """The address of its block. None if it is gone, or is not an allocator's."""
         place = bisect_right(self._starts, storage.address) - 1

@@ -111,11 +111,13 @@ def _notes(look: Look, unnamed: int) -> list[dict[str, Any]]:
     """What the rows leave out, with a cause wherever there is evidence for one."""
     from_cpp = look.rows.unexplained - look.sent
     others = look.memory.blocks.keys() - look.rows.nodes.keys() - look.sent - look.workspaces
+    others -= look.temporaries
     notes = [
         ("garbage", look.size_of(look.rows.garbage), advice.GARBAGE),
         ("sent", look.size_of(look.sent), advice.SENT),
         ("workspaces", look.size_of(look.workspaces), advice.WORKSPACES),
         ("cpp", look.size_of(from_cpp), advice.HELD_FROM_CPP),
+        ("temporaries", look.size_of(look.temporaries), advice.TEMPORARIES),
         (
             "graph_pool",
             look.size_of(at for at in others if look.memory.blocks[at].is_in_graph_pool),

@@ -31,7 +31,7 @@ _COMPILER_GLOBALS = ("__compiled_fn", "__resume_at", "__builtins_dict__", "___un
 _UNLIKELY = tuple(
     f"{package}."
     for package in """
-    sympy mpmath numpy scipy pandas sklearn networkx matplotlib PIL pygments typing transformers.utils.import_utils
+    linecache sympy mpmath numpy scipy pandas sklearn networkx matplotlib PIL pygments typing transformers.utils.import_utils
     torch._decomp torch._refs torch._prims torch._meta_registrations torch._library torch._export torch._ops
     torch.onnx torch.ao torch.masked torch.overrides torch.fx.operator_schemas torch._inductor.lowering
     torch._dynamo.bytecode_transformation
@@ -101,6 +101,7 @@ class Roots:
             if not f"{name}.".startswith(_OUR_MODULES):
                 is_users = name == "__main__" or not is_library(namespace.get("__file__"))
                 (self._users if is_users else self._libraries).append((name, namespace))
+        self._surveyed: list[tuple[str, dict[Any, Any]]] = []
         self._user_modules = {name for name, _ in self._users}
         self._classes: list[type] = []
         self._library_classes: list[type] = []
@@ -117,11 +118,14 @@ class Roots:
         survey.add([value for each in leftovers.find() for value in each.values()], is_thorough=True)
         self._survey_classes(of_libraries=False)
         survey.add(stdlib.gc.get_referents(leftovers.shell()), is_thorough=False)
-        likely = [namespace for name, namespace in self._libraries if not f"{name}.".startswith(_UNLIKELY)]
-        self._survey_tables(likely, with_functions=False)
+        self._surveyed = [each for each in self._libraries if not f"{each[0]}.".startswith(_UNLIKELY)]
+        survey.puts_off_functions = True
+        self._survey_tables([namespace for _, namespace in self._surveyed], with_functions=False)
+        survey.puts_off_functions = False
 
     def survey_the_rest(self) -> None:
-        self._survey.add_operators()
+        self._surveyed = self._libraries
+        self._survey.add_put_off()
         self._survey_tables([namespace for _, namespace in self._libraries], with_functions=True)
         self._survey.classes += self._library_classes
         self._survey_classes(of_libraries=True)
@@ -156,7 +160,7 @@ class Roots:
     def choose(self) -> None:
         """Once the survey has its leads, picks the tables that are worth reading during the standstill."""
         leads = self._survey.leads
-        tables: list[tuple[str, Any]] = [*self._libraries]
+        tables: list[tuple[str, Any]] = [*self._surveyed]
         tables += [
             (f"{module_of(cls)}.{CLASS_NAME(cls)}", cls)
             for cls in self._classes

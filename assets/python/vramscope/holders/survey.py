@@ -11,6 +11,7 @@ import collections
 from array import array
 from itertools import chain, compress, islice, repeat
 from operator import is_, not_
+from types import FunctionType
 from typing import Any, Iterable, Iterator, NamedTuple
 
 from ..agent.pacer import Pacer
@@ -60,8 +61,10 @@ class Survey:
         # Whether to keep the `id` of everything in large containers, and how many elements' were not kept.
         self.keeps_all = False
         self.passed_over = 0
-        # The operators that were met and not entered. None once `add_operators` has been called.
-        self._operators: list[Any] | None = []
+        # Whether functions are put off as operators are. The libraries' registries have tens of thousands.
+        self.puts_off_functions = False
+        # What was met and not entered. None once `add_put_off` has been called.
+        self._put_off: list[Any] | None = []
         self._steps: list[_Step] = []
         self._unfollowed: set[int] = set()
 
@@ -71,9 +74,15 @@ class Survey:
         del roots[:]
         self._enter(waiting, is_thorough)
 
-    def add_operators(self) -> None:
-        waiting, self._operators = self._operators or [], None
+    def add_put_off(self) -> None:
+        waiting, self._put_off = self._put_off or [], None
         self._enter(waiting, is_thorough=False)
+
+    def _classes_to_put_off(self, kinds: dict[int, Kind]) -> set[int]:
+        if self._put_off is None:
+            return set()
+        operators = {key for key, kind in kinds.items() if kind.is_operator}
+        return operators | (kinds.keys() & {id(FunctionType)}) if self.puts_off_functions else operators
 
     def _enter(self, waiting: list[Any], is_thorough: bool) -> None:
         while waiting:
@@ -99,10 +108,10 @@ class Survey:
         skipped = set(map(id, chain(met, _with_role(chunk, classes, kinds, Role.BARRIER))))
         self.fenced |= skipped
         self.classes += met
-        if self._operators is not None:
-            operators = _operators(chunk, classes, kinds)
-            self._operators += operators
-            skipped.update(map(id, operators))
+        if self._put_off is not None:
+            later = _of_classes(chunk, classes, self._classes_to_put_off(kinds))
+            self._put_off += later
+            skipped.update(map(id, later))
         arrays = _with_role(chunk, classes, kinds, Role.OPAQUE)
         opaque = [
             (each, self._arrays.pieces(each, CHUNK))
@@ -193,10 +202,9 @@ class Survey:
                 return None
             met = _with_role(objects, classes, kinds, Role.CLASS)
             known += [met[0]] if met and all(map(is_, met, repeat(met[0]))) else met
-            entered = {key for key, kind in kinds.items() if kind.role not in _NOT_PROBED} - _ATOMS
-            if self._operators is not None:
-                known += _operators(objects, classes, kinds)
-                entered = {key for key in entered if not kinds[key].is_operator}
+            later = self._classes_to_put_off(kinds)
+            known += _of_classes(objects, classes, later)
+            entered = {key for key, kind in kinds.items() if kind.role not in _NOT_PROBED} - _ATOMS - later
             if not entered:
                 return known
             level = list(compress(objects, map(entered.__contains__, classes)))
@@ -251,7 +259,7 @@ class Survey:
             time.sleep(0)
         self.seen.clear()
         self.classes.clear()
-        self._operators = None
+        self._put_off = None
 
 
 _NEGATED = bytes([1, *[0] * 255])
@@ -263,10 +271,6 @@ def _length(item: Any, kind: Kind) -> int:
 
 def _with_role(objects: list[Any], classes: list[int], kinds: dict[int, Kind], role: Role) -> list[Any]:
     return _of_classes(objects, classes, {key for key, kind in kinds.items() if kind.role is role})
-
-
-def _operators(objects: list[Any], classes: list[int], kinds: dict[int, Kind]) -> list[Any]:
-    return _of_classes(objects, classes, {key for key, kind in kinds.items() if kind.is_operator})
 
 
 def _of_classes(objects: list[Any], classes: list[int], chosen: set[int]) -> list[Any]:
