@@ -1,4 +1,4 @@
-"""Records the demo on a real GPU with 80 GB, using PyTorch.
+"""Records the demo on a real GPU with 80 GB or more, using PyTorch.
 
     python3 scripts/record_demo.py target/release assets/demo.jsonl.gz
 
