@@ -34,7 +34,7 @@ _UNLIKELY = tuple(
     linecache sympy mpmath numpy scipy pandas sklearn networkx matplotlib PIL pygments typing transformers.utils.import_utils
     torch._decomp torch._refs torch._prims torch._meta_registrations torch._library torch._export torch._ops
     torch.onnx torch.ao torch.masked torch.overrides torch.fx.operator_schemas torch._inductor.lowering
-    torch._dynamo.bytecode_transformation
+    torch._inductor.pattern_matcher torch._inductor.fx_passes torch._inductor.kernel torch._dynamo.bytecode_transformation
     """.split()
 )
 
