@@ -6,6 +6,7 @@
 
 #![allow(unsafe_code)]
 
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use libtest_mimic::{Arguments, Completion, Trial};
@@ -29,6 +30,16 @@ pub fn unshare() -> Command {
         unshare.args(["--user", "--map-root-user"]);
     }
     unshare.args(["--pid", "--fork", "--kill-child", "--mount-proc", "--net"]);
+    // Under `nohup` or in a script's background, every job would inherit these as ignored.
+    // SAFETY: `signal` is async-signal-safe, and no handler is installed.
+    unsafe {
+        unshare.pre_exec(|| {
+            for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+                libc::signal(signal, libc::SIG_DFL);
+            }
+            Ok(())
+        });
+    }
     unshare
 }
 
