@@ -8,6 +8,7 @@ import torch
 from vramscope.agent import main_thread
 from vramscope.frameworks.torch_graphs import Graphs
 from vramscope.holders import report, tensors
+from vramscope.holders.look import Look
 
 
 @pytest.fixture
@@ -39,6 +40,25 @@ def test_a_look_from_inside_a_pass_names_its_activations(hook, look):
     # The input, and what each of the three activation functions gave out.
     assert 16 << 20 <= seen[0]["by_kind"]["activations"] <= 21 << 20
     assert seen[0]["holders"][0]["cause"] == "step"
+
+
+@pytest.mark.parametrize("is_newer_than_the_survey", [False, True])
+def test_an_fx_graph_is_left_to_the_deeper_search(is_newer_than_the_survey, look):
+    graph = None
+
+    def trace():
+        nonlocal graph
+        if graph is None:
+            graph = torch.fx.Graph()
+            graph.placeholder("x").meta["output"] = torch.ones(3 << 20)
+
+    if not is_newer_than_the_survey:
+        trace()
+    with report.on_this_thread(60) as deadline:
+        usual = Look(deadline, lambda _: None, garbage=False, before=trace)
+    assert 12 << 20 not in [row.bytes for row in usual.rows.rows]
+    row = report.explain_here(60)["holders"][0]
+    assert row["bytes"] == 12 << 20 and 'local "graph"' in row["paths"][0], row
 
 
 def test_every_way_to_begin_or_end_a_capture_is_followed():

@@ -50,6 +50,10 @@ _BUILT_IN: dict[Role, tuple[type, ...]] = {
         *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     ),
 }
+_UNLIKELY_MODULES = (
+    *("torch._ops", "torch.fx.graph", "torch.fx.node"),
+    *("_frozen_importlib", "_frozen_importlib_external"),
+)
 MRO, CLASS_DICT = vars(type)["__mro__"].__get__, vars(type)["__dict__"].__get__
 CLASS_NAME = vars(type)["__name__"].__get__
 _CLASS_MODULE = vars(type)["__module__"].__get__
@@ -94,9 +98,9 @@ class Kind:
         return frozenset(f"{module_of(base).partition('.')[0]}.{CLASS_NAME(base)}" for base in MRO(self.cls))
 
     @functools.cached_property
-    def is_operator(self) -> bool:
-        """PyTorch's thousands of operators lead to half of a compiled job's objects, and seldom to a tensor."""
-        return module_of(self.cls) == "torch._ops" and self.role is Role.OBJECT
+    def is_unlikely(self) -> bool:
+        """Operators, FX graphs and modules' specs lead to most of a compiled job's objects, and seldom to memory."""
+        return module_of(self.cls) in _UNLIKELY_MODULES and self.role is Role.OBJECT
 
     @functools.cached_property
     def attributes(self) -> dict[str, Any]:

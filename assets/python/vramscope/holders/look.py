@@ -1,7 +1,7 @@
 """One look at a job: a `survey` while it runs, a `walk` while it stands still, and then its `rows`.
 
-The usual look leaves out the libraries' functions, classes and operators, and whatever no root reaches. Those cost
-several times as much, so they are searched only if memory is still unaccounted for.
+The usual look leaves out the libraries' functions and classes, operators, FX graphs, and whatever no root reaches.
+Those cost several times as much, so they are searched only if memory is still unaccounted for.
 """
 
 from __future__ import annotations

@@ -61,7 +61,7 @@ class Survey:
         # Whether to keep the `id` of everything in large containers, and how many elements' were not kept.
         self.keeps_all = False
         self.passed_over = 0
-        # Whether functions are put off as operators are. The libraries' registries have tens of thousands.
+        # Whether functions are put off as unlikely kinds are. The libraries' registries have tens of thousands.
         self.puts_off_functions = False
         # What was met and not entered. None once `add_put_off` has been called.
         self._put_off: list[Any] | None = []
@@ -78,11 +78,14 @@ class Survey:
         waiting, self._put_off = self._put_off or [], None
         self._enter(waiting, is_thorough=False)
 
+    def puts_off(self, kind: Kind) -> bool:
+        return kind.is_unlikely and self._put_off is not None
+
     def _classes_to_put_off(self, kinds: dict[int, Kind]) -> set[int]:
         if self._put_off is None:
             return set()
-        operators = {key for key, kind in kinds.items() if kind.is_operator}
-        return operators | (kinds.keys() & {id(FunctionType)}) if self.puts_off_functions else operators
+        unlikely = {key for key, kind in kinds.items() if kind.is_unlikely}
+        return unlikely | (kinds.keys() & {id(FunctionType)}) if self.puts_off_functions else unlikely
 
     def _enter(self, waiting: list[Any], is_thorough: bool) -> None:
         while waiting:

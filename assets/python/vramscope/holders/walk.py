@@ -102,6 +102,7 @@ class Walk:
             (number in survey.seen and not is_doubted)
             or kind.role in _NEVER_ENTERED
             or number in survey.fenced
+            or survey.puts_off(kind)
         ):
             return False
         return gc.is_tracked(item) or kind.role is Role.OPAQUE or kind.container is not None
