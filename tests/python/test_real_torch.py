@@ -56,9 +56,12 @@ def test_an_fx_graph_is_left_to_the_deeper_search(is_newer_than_the_survey, look
         trace()
     with report.on_this_thread(60) as deadline:
         usual = Look(deadline, lambda _: None, garbage=False, before=trace)
-    assert 12 << 20 not in [row.bytes for row in usual.rows.rows]
-    row = report.explain_here(60)["holders"][0]
-    assert row["bytes"] == 12 << 20 and 'local "graph"' in row["paths"][0], row
+    # Earlier tests may have left memory in this process too.
+    sizes = [
+        [row["bytes"] for row in found["holders"] if 'local "graph"' in row["paths"][0]]
+        for found in (report.document(usual, usual.rows.rows), report.explain_here(60))
+    ]
+    assert sizes == [[], [12 << 20]]
 
 
 def test_every_way_to_begin_or_end_a_capture_is_followed():
