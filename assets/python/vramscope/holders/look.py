@@ -86,13 +86,17 @@ class Look:
             return missing > 0
         excess = missing - self.size_of(self.workspaces | self.sent) - _MISSING_SHARE * self.memory.live
         # What an expression has just made has no name yet, and no search would find one. It is soon freed.
-        unnamed = self.memory.blocks.keys() - self.rows.nodes.keys() - self.workspaces - self.sent
+        unnamed = self.unaccounted()
         for _ in range(_CHECKS if unnamed else 0):
             if self.size_of(self.temporaries) >= excess:
                 break
             self._pacer.rest(_CHECK_SECONDS)
             self.temporaries |= self.memory.freed_since(unnamed)
         return self.size_of(self.temporaries) < excess
+
+    def unaccounted(self) -> set[int]:
+        """The live blocks that the walk did not reach, and that are neither workspaces nor sent to another process."""
+        return self.memory.blocks.keys() - self.rows.nodes.keys() - self.workspaces - self.sent
 
     def size_of(self, blocks: Iterable[int]) -> int:
         return sum(map(self.memory.sizes.__getitem__, blocks))

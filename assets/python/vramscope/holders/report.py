@@ -110,8 +110,7 @@ def _row(look: Look, row: Row) -> dict[str, Any]:
 def _notes(look: Look, unnamed: int) -> list[dict[str, Any]]:
     """What the rows leave out, with a cause wherever there is evidence for one."""
     from_cpp = look.rows.unexplained - look.sent
-    others = look.memory.blocks.keys() - look.rows.nodes.keys() - look.sent - look.workspaces
-    others -= look.temporaries
+    others = look.unaccounted() - look.temporaries
     notes = [
         ("garbage", look.size_of(look.rows.garbage), advice.GARBAGE),
         ("sent", look.size_of(look.sent), advice.SENT),

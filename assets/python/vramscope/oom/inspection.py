@@ -47,7 +47,7 @@ def _add_gradients_in_flight(look: Look, holders: dict[str, Any]) -> None:
     sizes = {
         blocks[at].asked for at, purpose in rows.purpose.items() if purpose == ACTIVATIONS and at in blocks
     }
-    unnamed = blocks.keys() - rows.nodes.keys() - look.workspaces - look.sent
+    unnamed = look.unaccounted()
     found = [at for at in unnamed if {blocks[at].asked // 2, blocks[at].asked, blocks[at].asked * 2} & sizes]
     total = look.size_of(found)
     if not total:
