@@ -2,8 +2,8 @@
  *
  * A process has one allocator, which starts at its first allocation and reports to the monitor.
  * Any thread may call any function. `device` is a CUDA ordinal, whose primary context is used.
- * `stream` is a CUstream or cudaStream_t, or null for the default stream. Never destroy a stream
- * that has been passed here: its cache outlives its buffers.
+ * `stream` is a CUstream or cudaStream_t, or null for the default stream. A stream's cache outlives its
+ * buffers, so destroy only a stream that you have passed to vramscope_external_stream.
  */
 #ifndef VRAMSCOPE_H
 #define VRAMSCOPE_H
@@ -55,6 +55,10 @@ int vramscope_free(void *buffer, int device);
 
 /* Says that `stream` uses the buffer too, so that once freed it is not reused before that work ends. */
 int vramscope_record_stream(void *buffer, void *stream);
+
+/* Says that `stream` may be destroyed later. Call it before the stream first allocates, or it gives VRAMSCOPE_INVALID.
+ * The stream gets plain segments in place of pages. Free first any buffer that was recorded on it. */
+int vramscope_external_stream(void *stream);
 
 /* The start and rounded size of the live buffer around `address`, or VRAMSCOPE_INVALID. */
 int vramscope_base_allocation(void *address, void **buffer, size_t *bytes);

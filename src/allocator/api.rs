@@ -88,6 +88,7 @@ impl Allocator {
     ///
     /// It first waits for work in flight. During a capture this gives [`Error::Capturing`].
     pub fn empty_cache(&self) -> Result<u64, Error> {
+        self.devices().for_each(|device| device.cache.await_peers());
         self.shared.devices()?.empty_cache()
     }
 

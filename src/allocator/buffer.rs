@@ -68,17 +68,28 @@ impl<T> Buffer<T> {
         user.ok_or(DriverError(CUresult::CUDA_ERROR_NOT_SUPPORTED))
             .and_then(|user| self.uses.begin(cuda, block.range(), &self.stream, user, access))
             .unwrap_or_else(|error| {
-                // These traits cannot fail, so cudarc's next call reports it. The use went
-                // untracked, which leaves no safe moment to reuse the block.
-                self.stream.context().record_err::<()>(Err(error));
-                self.uses.pin();
+                self.lose_track(error);
                 Afterwards::Nothing
             })
     }
 
+    /// cudarc's traits cannot fail, so its next call reports the error. The use went untracked, which
+    /// leaves no safe moment to reuse the block.
+    fn lose_track(&self, error: DriverError) {
+        self.stream.context().record_err::<()>(Err(error));
+        self.uses.pin();
+    }
+
     /// Orders a use on `stream`. Dropping the result marks its end.
     pub(super) fn lend<'a>(&'a self, stream: &'a CudaStream, access: Access) -> SyncOnDrop<'a> {
-        match self.begin_use(Some(RawStream::of(stream)), access) {
+        let afterwards = self.begin_use(Some(RawStream::of(stream)), access);
+        let may_be_a_copy = access == Access::Read && std::ptr::eq(stream, &*self.stream);
+        if may_be_a_copy && self.block.is_some() && !self.allocator.is_inherited() {
+            self.uses
+                .note_copy_to_peer(self.device().cache.driver())
+                .unwrap_or_else(|error| self.lose_track(error));
+        }
+        match afterwards {
             Afterwards::Nothing => SyncOnDrop::Sync(None),
             Afterwards::Record(marker) if stream.context().is_managing_stream_synchronization() => {
                 marker.slice().device_ptr(stream).1
@@ -89,11 +100,14 @@ impl<T> Buffer<T> {
 
     /// Orders a use by this launch. If there is a marker, the launch must take it in place of the address.
     pub(super) fn begin_launch(&self, launch: &LaunchArgs<'_>, access: Access) -> Option<&Marker> {
-        match self.begin_use(RawStream::of_launch(launch), access) {
+        let user = RawStream::of_launch(launch);
+        match self.begin_use(user, access) {
             Afterwards::Nothing => None,
             Afterwards::Record(marker) => Some(marker),
             Afterwards::Untracked => {
-                self.uses.pin();
+                self.uses
+                    .note_peer(user?.context, user, access)
+                    .unwrap_or_else(|error| self.lose_track(error));
                 None
             }
         }

@@ -61,7 +61,7 @@ impl<D: Driver> Cache<D> {
     /// A block from the cache or else the driver. `bytes` is from 1 to `isize::MAX`.
     pub fn allocate(&self, owner: Owner, bytes: u64) -> Result<Block, Error> {
         let size = bytes.next_multiple_of(ALIGNMENT);
-        self.settle();
+        self.await_peers();
         if let Some(block) = self.reuse(owner, size) {
             return Ok(block);
         }
@@ -173,15 +173,16 @@ impl<D: Driver> Cache<D> {
 
     /// Frees the memory behind the pieces, and leaves in `backed` what it did not get to.
     fn surrender(&self, pieces: &mut [Piece]) -> Result<(), Error> {
-        if pieces.iter().any(|piece| piece.paged) {
-            let streams: Vec<_> = pieces.iter().map(|piece| piece.owner.stream).collect();
-            // A graph's last launch may have been on any stream.
-            let had_graph = pieces.iter().any(|piece| piece.owner.pool.is_some());
+        let streams: Vec<_> =
+            pieces.iter().filter(|piece| piece.paged).map(|piece| piece.owner.stream).collect();
+        if !streams.is_empty() {
             self.books.totals().traffic.driver_calls += 1;
-            if !self.driver.drain((!had_graph).then_some(&streams))? {
+            if !self.driver.drain(&streams)? {
                 return Ok(());
             }
         }
+        // Freeing a graph's segment waits for its last launch, which may use pages that were freed in its capture.
+        pieces.sort_by_key(|piece| piece.paged);
         for piece in pieces {
             while piece.backed > 0 {
                 if self.driver.is_capturing() {
@@ -217,7 +218,9 @@ impl<D: Driver> Cache<D> {
         if let Some(room) = self.books.shard_of(owner.stream).pool.claim_room(owner, size) {
             return Ok(Some(room));
         }
-        let paged = self.driver.has_paging();
+        // A graph's last launch may be on any stream. Freeing a segment waits for that by itself, while pages
+        // would need the context synchronised, which breaks any other library's capture.
+        let paged = owner.pool.is_none() && self.driver.has_paging(owner.stream);
         let bytes = match (frugal, paged) {
             (true, _) => sizing::least(size),
             (false, true) => sizing::range(size),
@@ -269,7 +272,7 @@ impl<D: Driver> Cache<D> {
     /// The device is full: try each remedy, the cheapest first.
     fn retry(&self, owner: Owner, size: u64) -> Result<Option<Block>, Error> {
         self.books.totals().retries += 1;
-        self.await_events();
+        self.await_events(|_| true);
         if let Some(block) = self.reuse(owner, size) {
             return Ok(Some(block));
         }
@@ -290,10 +293,17 @@ impl<D: Driver> Cache<D> {
             .for_each(|(block, _events)| self.books.home(&block).pool.give(block));
     }
 
-    fn await_events(&self) {
+    /// As `settle`, after waiting for the work that cannot be polled. Only the job's own threads call this.
+    pub fn await_peers(&self) {
+        self.await_events(|event| self.driver.needs_a_wait(event));
+    }
+
+    fn await_events(&self, chosen: impl Fn(&D::Event) -> bool) {
         // Out of the list meanwhile, so that a long kernel holds up no other thread.
-        let waiting = std::mem::take(&mut *lock(&self.waiting));
-        waiting.iter().flat_map(|(_, events)| events).for_each(|event| self.driver.wait(event));
+        let waiting: Held<_> =
+            lock(&self.waiting).extract_if(.., |(_, events)| events.iter().any(&chosen)).collect();
+        let events = waiting.iter().flat_map(|(_, events)| events);
+        events.filter(|event| chosen(event)).for_each(|event| self.driver.wait(event));
         lock(&self.waiting).extend(waiting);
         self.settle();
     }
@@ -302,7 +312,7 @@ impl<D: Driver> Cache<D> {
 impl<D: Driver> Drop for Cache<D> {
     /// Pages with pinned blocks stay until the context ends: their graphs may outlive the cache.
     fn drop(&mut self) {
-        self.await_events();
+        self.await_events(|_| true);
         // Nobody is left to tell, and the context's end frees whatever remains.
         let _ = self.release();
     }

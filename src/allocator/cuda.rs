@@ -10,7 +10,8 @@ use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
 use uuid::Uuid;
 
 use super::driver::{Driver, StreamId};
-use super::handles::{Entered, Marker, RawStream, Signal};
+use super::handles::{Entered, Event, Marker, RawStream};
+use super::peers::PeerWork;
 use super::streams::Streams;
 use super::{Error, loader, vmm};
 
@@ -26,6 +27,13 @@ pub fn uuid(device: sys::CUdevice) -> Result<Uuid, DriverError> {
     // SAFETY: `uuid` is a valid place for the answer, and the device came from the driver.
     unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, device) }.result()?;
     Ok(Uuid::from_bytes(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])))
+}
+
+/// What a freed block waits for.
+pub enum Signal {
+    Marker(Box<Marker>),
+    Event(Event),
+    Peer(PeerWork),
 }
 
 /// One of the job's contexts.
@@ -76,6 +84,11 @@ impl Cuda {
         Marker::new(stream, range)
     }
 
+    /// Whether a stream that has allocated is capturing in that context.
+    pub fn is_capturing_in(&self, context: usize) -> bool {
+        self.streams.is_capturing_in(context)
+    }
+
     fn enter(&self) -> Result<Entered, DriverError> {
         Entered::new(self.context.cu_ctx() as usize)
     }
@@ -84,8 +97,9 @@ impl Cuda {
 impl Driver for Cuda {
     type Event = Signal;
 
-    fn has_paging(&self) -> bool {
-        self.has_paging
+    fn has_paging(&self, stream: StreamId) -> bool {
+        // Before pages go, an event is recorded on their stream, and an external one may be gone by then.
+        self.has_paging && !self.streams.is_external(stream)
     }
 
     fn reserve(&self, bytes: u64) -> Result<Option<u64>, Error> {
@@ -107,18 +121,12 @@ impl Driver for Cuda {
         Ok(vmm::unmap(page)?)
     }
 
-    /// By events where it can be, because synchronising breaks a capture that has just begun.
-    fn drain(&self, streams: Option<&[StreamId]>) -> Result<bool, Error> {
+    /// By events, because synchronising breaks a capture that has just begun.
+    fn drain(&self, streams: &[StreamId]) -> Result<bool, Error> {
         let context = self.context.cu_ctx() as usize;
-        let chosen =
-            |raw: RawStream| raw.context == context && streams.is_none_or(|ids| ids.contains(&raw.id));
+        let chosen = |raw: RawStream| raw.context == context && streams.contains(&raw.id);
         let Some(events) = self.streams.mark(chosen)? else { return Ok(false) };
         let _entered = self.enter()?;
-        if streams.is_none() {
-            // A graph may have been launched on a stream that we never met. Only callers that
-            // announce their captures have graph pools, and they wait for a release to end.
-            result::ctx::synchronize()?;
-        }
         for event in &events {
             // SAFETY: `event` owns the handle.
             unsafe { result::event::synchronize(event.handle()) }?;
@@ -143,13 +151,29 @@ impl Driver for Cuda {
     }
 
     fn is_done(&self, signal: &Signal) -> bool {
+        let event = match signal {
+            Signal::Marker(marker) => marker.event(),
+            Signal::Event(event) => event.handle(),
+            Signal::Peer(work) => return work.is_done(),
+        };
         // SAFETY: the signal owns the event.
-        self.enter().and_then(|_entered| unsafe { result::event::query(signal.event()) }).is_ok()
+        self.enter().and_then(|_entered| unsafe { result::event::query(event) }).is_ok()
+    }
+
+    fn needs_a_wait(&self, signal: &Signal) -> bool {
+        matches!(signal, Signal::Peer(_))
     }
 
     fn wait(&self, signal: &Signal) {
-        // SAFETY: the signal owns the event. After a failure `is_done` stays false.
-        let _ = self.enter().and_then(|_entered| unsafe { result::event::synchronize(signal.event()) });
+        // SAFETY: the signal owns the event.
+        let wait = |event| self.enter().and_then(|_entered| unsafe { result::event::synchronize(event) });
+        // After a failure `is_done` stays false.
+        let _ = match signal {
+            Signal::Marker(marker) => wait(marker.event()),
+            Signal::Event(event) => wait(event.handle()),
+            Signal::Peer(work) if self.is_capturing_in(work.context()) => Ok(()),
+            Signal::Peer(work) => work.wait(),
+        };
     }
 
     fn is_capturing(&self) -> bool {

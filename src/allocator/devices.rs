@@ -17,7 +17,7 @@ use super::streams::Streams;
 pub struct Devices {
     /// A list that only grows, so that an allocation finds its device without a lock.
     first: OnceLock<Arc<Device>>,
-    streams: Arc<Streams>,
+    pub streams: Arc<Streams>,
 }
 
 impl Devices {

@@ -32,8 +32,8 @@ pub trait Driver {
     /// A point in some stream's work.
     type Event;
 
-    /// Whether pages can be mapped. If not, only `alloc` and `free` give and take memory.
-    fn has_paging(&self) -> bool;
+    /// Whether pages can be mapped for this stream. If not, only `alloc` and `free` give and take memory.
+    fn has_paging(&self, stream: StreamId) -> bool;
     /// The start of a new range of addresses, or `None` if there is none so long.
     fn reserve(&self, bytes: u64) -> Result<Option<u64>, Error>;
     /// Returns a range that has no pages. A failure loses only addresses.
@@ -43,15 +43,18 @@ pub trait Driver {
     fn map(&self, range: Range<u64>) -> Result<u64, Error>;
     /// Frees one page, without waiting for work in flight.
     fn unmap(&self, page: u64) -> Result<(), Error>;
-    /// Waits for the work queued so far on these streams, or on every known one.
-    /// False if a capture prevents that.
-    fn drain(&self, streams: Option<&[StreamId]>) -> Result<bool, Error>;
+    /// Waits for the work queued so far on these streams. False if a capture prevents that.
+    fn drain(&self, streams: &[StreamId]) -> Result<bool, Error>;
     /// The address of a new segment, or `None` if the device has no room.
     fn alloc(&self, bytes: u64) -> Result<Option<u64>, Error>;
     /// Returns a segment once the work in flight on it has finished, which can take long.
     fn free(&self, address: u64) -> Result<(), Error>;
     /// False when in doubt.
     fn is_done(&self, event: &Self::Event) -> bool;
+    /// Whether only `wait` can find that it is done.
+    fn needs_a_wait(&self, _event: &Self::Event) -> bool {
+        false
+    }
     fn wait(&self, event: &Self::Event);
     /// Whether any stream that the allocator knows, on any device, is capturing a graph.
     fn is_capturing(&self) -> bool;

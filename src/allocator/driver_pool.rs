@@ -131,6 +131,7 @@ fn record(device: CUdevice) -> Result<Pool, DriverError> {
         releasable,
         releasable_exact: releasable == 0,
         can_release: true,
+        lacks_failure_counts: true,
         peak_live: bytes(pool, Attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH)?.max(live),
         peak_held: bytes(pool, Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)?.max(held),
         ..Pool::default()

@@ -187,7 +187,7 @@ impl Marker {
         &self.slice
     }
 
-    fn event(&self) -> sys::CUevent {
+    pub fn event(&self) -> sys::CUevent {
         self.event as sys::CUevent
     }
 }
@@ -231,20 +231,5 @@ impl Drop for Event {
         let _entered = Entered::new(self.context);
         // SAFETY: this owns the event.
         let _ = unsafe { result::event::destroy(self.handle()) };
-    }
-}
-
-/// What a freed block waits for.
-pub enum Signal {
-    Marker(Box<Marker>),
-    Event(Event),
-}
-
-impl Signal {
-    pub fn event(&self) -> sys::CUevent {
-        match self {
-            Self::Marker(marker) => marker.event(),
-            Self::Event(event) => event.handle(),
-        }
     }
 }

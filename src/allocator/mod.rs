@@ -39,7 +39,8 @@ mod handles;
 mod loader;
 mod loans;
 pub(crate) mod oom;
-mod publish;
+mod peers;
+pub(crate) mod publish;
 pub(crate) mod raw;
 #[doc(hidden)]
 pub mod replay;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::devices::Devices;
@@ -15,6 +16,13 @@ use crate::channel::unix_ms;
 const CAPTURE_POLL: Duration = Duration::from_millis(2);
 /// A refusal is sent this long before the deadline, while the monitor is still listening.
 const REPLY_MARGIN_MS: u64 = 100;
+
+/// Set while another library's graph may point into the cache, which no monitor may then have emptied.
+pub(crate) static KEEP_CACHE: AtomicBool = AtomicBool::new(false);
+
+fn may_release() -> bool {
+    !KEEP_CACHE.load(Ordering::SeqCst)
+}
 
 pub struct Reporter(pub Arc<Devices>, pub Arc<Recorder>);
 
@@ -32,9 +40,9 @@ impl Publisher for Reporter {
             backend: "vramscope".into(),
             live: stats.live,
             cached: stats.cached,
-            releasable: stats.releasable,
+            releasable: if may_release() { stats.releasable } else { 0 },
             releasable_exact: true,
-            can_release: true,
+            can_release: may_release(),
             peak_live: stats.peak_live,
             peak_held: stats.peak_held,
             retries: stats.retries,
@@ -51,7 +59,7 @@ impl Publisher for Reporter {
 
     /// An open capture is no refusal here, because `empty_cache` waits for its end.
     fn predict(&mut self) -> Result<u64, String> {
-        Ok(self.0.releasable())
+        Ok(if may_release() { self.0.releasable() } else { 0 })
     }
 
     fn empty_cache(&mut self, deadline_ms: u64) -> Result<Emptied, String> {
@@ -59,6 +67,11 @@ impl Publisher for Reporter {
             let predicted = self.0.releasable();
             if unix_ms() > deadline_ms {
                 return Err("the request expired before the job could start on it".into());
+            }
+            if !may_release() {
+                return Err("a CuPy graph may point into its cache, and would break if that were freed; \
+                    capture CuPy's graphs on CuPy's own pool"
+                    .into());
             }
             match self.0.empty_cache() {
                 Ok(returned) => return Ok(Emptied { predicted, returned }),

@@ -1,7 +1,8 @@
 //! The allocator by address, for callers that hold no Rust values: C, and PyTorch through it.
 //!
 //! It works in each device's primary context, and leaves the thread's current context as it was.
-//! A stream that is passed here must outlive the allocator, which has no way to keep it alive.
+//! A stream that is passed here must outlive the allocator, which has no way to keep it alive, unless it
+//! was first declared external.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -11,10 +12,11 @@ use cudarc::driver::{CudaContext, DriverError};
 
 use super::blocks::Block;
 use super::cache::Hold;
+use super::cuda::Signal;
 use super::devices::Device;
-use super::driver::{Owner, PoolKey};
+use super::driver::{Owner, PoolKey, StreamId};
 use super::graphs::{GraphPools, PoolId};
-use super::handles::{Event, RawStream, Signal, keeping_context};
+use super::handles::{Event, RawStream, keeping_context};
 use super::loans::{Loan, Loans};
 use super::shared::Shared;
 use super::sync::lock;
@@ -104,11 +106,23 @@ impl Raw {
     /// that it had by then. Foreign addresses are ignored.
     pub fn record_stream(&self, address: u64, stream: CUstream) {
         self.with_loan(address, |ledger, loan| {
-            let visitor = ledger.stream(stream).at_home();
-            if visitor.id != loan.stream && !loan.visitors().contains(&visitor) {
-                loan.visitors.get_or_insert_default().push(visitor);
+            let own = RawStream { id: loan.stream, ..ledger.stream(stream) };
+            // The default stream's handle does not say whose it is, so every device's counts.
+            let is_default = ledger.stream(stream).is_legacy();
+            let others = is_default.then(|| self.ledgers()).into_iter().flatten();
+            for each in others.chain([ledger]) {
+                let visitor = each.stream(stream).at_home();
+                if visitor != own && !loan.visitors().contains(&visitor) {
+                    loan.visitors.get_or_insert_default().push(visitor);
+                }
             }
         });
+    }
+
+    /// Lets the caller destroy `stream` at any time. False if it is too late, as the stream has allocated.
+    pub fn add_external_stream(&self, stream: CUstream) -> Result<bool, Error> {
+        let raw = RawStream { context: 0, id: StreamId(stream as usize) };
+        Ok(raw.is_legacy() || self.shared.devices()?.streams.add_external(raw.id))
     }
 
     /// Returns every device's releasable memory to the driver, and gives the number of bytes.

@@ -82,7 +82,7 @@ struct Simulated {
 impl Driver for Simulated {
     type Event = ();
 
-    fn has_paging(&self) -> bool {
+    fn has_paging(&self, _stream: StreamId) -> bool {
         true
     }
 
@@ -101,7 +101,7 @@ impl Driver for Simulated {
         Ok(())
     }
 
-    fn drain(&self, _streams: Option<&[StreamId]>) -> Result<bool, Error> {
+    fn drain(&self, _streams: &[StreamId]) -> Result<bool, Error> {
         Ok(true)
     }
 

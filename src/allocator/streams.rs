@@ -3,7 +3,7 @@
 //! Each is kept alive while memory is cached for it. Otherwise the driver could give its handle to
 //! a new stream, which would then reuse blocks with the old stream's work still in flight.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicIsize, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -17,6 +17,8 @@ use super::sync::lock;
 pub struct Streams {
     /// `None` is a bare handle, which its owner has promised to keep alive.
     known: Mutex<BTreeMap<RawStream, Option<Arc<CudaStream>>>>,
+    /// Bare handles that their owners may destroy. They are never in `known`.
+    external: Mutex<BTreeSet<StreamId>>,
     announced_captures: AtomicIsize,
 }
 
@@ -27,7 +29,20 @@ impl Streams {
     }
 
     pub fn remember_borrowed(&self, stream: RawStream) {
-        lock(&self.known).entry(stream).or_default();
+        if !self.is_external(stream.id) {
+            lock(&self.known).entry(stream).or_default();
+        }
+    }
+
+    /// False for a stream that has allocated already, and so may have pages.
+    pub fn add_external(&self, id: StreamId) -> bool {
+        let is_new = !lock(&self.known).keys().any(|known| known.id == id);
+        lock(&self.external).extend(is_new.then_some(id));
+        is_new
+    }
+
+    pub fn is_external(&self, id: StreamId) -> bool {
+        lock(&self.external).contains(&id)
     }
 
     /// Covers a capture from before it begins, and on streams that have not allocated yet.
@@ -39,6 +54,12 @@ impl Streams {
         // A context that cannot answer is broken, and the free that follows will report that.
         self.announced_captures.load(Ordering::SeqCst) > 0
             || lock(&self.known).keys().any(|stream| stream.is_capturing().unwrap_or(false))
+    }
+
+    pub fn is_capturing_in(&self, context: usize) -> bool {
+        lock(&self.known)
+            .keys()
+            .any(|stream| stream.context == context && stream.is_capturing().unwrap_or(false))
     }
 
     /// An event at the end of each chosen stream's queue, or `None` if one is capturing.

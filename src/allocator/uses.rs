@@ -3,17 +3,21 @@
 //! The stream that allocated the buffer is its owner, and needs no events of its own. Any other is
 //! a visitor: it follows the owner's earlier work, and leaves a marker after each use. The marker is
 //! recorded then, and not at the drop, because by the drop the visitor may have been destroyed.
+//! A stream of another device can leave no marker, and `peers` stands in.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock};
 use std::thread::ThreadId;
 
-use cudarc::driver::{CudaStream, DriverError};
+use cudarc::driver::sys::CUresult;
+use cudarc::driver::{CudaStream, DriverError, result};
 
 use super::cache::Hold;
-use super::cuda::Cuda;
-use super::handles::{Marker, RawStream, Signal};
+use super::cuda::{Cuda, Signal};
+use super::handles::{Marker, RawStream};
+use super::peers::PeerWork;
+use super::sync::lock;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -25,7 +29,7 @@ pub enum Access {
 pub enum Afterwards<'a> {
     Nothing,
     Record(&'a Marker),
-    /// The stream is of another context, where a marker cannot be recorded: synchronise it or pin.
+    /// The stream is of another context, where a marker cannot be recorded: synchronise it, or `note_peer`.
     Untracked,
 }
 
@@ -34,6 +38,15 @@ pub struct Uses {
     /// A list that only grows, so that markers can be lent out through a shared reference.
     visits: OnceLock<Box<Visit>>,
     pinned: AtomicBool,
+    /// Boxed, since few buffers have any and every buffer is moved.
+    peers: OnceLock<Box<Mutex<Vec<PeerUse>>>>,
+}
+
+struct PeerUse {
+    work: PeerWork,
+    /// `None` if it is not known, or there are several.
+    stream: Option<RawStream>,
+    wrote: bool,
 }
 
 struct Visit {
@@ -62,6 +75,7 @@ impl Uses {
         if !cuda.context().is_event_tracking() {
             return Ok(Afterwards::Nothing);
         }
+        self.await_peers(cuda, user, access)?;
         let visitor = (user, user.is_per_thread().then(|| std::thread::current().id()));
         for visit in self.visits() {
             // A visitor waits on its own marker too. That costs nothing, unless the handle has
@@ -86,6 +100,54 @@ impl Uses {
         Ok(Afterwards::Record(&visit.marker))
     }
 
+    /// Notes a use by another device, which cannot be followed by an event.
+    pub fn note_peer(
+        &self,
+        context: usize,
+        stream: Option<RawStream>,
+        access: Access,
+    ) -> Result<(), DriverError> {
+        let (mut peers, wrote) = (lock(self.peers.get_or_init(Box::default)), access == Access::Write);
+        if let Some(known) = peers.iter_mut().find(|known| known.work.context() == context) {
+            (known.stream, known.wrote) = (stream.filter(|_| known.stream == stream), known.wrote || wrote);
+        } else if let Some(work) = PeerWork::in_context(context)? {
+            peers.push(PeerUse { work, stream, wrote });
+        } else {
+            self.pin();
+        }
+        Ok(())
+    }
+
+    /// To copy between devices, cudarc makes the destination's context current, and then asks for the source
+    /// as if its own stream were to read it.
+    pub fn note_copy_to_peer(&self, cuda: &Cuda) -> Result<(), DriverError> {
+        let own = cuda.context();
+        let current = result::ctx::get_current()?.filter(|&current| current != own.cu_ctx());
+        let Some(peer) = current.map(|current| current as usize) else { return Ok(()) };
+        if cuda.is_capturing_in(peer) {
+            self.pin();
+        } else if own.is_event_tracking() {
+            self.note_peer(peer, None, Access::Read)?;
+        }
+        Ok(())
+    }
+
+    fn await_peers(&self, cuda: &Cuda, user: RawStream, access: Access) -> Result<(), DriverError> {
+        let Some(peers) = self.peers.get() else { return Ok(()) };
+        let mut peers = lock(peers);
+        for peer in
+            peers.iter().filter(|peer| (access == Access::Write || peer.wrote) && peer.stream != Some(user))
+        {
+            if cuda.is_capturing_in(peer.work.context()) {
+                // A wait would break the capture, and going on without one would be a race.
+                return Err(DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED));
+            }
+            peer.work.wait()?;
+        }
+        peers.retain(|peer| !peer.work.is_done());
+        Ok(())
+    }
+
     pub fn pin(&self) {
         self.pinned.store(true, Ordering::Relaxed);
     }
@@ -93,7 +155,7 @@ impl Uses {
     /// Whether the block may be reused at once.
     #[inline]
     pub fn hold_nothing(&mut self) -> bool {
-        self.visits.get().is_none() && !*self.pinned.get_mut()
+        self.visits.get().is_none() && self.peers.get().is_none() && !*self.pinned.get_mut()
     }
 
     #[cold]
@@ -103,6 +165,9 @@ impl Uses {
         while let Some(visit) = next {
             markers.push(Signal::Marker(Box::new(visit.marker)));
             next = visit.next.into_inner();
+        }
+        if let Some(peers) = self.peers.get() {
+            markers.extend(lock(peers).drain(..).map(|peer| Signal::Peer(peer.work)));
         }
         Hold { events: markers, pinned: self.pinned.into_inner() }
     }

@@ -75,6 +75,14 @@ pub extern "C" fn vramscope_record_stream(buffer: u64, stream: CUstream) -> Stat
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn vramscope_external_stream(stream: CUstream) -> Status {
+    guarded(|| match started()?.add_external_stream(stream)? {
+        true => Ok(()),
+        false => Err(CallError::Invalid("the stream has allocated already, and must not be destroyed")),
+    })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn vramscope_base_allocation(address: u64, buffer: Out<u64>, bytes: Out<usize>) -> Status {
     guarded(|| {
         let (buffer, bytes) = buffer.zip(bytes).ok_or(NULL_RESULT)?;

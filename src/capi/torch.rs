@@ -79,6 +79,12 @@ pub extern "C" fn vramscope_torch_observe_errors(observer: oom::Observer) {
     oom::OBSERVER.get_or_init(|| observer);
 }
 
+/// The agent sees CuPy's captures, and tells here whether one of those graphs may point into the cache.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramscope_torch_keep_cache(keep: c_int) {
+    crate::allocator::publish::KEEP_CACHE.store(keep != 0, std::sync::atomic::Ordering::SeqCst);
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn vramscope_torch_free(buffer: u64, _bytes: usize, device: c_int, _stream: CUstream) {
     plain::vramscope_free(buffer, device);

@@ -126,6 +126,10 @@ pub fn frees_begun() -> i32 {
     hook::<extern "C" fn() -> i32>("standinFreesBegun")()
 }
 
+pub fn context_waits() -> i32 {
+    hook::<extern "C" fn() -> i32>("standinContextWaits")()
+}
+
 /// Keeps work unfinished until it is dropped.
 pub struct Gate(u64);
 

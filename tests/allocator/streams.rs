@@ -103,7 +103,7 @@ fn a_full_device_waits_for_other_streams() {
 }
 
 #[test]
-fn a_launch_from_another_device_pins_the_block() {
+fn a_block_that_another_device_used_comes_back_at_the_next_miss() {
     with_gpus(|| {
         let (allocator, owner) = job(0);
         let peer = CudaContext::new(1).unwrap().new_stream().unwrap();
@@ -113,5 +113,40 @@ fn a_launch_from_another_device_pins_the_block() {
         assert!(is_busy(&peer));
         drop((out, from, gate));
         assert_eq!([0, 1].map(|gpu| allocator.stats(gpu).releasable), [0, 2 * MIB]);
+        for _ in 0..40 {
+            let [mut out, from] =
+                [&peer, &owner].map(|stream| allocator.alloc_zeros(stream, 3 << 20).unwrap());
+            launch(&peer, &mut out.slice_mut(..8), &from);
+        }
+        allocator.empty_cache().unwrap();
+        assert_eq!((held(0), allocator.stats(0).retries), (0, 0));
+    });
+}
+
+#[test]
+fn the_source_of_a_copy_to_another_device_is_neither_reused_nor_written_until_that_is_done() {
+    with_gpus(|| {
+        let (allocator, owner) = job(0);
+        let peer = CudaContext::new(1).unwrap().new_stream().unwrap();
+        let [mut to, mut written, dropped] =
+            [&peer, &owner, &owner].map(|stream| bytes(&allocator, stream, 8));
+        let gate = Gate::on_stream(&peer);
+        peer.memcpy_dtod(&written, &mut to).unwrap();
+        peer.memcpy_dtod(&dropped, &mut to).unwrap();
+        owner.context().bind_to_thread().unwrap();
+        let busy = address(&dropped);
+        drop(dropped);
+        assert_ne!(address(&bytes(&allocator, &owner, 8)), busy);
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| {
+                owner.memset_zeros(&mut written).unwrap();
+                is_busy(&peer)
+            });
+            eventually("a wait, or the write", || {
+                (context_waits() > 0 || writer.is_finished()).then_some(())
+            });
+            drop(gate);
+            assert!(!writer.join().unwrap());
+        });
     });
 }

@@ -64,6 +64,29 @@ static void pools(void) {
     CHECK(!vramscope_release_pool(0, 7) && empty() >= 64 * MIB);
 }
 
+static void releasing_a_pool_spares_another_librarys_capture(void) {
+    void *stream = new_stream(), *foreign = new_stream(), *buffer;
+    CHECK(!vramscope_begin_pool(0, 8) && !cuStreamBeginCapture_v2(stream, 0));
+    CHECK(!vramscope_alloc(&buffer, 64 * MIB, 0, stream) && !vramscope_free(buffer, 0));
+    CHECK(!cuStreamEndCapture(stream, &buffer) && !vramscope_end_pool(0, 8) && !vramscope_release_pool(0, 8));
+    CHECK(!cuStreamBeginCapture_v2(foreign, 0) && empty() >= 64 * MIB && !cuStreamEndCapture(foreign, &buffer));
+}
+
+static void another_devices_default_stream_delays_reuse(void) {
+    void *context, *buffer = alloc(8 * MIB, 0);
+    CHECK(!cuDevicePrimaryCtxRetain(&context, 1) && !cuCtxSetCurrent(context));
+    uint64_t gate = standinHoldStream(NULL);
+    CHECK(!vramscope_record_stream(buffer, NULL) && !vramscope_free(buffer, 0) && stats(0).releasable == 0);
+    standinOpen(gate);
+    CHECK(empty() >= 8 * MIB);
+}
+
+static void an_external_stream_may_be_destroyed(void) {
+    void *stream = new_stream(), *buffer;
+    CHECK(!vramscope_external_stream(stream) && !vramscope_alloc(&buffer, 64 * MIB, 0, stream));
+    CHECK(!cuStreamDestroy_v2(stream) && !vramscope_free(buffer, 0) && empty() == 64 * MIB);
+}
+
 static void forks(void) {
     void *buffer;
     int status;
@@ -76,6 +99,9 @@ int main(void) {
     figures();
     failures();
     pools();
+    releasing_a_pool_spares_another_librarys_capture();
+    another_devices_default_stream_delays_reuse();
+    an_external_stream_may_be_destroyed();
     forks();
     return 0;
 }

@@ -5,6 +5,9 @@ extern "C" {
 int cuDevicePrimaryCtxRetain(void **context, int device);
 int cuCtxSetCurrent(void *context);
 int cuStreamCreate(void **stream, unsigned flags);
+int cuStreamDestroy_v2(void *stream);
+uint64_t standinHoldStream(void *stream);
+void standinOpen(uint64_t gate);
 int cuStreamBeginCapture_v2(void *stream, int mode);
 int cuStreamEndCapture(void *stream, void **graph);
 #ifdef __cplusplus

@@ -295,6 +295,7 @@ int cuStreamIsCapturing(Stream *stream, int *status) {
     if ((uintptr_t)stream <= 2) { NEED_CONTEXT; }
     NEED_INIT;
     LOCK;
+    /* The real driver may crash here. */
     if ((uintptr_t)stream > 2 && !stream->in_use) return INVALID_HANDLE;
     *status = resolve(stream)->status;
     return OK;
@@ -322,7 +323,20 @@ static int forbid_unless_relaxed(void) {
 
 int cuStreamQuery(Stream *s) { NEED_CONTEXT; return forbid_in_capture(resolve(s)) ?: query(resolve(s)->gates); }
 int cuStreamSynchronize(Stream *s) { NEED_CONTEXT; return forbid_in_capture(resolve(s)) ?: await(resolve(s)->gates); }
-int cuCtxSynchronize(void) { NEED_CONTEXT; return forbid_unless_relaxed() ?: await(~free_gates); }
+
+static _Atomic int context_waits;
+int standinContextWaits(void) { return context_waits; }
+
+/* In any mode, this breaks every capture of its context. */
+int cuCtxSynchronize(void) {
+    NEED_CONTEXT;
+    context_waits++;
+    int result = OK;
+    for (Stream *s = streams; s < streams + MAX_STREAMS; s++)
+        if (s->context == current) result = forbid_in_capture(s) ?: result;
+    return result ?: await(~free_gates);
+}
+
 int cuGraphInstantiateWithFlags(void **exec, void *graph, uint64_t flags) { *exec = graph; return OK; }
 int cuGraphLaunch(void *exec, Stream *stream) { return OK; }
 int cuGraphExecDestroy(void *exec) { return OK; }
@@ -564,6 +578,7 @@ static int copy(void *to, const void *from, size_t bytes, Stream *stream) {
 int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t n, Stream *s) { return copy(to, from, n, s); }
 int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t n, Stream *s) { return copy(to, from, n, s); }
 int cuMemcpyDtoDAsync_v2(void *to, const void *from, size_t n, Stream *s) { return copy(to, from, n, s); }
+int cuMemcpyPeerAsync(void *to, Gpu *a, const void *from, Gpu *b, size_t n, Stream *s) { return copy(to, from, n, s); }
 
 int cuMemsetD8Async(void *to, unsigned char value, size_t bytes, Stream *stream) {
     NEED_CONTEXT;

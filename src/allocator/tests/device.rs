@@ -58,7 +58,7 @@ fn place(taken: &RefCell<BTreeMap<u64, u64>>, bytes: u64) -> u64 {
 impl Driver for Rc<Device> {
     type Event = usize;
 
-    fn has_paging(&self) -> bool {
+    fn has_paging(&self, _stream: StreamId) -> bool {
         self.paging
     }
 
@@ -97,8 +97,8 @@ impl Driver for Rc<Device> {
         self.free(page)
     }
 
-    fn drain(&self, streams: Option<&[StreamId]>) -> Result<bool, Error> {
-        self.in_flight.borrow_mut().retain(|(stream, _)| streams.is_some_and(|ids| !ids.contains(stream)));
+    fn drain(&self, streams: &[StreamId]) -> Result<bool, Error> {
+        self.in_flight.borrow_mut().retain(|(stream, _)| !streams.contains(stream));
         Ok(true)
     }
 
