@@ -1,23 +1,29 @@
-"""How long `holders` takes and how long it stalls a job. Needs a GPU and PyTorch: python3 benches/holders.py"""
+"""How long `holders` holds a job, and how much of its memory it takes. Needs a GPU: python3 benches/holders.py"""
 
 from __future__ import annotations
 
-import itertools
 import pathlib
 import statistics
 import sys
 import time
+from typing import Any
 
 sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[1] / "tests" / "gpu"))
 from harness import PUPPET, SCRIPTS, Job, document
 
-REQUESTS, QUIET_SECONDS, WARM_UP_STEPS = 5, 3, 5
-STALL_METER = """
-import gc, threading, time, torch
-kept = torch.ones(1 << 20, device="cuda")
+REQUESTS, WARM_UP_SECONDS = 5, 2
+HEAPS = {
+    "5 million objects": """
 class Record:
     def __init__(self, number): self.number = number
 records, table = [Record(n) for n in range(2_500_000)], {n: [n] for n in range(2_500_000)}
+""",
+    "200,000 tensors": "many = [torch.empty(4, device='cuda') for _ in range(200_000)]",
+    "200,000 tensors in records": "many = [{'x': torch.empty(4, device='cuda'), 'n': n} for n in range(200_000)]",
+    "2 million tensors": "many = [torch.empty(4, device='cuda') for _ in range(2_000_000)]",
+}
+STALL_METER = """
+kept = torch.ones(1 << 20, device="cuda").add_(1)
 gc.collect()
 longest = 0.0
 def work():
@@ -26,42 +32,50 @@ def work():
         started = time.perf_counter()
         [{"step": n} for n in range(100)], kept.add_(1)
         longest = max(longest, time.perf_counter() - started)
-kept.add_(1)
 threading.Thread(target=work, daemon=True).start()
 """
 
 
-def timed(job: Job) -> float:
-    started = time.perf_counter()
-    report = document("holders", job.pid)
-    assert report["partial"] is None, report
-    return time.perf_counter() - started
+def resident_mib(job: Job, field: str) -> int:
+    status = pathlib.Path(f"/proc/{job.pid}/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) >> 10
+
+
+def asked(job: Job) -> list[dict[str, Any]]:
+    return [document("holders", job.pid) for _ in range(REQUESTS)]
+
+
+def held(reports: list[dict[str, Any]]) -> str:
+    times = [report["held_ms"] / 1000 for report in reports]
+    named = min(report["named"] / report["live"] for report in reports)
+    partial = sum(bool(report["partial"]) for report in reports)
+    return f"held {statistics.median(times):.2f} s (longest {max(times):.2f}), {named:.0%} named, {partial} partial"
 
 
 def training(kind: str) -> str:
-    """The work lost is what the steps took beyond their mean in the quiet time before the first request."""
     job = Job.python(SCRIPTS / "healthy.py", kind)
     job.read()
-    time.sleep(QUIET_SECONDS)
-    times = [timed(job) for _ in range(REQUESTS)]
-    steps = job.step()[WARM_UP_STEPS:]
+    time.sleep(WARM_UP_SECONDS)
+    reports = asked(job)
+    steps = job.step()[5:]
     job.end()
-    quiet = [step for step, ends in zip(steps, itertools.accumulate(steps)) if ends < QUIET_SECONDS - 1]
-    lost = (sum(steps) - len(steps) * statistics.mean(quiet)) / REQUESTS
-    return f"{kind}: median {statistics.median(times):.2f} s, longest {max(times):.2f} s; {lost:.2f} s of work lost to each"
+    return f"{held(reports)}; steps take {statistics.median(steps):.3f} s, the longest {max(steps):.2f} s"
 
 
-def crowded() -> str:
+def crowded(heap: str) -> str:
     job = Job.python(PUPPET)
-    job(STALL_METER)
-    said = f"5 million objects: {timed(job):.1f} s, longest stall {job('longest') * 1000:.0f} ms"
+    job(f"import gc, threading, time, torch\n{HEAPS[heap]}\n{STALL_METER}")
+    before = resident_mib(job, "VmRSS")
+    pathlib.Path(f"/proc/{job.pid}/clear_refs").write_text("5")  # Starts the peak anew.
+    said = f"{held(asked(job))}; longest stall {job('longest'):.2f} s"
+    taken, kept = (resident_mib(job, field) - before for field in ("VmHWM", "VmRSS"))
     job.end()
-    return said
+    return f"{said}; took {taken} MiB of host memory and kept {kept}"
 
 
 def main() -> None:
-    for kind in sys.argv[1:] or ("resnet", "compiled", "crowded"):
-        print(crowded() if kind == "crowded" else training(kind), flush=True)
+    for kind in sys.argv[1:] or ("resnet", "compiled", *HEAPS):
+        print(f"{kind}: {crowded(kind) if kind in HEAPS else training(kind)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,11 @@ FULL_S, STEADY_S = 330, 150
 PRESSES = 100
 CPU_LIMIT_PERCENT = 10
 GROWTH_LIMIT_MIB = 2
-SSH = '#!/bin/sh\nwhile [ "$1" != -- ]; do shift; done\nexec sh -c "$3"\n'
+# Each host gets UUIDs of its own, or they would all count as one machine.
+SSH = """#!/bin/sh
+while [ "$1" != -- ]; do shift; done
+sh -c "$3" | stdbuf -oL sed "s/-4444-/-44${2#gpu}-/g"
+"""
 JOB = "from antics import *; kept = Tensor(9000 * MIB, {0}); Tensor(3000 * MIB, {0}); print(flush=True); signal.pause()"
 
 

@@ -33,8 +33,10 @@ def _attach() -> None:
             start = sys.path.index(_first_entry) if _first_entry in sys.path else 0
             _load(_find_agent(sys.path[start:]))
         sys.modules["vramscope"].attach()
-    except Exception:
-        pass  # A job must start whatever is wrong with its monitor.
+    except Exception as error:
+        # A job must start whatever is wrong with its monitor.
+        if "vramscope.log" in sys.modules:
+            sys.modules["vramscope.log"].failure("attach", error)
 
 
 def _load(spec: "ModuleSpec | None") -> None:

@@ -13,6 +13,7 @@ pub mod layout;
 pub mod mailbox;
 pub mod mapping;
 pub mod reports;
+pub mod secrets;
 pub mod server;
 mod signals;
 pub mod state;

@@ -1,4 +1,4 @@
-//! Where the reports of out-of-memory errors are kept: the part of a job's word to its monitors that outlives it.
+//! The directory of out-of-memory reports.
 //!
 //! `allocator::oom` writes them there, and the monitor reads them. `docs/oom.md` specifies the files.
 
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 pub const PREFIX: &str = "oom-";
-pub const MOST_REPORTS: usize = 100;
+pub const MOST_FILES: usize = 4096;
 
 pub fn directory() -> Option<PathBuf> {
     let variable = |name: &str| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());

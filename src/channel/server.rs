@@ -27,9 +27,12 @@ use super::unix_ms;
 /// How often an unwatched job publishes, which is also how finely it sees its floor.
 const TICK: Duration = Duration::from_millis(250);
 
+/// A shorter time without allocations is not published as a pause.
+const SHORTEST_PAUSE_MS: u64 = 2_000;
+
 /// The allocator behind a channel. Every method runs on the channel's thread.
 pub trait Publisher: Send + 'static {
-    /// The figures now. The server fills in `idle_ms`.
+    /// The figures now. The server fills in `idle_ms` and the last pause.
     fn pools(&mut self) -> Vec<Pool>;
     /// The JSON of the latest out-of-memory error. It is asked for after each call of `pools`.
     fn oom(&mut self, _pools: &[Pool]) -> Option<String> {
@@ -73,6 +76,7 @@ impl Server {
             started: Instant::now(),
             floors: BTreeMap::new(),
             last_allocation: BTreeMap::new(),
+            last_pause: BTreeMap::new(),
             served: None,
         };
         service.publish();
@@ -143,7 +147,7 @@ pub fn own_start() -> io::Result<u64> {
 pub fn identity() -> State {
     let words: Vec<_> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
     let rank = std::env::var("RANK").ok().and_then(|rank| rank.parse().ok());
-    State { command: words.join(" "), rank, ..State::default() }
+    State { command: super::secrets::mask_command(&words.join("\0")), rank, ..State::default() }
 }
 
 struct Service<P> {
@@ -154,6 +158,8 @@ struct Service<P> {
     floors: BTreeMap<Uuid, Floors>,
     /// For each device, its count of allocations and when that last changed.
     last_allocation: BTreeMap<Uuid, (u64, u64)>,
+    /// For each device, the length of its last pause and when that ended.
+    last_pause: BTreeMap<Uuid, (u64, u64)>,
     served: Option<u64>,
 }
 
@@ -167,9 +173,15 @@ impl<P: Publisher> Service<P> {
             let (count, changed_ms) =
                 self.last_allocation.entry(pool.device).or_insert((pool.allocations, now));
             if *count != pool.allocations {
+                if now - *changed_ms >= SHORTEST_PAUSE_MS {
+                    self.last_pause.insert(pool.device, (now - *changed_ms, now));
+                }
                 (*count, *changed_ms) = (pool.allocations, now);
             }
             pool.idle_ms = now - *changed_ms;
+            if let Some(&(length_ms, ended_ms)) = self.last_pause.get(&pool.device) {
+                (pool.pause_ms, pool.since_pause_ms) = (length_ms, now - ended_ms);
+            }
         }
         self.state.history.clear();
         for (&device, floors) in &self.floors {

@@ -11,11 +11,14 @@ const HISTORY: u32 = 4;
 const FAULT: u32 = 5;
 const OOM: u32 = 6;
 const CONTEXT: u32 = 7;
+const PAUSE: u32 = 8;
 
 const RELEASABLE_EXACT: u32 = 1;
 const CAN_RELEASE: u32 = 2;
 const EXPANDABLE: u32 = 4;
 const MOSTLY_GRAPH_POOLS: u32 = 8;
+const LACKS_FAILURE_COUNTS: u32 = 16;
+const MOSTLY_PRIVATE_POOLS: u32 = 32;
 
 const BACKEND_LEN: usize = 16;
 /// The most bytes of a command or a fault that are written or read.
@@ -59,6 +62,10 @@ pub struct Pool {
     pub expandable: bool,
     /// Most of the cache that is not releasable is in the pools of CUDA graphs.
     pub mostly_graph_pools: bool,
+    /// `retries` and `ooms` are unknown.
+    pub lacks_failure_counts: bool,
+    /// Most of it is in private pools, and not mostly in those that a graph was seen to own.
+    pub mostly_private_pools: bool,
     pub peak_live: u64,
     /// The peak of live plus cached.
     pub peak_held: u64,
@@ -69,6 +76,10 @@ pub struct Pool {
     pub allocations: u64,
     /// Time since the last allocation, as far as the writer has noticed.
     pub idle_ms: u64,
+    /// The length of the last pause after which it allocated again, or 0.
+    pub pause_ms: u64,
+    /// Time since that pause ended.
+    pub since_pause_ms: u64,
 }
 
 /// The lowest live memory on one device in each of a run of periods, oldest first.
@@ -104,6 +115,9 @@ impl State {
         section(IDENTITY, &[&rank, clipped(self.command.as_bytes())]);
         for pool in &self.pools {
             section(POOL, &[&pool.encode()]);
+            if pool.pause_ms > 0 {
+                section(PAUSE, &[&pool.pause_ms.to_le_bytes(), &pool.since_pause_ms.to_le_bytes()]);
+            }
         }
         for history in &self.history {
             let floors: Vec<u8> = history.floors_mib.iter().flat_map(|f| f.to_le_bytes()).collect();
@@ -140,6 +154,11 @@ impl State {
                     state.command = text(body.0);
                 }
                 POOL => state.pools.push(Pool::decode(body)?),
+                PAUSE => {
+                    if let Some(pool) = state.pools.last_mut() {
+                        (pool.pause_ms, pool.since_pause_ms) = (body.u64()?, body.u64()?);
+                    }
+                }
                 HISTORY => state.history.push(History {
                     device: Uuid::from_bytes(body.array()?),
                     period_ms: body.u32()?,
@@ -173,7 +192,9 @@ impl Pool {
         let flags = u32::from(self.releasable_exact) * RELEASABLE_EXACT
             + u32::from(self.can_release) * CAN_RELEASE
             + u32::from(self.expandable) * EXPANDABLE
-            + u32::from(self.mostly_graph_pools) * MOSTLY_GRAPH_POOLS;
+            + u32::from(self.mostly_graph_pools) * MOSTLY_GRAPH_POOLS
+            + u32::from(self.lacks_failure_counts) * LACKS_FAILURE_COUNTS
+            + u32::from(self.mostly_private_pools) * MOSTLY_PRIVATE_POOLS;
         body.extend(flags.to_le_bytes());
         body.extend(self.ordinal.to_le_bytes());
         let sizes = [self.live, self.cached, self.releasable, self.peak_live, self.peak_held];
@@ -193,6 +214,8 @@ impl Pool {
             can_release: flags & CAN_RELEASE != 0,
             expandable: flags & EXPANDABLE != 0,
             mostly_graph_pools: flags & MOSTLY_GRAPH_POOLS != 0,
+            lacks_failure_counts: flags & LACKS_FAILURE_COUNTS != 0,
+            mostly_private_pools: flags & MOSTLY_PRIVATE_POOLS != 0,
             ordinal: body.u32()?,
             live: body.u64()?,
             cached: body.u64()?,
@@ -203,6 +226,7 @@ impl Pool {
             ooms: body.u64()?,
             allocations: body.u64()?,
             idle_ms: body.u64()?,
+            ..Self::default()
         };
         let sizes = [pool.live, pool.cached, pool.peak_live, pool.peak_held];
         if pool.releasable > pool.cached || sizes.iter().any(|&size| size >= IMPOSSIBLE_BYTES) {
@@ -241,6 +265,8 @@ mod tests {
             ooms: 3,
             allocations: 4,
             idle_ms: 5,
+            pause_ms: 2_000,
+            since_pause_ms: 6,
             ..Pool::default()
         };
         State {
@@ -271,7 +297,7 @@ mod tests {
 
     #[test]
     fn a_pool_may_grow_new_fields() {
-        let pool = example().pools.remove(0);
+        let pool = Pool { pause_ms: 0, since_pause_ms: 0, ..example().pools.remove(0) };
         let longer = [pool.encode(), vec![0xff; 24]].concat();
         assert_eq!(Pool::decode(Fields(&longer)).unwrap(), pool);
     }

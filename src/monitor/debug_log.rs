@@ -1,7 +1,7 @@
 //! The debug log, which explains a dash or a verdict in a user's report.
 //!
 //! `VRAMSCOPE_LOG` names a file to append to. The rest of the monitor writes to it with `log::debug!`,
-//! which costs nothing while it is off. Code that runs inside a job never logs.
+//! which costs nothing while it is off. The agent appends to the same file, from its `log.py`.
 
 use std::collections::BTreeSet;
 use std::fs::OpenOptions;

@@ -120,14 +120,15 @@ fn monitors_that_attach_at_once_start_one_agent() {
 #[test]
 fn a_job_that_exits_meanwhile_keeps_its_status_and_prints_nothing() {
     within("two-gpus", |_| {
-        // It exits as soon as the injected thread has imported this many modules.
-        for imports in [0, 1, 5, 15] {
+        // It exits as soon as the injected thread has run the code of this many modules.
+        for imports in [0, 2, 3, 5, 15, 30] {
             let mut python = std::process::Command::new(python());
             let mut job =
                 Job::puppet(python.stderr(std::process::Stdio::piped()), &crate::attach::running_code(""));
             job.tell(&format!(
-                "threads, modules = {THREADS}, len(sys.modules); print(0, flush=True)\n\
-                 while {THREADS} == threads or len(sys.modules) < modules + {imports}: pass\nsys.exit(7)"
+                "ran = []; sys.addaudithook(lambda event, _: event == 'exec' and ran.append(0))\n\
+                 threads = {THREADS}; print(0, flush=True)\n\
+                 while {THREADS} == threads or len(ran) < {imports}: pass\nsys.exit(7)"
             ));
             job.read();
             attach(&job);

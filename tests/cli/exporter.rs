@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 
 use crate::world::{vramscope, wait_for};
 
-pub const SERVE: &str = "serve --listen 127.0.0.1:0 --interval 0.1";
+pub const SERVE: &str = "serve --listen 127.0.0.1:0 --interval 0.1 --idle 0.4";
 
 pub struct Exporter {
     pub child: Child,

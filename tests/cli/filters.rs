@@ -9,7 +9,7 @@ use crate::world::*;
 const UUID: &str = "11111111-2222-3333-4444-0000000000";
 
 fn with(flag: &str, value: &str) -> Ran {
-    Ran::of(vramscope("--json").args([flag, value]))
+    Ran::of(vramscope("--json --idle 0.4").args([flag, value]))
 }
 
 fn each(ran: Ran, list: &str, field: &str) -> Value {
@@ -87,7 +87,7 @@ fn doctor_judges_only_what_is_selected_and_actions_refuse_filters() {
         for arguments in [&format!("doctor --pid {}", healthy.pid), "doctor --gpu 1", "--gpu 1 doctor"] {
             assert!(run(arguments).ok().contains("No problems found"));
         }
-        let ran = run(&format!("doctor --json --user root --pid {}", workers[0]));
+        let ran = run(&format!("doctor --idle 0.4 --json --user root --pid {}", workers[0]));
         assert_eq!((ran.code, each(ran, "findings", "kind")), (1, json!(["orphan"])));
         run("doctor --gpu 2").fails(2, &["no GPU 2"]);
         for arguments in ["--gpu 1 clean --yes", "clean --yes --gpu 1", "--pid 1 empty-cache --all"] {

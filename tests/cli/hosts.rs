@@ -133,7 +133,47 @@ fn pick_names_a_host_or_each_hosts_shortage() {
         assert_eq!(ran.out, "a 1\n");
         let picked = run_over(world, "pick --hosts a,b --json --timeout 25").json();
         assert_eq!(json!([picked["picked"], picked["hosts"][1]["cuda_visible_devices"]]), json!(["a", "1"]));
+        // The stand-in passes the variable on, as if the host's login had set it.
+        let mut confined = command(world, "pick --hosts a --timeout 25");
+        assert_eq!(Ran::of(confined.env("CUDA_VISIBLE_DEVICES", "0")).ok(), "a 0\n");
         run_over(world, "pick 3 --wait --hosts a --timeout 25").fails(1, &["a: cannot pick 3 GPUs"]);
+    });
+}
+
+#[test]
+fn two_names_for_one_machine_count_once() {
+    within("two-gpus", |world| {
+        let _job = Job::plain(CACHING);
+        let last_line = |hosts: &str| {
+            let table = run_over(world, &format!("--once --timeout 25 --hosts {hosts}")).ok();
+            assert_eq!(table.contains("the same GPUs as gpu01"), hosts.contains(','), "{table}");
+            table.lines().last().unwrap().to_owned()
+        };
+        let alone = last_line("gpu01");
+        assert_eq!(last_line("gpu01,GPU01,root@node"), alone);
+        let mut terminal = Terminal::shell(&line(world, "--hosts gpu01,GPU01"), (100, 24));
+        terminal.wait(|text| text.contains("the same GPUs as gpu01") && text.contains(&alone));
+
+        let hosts = &run_over(world, "--json --timeout 25 --hosts gpu01,GPU01").json()["hosts"];
+        assert_eq!(json!([hosts[0]["same_as"], hosts[1]["same_as"]]), json!([null, "gpu01"]));
+        let (_, workers) = dead_family(Job::plain);
+        let doctor = run_over(world, "doctor --idle 0.4 --timeout 25 --hosts gpu01,GPU01");
+        assert!(doctor.out.ends_with("1 of 1 host examined; 1 with problems.\n"), "{doctor:?}");
+        let cleaned = run_over(world, "clean --yes --json --idle 0.4 --timeout 25 --hosts gpu01,GPU01");
+        let hosts = &cleaned.json()["hosts"];
+        assert_eq!(json!([cleaned.code, hosts[0]["ended"], hosts[1]["ended"]]), json!([0, workers, []]));
+    });
+}
+
+#[test]
+fn a_hosts_orphans_are_watched_with_progress_for_longer_than_the_timeout() {
+    within("two-gpus", |world| {
+        let (_, workers) = dead_family(Job::plain);
+        let mut terminal =
+            Terminal::shell(&line(world, "clean --yes --hosts a --idle 4 --timeout 3"), (100, 24));
+        terminal.shows("Watching 2 orphans for work");
+        assert!(workers.iter().copied().all(is_running));
+        terminal.shows("a: Ended");
     });
 }
 

@@ -27,7 +27,7 @@ fn a_server_that_only_inherited_a_ranks_variables_is_spared() {
         launcher.kill();
         wait_until(|| look().entries(rank).is_empty());
         assert_spared(&servers);
-        run("doctor").ok();
+        run("doctor --idle 0.4").ok();
     });
 }
 
@@ -136,7 +136,7 @@ fn orphans_with_a_living_peer_are_certain_only_once_it_is_gone() {
         }
         assert_spared(&workers);
         client.kill();
-        assert_eq!(run("clean --yes --json").json()["ended"], json!(workers));
+        assert_eq!(run("clean --idle 0.4 --yes --json").json()["ended"], json!(workers));
     });
 }
 
@@ -164,7 +164,7 @@ fn a_server_that_only_inherited_a_workers_pipes_is_spared() {
         let worker = job.pids("[start('spawn', leave_server)]")[0];
         let server = job.pids("[int(open('server').read())]");
         job.kill();
-        assert_eq!(run("clean --yes --json").json()["ended"], json!([worker]));
+        assert_eq!(run("clean --idle 0.4 --yes --json").json()["ended"], json!([worker]));
         assert_spared(&server);
     });
 }

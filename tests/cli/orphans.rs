@@ -125,8 +125,9 @@ pub fn assert_cleaned(pids: &[u32], bytes: u64) {
         json!([finding["pids"], finding["bytes"], finding["severity"]]),
         json!([pids, bytes, "problem"])
     );
-    let outcome =
-        wait_for(|| Some(run("clean --yes --json").json()).filter(|outcome| outcome["ended"] != json!([])));
+    let outcome = wait_for(|| {
+        Some(run("clean --idle 0.4 --yes --json").json()).filter(|outcome| outcome["ended"] != json!([]))
+    });
     assert_eq!(json!([outcome["ended"], outcome["returned"]]), json!([pids, bytes]));
     assert!(!pids.iter().copied().any(is_running));
 }
@@ -134,14 +135,14 @@ pub fn assert_cleaned(pids: &[u32], bytes: u64) {
 /// `clean` ends nothing, and these processes run on.
 #[track_caller]
 pub fn assert_spared(pids: &[u32]) {
-    let said = run("clean --yes").ok();
+    let said = run("clean --idle 0.4 --yes").ok();
     assert!(said.ends_with("no certain orphans to end.\n") && pids.iter().copied().all(is_running), "{said}");
 }
 
 /// One problem names these processes, and `clean` leaves them alone. Returns its advice.
 #[track_caller]
 pub fn assert_only_reported(pids: &[u32]) -> serde_json::Value {
-    let ran = run("doctor --json");
+    let ran = run("doctor --idle 0.4 --json");
     let finding = Document(ran.json()).finding("orphan").clone();
     assert_eq!(json!([ran.code, finding["pids"], finding["certain"]]), json!([1, pids, false]));
     assert_spared(pids);
@@ -316,7 +317,7 @@ fn ranks_are_orphans_although_the_forks_of_rank_0_keep_its_store_open() {
         let mut left = first.pids("launch('12')");
         left.extend(first.pids("forks(2, work=signal.pause)"));
         first.kill();
-        assert_eq!(run("clean --yes --json").json()["ended"], json!(left));
+        assert_eq!(run("clean --idle 0.4 --yes --json").json()["ended"], json!(left));
     });
 }
 
@@ -366,7 +367,7 @@ fn the_workers_of_an_orphan_are_orphans_with_it() {
             .collect();
         server.kill();
         assert_eq!(pids.len(), 2);
-        assert_eq!(run("clean --yes --json").json()["ended"], json!(pids));
+        assert_eq!(run("clean --idle 0.4 --yes --json").json()["ended"], json!(pids));
     });
 }
 

@@ -110,3 +110,59 @@ fn a_gpu_that_would_refuse_a_new_process_is_not_picked() {
         run("pick 3").fails(1, &["2 are usable"]);
     });
 }
+
+fn pick_within(list: &str, arguments: &str) -> Ran {
+    Ran::of(vramscope(&format!("pick {arguments}")).env("CUDA_VISIBLE_DEVICES", list))
+}
+
+#[test]
+fn it_picks_within_cuda_visible_devices_unless_given_all() {
+    within("two-gpus", |world| {
+        world.add(&format!(
+            "gpu uuid={GPU}2 name=NVIDIA_H100_80GB_HBM3\ngpu uuid={GPU}3 name=NVIDIA_H100_80GB_HBM3"
+        ));
+        world.add(&format!("{}\n{}", filling(2, 20), filling(3, 10)));
+        let by_uuid = format!("{GPU}2,{GPU}3");
+        for list in ["2,3", "3, 2", "2,3,", "2,3,-1,0", "2,3,9,0", "2,3,x,0", &by_uuid] {
+            assert_eq!([pick_within(list, "").ok(), pick_within(list, "2").ok()], ["3\n", "3,2\n"], "{list}");
+            pick_within(list, "3 --wait").fails(1, &["2 are usable", "CUDA_VISIBLE_DEVICES", "--all"]);
+        }
+        for list in ["", "-1", "NoDevFiles", "4,0", "GPU-1111", "GPU-absent"] {
+            pick_within(list, "--wait").fails(1, &["0 are usable", "--all"]);
+            assert_eq!(pick_within(list, "--all").ok(), "0\n");
+        }
+    });
+}
+
+#[test]
+fn an_index_counts_only_the_gpus_that_a_control_group_permits() {
+    within("eight-gpus", |world| {
+        world.add("fault call=* gpu=0 result=4\nfault call=* gpu=1 result=4");
+        assert_eq!(pick_within("1", "--json").json()["devices"][0]["index"], 3);
+        assert!(pick_within("1", "").ok().starts_with("GPU-"));
+    });
+}
+
+#[test]
+fn indices_that_cuda_may_order_otherwise_are_refused() {
+    within("two-gpus", |world| {
+        world.add(&format!("gpu uuid={GPU}2 name=NVIDIA_H200"));
+        pick_within("2", "--wait").fails(1, &["cannot tell", "PCI_BUS_ID"]);
+        assert_eq!(pick_within("2,0,1", "").ok(), format!("{GPU}0\n"));
+        let mut in_bus_order = vramscope("pick");
+        in_bus_order.envs([("CUDA_VISIBLE_DEVICES", "2"), ("CUDA_DEVICE_ORDER", "PCI_BUS_ID")]);
+        assert_eq!(Ran::of(&mut in_bus_order).ok(), format!("{GPU}2\n"));
+        world.add("fault call=* gpu=0 result=15");
+        Ran::of(&mut in_bus_order).fails(1, &["GPU 0 is in error"]);
+    });
+}
+
+#[test]
+fn a_visible_mig_instance_is_picked_although_its_neighbour_is_freer() {
+    within("mig", |world| {
+        world.add(&format!("{} mig=0", filling(0, 35)));
+        let own = "MIG-11111111-2222-3333-4444-0000000000a0";
+        assert_eq!(pick_within(own, "").ok(), format!("{own}\n"));
+        pick_within(own, "2").fails(1, &["1 is usable"]);
+    });
+}

@@ -94,6 +94,24 @@ fn the_job_still_reads_resets_and_empties() {
 }
 
 #[test]
+fn the_cache_of_an_external_stream_is_returned_after_the_stream_is_destroyed() {
+    within("two-gpus", |_| {
+        let mut job = Job::puppet(&mut plugged(), "kept = Tensor(8 * MIB)");
+        let code = "driver, ours = ctypes.CDLL('libcuda.so.1'), ctypes.CDLL(os.environ['VRAMSCOPE_LIBRARY'])
+context, stream, buffer = (ctypes.c_void_p() for _ in range(3))
+driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0); driver.cuCtxSetCurrent(context)
+driver.cuStreamCreate(ctypes.byref(stream), 1); torch.cuda.ExternalStream(stream.value)
+ours.vramscope_alloc(ctypes.byref(buffer), ctypes.c_size_t(64 * MIB), 0, stream); ours.vramscope_free(buffer, 0)
+driver.cuStreamDestroy_v2(stream)";
+        job.run(code);
+        assert_eq!(
+            run(&format!("empty-cache {} --json", job.pid)).json()["results"][0]["returned"],
+            64 * MIB
+        );
+    });
+}
+
+#[test]
 fn subprocesses_and_early_forks_get_allocators_of_their_own() {
     within("two-gpus", |_| {
         let mut parent = Job::puppet(&mut plugged(), "");
@@ -143,5 +161,19 @@ fn the_library_is_looked_for_near_the_executable() {
             assert_eq!(Path::new(ask().ok().trim()), path);
         }
         Ran::of(plugged().env("VRAMSCOPE_LIBRARY", "absent.so")).fails(1, &["absent.so"]);
+    });
+}
+
+#[test]
+fn a_cache_that_a_cupy_graph_may_point_into_is_not_emptied() {
+    within("two-gpus", |_| {
+        let mut job =
+            Job::puppet(&mut plugged(), "kept = Tensor(8 * MIB); import cupy; stream = cupy.cuda.Stream()");
+        let empty = format!("empty-cache {}", job.pid);
+        job.run("stream.begin_capture(); cupy.empty(MIB); stream.end_capture(); Tensor(64 * MIB)");
+        assert!(run(&empty).ok().contains("returned 64 MiB"));
+        job.run("cupy.cuda.set_allocator(Tensor); stream.begin_capture(); cupy.empty(64 * MIB); stream.end_capture()");
+        run(&empty).fails(1, &["CuPy graph"]);
+        entry_when(job.pid, |entry| entry["memory"]["releasable"] == 0 && entry["memory"]["cached"] != 0);
     });
 }

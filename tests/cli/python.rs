@@ -32,8 +32,13 @@ macro_rules! files {
 
 files! {
     test_agent
+    test_atomic
     test_empty_cache
     test_frameworks
+    test_harmless
     test_holders
     test_hook
+    test_oom
+    test_safe_release
+    test_tidy
 }

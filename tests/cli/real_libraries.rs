@@ -90,7 +90,7 @@ fn servers_outlive_torchrun() {
     std::fs::write("finish", "").unwrap();
     assert!(job.parent.wait().unwrap().success());
     assert_spared(&servers);
-    run("doctor").ok();
+    run("doctor --idle 0.4").ok();
 }
 
 /// An actor ends by itself when its raylet does, unless it is stuck.

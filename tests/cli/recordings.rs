@@ -21,7 +21,7 @@ fn a_replay_shows_what_was_live_even_after_the_jobs_have_gone() {
         });
         let live = look().0;
         for name in ["plain.jsonl", "small.jsonl.gz"] {
-            run(&format!("record {name} --count 3 --interval 0.25")).ok();
+            run(&format!("record {name} --count 3 --interval 0.25 --idle 0.4")).ok();
         }
         job.kill();
         for name in ["plain.jsonl", "small.jsonl.gz"] {

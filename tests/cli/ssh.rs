@@ -143,7 +143,7 @@ fn three_hosts_are_shown_in_order_and_cleaned_with_one_question() {
         let namesake = Job::plain(CACHING);
         assert_eq!([orphans[0][0], orphans[1][0]], [namesake.pid; 2]);
 
-        let document = run("--hosts n[02-03],n01 --json --timeout 25").json();
+        let document = run("--hosts n[02-03],n01 --idle 0.4 --json --timeout 25").json();
         assert_eq!(
             json!([document["schema"], column(&document, "target"), column(&document, "error")]),
             json!([1, ["n02", "n03", "n01"], [null, null, null]])
@@ -152,7 +152,7 @@ fn three_hosts_are_shown_in_order_and_cleaned_with_one_question() {
         assert_eq!(Document(document["hosts"][1].clone()).finding("orphan")["pids"], json!(orphans[1]));
 
         world.write("hosts", "# The lab\r\nn01 slots=8\r\n\r\nn02 slots=8\r\nn03\r\n");
-        let doctor = run("doctor --hosts @hosts --timeout 25");
+        let doctor = run("doctor --idle 0.4 --hosts @hosts --timeout 25");
         assert!(
             doctor.code == 1 && doctor.out.ends_with("3 of 3 hosts examined; 2 with problems.\n"),
             "{doctor:?}"
@@ -165,10 +165,10 @@ fn three_hosts_are_shown_in_order_and_cleaned_with_one_question() {
         let picked = run("pick 2 --hosts @hosts --timeout 25").ok();
         assert_eq!(picked, "n02 1,0\n");
 
-        let planned = run("clean --hosts @hosts --dry-run --json --timeout 25").json();
+        let planned = run("clean --idle 0.4 --hosts @hosts --dry-run --json --timeout 25").json();
         assert_eq!(column(&planned, "would_end"), json!([orphans[0], [], orphans[1]]));
-        run("clean --hosts @hosts --timeout 25").fails(1, &["--yes"]);
-        let mut terminal = Terminal::open("clean --hosts @hosts --timeout 25");
+        run("clean --idle 0.4 --hosts @hosts --timeout 25").fails(1, &["--yes"]);
+        let mut terminal = Terminal::open("clean --idle 0.4 --hosts @hosts --timeout 25");
         terminal
             .shows("End 4 processes on 2 hosts? TERM first, KILL after 5 s. 9.0 GiB should come back. [y/N]");
         terminal.press("y\n");
@@ -272,8 +272,9 @@ fn a_connection_cut_during_clean_leaves_the_other_hosts_to_finish() {
     within("two-gpus", |world| {
         let hosts = three_hosts(world);
         let orphans = [hosts[0].orphans(CACHING, 20_000), hosts[1].orphans(STUBBORN, 20_000)];
-        let cleaning =
-            std::thread::spawn(|| run("clean --hosts n[01-03] --yes --json --grace 60 --timeout 25"));
+        let cleaning = std::thread::spawn(|| {
+            run("clean --idle 0.4 --hosts n[01-03] --yes --json --grace 60 --timeout 25")
+        });
         wait_until(|| hosts[1].directory.join("termed").exists());
         hosts[1].cut_connections();
         let ran = cleaning.join().unwrap();
@@ -338,7 +339,8 @@ fn hosts_behind_a_jump_host_that_sheds_logins_all_answer() {
         let config = fs::read_to_string(".ssh/config").unwrap();
         world.write(".ssh/config", &format!("Host far*\n ProxyJump n01\n Port 2202\n{config}"));
         let ran = run("--hosts far[1-6] --once --timeout 40");
-        assert!(ran.ok().contains("6 hosts  12 of 12 GPUs vacant"));
+        // All six names lead to one machine.
+        assert_eq!(ran.ok().matches("the same GPUs as far1").count(), 5);
         assert!(fs::read_to_string("sshd.log").unwrap().contains("MaxStartups"));
     });
 }

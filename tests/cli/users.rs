@@ -60,7 +60,7 @@ pub fn as_nobody(world: &World, arguments: &str) -> Ran {
 fn another_users_job_is_shown_and_cannot_be_touched() {
     within("two-gpus", |world| {
         let job = Job::attached("Tensor(8 * MIB)");
-        let document = Document(as_nobody(world, "--json").json());
+        let document = Document(as_nobody(world, "--json --idle 0.4").json());
         assert_eq!(
             json!([document.entry(job.pid)["user"], document.entry(job.pid)["memory"]["live"]]),
             json!(["root", null])
@@ -76,7 +76,7 @@ fn another_users_job_is_shown_and_cannot_be_touched() {
 fn another_users_dead_pid_gives_a_finding_that_advises_sudo() {
     within("two-gpus", |world| {
         dead_family(Job::plain);
-        let document = Document(as_nobody(world, "--json").json());
+        let document = Document(as_nobody(world, "--json --idle 0.4").json());
         assert_eq!(
             json!([document.finding("orphan")["pids"], document.finding("orphan")["bytes"]]),
             json!([[], CONTEXT + 4096 * MIB])
@@ -90,7 +90,7 @@ fn another_users_dead_pid_gives_a_finding_that_advises_sudo() {
 fn clean_leaves_another_users_orphans_alone() {
     within("two-gpus", |world| {
         let (_, workers) = dead_family(Job::plain);
-        let said = as_nobody(world, "clean --yes").ok();
+        let said = as_nobody(world, "clean --idle 0.4 --yes").ok();
         assert!(said.contains("sudo") && workers.into_iter().all(is_running), "{said}");
     });
 }
@@ -102,7 +102,7 @@ fn under_hidepid_another_users_job_is_hidden_and_not_dead() {
         let job = Job::plain("kept = Tensor(4096 * MIB)");
         // A new mount in the world's own namespaces, so the machine's /proc is untouched.
         Ran::of(Command::new("mount").args(["-t", "proc", "-o", "hidepid=2", "proc", "/proc"])).ok();
-        let document = Document(as_nobody(world, "--json").json());
+        let document = Document(as_nobody(world, "--json --idle 0.4").json());
         let entry = document.entry(job.pid);
         assert_eq!(
             json!([entry["alive"], entry["command"], document.0["findings"]]),

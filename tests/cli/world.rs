@@ -174,8 +174,9 @@ impl Document {
     }
 }
 
+/// An orphan is certain in it after the shortest watch.
 pub fn look() -> Document {
-    Document(run("--json").json())
+    Document(run("--json --idle 0.4").json())
 }
 
 /// Looks until the job's own figures, which a busy machine can delay, satisfy `condition`.

@@ -3,7 +3,19 @@
 import re
 
 import pytest
-from harness import BUILT, EXPANDABLE, MIB, SCRIPTS, Job, compare_losses, document, entry, mib, smi_used
+from harness import (
+    BUILT,
+    EXPANDABLE,
+    MIB,
+    SCRIPTS,
+    Job,
+    compare_losses,
+    document,
+    entry,
+    mib,
+    smi_used,
+    vramscope,
+)
 
 FREED = "big = [block(1000 * MIB) for _ in range(4)] + [block(1)]; del big"
 FRAGMENTED = """
@@ -100,3 +112,60 @@ def test_requests_during_captures_change_no_loss(start, measured, environment):
     fruitful, report = compare_losses(start, measured, job, script, 200, environment)
     assert fruitful >= 100
     assert report["captures"] >= 20
+
+
+CUPY_GRAPH_ON_PYTORCH = """
+import cupy
+
+def borrow(size):
+    owner = block(size)
+    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(owner.data_ptr(), size, owner), 0)
+
+torch.cuda.init()
+cupy.cuda.set_allocator(borrow)
+ones = cupy.ones(16 * MIB, "f4")
+result, stream = cupy.zeros_like(ones), cupy.cuda.Stream(non_blocking=True)
+# This compiles the kernels, and leaves a block in PyTorch's cache for the graph's temporary.
+cupy.add(ones + ones, ones, out=result)
+torch.cuda.synchronize()
+with stream:
+    stream.begin_capture()
+    cupy.add(ones + ones, ones, out=result)
+    graph = stream.end_capture()
+result.fill(0)
+torch.cuda.synchronize()
+"""
+FROZEN_CAPTURE = """
+import gc
+seed, graph, side = torch.ones(1, device="cuda"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+(seed + 1).item(), block(500 * MIB).numel()
+torch.cuda.set_stream(side)
+graph.capture_begin()
+result = seed + 1
+gc.freeze()
+"""
+
+
+@pytest.mark.parametrize("is_late", [False, True], ids=["run", "attach"])
+def test_a_cupy_graph_on_pytorchs_allocator_keeps_pytorchs_cache(puppet, is_late):
+    job = puppet(attached=not is_late)
+    job(CUPY_GRAPH_ON_PYTORCH)
+    if is_late:
+        vramscope("attach", job.pid, "--yes")
+    held = job("torch.cuda.memory_reserved()")
+    (refused,) = document("empty-cache", job.pid, code=1)["results"]
+    assert "CuPy graph" in refused["error"]
+    assert job("torch.cuda.memory_reserved()") == held >= job("torch.cuda.memory_allocated()") + 64 * MIB
+    assert job("graph.launch(stream); stream.synchronize(); float(result.min())") == 3
+
+
+def test_a_capture_that_gc_freeze_hides_is_waited_for(puppet):
+    job = puppet(attached=False)
+    job(FROZEN_CAPTURE)
+    vramscope("attach", job.pid, "--yes")
+    (refused,) = document("empty-cache", job.pid, "--timeout", 2, code=1)["results"]
+    assert "capturing a CUDA graph" in refused["error"]
+    job("graph.capture_end()")
+    (emptied,) = document("empty-cache", job.pid)["results"]
+    assert emptied["returned"] == emptied["predicted"] >= 500 * MIB
+    assert job("graph.replay(); result.item()") == 2

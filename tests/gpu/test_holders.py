@@ -23,7 +23,7 @@ def test_each_leak_of_the_corpus_is_what_its_remedy_frees(tmp_path, measured):
         except AssertionError as error:
             wrong[name] = str(error)
     measured(f"{len(corpus) - len(wrong)} of {len(corpus)} leaks")
-    assert not wrong
+    assert not wrong, "\n".join(f"{name}: {error}" for name, error in wrong.items())
 
 
 def test_a_full_notebook_is_usable_again_after_tidy(tmp_path, measured):
@@ -197,3 +197,21 @@ def test_healthy_jobs_raise_no_problem_and_survive_being_walked(start, measured)
         looks += 1
     steps = {kind: len(job.step()) for kind, job in jobs.items()}
     measured(f"{looks} rounds of doctor and holders in 75 s, no problem; steps {steps}")
+
+
+def test_a_mem_pool_and_the_workspaces_of_new_streams_are_told_as_what_they_are(puppet):
+    job = puppet()
+    job("""
+        pool, square = torch.cuda.MemPool(), torch.ones(512, 512, device="cuda")
+        with torch.cuda.use_mem_pool(pool):
+            block(600 * MIB)
+        for _ in range(8):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                square @ square
+    """)
+    notes = {note["cause"]: note for note in document("holders", job.pid)["notes"]}
+    assert (
+        notes.keys() == {"private_pool_cache", "workspaces"}
+        and notes["private_pool_cache"]["bytes"] == 600 * MIB
+    )
+    assert "one for each of 8 streams: reuse a stream" in notes["workspaces"]["text"]

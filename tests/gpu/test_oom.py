@@ -207,7 +207,7 @@ def test_a_neighbours_cache_is_told_everywhere_and_emptying_it_works(start, meas
         pid
         for finding in findings
         if finding["kind"] == "oom"
-        for pid in [*finding["pids"], finding.get("dead_pid")]
+        for pid in [*finding["pids"], finding.get("dead_pid"), *finding.get("dead_pids", [])]
     }
 
 

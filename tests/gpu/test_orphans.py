@@ -60,11 +60,14 @@ def kill_and_clean(*arguments):
     parent.kill()
     parent.wait()
     try:
-        (finding,) = wait_for(lambda: [each for each in vramscope()["findings"] if each.get("certain")], 20)
+        (finding,) = wait_for(
+            lambda: [each for each in vramscope("--idle", "1")["findings"] if each.get("certain")], 20
+        )
     except AssertionError:
         subprocess.run([VRAMSCOPE, "doctor"], stdout=sys.stderr, env={**os.environ, "VRAMSCOPE_LOG": "log"})
         sys.exit(pathlib.Path("log").read_text())
-    outcome = wait_for(lambda: (done := vramscope("clean", "--yes"))["ended"] and done, 20)
+    # The whole default watch, in which the threads of CUDA and NCCL must not pass for work.
+    outcome = vramscope("clean", "--yes")
     orphans = [each for each in healthy["findings"] if each["kind"] == "orphan"]
     print(json.dumps([orphans, workers(), sum(used.values()), finding, outcome, smi_used()]))
 

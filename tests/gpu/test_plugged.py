@@ -105,6 +105,19 @@ def test_a_graph_keeps_its_memory_until_it_is_deleted(job):
     assert job("del graph, result; torch.cuda.empty_cache(); torch.cuda.memory_reserved()") < 128 * MIB
 
 
+def test_an_external_stream_may_be_destroyed(job):
+    job("""
+        from cuda.bindings import driver
+        block(512)
+        torch.cuda.empty_cache()
+        before, handle = torch.cuda.memory_reserved(), driver.cuStreamCreate(1)[1]
+        with torch.cuda.stream(torch.cuda.ExternalStream(int(handle))):
+            torch.ones(64 * MIB, device="cuda")
+        driver.cuStreamDestroy(handle)
+    """)
+    assert job("torch.cuda.empty_cache(); torch.cuda.memory_reserved() - before") <= 0
+
+
 def test_pages_are_marked_for_rdma_where_the_device_has_it(job, measured):
     """NVIDIA's own bindings give the names, so this checks our use of the header too."""
     supported, marked = job("""

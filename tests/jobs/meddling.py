@@ -91,6 +91,13 @@ def agent_is_in(function):
     return any(frame.f_code.co_name == function for stack in stacks for frame, _ in stack)
 
 
+def wait_for_the_first_look():
+    """Returns between the two looks of a request for growth."""
+    for is_looking in (True, False):
+        while agent_is_in("look") != is_looking:
+            sleep(0.005)
+
+
 def hold_up_walks():
     """Keeps every walk waiting for as long as its time allows, with a thread that is for ever in a backward pass."""
     names = {}

@@ -186,7 +186,7 @@ def cupy_keeps_its_fft_plans():
     cupy.fft.config.get_plan_cache().clear()
 
 
-@leak(["params"], "collection", only_on="cuda")
+@leak(["images"], "collection", only_on="cuda")
 def jax_arrays():
     import os
 
@@ -194,9 +194,95 @@ def jax_arrays():
     import jax
     import numpy
 
-    params = [jax.device_put(numpy.zeros(8 << 20, "float32")).block_until_ready() for _ in range(4)]
+    images = [jax.device_put(numpy.zeros(8 << 20, "float32")).block_until_ready() for _ in range(4)]
+    look()
+    del images
+
+
+@leak(["params"], "model", "weights", only_on="cuda")
+def jax_weights():
+    import os
+
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import jax
+
+    params = jax.block_until_ready({name: {"w": jax.numpy.ones((2048, 2048))} for name in "abcd"})
     look()
     del params
+
+
+@leak(["state"], "model", "optimizer", only_on="cuda")
+def the_state_of_a_jax_optimizer():
+    import os
+
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import jax
+    import optax
+
+    tree = {"params": {name: jax.numpy.ones((2048, 2048)) for name in "abcd"}}
+    state = jax.block_until_ready(optax.adam(0.1).init(tree))
+    look()
+    del state
+
+
+@leak(["the flat parameters of dropped FSDP models"], "flat_parameters")
+def fsdp_models_are_dropped():
+    import gc
+    import tempfile
+
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    store = torch.distributed.FileStore(tempfile.mktemp(dir="."), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    for keeps_originals in (False, True, False):
+        net = nn.Sequential(nn.Linear(2048, 2048), nn.Linear(2048, 2048))
+        net = FullyShardedDataParallel(net, device_id=block(0).device, use_orig_params=keeps_originals)
+        net(block(1).view(-1, 2048)).sum().backward()
+        torch.optim.SGD(net.parameters()).step()
+    del net
+    look()
+    [
+        vars(p).clear()
+        for p in gc.get_objects()
+        if type(p) is torch.nn.Parameter and hasattr(p, "_is_flat_param")
+    ]
+
+
+@leak(["out"], "activations", "activations")
+def an_output_keeps_its_graph_and_a_small_cache():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(n_layer=4, n_embd=64, n_head=2, vocab_size=8192)).to(DEVICE)
+    out = model(torch.ones(16, 128, dtype=torch.long, device=DEVICE))
+    look()
+    del out
+
+
+@leak(["model"], "model", "weights", only_on="cpu")
+def a_quantised_models_scales_are_weights():
+    import bitsandbytes
+
+    layers = [bitsandbytes.nn.Linear4bit(2048, 2048, compress_statistics=False) for _ in range(6)]
+    model = nn.Sequential(*layers).to(DEVICE)
+    del layers
+    look()
+    del model
+
+
+@leak(['request() local "tokens"'], "variable", only_on="cpu")
+def a_greenlet_is_suspended():
+    import gevent
+
+    def request():
+        tokens = block(40)
+        gevent.sleep(3600)
+
+    waiting = gevent.spawn(request)
+    gevent.sleep(0.01)
+    look()
+    waiting.kill()
+    gevent.sleep(0.01)  # Its event loop has the error that killed it until then.
+    del waiting
 
 
 @leak(['…kernel_for_the_test() closure "table"'], "variable")

@@ -104,11 +104,12 @@ def ask(device):
     if device == "cuda":
         command = [os.environ["VRAMSCOPE_EXECUTABLE"], "holders", str(os.getpid()), "--json"]
         return json.loads(subprocess.check_output(command))
-    from vramscope.holders import report, tensors
+    from vramscope.holders import report, scan, tensors
 
-    tensors.DEVICE_TYPE = "cpu"
+    # The answer must not depend on how busy the machine is.
+    tensors.DEVICE_TYPE, scan._WORK_SECONDS = "cpu", 100
     with ThreadPoolExecutor(1) as agent:
-        return agent.submit(report.explain, time.time() + 120, None, lambda _: None).result()
+        return agent.submit(report.explain, time.time() + 120, None, time.sleep).result()
 
 
 def _run(code, device):

@@ -19,3 +19,10 @@ def executable():
     """The executable embeds the agent, so a stale one would test the wrong code."""
     if "VRAMSCOPE_EXECUTABLE" not in os.environ:
         subprocess.run(["cargo", "test", "--quiet", "--no-run", "--test", "cli"], cwd=ROOT, check=True)
+
+
+@pytest.fixture(autouse=True)
+def _unhurried(monkeypatch):
+    """A look from pytest's own process must not depend on how busy the machine is."""
+    if "vramscope.holders.scan" in sys.modules:
+        monkeypatch.setattr(sys.modules["vramscope.holders.scan"], "_WORK_SECONDS", 100)

@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import nn
 from vramscope.holders import tensors
-from vramscope.holders.look import Look
+from vramscope.holders.scan import Scan
 from vramscope.oom import activations, advice, causes, stacks, summary, survey
 
 DATA = pathlib.Path(__file__).resolve().parents[1] / "data"
@@ -54,8 +54,9 @@ def described_at(layer, run, monkeypatch):
     found = {}
 
     def describe(*_):
-        look = Look(time.time() + 600, lambda _: None, garbage=False)
-        found.update(activations.describe(look, list(stacks.outwards(sys._getframe()))))
+        frames = list(stacks.outwards(sys._getframe(1)))
+        scan = Scan(lambda look: activations.describe(look, frames), time.time() + 600, time.sleep, False)
+        found.update(scan.answer)
 
     with layer.register_forward_pre_hook(describe):
         run()

@@ -1,14 +1,18 @@
 """What the stand-in PyTorch only imitates, checked on a real one. A build for the CPU will do."""
 
+import gc
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from vramscope.agent import main_thread
 from vramscope.frameworks.torch_graphs import Graphs
 from vramscope.holders import report, tensors
-from vramscope.holders.look import Look
+from world import ROOT
 
 
 @pytest.fixture
@@ -42,24 +46,52 @@ def test_a_look_from_inside_a_pass_names_its_activations(hook, look):
     assert seen[0]["holders"][0]["cause"] == "step"
 
 
-@pytest.mark.parametrize("is_newer_than_the_survey", [False, True])
-def test_an_fx_graph_is_left_to_the_deeper_search(is_newer_than_the_survey, look):
-    graph = None
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_checkpointings_own_variables_are_never_named(is_reentrant, look):
+    layers, seen = [torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Tanh()) for _ in range(4)], []
 
-    def trace():
-        nonlocal graph
-        if graph is None:
-            graph = torch.fx.Graph()
-            graph.placeholder("x").meta["output"] = torch.ones(3 << 20)
+    def forward(x):
+        for layer in layers:
+            x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=is_reentrant)
+        return x.sum()
 
-    if not is_newer_than_the_survey:
-        trace()
-    with report.on_this_thread(60) as deadline:
-        usual = Look(deadline, lambda _: None, garbage=False, before=trace)
+    layers[2][0].register_forward_hook(lambda *_: seen.append(look()))
+    forward(torch.ones(4096, 256, requires_grad=True)).backward()
+    _, recomputing = seen
+    assert recomputing["holders"][0]["paths"] == ["the step under way"]
+    said = str([(row["paths"], row["advice"]) for row in recomputing["holders"]])
+    assert not any(word in said for word in ("unpack_hook", "apply()", "ctx", "no_grad")), said
+
+
+def test_a_look_gives_a_tensor_no_storage_object_and_no_attributes(look):
+    tensor = torch.ones(1 << 20)
+    before = gc.get_referents(tensor), torch._C._storage_Use_Count(torch._C._storage_address(tensor))
+    assert look()["named"] >= tensor.nbytes
+    assert (
+        gc.get_referents(tensor),
+        torch._C._storage_Use_Count(torch._C._storage_address(tensor)),
+    ) == before
+
+
+def test_naming_recorded_frames_imports_nothing():
+    program = """if True:
+        import sys, torch
+        from vramscope.frameworks.torch_segments import without_lazy_imports
+        recorded, before = torch._C._profiler.gather_traceback(True, False, False), set(sys.modules)
+        with without_lazy_imports():
+            assert torch._C._profiler.symbolize_tracebacks([recorded])[0][0]["line"] == 4
+        assert set(sys.modules) == before and torch._inductor
+    """
+    subprocess.run([sys.executable, "-B", "-c", program], cwd=ROOT / "assets/python", check=True)
+
+
+def test_an_fx_graph_is_left_to_the_deeper_search(look):
+    graph = torch.fx.Graph()
+    graph.placeholder("x").meta["output"] = torch.ones(3 << 20)
     # Earlier tests may have left memory in this process too.
     sizes = [
         [row["bytes"] for row in found["holders"] if 'local "graph"' in row["paths"][0]]
-        for found in (report.document(usual, usual.rows.rows), report.explain_here(60))
+        for found in (look(), report.explain_here(60))
     ]
     assert sizes == [[], [12 << 20]]
 

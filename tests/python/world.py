@@ -48,6 +48,7 @@ _ENTER = """
 mkdir dev; mount -t tmpfs -o mode=755 dev dev; mkdir -m 1777 dev/shm; ln -s /proc/self/fd dev/fd
 for name in null zero urandom; do : >dev/$name; mount --bind /dev/$name dev/$name; done
 for minor in 0 1 2 3 4 5 6 7; do : >dev/nvidia$minor; done
+mkdir dev/pts; mount -t devpts -o newinstance,ptmxmode=666 pts dev/pts; ln -s pts/ptmx dev/ptmx
 mount --rbind dev /dev; exec "$@"
 """
 

@@ -2,8 +2,8 @@
  *
  * The moments just before and just after each `ptrace` and each write to another process are counted
  * from 0. At moment $STEP the monitor kills itself. With $STEP_SIGNAL it first sends that signal to the
- * borrowed thread of process $STEP_JOB, and then goes on unless $STEP_DIES is set. A run that gets to
- * its step creates the file `reached`.
+ * borrowed thread of process $STEP_JOB, and then goes on unless $STEP_DIES is set. With $STEP_OWN_SIGNAL it
+ * sends that one to itself, and goes on. A run that gets to its step creates the file `reached`.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -23,7 +23,8 @@ static void moment(void) {
     const char *signal = getenv("STEP_SIGNAL");
     close(creat("reached", 0600));
     if (signal) syscall(SYS_tgkill, atoi(getenv("STEP_JOB")), borrowed, atoi(signal));
-    if (!signal || getenv("STEP_DIES")) raise(SIGKILL);
+    if (getenv("STEP_OWN_SIGNAL")) kill(getpid(), atoi(getenv("STEP_OWN_SIGNAL")));
+    else if (!signal || getenv("STEP_DIES")) raise(SIGKILL);
     errno = error;
 }
 

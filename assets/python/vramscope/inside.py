@@ -8,12 +8,12 @@ from __future__ import annotations
 import json
 import subprocess
 import sys
-from typing import Any
 
 from .agent.stdlib import time
+from .allocator.adapter import CacheOfOurAllocator
 from .executable import find
-from .frameworks import cupy, torch_segments
-from .frameworks.adapter import RefusedError
+from .frameworks import cupy, torch, watch
+from .frameworks.adapter import Adapter, RefusedError
 from .holders import memory, report, tidy
 from .results import Holders, Sample, Tidied
 
@@ -29,38 +29,26 @@ def holders(garbage: bool) -> Holders:
 
 
 def tidy_up(dry_run: bool) -> Tidied:
+    adapters = _adapters()
     try:
         with report.on_this_thread(_SECONDS) as deadline:
-            plan = tidy.plan(deadline, lambda _: time.sleep(0))
-        predicted, held = plan.releasable + _releasable(), _held()
-        if not dry_run:
-            tidy.drop(plan)
-            _empty_caches()
+            plan = tidy.plan(deadline, time.sleep, is_jobs_own_call=True)
+        if dry_run:
+            return Tidied._of(tidy.foreseen(plan, adapters))
+        reply = tidy.carry_out(plan, adapters, lambda: tidy.drop_here(plan), deadline, time.sleep)
     except RefusedError as refusal:
         raise RuntimeError(f"cannot tidy this process: {refusal}") from None
-    return Tidied(list(plan.sizes), plan.sizes, predicted, None if dry_run else max(held - _held(), 0))
+    if "not_emptied" in reply:
+        raise RuntimeError(f"what was listed is dropped, but the cache stays, as {reply['not_emptied']}")
+    return Tidied._of(reply)
 
 
-def _cupy_pools() -> list[Any]:
-    return cupy.Adapter().pools(watched=False) if "cupy" in sys.modules else []
-
-
-def _releasable() -> int:
-    segments = memory.Memory().segments
-    of_torch = memory.torch_held() - memory.torch_live() if segments is None else 0
-    of_torch += sum(torch_segments.releasable(segment, ()) for segment in segments or ())
-    return of_torch + sum(pool.releasable for pool in _cupy_pools())
-
-
-def _held() -> int:
-    return memory.torch_held() + sum(pool.live + pool.cached for pool in _cupy_pools())
-
-
-def _empty_caches() -> None:
-    if memory.torch_held():
-        sys.modules["torch.cuda"].empty_cache()
-    if any(pool.releasable for pool in _cupy_pools()):
-        sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
+def _adapters() -> list[Adapter]:
+    """Those that are first made here assume the worst of what the process did earlier, as a late agent's do."""
+    found: list[Adapter] = [cupy.Adapter()] if "cupy" in sys.modules else []
+    if memory.uses_torch():
+        found.append(CacheOfOurAllocator() if watch.allocator_path else torch.Adapter())
+    return found
 
 
 def sample() -> Sample:

@@ -14,8 +14,8 @@ def _vramscope(line: str) -> object:
 
     %vramscope [holders [--garbage] | tidy [--dry-run] | sample]
     """
-    from . import inside
-
+    # Under `vramscope attach`, an import statement here would be one of the agent's private imports.
+    inside = sys.modules["builtins"].__import__("vramscope.inside", fromlist=["magic"])
     return inside.magic(line)
 
 

@@ -96,6 +96,8 @@ class Holders(_Table):
     garbage: int | None
     workspaces: int
     partial: str | None
+    # How long the process's other threads were held.
+    held_ms: int
 
     @classmethod
     def _of(cls, document: dict[str, Any]) -> Holders:
@@ -145,6 +147,15 @@ class Tidied(_Table):
     predicted: int
     # What went back to the driver. None in a dry run.
     returned: int | None
+    # What stays, and why.
+    notes: list[Note]
+
+    @classmethod
+    def _of(cls, reply: dict[str, Any]) -> Tidied:
+        sizes = {item["name"]: item["bytes"] for item in reply["items"]}
+        return _read(
+            cls, reply, dropped=list(sizes), sizes=sizes, notes=[Note(**note) for note in reply["notes"]]
+        )
 
     def _lines(self) -> list[tuple[str | None, str]]:
         verb = "Would drop" if self.returned is None else "Dropped"
@@ -152,8 +163,9 @@ class Tidied(_Table):
             f"{size_text(self.returned)} went back to the driver (predicted {size_text(self.predicted)})."
         )
         return [
-            (None, f"{verb}:" if self.dropped else "No traceback, output or garbage holds GPU memory."),
+            (None, f"{verb}:" if self.dropped else "There is nothing to drop."),
             *((size_text(size), name) for name, size in self.sizes.items()),
+            *((size_text(note.bytes), note.text) for note in self.notes),
             (
                 None,
                 f"{size_text(self.predicted)} would go back to the driver."

@@ -10,7 +10,7 @@ use super::gpu_process;
 use super::ranks::in_parallel;
 use crate::monitor::agent::attach;
 use crate::monitor::model::orphans::role;
-use crate::monitor::model::{Look, Row};
+use crate::monitor::model::{Look, Row, Unknown};
 use crate::monitor::sample::{Pid, Process, SplitSource};
 use crate::monitor::source::Scan;
 use crate::monitor::source::monitor::Monitor;
@@ -66,7 +66,7 @@ impl Plan {
     pub fn checked(mut self) -> Self {
         self.targets.retain(|job| {
             let refusal = attach::check(job.identity()).err();
-            self.settled.extend(refusal.as_ref().map(|why| Outcome::failed(job.pid, why.to_string())));
+            self.settled.extend(refusal.as_ref().map(|why| Outcome::refused(job, why)));
             refusal.is_none()
         });
         self
@@ -106,7 +106,7 @@ impl Plan {
             in_parallel(&self.targets, |job| attach::inject(job.identity(), timeout.unwrap_or(TIMEOUT)));
         let outcomes = |look: &Look| -> Vec<Outcome> {
             let outcome = |(job, result): (&Process, &Result<(), attach::Refusal>)| match result {
-                Err(why) => Outcome::failed(job.pid, why.to_string()),
+                Err(why) => Outcome::refused(job, why),
                 Ok(())
                     if look.model.sample.processes.get(&job.pid).map(Process::identity)
                         != Some(job.identity()) =>
@@ -135,9 +135,18 @@ impl Outcome {
         Self { pid, error: Some(why), ..Self::default() }
     }
 
+    fn refused(job: &Process, refusal: &attach::Refusal) -> Self {
+        let is_circular = job.is_under_run() && refusal.advises_run();
+        Self::failed(
+            job.pid,
+            if is_circular { Unknown::SilentUnderRun.to_string() } else { refusal.to_string() },
+        )
+    }
+
     fn seen(look: &Look, pid: Pid) -> Self {
         let Some(process) = look.model.sample.processes.get(&pid).filter(|process| has_agent(process)) else {
-            let why = "no channel has appeared, as when a job has closed the one it had; restart it with `vramscope run -- COMMAND`";
+            let why = "no channel has appeared, as when a job has closed the one it had; keep it from closing \
+                       descriptors that it did not open, and restart it";
             return Self::failed(pid, why.into());
         };
         let splits = || look.model.rows_of(pid).filter_map(Row::split);

@@ -13,20 +13,21 @@ use crate::monitor::channel::replies::Report;
 use crate::monitor::model::Look;
 use crate::monitor::sample::Pid;
 
-/// The agent spends at most 85% of this, and says so if that was not enough.
+/// Mostly for a moment at which the job can be held. The walk itself takes 3 s at most.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(30);
 /// This much fits in a request's flags.
 const LONGEST_GROWTH: Duration = Duration::from_secs(86_400);
 const WITH_GARBAGE: u32 = 1;
 const WITH_LINES: u32 = 4;
-const CENTISECONDS_SHIFT: u32 = 8;
+/// A request's flags, shifted down by this much, are its argument.
+pub(super) const ARGUMENT_SHIFT: u32 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Question {
     /// The job searches further if memory is unaccounted for, unless that would stall it.
     Holders,
-    /// It searches every object, whatever that costs.
+    /// It searches every object, as far as there is time.
     WithGarbage,
     /// It never searches further.
     Kinds,
@@ -36,7 +37,7 @@ pub enum Question {
     },
 }
 
-/// The job's walk stops as soon as `is_wanted` returns false, or this process ends.
+/// The job stops waiting for its moment as soon as `is_wanted` returns false, or this process ends.
 pub fn ask(
     look: &Look,
     pid: Pid,
@@ -51,7 +52,7 @@ pub fn ask(
         Question::Kinds => (Ask::Kinds, 0, timeout),
         Question::Growth { over, lines } => {
             let over = over.min(LONGEST_GROWTH);
-            let time = ((over.as_millis() / 10) as u32) << CENTISECONDS_SHIFT;
+            let time = ((over.as_millis() / 10) as u32) << ARGUMENT_SHIFT;
             (Ask::Growth, time | if lines { WITH_LINES } else { 0 }, over + 2 * timeout)
         }
     };

@@ -59,7 +59,10 @@ fn askable(look: &Look, pid: Pid) -> Result<&Process, String> {
         Some(Unknown::Forbidden) if process.uid != look.model.sample.host.uid => {
             return Err(not_yours(process));
         }
-        Some(unknown @ (Unknown::Forbidden | Unknown::Damaged(_) | Unknown::Fault(_))) => {
+        Some(
+            unknown
+            @ (Unknown::SilentUnderRun | Unknown::Forbidden | Unknown::Damaged(_) | Unknown::Fault(_)),
+        ) => {
             return Err(unknown.to_string());
         }
         _ if rows.is_empty() => {

@@ -31,12 +31,16 @@ fn launcher_of<'a>(model: &'a Model, row: &Row) -> Option<&'a Process> {
     lineage::launcher(&model.sample, model.process(row)?)
 }
 
-/// The certain orphans that this user may end: their own, or for root all.
-pub fn certain_orphans(look: &Look) -> impl Iterator<Item = &Finding> {
+/// Whether `clean` may end these processes: they are this user's own, or the user is root.
+pub fn may_clean(look: &Look, pids: &[Pid]) -> bool {
     let sample = &look.model.sample;
-    let is_own = |pid: &Pid| sample.processes.get(pid).is_some_and(|process| process.uid == sample.host.uid);
-    let certain = look.findings.iter().filter(|finding| finding.certain == Some(true));
-    certain.filter(move |finding| sample.host.uid == 0 || finding.pids.iter().all(is_own))
+    let is_own = |&pid: &Pid| sample.process(pid).is_some_and(|process| process.uid == sample.host.uid);
+    sample.host.uid == 0 || pids.iter().all(is_own)
+}
+
+/// The certain orphans that this user may end.
+pub fn certain_orphans(look: &Look) -> impl Iterator<Item = &Finding> {
+    look.findings.iter().filter(|finding| finding.certain == Some(true) && may_clean(look, &finding.pids))
 }
 
 impl Plan {

@@ -7,10 +7,10 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::agent_of;
-use super::holders::TIMEOUT;
+use super::holders::{ARGUMENT_SHIFT, TIMEOUT};
 use crate::channel::mailbox::Ask;
 use crate::monitor::channel::mailbox;
-use crate::monitor::channel::replies::{Dropped, Emptied, Tidied};
+use crate::monitor::channel::replies::{Dropped, Emptied, Note, Tidied};
 use crate::monitor::model::Look;
 use crate::monitor::sample::Pid;
 use crate::monitor::text::Text;
@@ -26,25 +26,38 @@ pub struct Outcome {
     dropped: Vec<Text>,
     /// The same, each with the live memory that it holds.
     items: Vec<Dropped>,
+    /// What stays, and why.
+    notes: Vec<Note>,
     pub error: Option<String>,
+    /// The number by which the job knows this list.
+    #[serde(skip)]
+    pub plan: u32,
 }
 
 pub fn plan(look: &Look, pid: Pid, timeout: Option<Duration>, is_wanted: impl Fn() -> bool) -> Outcome {
-    ask(look, pid, Ask::PlanTidy, timeout.unwrap_or(TIMEOUT), is_wanted)
+    ask(look, pid, Ask::PlanTidy, 0, timeout.unwrap_or(TIMEOUT), is_wanted)
 }
 
-pub fn carry_out(look: &Look, pid: Pid, timeout: Option<Duration>) -> Outcome {
-    ask(look, pid, Ask::Tidy, timeout.unwrap_or(TIMEOUT), || true)
+pub fn carry_out(look: &Look, pid: Pid, plan: u32, timeout: Option<Duration>) -> Outcome {
+    ask(look, pid, Ask::Tidy, plan << ARGUMENT_SHIFT, timeout.unwrap_or(TIMEOUT), || true)
 }
 
-fn ask(look: &Look, pid: Pid, ask: Ask, timeout: Duration, is_wanted: impl Fn() -> bool) -> Outcome {
+fn ask(
+    look: &Look,
+    pid: Pid,
+    ask: Ask,
+    flags: u32,
+    timeout: Duration,
+    is_wanted: impl Fn() -> bool,
+) -> Outcome {
     let mut outcome = Outcome { pid, ..Outcome::default() };
     let mut fill = || -> Result<(), String> {
         let (process, agent) = agent_of(look, pid)?;
-        let reply: Tidied = mailbox::ask(process, agent, ask, 0, timeout, &is_wanted)?;
+        let reply: Tidied = mailbox::ask(process, agent, ask, flags, timeout, &is_wanted)?;
         outcome.dropped = reply.items.iter().map(|item| item.name.clone()).collect();
         (outcome.predicted, outcome.returned, outcome.items) =
             (Some(reply.predicted), reply.returned, reply.items);
+        (outcome.plan, outcome.notes) = (reply.plan, reply.notes);
         if let Some(why) = reply.not_emptied {
             return Err(format!("what was listed is dropped, but its cache stays, as {why}"));
         }
@@ -73,9 +86,16 @@ impl Outcome {
         Some(format!("cannot tidy {}: {}", self.pid, self.error.as_ref()?))
     }
 
-    /// One line for each thing that is dropped.
+    /// One line for each thing that is dropped, and then those of `staying`.
     pub fn listing(&self) -> impl Iterator<Item = String> {
-        self.items.iter().map(|item| format!("{:>9}  {}", item.bytes, item.name))
+        let items = self.items.iter().map(|item| format!("{:>9}  {}", item.bytes, item.name));
+        items.chain(self.staying(&Outcome::default()))
+    }
+
+    /// A line for what stays, unless the `earlier` listing has told of it.
+    pub fn staying(&self, earlier: &Outcome) -> Vec<String> {
+        let is_new = |note: &&Note| earlier.notes.iter().all(|told| told.cause != note.cause);
+        self.notes.iter().filter(is_new).map(|note| format!("{:>9}  {}", note.bytes, note.text)).collect()
     }
 
     /// What was measured or predicted. `None` if the job gave no figure.

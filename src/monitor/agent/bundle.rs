@@ -19,6 +19,8 @@ struct Package;
 /// A path that is relative to a directory on `sys.path`, and the text that belongs there.
 pub type File = (String, String);
 
+/// `sitecustomize.py` knows other versions' directories by this.
+const PREFIX: &str = "vramscope-agent-";
 const SITECUSTOMIZE: &str = include_str!("../../../assets/python/sitecustomize.py");
 
 /// The files of the `vramscope` package, in a fixed order, with paths like `vramscope/agent/service.py`.
@@ -55,6 +57,12 @@ pub fn bootstrap() -> Result<PathBuf, String> {
     ))
 }
 
+/// Whether this `PYTHONPATH` has a directory that `bootstrap` made, and a process with this root can see it.
+pub fn is_on(python_path: &str, root: &str) -> bool {
+    let is_named = |entry: &&str| entry.rsplit('/').next().is_some_and(|name| name.starts_with(PREFIX));
+    python_path.split(':').filter(is_named).any(|entry| Path::new(&format!("{root}{entry}")).is_dir())
+}
+
 fn is_ours(file: &fs::Metadata) -> bool {
     file.uid() == rustix::process::geteuid().as_raw()
 }
@@ -71,8 +79,7 @@ fn unpack_privately(base: &Path) -> io::Result<PathBuf> {
     let mut digest = crc32fast::Hasher::new();
     files.hash(&mut digest);
 
-    // `sitecustomize.py` knows other versions' directories by this prefix.
-    let directory = base.join(format!("vramscope-agent-{:08x}", digest.finalize()));
+    let directory = base.join(format!("{PREFIX}{:08x}", digest.finalize()));
     make_private(&directory)?;
     unpack(&directory, &files)?;
     Ok(directory)

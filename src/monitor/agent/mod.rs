@@ -3,3 +3,5 @@
 pub mod attach;
 pub mod bundle;
 pub mod hook;
+pub mod python_path;
+pub mod seccomp;

@@ -132,12 +132,15 @@ fn pool(pool: state::Pool) -> sample::PoolStats {
         can_release: pool.can_release,
         expandable: pool.expandable,
         mostly_graph_pools: pool.mostly_graph_pools,
+        mostly_private_pools: pool.mostly_private_pools,
         peak_live: Bytes(pool.peak_live),
         peak_held: Bytes(pool.peak_held),
-        retries: Some(pool.retries),
-        ooms: Some(pool.ooms),
+        retries: (!pool.lacks_failure_counts).then_some(pool.retries),
+        ooms: (!pool.lacks_failure_counts).then_some(pool.ooms),
         allocations: pool.allocations,
         idle_ms: Some(pool.idle_ms),
+        last_pause: (pool.pause_ms > 0)
+            .then_some(sample::Pause { length_ms: pool.pause_ms, ago_ms: pool.since_pause_ms }),
     }
 }
 

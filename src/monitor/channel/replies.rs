@@ -37,6 +37,8 @@ pub struct Report {
     /// The cache in the pools of CUDA graphs.
     pub graph_pools: Option<Bytes>,
     pub notes: Vec<Note>,
+    /// How long the job's threads were held for this answer.
+    pub held_ms: Option<u64>,
     /// How live memory changed between two looks, and the time between them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grown: Option<i64>,
@@ -63,6 +65,9 @@ pub struct ByKind {
 pub struct Note {
     pub cause: Text,
     pub bytes: Bytes,
+    /// Between two looks, where that can be told.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grown: Option<i64>,
     pub text: Text,
 }
 
@@ -80,6 +85,12 @@ pub struct SourceLine {
 pub struct Tidied {
     pub predicted: Bytes,
     pub items: Vec<Dropped>,
+    /// The number by which the job knows this list.
+    #[serde(default)]
+    pub plan: u32,
+    /// What stays, and why.
+    #[serde(default)]
+    pub notes: Vec<Note>,
     pub returned: Option<Bytes>,
     /// Why the cache could not be emptied afterwards.
     pub not_emptied: Option<Text>,

@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use super::args::{Clean, Consent, EmptyCache, Kill, Options};
 use super::output::is_confirmed;
+use super::progress::watched_look;
 use super::{Done, Failure, attach, complain, conclude, print, print_json};
-use crate::monitor::action::plan::{Plan, certain_orphans};
+use crate::monitor::action::plan::{Plan, certain_orphans, may_clean};
 use crate::monitor::action::ranks::Targets;
 use crate::monitor::action::{empty, kill};
+use crate::monitor::model::orphans::Orphans;
 use crate::monitor::model::{Kind, Look};
 use crate::monitor::output::{gpu, table};
 use crate::monitor::sample::{Identity, Pid};
@@ -77,7 +79,7 @@ pub fn clean(options: &Options, request: &Clean) -> Done {
         options.allow_actions()?;
     }
     let monitor = options.monitor()?;
-    let look = monitor.settled_look();
+    let look = watched_look(&monitor, is_cleanable);
     let (plan, lines) = survey(&look).map_err(Failure::Failed)?;
     let pids: Vec<Pid> = certain(&look).iter().map(|victim| victim.pid).collect();
 
@@ -97,11 +99,16 @@ pub fn clean(options: &Options, request: &Clean) -> Done {
     }
     confirm(&plan.question(grace(&request.consent)), &request.consent)?;
     // The question may have stood for a long time.
-    let still_certain = if request.consent.yes { certain(&look) } else { certain(&monitor.settled_look()) };
+    let still_certain =
+        if request.consent.yes { certain(&look) } else { certain(&monitor.look(Scan::Thorough)) };
     if plan.victims.iter().any(|victim| !still_certain.contains(&victim.identity())) {
         return Err(Failure::Failed(CHANGED.into()));
     }
     carry_out(&monitor, &plan, options, &request.consent)
+}
+
+pub fn is_cleanable(look: &Look, orphans: &Orphans) -> bool {
+    may_clean(look, &orphans.pids)
 }
 
 /// The plan to end the certain orphans, and the lines that say who is ended and who is not.
@@ -119,7 +126,7 @@ fn orphan_lines(look: &Look, victims: &[Pid]) -> impl Iterator<Item = String> {
     let (doomed, spared): (Vec<_>, Vec<_>) =
         orphans.partition(|finding| finding.pids.iter().any(|pid| victims.contains(pid)));
     let left_alone = spared.into_iter().map(|finding| {
-        let why = if finding.certain == Some(true) { "it is another user's" } else { "it is not certain" };
+        let why = if may_clean(look, &finding.pids) { "it is not certain" } else { "it is another user's" };
         format!("{}\n  Left alone, as {why}.", table::finding(finding))
     });
     left_alone.chain(doomed.into_iter().map(|finding| format!("! {}", finding.evidence)))

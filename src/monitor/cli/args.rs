@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 
 use super::failure::{Done, Failure};
-use super::values::{DEFAULT_ADDRESS, List, address, interval, size, timeout, wait};
+use super::values::{DEFAULT_ADDRESS, List, address, idle, interval, size, timeout, wait};
 use super::view::{Filters, View};
 use crate::monitor::sample::Pid;
 use crate::monitor::source::local::{NoDriver, Setup};
@@ -59,7 +59,7 @@ pub enum Command {
         #[command(flatten)]
         filters: Filters,
     },
-    /// End certain orphans, and nothing else
+    /// Watch orphans for 10 s (--idle), and end those that are certain
     Clean(Clean),
     /// Name what keeps an attached Python job's live memory alive
     Holders(Holders),
@@ -69,6 +69,9 @@ pub enum Command {
     Oom {
         /// Print this process's latest; it may have ended
         pid: Option<Pid>,
+        /// Only the reports that were written on this host, where hosts share a home
+        #[arg(long, value_name = "HOST")]
+        from: Option<String>,
     },
     /// Print the freest GPUs, as a value for CUDA_VISIBLE_DEVICES
     Pick(Pick),
@@ -120,6 +123,9 @@ pub struct Options {
     /// How long to wait for the driver to start [default: 4], a host to answer [default: 10], or a job to answer [default: 5; 30 for holders and tidy]
     #[arg(long, global = true, value_name = "SECONDS", value_parser = timeout)]
     pub timeout: Option<Duration>,
+    /// How long an orphan must be seen idle before it is certain. clean, doctor and --json watch for it [default: 10]
+    #[arg(long, global = true, value_name = "SECONDS", value_parser = idle)]
+    pub idle: Option<Duration>,
     /// Look at these hosts over SSH: gpu[01-04],a9 or @FILE. For the screen, --once, --json, doctor, clean and pick
     #[arg(long, global = true, value_name = "LIST", value_parser = list::parse)]
     pub hosts: Option<List<Text>>,
@@ -217,6 +223,9 @@ pub struct Pick {
     /// Print UUIDs, even where indices would do
     #[arg(long)]
     pub uuid: bool,
+    /// Also pick GPUs that the present CUDA_VISIBLE_DEVICES leaves out
+    #[arg(long)]
+    pub all: bool,
 }
 
 #[derive(Debug, Args)]
@@ -281,6 +290,7 @@ impl Options {
         Setup {
             start_timeout: self.timeout.unwrap_or_default().max(usual.start_timeout),
             peeks: !self.no_peek,
+            idle_time: self.idle.unwrap_or(usual.idle_time),
             ..usual
         }
     }

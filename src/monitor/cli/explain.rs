@@ -2,9 +2,11 @@
 
 use std::cell::RefCell;
 use std::io::{IsTerminal, Write};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use super::args::{Holders, Options};
+use super::progress::watched_look;
 use super::view::require_gpus;
 use super::{Done, conclude, job, print, print_json};
 use crate::monitor::action::holders::{self, Question};
@@ -23,7 +25,7 @@ pub fn doctor(options: &Options, watch: Option<Duration>, selection: &Selection)
     for () in ticks.take_while(|()| !left().is_zero()) {
         require_gpus(selection, &monitor.look(Scan::Routine))?;
     }
-    let look = monitor.settled_look();
+    let look = watched_look(&monitor, |look, orphans| selection.shows_orphans(look, orphans));
     require_gpus(selection, &look)?;
     let printed = if options.json {
         print_json(&json::document(&look, selection))
@@ -34,8 +36,17 @@ pub fn doctor(options: &Options, watch: Option<Duration>, selection: &Selection)
 }
 
 pub fn holders(options: &Options, request: &Holders) -> Done {
-    let ask = |look: &Look, pid| ask(look, pid, options, request);
-    job::ask(options, request.pid, ask, |pid, found| output::holders::render(pid, found, request.expand))
+    // Ranks whose answers agree are shown once, with the longest of their pauses.
+    let longest = AtomicU64::new(0);
+    let ask = |look: &Look, pid| {
+        let found = ask(look, pid, options, request)?;
+        longest.fetch_max(found.held_ms.unwrap_or_default(), Ordering::Relaxed);
+        Ok(found)
+    };
+    job::ask(options, request.pid, ask, |pid, found| {
+        let held_ms = found.held_ms.map(|_| longest.load(Ordering::Relaxed));
+        output::holders::render(pid, &Report { held_ms, ..found.clone() }, request.expand)
+    })
 }
 
 fn ask(look: &Look, pid: Pid, options: &Options, request: &Holders) -> Result<Report, String> {

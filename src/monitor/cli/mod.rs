@@ -16,6 +16,7 @@ mod manuals;
 mod oom;
 mod output;
 mod pick;
+mod progress;
 mod record;
 mod run;
 mod serve;
@@ -83,7 +84,7 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         }
         Command::Clean(request) => act::clean(&options, &request),
         Command::Holders(request) => explain::holders(&options, &request),
-        Command::Oom { pid } => oom::oom(&options, pid),
+        Command::Oom { pid, from } => oom::oom(&options, pid, from.as_deref()),
         Command::Tidy(request) => tidy::tidy(&options, &request),
         Command::Pick(request) => pick::pick(&options, &request),
         Command::Serve { listen } => serve::serve(&options, listen),

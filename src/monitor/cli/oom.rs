@@ -1,5 +1,6 @@
 //! `vramscope oom`: lists this user's reports, or prints one. It needs no driver, so it works on a login node.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde_json::json;
@@ -10,10 +11,11 @@ use crate::channel::reports::PREFIX;
 use crate::channel::unix_ms;
 use crate::monitor::output::oom;
 use crate::monitor::sample::Pid;
+use crate::monitor::sample::oom::Report;
 use crate::monitor::source::local::reports;
 use crate::monitor::text::Text;
 
-pub fn oom(options: &Options, pid: Option<Pid>) -> Done {
+pub fn oom(options: &Options, pid: Option<Pid>, from: Option<&str>) -> Done {
     let (directory, stored) = reports::stored().map_err(Failure::Failed)?;
     let is_named = |path: &Path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -35,17 +37,36 @@ pub fn oom(options: &Options, pid: Option<Pid>) -> Done {
         }
     }
     reports.sort_by_key(|report| std::cmp::Reverse(report.oom.time_ms));
-    reports.truncate(if pid.is_some() { 1 } else { usize::MAX });
+    reports.retain(|report| from.is_none_or(|host| is_from(report, host)));
+    let this_host = Text::from_os(&*rustix::system::uname().nodename().to_string_lossy());
+    if pid.is_some() {
+        keep_latest(&mut reports, &this_host);
+    }
+    let of_host = from.map(|host| format!(" from {}", Text::from(host))).unwrap_or_default();
     let place = Text::from_os(&directory);
     let remedy = "a job leaves one for its own user, once it is attached as by `vramscope run`";
     match (pid, reports.first()) {
         (Some(_), None) if is_damaged => Err(Failure::Reported),
         (Some(pid), None) => {
-            Err(Failure::Failed(format!("{pid} has no out-of-memory report in {place}; {remedy}")))
+            Err(Failure::Failed(format!("{pid} has no out-of-memory report{of_host} in {place}; {remedy}")))
         }
         _ if options.json => print_json(&json!({"reports": reports})),
-        (None, None) => print(&format!("No out-of-memory reports in {place}; {remedy}.\n")),
+        (None, None) => print(&format!("No out-of-memory reports{of_host} in {place}; {remedy}.\n")),
         (None, Some(_)) => print(&oom::list(&reports, unix_ms())),
-        (Some(_), Some(report)) => print(&oom::render(report, unix_ms())),
+        (Some(pid), Some(_)) if reports.len() > 1 => print(&oom::list_of_hosts(pid, &reports, unix_ms())),
+        (Some(_), Some(report)) => print(&oom::render(report, &this_host, unix_ms())),
     }
+}
+
+/// A host may be named without its domain.
+fn is_from(report: &Report, host: &str) -> bool {
+    let names = [&*report.host, report.host.split('.').next().unwrap_or_default()];
+    names.iter().any(|name| name.eq_ignore_ascii_case(host))
+}
+
+/// Of one PID's reports, newest first, leaves this host's latest, or failing that each other host's.
+fn keep_latest(reports: &mut Vec<Report>, this_host: &Text) {
+    let has_own = reports.iter().any(|report| report.host == *this_host);
+    let mut hosts = BTreeSet::new();
+    reports.retain(|report| (report.host == *this_host || !has_own) && hosts.insert(report.host.clone()));
 }

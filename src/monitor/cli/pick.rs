@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::args::{Options, Pick};
 use super::{Done, Failure, print, print_json, sleep_while_read};
+use crate::monitor::model::visible::{self, Unclear};
 use crate::monitor::sample::{Gpu, Sample};
 use crate::monitor::source::local::{Collector, Setup};
 use crate::monitor::source::{Scan, Source, ticks};
@@ -15,16 +16,16 @@ use crate::monitor::units::Bytes;
 
 /// A GPU or a MIG instance that a job could use. Its serialised form is part of the JSON contract.
 #[derive(Serialize)]
-struct Device<'a> {
+struct Device {
     /// What stands for it in `CUDA_VISIBLE_DEVICES`.
     id: String,
     index: u32,
-    uuid: Option<&'a Text>,
+    uuid: Option<Text>,
     free: Option<Bytes>,
     utilization: Option<u32>,
 }
 
-impl Device<'_> {
+impl Device {
     /// One that gives no figure will do only when no size is asked for.
     fn has_room(&self, least: Option<Bytes>) -> bool {
         least.is_none_or(|least| self.free.is_some_and(|free| free >= least))
@@ -32,12 +33,12 @@ impl Device<'_> {
 }
 
 #[derive(Serialize)]
-pub struct Choice<'a> {
+pub struct Choice {
     pub cuda_visible_devices: String,
-    devices: Vec<Device<'a>>,
+    devices: Vec<Device>,
 }
 
-impl Choice<'_> {
+impl Choice {
     /// Greater is better: by what its fullest device has free, and then by how idle they are.
     pub fn room(&self) -> impl Ord + use<> {
         let busy = self.devices.iter().map(|device| device.utilization.unwrap_or(u32::MAX)).max();
@@ -56,8 +57,8 @@ pub fn pick(options: &Options, request: &Pick) -> Done {
     let deadline = request.wait.flatten().map(|limit| Instant::now() + limit);
     let left = || deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
     for () in ticks(options.pace(), |rest| sleep_while_read(rest.min(left()))) {
-        let Ok(Sample { gpus, .. }) = collector.sample(Scan::Routine);
-        match choose(&gpus, request) {
+        let Ok(sample) = collector.sample(Scan::Routine);
+        match choose(&sample, request) {
             Ok(choice) if options.json => return print_json(&choice),
             Ok(choice) => return print(&(choice.cuda_visible_devices + "\n")),
             Err(shortage) if request.wait.is_none() || shortage.is_hopeless || left().is_zero() => {
@@ -69,9 +70,14 @@ pub fn pick(options: &Options, request: &Pick) -> Done {
     Err(Failure::PipeClosed)
 }
 
-pub fn choose<'a>(gpus: &'a [Gpu], request: &Pick) -> Result<Choice<'a>, Shortage> {
+pub fn choose(sample: &Sample, request: &Pick) -> Result<Choice, Shortage> {
+    let variable = sample.host.visible_devices.as_ref().filter(|_| !request.all);
+    let gpus = &match variable {
+        Some(list) => visible::gpus(sample).map_err(|why| unclear(list, why))?,
+        None => sample.gpus.clone(),
+    };
     let wanted = usize::from(request.number.or(request.count).unwrap_or(1));
-    let mut devices = freest_first(gpus, request.uuid || !indices_are_cudas(gpus));
+    let mut devices = freest_first(gpus, request.uuid || !indices_are_cudas(&sample.gpus));
     let roomy = devices.iter().take_while(|device| device.has_room(request.min_free)).count();
     if roomy >= wanted {
         devices.truncate(wanted);
@@ -79,10 +85,33 @@ pub fn choose<'a>(gpus: &'a [Gpu], request: &Pick) -> Result<Choice<'a>, Shortag
         return Ok(Choice { cuda_visible_devices: ids.join(","), devices });
     }
     let permitted = || gpus.iter().filter(|gpu| !gpu.is_forbidden);
-    let present: usize = permitted().map(|gpu| gpu.mig.len().max(1)).sum();
     // No wait adds a GPU, although one in error may recover, and show its instances.
-    let is_hopeless = present < wanted && permitted().all(|gpu| gpu.error.is_none());
-    Err(Shortage { message: shortage(request, wanted, gpus, &devices, roomy), is_hopeless })
+    let is_hopeless = count_devices(gpus) < wanted && permitted().all(|gpu| gpu.error.is_none());
+    let mut message = shortage(request, wanted, gpus, &devices, roomy);
+    if let Some(list) = variable.filter(|_| count_devices(gpus) < count_devices(&sample.gpus)) {
+        message += &format!(". Only those of CUDA_VISIBLE_DEVICES={:?} count, unless you add --all", &**list);
+    }
+    Err(Shortage { message, is_hopeless })
+}
+
+/// The GPUs and MIG instances that this user may open.
+fn count_devices(gpus: &[Gpu]) -> usize {
+    gpus.iter().filter(|gpu| !gpu.is_forbidden).map(|gpu| gpu.mig.len().max(1)).sum()
+}
+
+fn unclear(list: &str, why: Unclear) -> Shortage {
+    let (reason, remedy) = match why {
+        Unclear::UnlikeGpus => {
+            ("CUDA orders unlike GPUs by speed".into(), "Set CUDA_DEVICE_ORDER=PCI_BUS_ID, list")
+        }
+        Unclear::GpuInError(index) => (format!("GPU {index} is in error, and CUDA may not count it"), "List"),
+        Unclear::Mig => ("some are in MIG mode".into(), "List"),
+    };
+    let message = format!(
+        "cannot tell which GPUs CUDA_VISIBLE_DEVICES={list:?} means: {reason}. {remedy} the UUIDs that \
+         `vramscope -L` prints, or add --all"
+    );
+    Shortage { message, is_hopeless: !matches!(why, Unclear::GpuInError(_)) }
 }
 
 /// CUDA numbers the fastest GPU first and leaves out those that it cannot use. Only among equal,
@@ -98,7 +127,7 @@ fn indices_are_cudas(gpus: &[Gpu]) -> bool {
     })
 }
 
-fn freest_first(gpus: &[Gpu], by_uuid: bool) -> Vec<Device<'_>> {
+fn freest_first(gpus: &[Gpu], by_uuid: bool) -> Vec<Device> {
     let mut devices = Vec::new();
     for gpu in gpus.iter().filter(|gpu| gpu.error.is_none() && !gpu.is_closed) {
         let whole = gpu.mig.is_empty().then_some((&gpu.uuid, gpu.memory));
@@ -107,7 +136,7 @@ fn freest_first(gpus: &[Gpu], by_uuid: bool) -> Vec<Device<'_>> {
             devices.extend(id.map(|id| Device {
                 id,
                 index: gpu.index,
-                uuid: uuid.as_ref(),
+                uuid: uuid.clone(),
                 free: memory.map(|memory| memory.free),
                 utilization: gpu.utilization,
             }));

@@ -9,6 +9,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use super::args::{Options, Record};
 use super::{Done, Failure, complain};
 use crate::monitor::source::local::Collector;
+use crate::monitor::source::masker::Masker;
 use crate::monitor::source::recording::{STANDARD_STREAM, Writer};
 use crate::monitor::source::{Scan, Source, ticks};
 use crate::monitor::text::{Text, count};
@@ -43,9 +44,10 @@ pub fn record(options: &Options, request: &Record) -> Done {
     let mut writer =
         Writer::create(&request.file, request.force, request.note.clone().map(Into::into)).map_err(failed)?;
     let ticks = ticks(options.pace(), |rest| stopped.recv_timeout(rest).is_err());
-    let mut written = 0;
+    let (mut written, mut masker) = (0, Masker::default());
     for () in ticks.take(request.count.map_or(usize::MAX, |count| count as usize)) {
-        let Ok(sample) = collector.sample(Scan::Routine);
+        let Ok(mut sample) = collector.sample(Scan::Routine);
+        masker.apply(&mut sample);
         writer.write(&sample).map_err(failed)?;
         written += 1;
     }

@@ -4,8 +4,10 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 
+use super::output::complain;
 use super::{Done, Failure, library, sigpipe};
-use crate::monitor::agent::bundle;
+use crate::monitor::agent::python_path::{self, IfUnset};
+use crate::monitor::agent::{bundle, seccomp};
 use crate::monitor::text::Text;
 
 pub fn run(words: &[OsString], allocator: bool) -> Done {
@@ -18,20 +20,55 @@ pub fn run(words: &[OsString], allocator: bool) -> Done {
         }
         command.env("VRAMSCOPE_ALLOCATOR", library::find().map_err(Failure::Failed)?);
     }
-    let directory = bundle::bootstrap().map_err(Failure::Failed)?;
-    let mut path = directory.clone().into_os_string();
-    let inherited = std::env::var_os("PYTHONPATH").filter(|inherited| !inherited.is_empty());
-    match inherited {
-        Some(inherited) if std::env::split_paths(&inherited).next() == Some(directory) => path = inherited,
-        Some(inherited) => path.extend([":".into(), inherited]),
-        None => {}
+    match own_path(words).and_then(|own| check_seccomp().map(|()| own)) {
+        Ok(own) => _ = command.env("PYTHONPATH", with_agent(own)?),
+        Err(why) if allocator => {
+            return Err(Failure::Failed(format!("--allocator needs the agent, but {why}")));
+        }
+        Err(why) => complain(&format!("running it without the agent, because {why}")),
     }
     sigpipe::pass_on(&mut command);
-    let error = command.args(&words[1..]).env("PYTHONPATH", path).exec();
+    let error = command.args(&words[1..]).exec();
     let (code, remedy) = match error.kind() {
         ErrorKind::NotFound => (127, "check its name and PATH"),
         _ => (126, "name its interpreter, as in `vramscope run -- python train.py`"),
     };
     let name = Text::from_os(&words[0]);
     Err(Failure::NotStarted { message: format!("cannot run {name}: {error}; {remedy}"), code })
+}
+
+/// The `PYTHONPATH` that the job would have by itself. The error says why the agent cannot be added to it.
+fn own_path(words: &[OsString]) -> Result<Option<OsString>, String> {
+    if let Some(inherited) = std::env::var_os("PYTHONPATH").filter(|inherited| !inherited.is_empty()) {
+        return Ok(Some(inherited));
+    }
+    match python_path::if_unset(words) {
+        IfUnset::NothingSpecial => Ok(None),
+        IfUnset::Defaults(default) => Ok(Some(default.into())),
+        IfUnset::Unknown => Err("the command depends on PYTHONPATH being unset; set that first, or put \
+                                 `vramscope run --` just before its Python"
+            .into()),
+    }
+}
+
+fn with_agent(own: Option<OsString>) -> Result<OsString, Failure> {
+    let directory = bundle::bootstrap().map_err(Failure::Failed)?;
+    Ok(match own {
+        Some(own) if std::env::split_paths(&own).next().as_ref() == Some(&directory) => own,
+        Some(own) => [directory.into_os_string(), own].join(":".as_ref()),
+        None => directory.into_os_string(),
+    })
+}
+
+/// The job inherits this process's filters.
+fn check_seccomp() -> Result<(), String> {
+    match seccomp::has_own_filter().then(|| seccomp::unsafe_call(None)) {
+        None | Some(Ok(None)) => Ok(()),
+        Some(Ok(Some(call))) => {
+            Err(format!("a seccomp filter would kill the job for the system call {call}; allow that call"))
+        }
+        Some(Err(_)) => {
+            Err("a seccomp filter could kill the job, and cannot be tested; allow fork and prctl".into())
+        }
+    }
 }

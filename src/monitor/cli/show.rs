@@ -3,6 +3,7 @@
 use std::io::IsTerminal;
 
 use super::args::Options;
+use super::progress::watched_look;
 use super::view::{View, require_gpus};
 use super::{Done, Failure, print, print_exact, print_json, sleep_while_read};
 use crate::monitor::model::Look;
@@ -67,7 +68,13 @@ pub fn live(options: &Options, view: &View) -> Done {
             let mut ticks = ticks(options.pace(), sleep_while_read);
             ticks.try_for_each(|()| output.print(&monitor.look(Scan::Routine), view))
         }
-        output => output.print(&options.monitor()?.settled_look(), view),
+        // Programs act on `certain`. A table says that an orphan has yet to be watched, and does not wait.
+        output @ Output::Json => {
+            let selection = view.filters.selection();
+            let is_shown = |look: &Look, orphans: &_| selection.shows_orphans(look, orphans);
+            output.print(&watched_look(&options.monitor()?, is_shown), view)
+        }
+        output @ Output::Table => output.print(&options.monitor()?.settled_look(), view),
     }
 }
 

@@ -30,8 +30,9 @@ pub fn tidy(options: &Options, request: &Tidy) -> Done {
             said.clear();
         }
         for outcome in outcomes.iter_mut().filter(|plan| plan.error.is_none()) {
-            *outcome = tidy::carry_out(&look, outcome.pid, options.timeout);
-            said.extend(outcome.sentence().map(|sentence| sentence + "\n"));
+            let done = tidy::carry_out(&look, outcome.pid, outcome.plan, options.timeout);
+            said.extend(done.sentence().into_iter().chain(done.staying(outcome)).map(|line| line + "\n"));
+            *outcome = done;
         }
     }
     let printed =

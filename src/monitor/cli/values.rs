@@ -23,6 +23,11 @@ pub fn timeout(text: &str) -> Result<Duration, String> {
     seconds(text, 0.2)
 }
 
+/// Less would be too short to see a busy process use the CPU.
+pub fn idle(text: &str) -> Result<Duration, String> {
+    seconds(text, 0.4)
+}
+
 pub fn wait(text: &str) -> Result<Duration, String> {
     seconds(text, 0.0)
 }

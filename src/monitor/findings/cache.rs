@@ -28,12 +28,17 @@ pub(super) fn high_peak(split: &Split) -> Option<Bytes> {
 
 /// The releasable cache that a working job would not take back at its next peak. `None` where that
 /// is about all of it, or the job is not at work.
+///
+/// `tests/data/spare-cases.json` holds this and the agent's `oom/survey.py` to the same answers.
 pub fn spare(row: &Row) -> Option<Bytes> {
     let (split, releasable) = (row.split()?, row.releasable()?);
     let spare = releasable.min(split.held() - high_peak(split)?);
     // A job that made one large tensor, dropped it and stopped has a peak too, but no steps. Steps
     // show in cache beyond the peak, or in work that is still going on.
-    let is_working = row.activity.idle_ms < if spare >= NEGLIGIBLE { IDLE_MS } else { AT_REST_MS };
+    // Only allocating takes cache back, so the job's own clock decides where it has one, and not how busy the
+    // GPU is. That is also all that a neighbour's out-of-memory report can read.
+    let idle_ms = split.idle_ms().unwrap_or(row.activity.idle_ms);
+    let is_working = idle_ms < if spare >= NEGLIGIBLE { IDLE_MS } else { AT_REST_MS };
     (is_working && releasable - spare >= NEGLIGIBLE).then_some(spare)
 }
 

@@ -2,24 +2,107 @@
 //!
 //! A report gives the cause. A job that leaves none may still have a count, and otherwise nothing is claimed.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use crate::monitor::model::oom::{Vanished, because};
-use crate::monitor::model::{Departed, Finding, Kind, Model, Row, Severity};
+use crate::monitor::model::{Departed, Finding, Kind, Model, Row, Severity, Split};
 use crate::monitor::sample::oom::Oom;
-use crate::monitor::text::clip;
-use crate::monitor::units::span;
+use crate::monitor::sample::{Pid, Sample};
+use crate::monitor::text::{self, Text, clip, list};
+use crate::monitor::units::{Bytes, span};
 
 const COMMAND_WIDTH: usize = 40;
+/// From this many, one user's ended jobs share a finding.
+const SEVERAL: usize = 3;
+/// A job that has had no error for this long has recovered.
+const RECOVERED_MS: u64 = 60_000;
+/// What a failed step allocated and freed may be noticed this long after its error.
+const NOTICED_MS: u64 = 1_000;
 
 pub fn find(model: &Model) -> Vec<Finding> {
-    let mut findings: Vec<Finding> =
-        model.sample.ooms.iter().filter_map(|oom| reported(model, oom)).collect();
+    let (living, ended): (Vec<&Oom>, Vec<&Oom>) =
+        model.sample.ooms.iter().partition(|oom| !oom.fatal && is_alive(model, oom));
+    let mut findings: Vec<Finding> = living.into_iter().filter_map(|oom| reported(model, oom)).collect();
+    for ooms in by_user(ended, |oom| oom.user.as_ref()) {
+        if ooms.len() < SEVERAL {
+            findings.extend(ooms.into_iter().filter_map(|oom| reported(model, oom)));
+        } else {
+            findings.extend(several_reported(model, &ooms));
+        }
+    }
     let has_report = |pid| model.sample.ooms.iter().any(|oom| oom.pid == pid);
     findings.extend(
         model.jobs().filter(|(row, _)| !has_report(row.pid)).filter_map(|(row, _)| counted(model, row)),
     );
     let unexplained = model.errors.vanished.iter().rev().filter(|last| !has_report(last.pid));
-    findings.extend(unexplained.map(|last| vanished(model, last)));
+    for gone in by_user(unexplained.collect(), |last| Some(&last.user)) {
+        let pids = distinct(gone.iter().map(|last| last.pid));
+        if pids.len() < SEVERAL {
+            findings.extend(gone.into_iter().map(|last| vanished(model, last)));
+        } else {
+            let latest = vanished(model, gone[0]);
+            let evidence = format!("{} So did {} before it.", latest.evidence, list(&pids[1..]));
+            findings.push(for_all(Finding { evidence, ..latest }, pids, gone.iter().map(|last| last.gpu)));
+        }
+    }
     findings
+}
+
+fn by_user<'a, T>(
+    all: Vec<&'a T>,
+    user: impl Fn(&'a T) -> Option<&'a Text>,
+) -> impl Iterator<Item = Vec<&'a T>> {
+    let mut groups: BTreeMap<_, Vec<&T>> = BTreeMap::new();
+    all.into_iter().for_each(|each| groups.entry(user(each)).or_default().push(each));
+    groups.into_values()
+}
+
+fn distinct(pids: impl Iterator<Item = Pid>) -> Vec<Pid> {
+    let mut seen = BTreeSet::new();
+    pids.filter(|&pid| seen.insert(pid)).collect()
+}
+
+/// Makes the finding about the latest of these processes stand for them all.
+fn for_all(latest: Finding, all: Vec<Pid>, gpus: impl Iterator<Item = u32>) -> Finding {
+    let departed = latest.departed.clone().map(|departed| Departed { all, ..departed });
+    Finding { gpus: Vec::from_iter(BTreeSet::from_iter(gpus)), departed, ..latest }
+}
+
+fn is_alive(model: &Model, oom: &Oom) -> bool {
+    model.sample.process(oom.pid).is_some_and(|process| process.start == oom.start && !process.is_leaving())
+}
+
+/// Its last error is old, it has allocated since, or the request that failed would now fit.
+fn has_recovered(model: &Model, row: &Row, ago_ms: u64, requested: Option<Bytes>) -> bool {
+    let room = model.memory_for(row).map(|memory| memory.free + row.releasable().unwrap_or_default());
+    ago_ms >= RECOVERED_MS
+        || row
+            .split()
+            .and_then(Split::idle_ms)
+            .is_some_and(|idle_ms| idle_ms.saturating_add(NOTICED_MS) < ago_ms)
+        || requested.zip(room).is_some_and(|(requested, room)| requested <= room)
+}
+
+/// `ooms` has the latest first.
+fn several_reported(model: &Model, ooms: &[&Oom]) -> Option<Finding> {
+    let gpus = ooms.iter().filter_map(|oom| Some(model.sample.gpu_with(&oom.gpu_uuid)?.index));
+    let (latest, pids) = (ooms[0], ooms.iter().map(|oom| oom.pid).collect());
+    let finding = for_all(reported(model, latest)?, pids, gpus);
+    let at_least = if model.sample.ooms.len() >= Sample::MOST_OOMS { "At least " } else { "" };
+    let fate =
+        if ooms.iter().all(|oom| oom.fatal) { "died out of memory" } else { "ran out of memory and ended" };
+    let evidence = format!(
+        "{at_least}{} jobs {fate} on {}. The latest was {} ({}), {} ago: {}.",
+        ooms.len(),
+        text::gpus(&finding.gpus),
+        latest.pid,
+        clip(&latest.command, COMMAND_WIDTH),
+        span(model.sample.time_ms.saturating_sub(latest.time_ms)),
+        because(latest)
+    );
+    let advice =
+        format!("`vramscope oom {}` has its report, and `vramscope oom` lists them all.", latest.pid);
+    Some(Finding { evidence, advice, ..finding })
 }
 
 fn times(count: u64) -> String {
@@ -28,14 +111,12 @@ fn times(count: u64) -> String {
 
 fn reported(model: &Model, oom: &Oom) -> Option<Finding> {
     let gpu = model.sample.gpu_with(&oom.gpu_uuid)?.index;
-    let is_alive = model
-        .sample
-        .process(oom.pid)
-        .is_some_and(|process| process.start == oom.start && !process.is_leaving());
+    let is_alive = is_alive(model, oom);
     let rows: Vec<&Row> =
         model.rows_of(oom.pid).filter(|row| is_alive && !oom.fatal && row.gpu == gpu).collect();
     let (pid, command, because) = (oom.pid, clip(&oom.command, COMMAND_WIDTH), because(oom));
-    let (ago, times) = (span(model.sample.time_ms.saturating_sub(oom.time_ms)), times(oom.errors));
+    let ago_ms = model.sample.time_ms.saturating_sub(oom.time_ms);
+    let (ago, times) = (span(ago_ms), times(oom.errors));
     let evidence = match (oom.fatal, is_alive) {
         (true, _) => format!("{pid} ({command}) died out of memory on GPU {gpu} {ago} ago: {because}."),
         (false, true) => {
@@ -45,13 +126,14 @@ fn reported(model: &Model, oom: &Oom) -> Option<Finding> {
             "{pid} ({command}) ran out of memory {times}, last on GPU {gpu} {ago} ago, and has since ended: {because}."
         ),
     };
-    let severity = if !rows.is_empty() && oom.errors > 1 { Severity::Problem } else { Severity::Note };
+    let is_stuck = rows.iter().any(|row| !has_recovered(model, row, ago_ms, oom.requested));
+    let severity = if is_stuck && oom.errors > 1 { Severity::Problem } else { Severity::Note };
     Some(Finding {
         gpus: vec![gpu],
         bytes: oom.requested,
         evidence,
         advice: format!("{} `vramscope oom {pid}` has the report.", oom.advice),
-        departed: rows.is_empty().then(|| Departed { pid, user: oom.user.clone() }),
+        departed: rows.is_empty().then(|| Departed { pid, all: Vec::new(), user: oom.user.clone() }),
         ..Finding::about(Kind::Oom, severity, model, &rows)
     })
 }
@@ -60,13 +142,16 @@ fn reported(model: &Model, oom: &Oom) -> Option<Finding> {
 fn counted(model: &Model, row: &Row) -> Option<Finding> {
     let split = row.split()?;
     let (_, errors) = split.failures().filter(|&(_, errors)| errors > 0)?;
-    let is_recent = model.errors.recent.contains(&(row.pid, row.gpu));
+    let ago_ms =
+        model.errors.recent.get(&(row.pid, row.gpu)).map(|&ms| model.sample.uptime_ms.saturating_sub(ms));
+    let is_recent = ago_ms.is_some();
     // Had an attached job's errors been recent, its report would be in the sample.
     if !is_recent && (errors == 1 || !model.process(row)?.channels.is_empty()) {
         return None;
     }
     let when = if is_recent { "lately" } else { "at times unknown" };
-    let severity = if is_recent && errors > 1 { Severity::Problem } else { Severity::Note };
+    let is_stuck = ago_ms.is_some_and(|ago_ms| !has_recovered(model, row, ago_ms, None));
+    let severity = if is_stuck && errors > 1 { Severity::Problem } else { Severity::Note };
     Some(Finding {
         bytes: None,
         evidence: format!(
@@ -99,7 +184,7 @@ fn vanished(model: &Model, last: &Vanished) -> Finding {
         advice: "It was not attached, so why it ended is not known: it may simply have finished. A PyTorch job under \
                  `vramscope run` leaves a report if memory runs out."
             .into(),
-        departed: Some(Departed { pid: last.pid, user: Some(last.user.clone()) }),
+        departed: Some(Departed { pid: last.pid, all: Vec::new(), user: Some(last.user.clone()) }),
         ..Finding::about(Kind::Oom, Severity::Note, model, &[])
     }
 }

@@ -7,6 +7,7 @@ use crate::monitor::model::orphans::{Cause, Doubt, Orphans};
 use crate::monitor::model::{Finding, Kind, Model, Presence, Row, Severity};
 use crate::monitor::sample::Pid;
 use crate::monitor::text::{agree, count, kill_command, list};
+use crate::monitor::units::span;
 
 pub fn find(model: &Model) -> Vec<Finding> {
     model.orphans.iter().map(|orphans| describe(model, orphans)).chain(unseen_holders(model)).collect()
@@ -49,7 +50,30 @@ fn advice(pids: &[Pid], doubt: Option<&Doubt>) -> String {
     let (they_are, command) = (agree(pids.len(), "it is", "they are"), kill_command(pids));
     let reason = match doubt {
         None => return format!("End {} with {command}.", agree(pids.len(), "it", "them")),
-        Some(Doubt::Working) => return format!("Check that {they_are} not saving work, then run {command}."),
+        Some(Doubt::Working { pid, ago_ms }) => {
+            let who = if pids.contains(pid) {
+                pid.to_string()
+            } else {
+                format!("{}, {pid},", agree(pids.len(), "Its child or peer", "Their child or peer"))
+            };
+            let when = if *ago_ms < 2_000 {
+                "is at work".into()
+            } else {
+                format!("was at work {} ago", span(*ago_ms))
+            };
+            return format!("{who} {when}. Check that {they_are} not saving work, then run {command}.");
+        }
+        Some(Doubt::Unwatched { .. }) => {
+            return format!(
+                "Idle so far. `vramscope clean` watches first, and ends {} if that lasts. To end {0} regardless, run {command}.",
+                agree(pids.len(), "it", "them"),
+            );
+        }
+        Some(Doubt::BetweenBursts { pid, idle_ms, pause_ms }) => format!(
+            "{pid} allocated {} ago, and has come back from a pause of {} before. ",
+            span(*idle_ms),
+            span(*pause_ms)
+        ),
         Some(Doubt::Unproven) => String::new(),
         Some(Doubt::Detached(pid)) => format!("{pid} left its job's session, as a daemon does. "),
         Some(Doubt::Untraced(pid)) => format!("The connections of {pid} cannot be read. "),

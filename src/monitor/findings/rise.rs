@@ -42,6 +42,33 @@ pub fn find(rings: &[Floors], now_mib: f64) -> Option<Rise> {
     rings().filter_map(in_ring).min_by_key(|rise| rise.over_ms)
 }
 
+/// The whole climb that a rise is the latest part of.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Climb {
+    pub ms: u64,
+    pub mib: f64,
+    /// The floors show nothing of the time before it.
+    pub fills_history: bool,
+}
+
+/// The longest span up to now over which the floor has gained at about this rise's rate.
+pub fn climb(rings: &[Floors], rise: Rise) -> Climb {
+    let history_ms = |ring: &Floors| ring.mib.len().saturating_sub(1) as u64 * u64::from(ring.period_ms);
+    let longest_ms = rings.iter().map(history_ms).max().unwrap_or(0);
+    let keeps_pace =
+        |span: &Climb| (0.75..1.25).contains(&(span.mib * 60_000.0 / span.ms as f64 / rise.mib_per_minute));
+    let in_ring = |ring: &Floors| {
+        let last = ring.mib.last().copied().unwrap_or(0);
+        let spans = ring.mib.iter().rev().zip(0..).map(|(&mib, periods)| {
+            let ms = periods * u64::from(ring.period_ms);
+            Climb { ms, mib: last.saturating_sub(mib).into(), fills_history: ms == longest_ms }
+        });
+        // Over a shorter span, the size of a step hides the pace.
+        spans.skip_while(|span| span.ms < rise.over_ms / 2).take_while(keeps_pace).last()
+    };
+    rings.iter().filter_map(in_ring).max_by_key(|span| span.ms).unwrap_or_default()
+}
+
 /// The MiB gained from one part of the window to the next, if that is steady and goes on.
 fn step(window: &[u32], may_be_loading: bool, now_mib: f64) -> Option<f64> {
     let length = window.len() / PARTS;

@@ -80,6 +80,9 @@ pub struct Departed {
     /// It is kept out of `pids`, since by now it may be another process's.
     #[serde(rename = "dead_pid")]
     pub pid: Pid,
+    /// Where one finding stands for several processes: all of them, the latest first.
+    #[serde(rename = "dead_pids", skip_serializing_if = "Vec::is_empty")]
+    pub all: Vec<Pid>,
     #[serde(skip)]
     pub user: Option<Text>,
 }

@@ -13,7 +13,9 @@ mod presence;
 mod row;
 mod split;
 mod stack;
+pub mod visible;
 mod watch;
+mod work;
 
 use std::collections::BTreeMap;
 
@@ -47,8 +49,12 @@ pub struct Model {
 pub struct Past {
     /// Its parent when first seen, if it has had another since.
     pub lost_parent: Option<Pid>,
-    /// How long it has been seen to use neither CPU nor GPU. Zero at first sight.
+    /// How long it has been seen to do no work. Zero at first sight.
     pub still_ms: u64,
+    /// It was seen to work, or to start.
+    pub has_worked: bool,
+    /// The longest pause that it was seen to come back from, while it was a suspected orphan.
+    pub pause_ms: u64,
 }
 
 impl Model {

@@ -33,6 +33,8 @@ pub struct Split {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Unknown {
     NotAttached,
+    /// It is a Python under `vramscope run` with no channel, so neither `run` nor `attach` is a remedy.
+    SilentUnderRun,
     Forbidden,
     Dead,
     Hidden,
@@ -181,7 +183,13 @@ impl Unknown {
     pub(super) fn suited_to(self, process: &Process) -> Self {
         use PeekFailure::{Ambiguous, AsyncBackend, NoPytorch, Refused, Unrecognised};
         match self {
-            _ if role::is_python(process) || process.is_leaving() => self,
+            _ if process.is_leaving() => self,
+            Self::NotAttached | Self::NotPeeked(NoPytorch | Refused)
+                if role::is_python(process) && process.is_under_run() =>
+            {
+                Self::SilentUnderRun
+            }
+            _ if role::is_python(process) => self,
             Self::NotAttached | Self::WhichGpu | Self::NotPeeked(NoPytorch) => Self::NotPython(None),
             Self::NotPeeked(failure @ (Refused | AsyncBackend | Ambiguous | Unrecognised)) => {
                 Self::NotPython(Some(failure))
@@ -195,6 +203,11 @@ impl fmt::Display for Unknown {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::NotAttached => write!(f, "it is not attached; {ATTACH}"),
+            Self::SilentUnderRun => write!(
+                f,
+                "it was started with the agent, which reports nothing: it follows only PyTorch, CuPy and JAX; if the job uses \
+                 one of those, restart it with VRAMSCOPE_LOG=FILE to see why"
+            ),
             Self::NotPeeked(failure) => {
                 let (reason, remedy) = explain(*failure);
                 write!(f, "it is not attached, and {reason}; {remedy}")

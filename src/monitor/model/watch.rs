@@ -4,19 +4,14 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::activity::Follower;
 use super::oom::Tally;
+use super::work::Work;
 use super::{Model, Past, Presence, Unknown, build, orphans};
-use crate::monitor::sample::{Identity, Pid, Process, Sample};
+use crate::monitor::sample::{Identity, Pid, Sample};
 use crate::monitor::text::Text;
-
-/// The threads that serve a channel or watch over collectives wake even in an idle job. They take
-/// less than one part in this many of a core.
-const CHANNEL_SHARE: u64 = 100;
-/// CPU time is counted in ticks, and its user and system halves may each round up at once.
-const TWO_TICKS_MS: u64 = 20;
 
 #[derive(Clone, Debug, Default)]
 pub struct Watch {
-    processes: HashMap<Identity, Seen>,
+    processes: HashMap<Identity, Work>,
     /// The image of each listed PID when it was last alive, by which its forks are known.
     images: HashMap<Pid, u32>,
     /// When each row, by PID and GPU, was first seen with its anomaly.
@@ -25,50 +20,6 @@ pub struct Watch {
     followers: BTreeMap<(Identity, u32, Option<Text>), Follower>,
     tally: Tally,
     last_uptime_ms: Option<u64>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Seen {
-    first_parent: Pid,
-    cpu_ms: u64,
-    /// CPU time of late that serving a channel does not account for.
-    excess_ms: u64,
-    allocations: u64,
-    still_since: u64,
-}
-
-impl Seen {
-    fn first(process: &Process, now: u64) -> Self {
-        let pools = process.channels.iter().flat_map(|channel| &channel.pools);
-        let allocations = pools.map(|pool| pool.allocations).fold(0, u64::wrapping_add);
-        Self {
-            first_parent: process.parent,
-            cpu_ms: process.cpu_ms,
-            excess_ms: 0,
-            allocations,
-            still_since: now,
-        }
-    }
-
-    fn next(self, process: &Process, computes: bool, now: u64, elapsed_ms: u64) -> Self {
-        let fresh = Self { first_parent: self.first_parent, ..Self::first(process, now) };
-        let spent = process.cpu_ms.abs_diff(self.cpu_ms);
-        // Idle time earns no credit, or an hour's rest would excuse a burst of work.
-        let excess_ms =
-            self.excess_ms.saturating_add(spent).saturating_sub(elapsed_ms.div_ceil(CHANNEL_SHARE));
-        let uses_cpu = if process.channels.is_empty() && !orphans::runs_collectives(process) {
-            spent > 0
-        } else {
-            // The state is the main thread's, which is none of those.
-            excess_ms > TWO_TICKS_MS || process.state == 'R'
-        };
-        // State D is usually a write to disk: perhaps a checkpoint.
-        if computes || uses_cpu || process.state == 'D' || fresh.allocations != self.allocations {
-            Self { excess_ms: excess_ms.min(TWO_TICKS_MS), ..fresh }
-        } else {
-            Self { excess_ms, still_since: self.still_since, ..fresh }
-        }
-    }
 }
 
 impl Watch {
@@ -98,13 +49,12 @@ impl Watch {
         let mut past = BTreeMap::new();
         for process in model.sample.processes.values() {
             let computes = model.rows_of(process.pid).any(|row| row.sm.is_some_and(|percent| percent > 0));
-            let seen = match before.get(&process.identity()) {
-                Some(seen) => seen.next(process, computes, now, elapsed_ms),
-                None => Seen::first(process, now),
+            let work = match before.get(&process.identity()) {
+                Some(work) => work.next(process, computes, now, elapsed_ms),
+                None => Work::first(process, now, elapsed_ms),
             };
-            let lost_parent = Some(seen.first_parent).filter(|&first| first != process.parent);
-            past.insert(process.pid, Past { lost_parent, still_ms: now.saturating_sub(seen.still_since) });
-            self.processes.insert(process.identity(), seen);
+            past.insert(process.pid, work.past(process, now));
+            self.processes.insert(process.identity(), work);
         }
         past
     }

@@ -3,7 +3,7 @@
 //! The agent words the causes and remedies, since `vramscope.holders()` prints them too. This lays them out,
 //! folds what is small, and supplies the words that an agent of the first release does not send.
 
-use crate::monitor::channel::replies::{ByKind, Holder, Report};
+use crate::monitor::channel::replies::{ByKind, Holder, Note, Report};
 use crate::monitor::sample::Pid;
 use crate::monitor::text::count;
 use crate::monitor::units::{Bytes, span};
@@ -134,8 +134,12 @@ pub fn listed(report: &Report) -> usize {
 pub fn remainder(report: &Report, shown: usize) -> Vec<Entry> {
     let mut entries = Vec::new();
     if report.grown.is_some() {
-        entries
-            .extend((weighty(report) == 0).then(|| entry(Role::Part, "", "Nothing that has a name grew.")));
+        let grown =
+            |note: &Note| Some(entry(Role::Part, signed(note.grown.filter(|&by| by > 0)?), &note.text));
+        entries.extend(report.notes.iter().filter_map(grown));
+        if entries.is_empty() && weighty(report) == 0 {
+            entries.push(entry(Role::Part, "", "Nothing that has a name grew."));
+        }
         entries.extend(source_lines(report));
     } else {
         let listed = report.holders.iter().take(shown).map(|holder| holder.bytes).sum();
@@ -150,12 +154,16 @@ pub fn remainder(report: &Report, shown: usize) -> Vec<Entry> {
         entries.extend(known.map(|(size, words)| entry(Role::Part, size, words)));
     }
     entries.extend(report.partial.iter().map(|why| entry(Role::Advice, "partial", why)));
+    let held = report.held_ms.map(|held_ms| (held_ms / 10 + 1) as f64 / 100.0);
+    entries.extend(held.map(|seconds| entry(Role::Part, "paused", format!("for under {seconds:.2} s"))));
     entries
 }
 
 fn source_lines(report: &Report) -> Vec<Entry> {
     let Some(lines) = &report.lines else {
-        let named = report.holders.iter().filter_map(|holder| holder.grown).fold(0, i64::saturating_add);
+        let of_rows = report.holders.iter().filter_map(|holder| holder.grown);
+        let named =
+            of_rows.chain(report.notes.iter().filter_map(|note| note.grown)).fold(0, i64::saturating_add);
         let rest = report.grown.unwrap_or_default().saturating_sub(named);
         let words = "is in no row: a step under way, or memory that --lines can trace";
         return Vec::from_iter((rest > named.max(0) / 10).then(|| entry(Role::Part, signed(rest), words)));

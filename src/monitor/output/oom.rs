@@ -1,7 +1,8 @@
 //! The text of `vramscope oom`: a list of reports, or one of them. A report's own lines were written with it.
 
+use crate::monitor::sample::Pid;
 use crate::monitor::sample::oom::Report;
-use crate::monitor::text::clip;
+use crate::monitor::text::{Text, clip};
 use crate::monitor::units::span;
 
 const WIDTH: usize = 100;
@@ -14,12 +15,23 @@ fn ago(report: &Report, now_ms: u64) -> String {
 }
 
 pub fn list(reports: &[Report], now_ms: u64) -> String {
+    table(reports, now_ms) + "`vramscope oom PID` prints one.\n"
+}
+
+/// For a PID that several other hosts have a report of.
+pub fn list_of_hosts(pid: Pid, reports: &[Report], now_ms: u64) -> String {
+    let hint =
+        format!("This host has no report of {pid}. `vramscope oom {pid} --from HOST` prints one of these.");
+    format!("{}{hint}\n", table(reports, now_ms))
+}
+
+fn table(reports: &[Report], now_ms: u64) -> String {
     let head = ["PID", "WHEN", "HOST", "FATAL", "ERRORS", "CAUSE", "COMMAND"].map(String::from);
     let rows = reports.iter().map(|report| {
         let oom = &report.oom;
         let ended = if oom.fatal { "yes" } else { "no" };
         let (host, cause, command) =
-            (clip(&report.host, 16), clip(&oom.cause, 12), clip(&oom.command, COMMAND_WIDTH));
+            (clip(&report.host, 64), clip(&oom.cause, 12), clip(&oom.command, COMMAND_WIDTH));
         [oom.pid.to_string(), ago(report, now_ms), host, ended.into(), oom.errors.to_string(), cause, command]
     });
     let rows: Vec<[String; 7]> = std::iter::once(head).chain(rows).collect();
@@ -29,10 +41,10 @@ pub fn list(reports: &[Report], now_ms: u64) -> String {
         let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
         format!("{}\n", cells.trim_end())
     };
-    rows.iter().map(line).chain(["`vramscope oom PID` prints one.\n".into()]).collect()
+    rows.iter().map(line).collect()
 }
 
-pub fn render(report: &Report, now_ms: u64) -> String {
+pub fn render(report: &Report, this_host: &Text, now_ms: u64) -> String {
     let oom = &report.oom;
     let outcome = if oom.fatal { "The job died of it" } else { "The job is not known to have died of it" };
     let earlier =
@@ -51,7 +63,9 @@ pub fn render(report: &Report, now_ms: u64) -> String {
         textwrap::fill(&joined.join("`"), &options).replace(UNBROKEN, " ")
     };
     let mut text = report.text.iter().map(|line| &**line);
-    let mut lines = vec![text.next().unwrap_or_default().to_owned()];
+    let elsewhere = format!("This report is from another host, {}.", report.host);
+    let mut lines = Vec::from_iter((report.host != *this_host).then_some(elsewhere));
+    lines.push(text.next().unwrap_or_default().to_owned());
     lines.extend(text.chain(about.iter().map(String::as_str)).map(fill));
     if report.stack.len() > 1 {
         // PyTorch's wrappers come between any two modules, and say nothing.

@@ -3,7 +3,8 @@
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 
-use crate::monitor::model::{Departed, Finding, Look, Row};
+use crate::monitor::model::orphans::Orphans;
+use crate::monitor::model::{Departed, Finding, Kind, Look, Row};
 use crate::monitor::sample::{Gpu, Pid};
 use crate::monitor::text::Text;
 
@@ -103,8 +104,12 @@ impl Selection {
         })
     }
 
-    fn admits_departed(&self, Departed { pid, user }: &Departed) -> bool {
-        (self.pids.is_empty() || self.pids.contains(pid))
+    pub fn shows_orphans(&self, look: &Look, orphans: &Orphans) -> bool {
+        self.findings(look).any(|finding| finding.kind == Kind::Orphan && finding.pids == orphans.pids)
+    }
+
+    fn admits_departed(&self, Departed { pid, all, user }: &Departed) -> bool {
+        (self.pids.is_empty() || self.pids.iter().any(|wanted| wanted == pid || all.contains(wanted)))
             && (self.users.is_empty() || user.as_ref().is_some_and(|user| self.users.contains(user)))
     }
 

@@ -26,6 +26,8 @@ pub struct Descriptors {
     pub sockets: BTreeMap<u64, i32>,
     /// The inodes of the pipes and sockets that are its standard input, output and error.
     pub streams: Vec<u64>,
+    /// The pipes among `streams` that are its standard output or error.
+    pub outputs: Vec<u64>,
     /// Descriptors beyond standard input and output on other files. Some may be named pipes.
     pub files: Vec<i32>,
 }
@@ -146,6 +148,7 @@ impl Descriptors {
             self.channels.push(number);
         } else if number <= 2 {
             self.streams.extend(pipe.or(socket));
+            self.outputs.extend(pipe.filter(|_| number > 0));
         } else if pipe.or(socket).is_some_and(|inode| self.streams.contains(&inode)) {
             // Descriptors are listed in order, so this is a copy of a standard stream.
         } else if let Some(inode) = pipe {

@@ -42,6 +42,8 @@ pub struct Stat {
     pub exiting: bool,
     pub kernel_thread: bool,
     pub cpu_ticks: u64,
+    /// The minor page faults of the children that it has waited for.
+    pub reaped_faults: u64,
     pub thread_count: u32,
     pub start: u64,
     pub resident_pages: Option<u64>,
@@ -103,6 +105,20 @@ impl Proc {
         parse_status(&self.read_record(pid, "status", 64 << 10).ok()?)
     }
 
+    /// The bytes that a process has read and written, on files and pipes of any kind.
+    pub fn io_bytes(self, pid: Pid) -> Option<u64> {
+        let text = String::from_utf8(self.read_record(pid, "io", 1024).ok()?).ok()?;
+        let value =
+            |key: &str| text.lines().find_map(|line| line.strip_prefix(key))?.trim().parse::<u64>().ok();
+        Some(value("rchar:")?.wrapping_add(value("wchar:")?))
+    }
+
+    /// The value after `key` in one thread's `status`.
+    pub fn status_line(self, pid: Pid, thread: Pid, key: &str) -> Option<String> {
+        let status = self.read(pid, &format!("task/{thread}/status"), 64 << 10).ok()?;
+        Some(String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix(key))?.trim().into())
+    }
+
     pub fn threads(self, pid: Pid) -> Vec<Pid> {
         numbered(&self.path(pid, "task"))
     }
@@ -116,14 +132,15 @@ impl Proc {
         })
     }
 
-    /// Blocking. `None` for a process with no command line, such as a zombie.
-    pub fn command(self, pid: Pid) -> Option<Text> {
+    /// Blocking. The arguments, with a zero between them. `None` for a process with none, such as a zombie.
+    pub fn arguments(self, pid: Pid) -> Option<String> {
         let bytes = self.read_record(pid, "cmdline", COMMAND_LIMIT).ok()?;
-        let mut line = String::from_utf8_lossy(&bytes).replace('\0', " ").trim_end().to_owned();
+        let is_blank = |character: char| character == '\0' || character.is_whitespace();
+        let mut line = String::from_utf8_lossy(&bytes).trim_end_matches(is_blank).to_owned();
         if bytes.len() == COMMAND_LIMIT {
             line.push('…');
         }
-        (!line.is_empty()).then(|| line.into())
+        (!line.is_empty()).then_some(line)
     }
 
     /// Blocking. The first word of the command line.
@@ -197,6 +214,7 @@ pub(crate) fn parse_stat(bytes: &[u8]) -> Option<Stat> {
         exiting: flags & PF_EXITING != 0,
         kernel_thread: flags & PF_KTHREAD != 0,
         cpu_ticks: field(14)?.saturating_add(field(15)?),
+        reaped_faults: field(11).unwrap_or(0),
         thread_count: id(20),
         start: field(22)?,
         resident_pages: field(24),

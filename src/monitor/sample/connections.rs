@@ -24,12 +24,17 @@ pub struct Connections {
 #[serde(default)]
 pub struct Connection {
     pub inode: u64,
+    /// Its number in the process. Known only for pipes.
+    pub descriptor: i32,
     pub endpoint: Endpoint,
     /// It is not closed by `exec`, so a program may hold it without having opened it.
     pub inheritable: bool,
     pub far_end: FarEnd,
     /// The other processes that hold the far end, other than as a standard stream.
     pub peers: Vec<Pid>,
+    /// For the reading end of a pipe, the other processes whose standard output or error it is.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub writers: Vec<Pid>,
 }
 
 impl Connection {

@@ -20,6 +20,9 @@ pub type Pid = u32;
 /// Unattributed memory of this size may be a process. The driver's own overhead stays far below it.
 pub const UNSEEN_PROCESS: Bytes = Bytes::mib(256);
 
+/// How long an orphan must be seen idle before it is certain, unless `--idle` gives another time.
+pub const IDLE_TIME_MS: u64 = 10_000;
+
 /// Each GPU costs a pass over the processes, so a line of nothing but GPUs could take hours.
 const MOST_GPUS: usize = 256;
 
@@ -50,7 +53,8 @@ pub struct Sample {
     pub uptime_ms: u64,
     pub host: Host,
     pub gpus: Vec<Gpu>,
-    /// GPU processes, other holders of a GPU's device file, and their ancestors.
+    /// GPU processes, other holders of a GPU's device file, and their ancestors. Also the peers and
+    /// descendants of suspected orphans.
     pub processes: BTreeMap<Pid, Process>,
     /// Listed ids that are threads, with the process of each.
     #[serde(default)]
@@ -82,6 +86,13 @@ pub struct Host {
     pub unreadable_forks: bool,
     /// The connections of suspected orphans are traced. Recordings of the first release have none.
     pub traces_connections: bool,
+    /// The value of `--idle`. `None` from a release that did not look at the descendants of orphans.
+    pub idle_time_ms: Option<u64>,
+    /// The monitor's own `CUDA_VISIBLE_DEVICES` and `CUDA_DEVICE_ORDER`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub visible_devices: Option<Text>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device_order: Option<Text>,
     /// The Slurm jobs that have a step on this node, by number or SLUID, where that could be established.
     pub slurm_jobs: Option<BTreeSet<Text>>,
     pub cpu_percent: Option<u32>,
@@ -205,16 +216,27 @@ pub struct Process {
     /// The kernel's short name for it.
     pub name: Text,
     pub command: Option<Text>,
+    /// The same with a zero between the arguments, which shows where a secret ends. It is not safe to print.
+    #[serde(skip)]
+    pub arguments: Option<std::sync::Arc<str>>,
     /// The file name of its executable, which a changed title does not hide.
     pub executable: Option<Text>,
     /// The few variables that say what job it is part of.
     pub environment: BTreeMap<Text, Text>,
+    /// It started with the agent on its `PYTHONPATH`, as `run` arranges.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_agent_on_path: bool,
     /// The letter in `/proc/PID/stat`.
     pub state: char,
     pub thread_count: u32,
     pub cpu_ms: u64,
     /// Of one core, since the sample before.
     pub cpu_percent: Option<u32>,
+    /// The page faults of the children that it has waited for. Each child that ends adds to them.
+    pub reaped_faults: u64,
+    /// All that it has read and written. Known only for suspected orphans, their peers and descendants.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub io_bytes: Option<u64>,
     pub resident: Option<Bytes>,
     pub container: Option<Text>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -380,12 +402,26 @@ pub struct PoolStats {
     /// Most of the stuck cache is known to be in the pools of CUDA graphs.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub mostly_graph_pools: bool,
+    /// Most of it is known to be in private pools, such as a `torch.cuda.MemPool`, with no graph seen to own them.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub mostly_private_pools: bool,
     pub peak_live: Bytes,
     pub peak_held: Bytes,
     pub retries: Option<u64>,
     pub ooms: Option<u64>,
     pub allocations: u64,
     pub idle_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_pause: Option<Pause>,
+}
+
+/// A time without allocations, after which a job allocated again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pause {
+    pub length_ms: u64,
+    /// Since it ended.
+    pub ago_ms: u64,
 }
 
 /// The lowest value in each of a run of equal periods, oldest first.
@@ -398,6 +434,9 @@ pub struct Floors {
 }
 
 impl Sample {
+    /// Only this many out-of-memory errors are kept.
+    pub const MOST_OOMS: usize = 256;
+
     /// Why a sample that was read from elsewhere must not reach the model.
     pub fn flaw(&self) -> Option<String> {
         let mut indices = BTreeSet::new();
@@ -434,6 +473,17 @@ impl Sample {
     /// Nearest first. Bounded, because a recording may hold a cycle.
     pub fn ancestors_of<'a>(&'a self, process: &'a Process) -> impl Iterator<Item = &'a Process> {
         std::iter::successors(self.parent_of(process), |child| self.parent_of(child)).take(64)
+    }
+
+    /// Whether one of `pids` is an ancestor of the process.
+    pub fn descends_from(&self, process: &Process, pids: &BTreeSet<Pid>) -> bool {
+        self.ancestors_of(process).any(|above| pids.contains(&above.pid))
+    }
+}
+
+impl Host {
+    pub fn idle_time_ms(&self) -> u64 {
+        self.idle_time_ms.unwrap_or(IDLE_TIME_MS)
     }
 }
 
@@ -479,6 +529,12 @@ impl Process {
 
     pub fn is_stopped(&self) -> bool {
         matches!(self.state, 'T' | 't')
+    }
+
+    /// It is a job of `vramscope run`, and has none of the options that make Python ignore that.
+    pub fn is_under_run(&self) -> bool {
+        let mut options = self.title().split(' ').skip(1).take_while(|word| word.starts_with('-'));
+        self.has_agent_on_path && !options.any(|option| option.contains(['I', 'E', 'S']))
     }
 
     pub fn variable(&self, name: &str) -> Option<&Text> {

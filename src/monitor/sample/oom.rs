@@ -77,6 +77,9 @@ pub struct Neighbour {
     pub cached: Option<Bytes>,
     /// The cache that it could return and would not take back.
     pub spare: Option<Bytes>,
+    /// False when `spare` is an upper bound.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spare_exact: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

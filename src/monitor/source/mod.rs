@@ -6,6 +6,7 @@
 
 mod gunzip;
 pub mod local;
+pub mod masker;
 pub mod monitor;
 pub mod recording;
 pub mod remote;

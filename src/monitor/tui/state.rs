@@ -106,7 +106,8 @@ pub enum Task {
         question: Question,
     },
     PlanTidy(Arc<Look>, Pid),
-    Tidy(Arc<Look>, Pid),
+    /// With the number of the plan that was shown.
+    Tidy(Arc<Look>, Pid, u32),
 }
 
 impl Task {

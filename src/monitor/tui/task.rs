@@ -49,11 +49,11 @@ impl Task {
                 let mut dialog = tidied(&plan, Tone::Plain);
                 if plan.error.is_none() {
                     dialog.lines.extend([String::new(), format!("No variable is touched. Tidy {pid}?")]);
-                    dialog.on_yes = Some(Task::Tidy(look, pid));
+                    dialog.on_yes = Some(Task::Tidy(look, pid, plan.plan));
                 }
                 dialog
             }
-            Self::Tidy(look, pid) => tidied(&tidy::carry_out(&look, pid, timeout), Tone::Good),
+            Self::Tidy(look, pid, plan) => tidied(&tidy::carry_out(&look, pid, plan, timeout), Tone::Good),
             Self::Predict(look, pids) => {
                 let look = with_new_channels(monitor, look, &pids);
                 offer_to_empty(&empty::predict(&look, &pids, timeout), look)

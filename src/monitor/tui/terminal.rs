@@ -22,6 +22,7 @@ use signal_hook::iterator::Signals;
 
 use super::state::{Effect, Hits};
 use super::update::Event;
+use crate::monitor::agent::attach;
 
 /// Clicks and the wheel alone. crossterm's own command also reports every movement.
 const MOUSE_ON: &str = "\x1b[?1000h\x1b[?1006h";
@@ -106,7 +107,7 @@ impl Screen {
     /// Returns when the shell continues the process.
     pub fn suspend(&mut self) -> io::Result<()> {
         leave();
-        signal_hook::low_level::emulate_default_handler(SIGTSTP)?;
+        attach::between_borrows(|| signal_hook::low_level::emulate_default_handler(SIGTSTP))?;
         self.resume()
     }
 

@@ -52,7 +52,8 @@ def test_the_import_is_all_that_the_magic_and_the_functions_need():
     with start() as notebook:
         notebook.cell(
             FIRST_CELL
-            + "import vramscope; from vramscope.holders import tensors; tensors.DEVICE_TYPE = 'cpu'"
+            + "import vramscope; from vramscope.holders import scan, tensors\n"
+            + "tensors.DEVICE_TYPE, scan._WORK_SECONDS = 'cpu', 100"
         )
         fill(notebook)
         shown = notebook.cell("%vramscope")
@@ -71,3 +72,19 @@ def test_the_import_is_all_that_the_magic_and_the_functions_need():
         assert "Dropped" in notebook.cell("%vramscope tidy")["text/plain"]
         assert sorted(size for size, _ in notebook.value("freed")) == [1, 200, 300]
         assert "usage" in notebook.cell("%vramscope tody")["error"]
+
+
+@within("two-gpus")
+def test_no_finaliser_runs_while_a_task_of_the_users_holds_its_lock():
+    with start([VRAMSCOPE, "run", "--"]) as notebook:
+        notebook.cell(FIRST_CELL + "import on_cpu; on_cpu.attach()")
+        notebook.cell(
+            "import asyncio; lock = threading.Lock()\n"
+            "class Client:\n    def __del__(self): lock.acquire()\n"
+            "async def work():\n    with lock: await asyncio.sleep(3600)\n"
+            "def step(): client, batch = Client(), torch.empty(50 << 20, dtype=torch.uint8); 1 / 0\n"
+            "task = asyncio.ensure_future(work())"
+        )
+        notebook.cell("step()")
+        result = run(f"tidy {notebook.pid} --yes --json --timeout 120").json()["results"][0]
+        assert result["dropped"] == ["the traceback of cell 3"] and notebook.value("lock.locked()")

@@ -10,6 +10,10 @@ if TYPE_CHECKING:
     from antics import Tensor, sys, threading, time, torch
     from models import Box, Net
 
+BETWEEN_THE_LOOKS = "import meddling; meddling.wait_for_the_first_look()"
+# The stand-in's allocator searches all its segments, and its driver logs each.
+FAST_ALLOCATIONS = "torch.cuda.allocate_without_driver()"
+
 
 def settle(job):
     """A free-threaded Python frees what another thread let go of only when its owner runs, so the two take turns."""
@@ -52,7 +56,9 @@ def test_a_row_lists_every_name_that_must_go():
     assert rows(job) == [(150, ["schedulers[0].optimizer"])]
     job.run("del schedulers")
     settle(job)
-    assert run(f"holders {job.pid}").ok() == f"{job.pid} has no live memory.\n"
+    assert (
+        run(f"holders {job.pid}").ok().startswith(f"{job.pid} has no live memory.\n\n   paused  for under ")
+    )
 
 
 @within("two-gpus")
@@ -68,7 +74,7 @@ def test_paths_are_those_that_the_author_wrote():
         ready = threading.Event()
         threading.Thread(target=train, daemon=True).start()
         ready.wait()
-        Out = _oh = {n: Tensor(60 * MIB if n == 12 else 512) for n in range(20)}  # noqa: N806
+        results = {n: Tensor(60 * MIB if n == 12 else 512) for n in range(20)}
 
         def step():
             x = Tensor(50 * MIB)
@@ -95,7 +101,7 @@ def test_paths_are_those_that_the_author_wrote():
         (90, ["pipeline.unet"]),
         (80, ["pipeline.vae"]),
         (70, ['train() local "losses"']),
-        (60, ["Out[12]"]),
+        (60, ["results"]),
         (50, ['sys.last_traceback → step() local "x"']),
         (45, ['hook → <lambda>() closure "kept"']),
         (40, ["Registry.cache['a']"]),
@@ -103,7 +109,7 @@ def test_paths_are_those_that_the_author_wrote():
         (20, ["threading.leak"]),
         (10, ["first", "second"]),
     ]
-    assert job.run("len(Out), bool(sys.last_traceback)") == [20, True]
+    assert job.run("len(results), bool(sys.last_traceback)") == [20, True]
 
 
 @within("two-gpus")
@@ -263,22 +269,6 @@ def test_every_route_from_one_root_is_listed_and_an_odd_class_spoils_nothing():
     assert rows(start(program)) == [(9, ["trainer.history", "trainer.logger.buffer"]), (1, ["odd.tensor"])]
 
 
-@within("two-gpus")
-def test_a_global_that_is_deleted_during_a_walk_is_freed_at_once():
-    job = start(
-        "from meddling import agent_is_in; chain = None",
-        "for _ in range(300_000): chain = [chain]",
-        "x = Tensor(8 * MIB)",
-    )
-    request = run_in_background(f"holders {job.pid}")
-    job.run("while not agent_is_in('survey_usual'): time.sleep(0.001)")
-    job.run("del x")
-    # The survey has it in hand for one slice at most.
-    wait_for(lambda: job.run("torch.cuda._sum(0, 'allocated_size')") == 0)
-    assert job.run("agent_is_in('survey_usual')")
-    assert request.wait() == 0
-
-
 def changing_under_another_name():
     """As PyTorch does, `bump` lets go of the interpreter's lock half-way through a change, and stays busy."""
     import ctypes
@@ -416,15 +406,13 @@ def test_kinds_add_up_and_many_rows_fit_a_small_screen():
     }
     assert found["holders"][0]["by_kind"]["optimizer"] == 200 * MIB
     lines = run(f"holders {job.pid}").ok().splitlines()
-    assert len(lines) < 24 and max(map(len, lines)) <= 80 and "in smaller rows" in lines[-1], lines
+    assert len(lines) < 24 and max(map(len, lines)) <= 80 and "in smaller rows" in lines[-2], lines
     assert "x0\n" in run(f"holders {job.pid} --expand").ok()
 
 
 @within("two-gpus")
 def test_growth_puts_what_grew_first_even_if_it_is_replaced_as_it_grows():
     def program():
-        from meddling import agent_is_in
-
         still, log, joined, shrinking = (
             Tensor(500 * MIB),
             [Tensor(MIB)],
@@ -432,13 +420,8 @@ def test_growth_puts_what_grew_first_even_if_it_is_replaced_as_it_grows():
             [Tensor(MIB), Tensor(2 * MIB)],
         )
 
-        def between_the_looks():
-            for is_looking in (True, False):
-                while agent_is_in("look") != is_looking:
-                    time.sleep(0.005)
-
     job = start(program)
-    job.tell("between_the_looks(); log += [Tensor(3 * MIB)]; joined = Tensor(12 * MIB); del shrinking[1]")
+    job.tell(f"{BETWEEN_THE_LOOKS}; log += [Tensor(3 * MIB)]; joined = Tensor(12 * MIB); del shrinking[1]")
     found = report(job, "--growth 3")
     grown = [(row["paths"][0], row["grown"] // MIB) for row in found["holders"]]
     assert grown == [("joined", 8), ("log", 3), ("still", 0), ("shrinking", -2)]
@@ -465,56 +448,55 @@ def test_lines_are_recorded_only_meanwhile_and_never_over_the_jobs_own_recording
     assert job.run("torch._C.history") == ["state", None, "state", "all"]
 
 
-def untidy():
-    import gc
-
-    gc.disable()
-    kept, cycle = Tensor(8 * MIB), [Tensor(20 * MIB)]
-    cycle.append(cycle)
-    del cycle
-
-    def step(shared):
-        batch = Tensor(50 * MIB)
-        raise MemoryError
-
-    try:
-        step(kept)
-    except MemoryError:
-        sys.last_type, sys.last_value, sys.last_traceback = sys.exc_info()
-    Tensor(4 * MIB)
-
-
 @within("two-gpus")
-def test_tidy_lists_asks_and_returns_what_it_predicted():
-    job = start(untidy)
-    listed = run(f"tidy {job.pid} --dry-run --readonly").ok()
-    assert "50 MiB  sys.last_traceback" in listed and "20 MiB  garbage" in listed, listed
-    run(f"tidy {job.pid}").fails(1, "nothing was dropped", "--yes")
-    run(f"tidy {job.pid} --yes --readonly").fails(1, "--readonly")
-    assert job.run("torch.cuda._sum(0, 'allocated_size')") == 78 * MIB
+def test_the_tensors_of_a_long_container_are_read_in_bulk_and_still_counted_once():
+    def program():
+        big = Tensor(8 * MIB)
+        views = [Tensor(512, viewing=big) for _ in range(6000)]
+        records = [{"state": Tensor(512), "step": step} for step in range(6000)]
+        again, last = records[:5500], records[-1]["state"]
 
-    done, missing = run(f"tidy {job.pid} 99999 --yes --json").json()["results"]
-    if not HAS_GIL:
-        settle(job)
-        done["returned"] += run(f"empty-cache {job.pid} --json").json()["results"][0]["returned"]
-    assert (done["predicted"], done["returned"], done["error"]) == (74 * MIB, 74 * MIB, None)
-    assert done["dropped"] == ["sys.last_traceback", "garbage"]
-    assert "no such process" in missing["error"]
-    assert rows(job) == [(8, ["kept"])]
-
-
-@within("two-gpus")
-def test_the_functions_answer_inside_a_job():
-    job = start(untidy, "import vramscope")
-    assert job.run("vramscope.holders().holders[0].paths") == ['sys.last_traceback → step() local "batch"']
-    assert "20 MiB  is garbage" in job.run("str(vramscope.holders())")
-    assert job.run("done = vramscope.tidy(); done.dropped, done.predicted, done.returned") == [
-        ["sys.last_traceback", "garbage"],
-        74 * MIB,
-        74 * MIB,
+    found = report(start(FAST_ALLOCATIONS, program))
+    assert (found["partial"], found["named"]) == (None, 8 * MIB + 6000 * 512)
+    assert [(row["paths"], row["storages"]) for row in found["holders"]] == [
+        (["big", "views"], 1),
+        (["records", "again"], 6000 - 1),
+        (["records", "last"], 1),
     ]
-    assert job.run("[(each.pid, each.live) for each in vramscope.sample().processes]") == [[job.pid, 8 * MIB]]
-    assert f"{job.pid} (live 8 MiB" in job.run("repr(vramscope.sample())")
-    # The caller's own variables count, and are freed as usual afterwards.
-    job.run("def work(): x = Tensor(30 * MIB); return vramscope.holders().holders[0].paths")
-    assert job.run("work(), torch.cuda._sum(0, 'allocated_size')") == [['work() local "x"'], 8 * MIB]
+
+
+@within("two-gpus")
+def test_a_suspended_coroutines_variables_have_the_names_that_its_author_wrote():
+    def program():
+        import asyncio
+
+        async def handle():
+            logits = Tensor(9 * MIB)
+            await asyncio.sleep(3600)
+
+        async def main():
+            model = Net(weight=Tensor(30 * MIB))
+            tasks = [asyncio.create_task(handle()) for _ in range(2)]
+            asyncio.get_running_loop().call_later(0.01, ready.set)
+            await asyncio.sleep(3600)
+
+        ready = threading.Event()
+        threading.Thread(target=lambda: asyncio.run(main()), daemon=True).start()
+        ready.wait()
+
+    assert rows(start(program)) == [(30, ['main() local "model"']), (18, ['handle() local "logits"'])]
+
+
+@within("two-gpus")
+def test_a_workspace_for_each_new_stream_is_told_as_that_and_as_growth():
+    def program():
+        def multiply_on(streams):
+            for stream in streams:
+                torch.cuda._allocate(32 * MIB, 0)["stream"] = stream
+
+    job = start(KEPT, program, "multiply_on([0])")
+    assert "going by their sizes; they stay until exit" in run(f"holders {job.pid}").ok()
+    job.tell(f"{BETWEEN_THE_LOOKS}; multiply_on(range(1, 9))")
+    said = " ".join(run(f"holders {job.pid} --growth 3").ok().split())
+    assert "+256 MiB is in cuBLAS workspaces, one for each of 9 streams: reuse a stream" in said, said
+    assert "Nothing" not in said and "in no row" not in said, said

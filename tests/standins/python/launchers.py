@@ -81,14 +81,14 @@ def command(code="", device=0):
     return [sys.executable, "-c", script]
 
 
-def launch(ranks, new_sessions=False, told=("RANK", "MASTER_PORT"), **variables):
+def launch(ranks, new_sessions=False, told=("RANK", "MASTER_PORT"), code="pass", **variables):
     """Hosts a store, and starts ranks that join it, each on the GPU of its number."""
     store, pids = listen(), []
     for rank in ranks:
         known = {"RANK": rank, "MASTER_PORT": str(store.getsockname()[1])}
         variables.update((name, known[name]) for name in told)
         child = subprocess.Popen(
-            command(f"connect({store.getsockname()})", "int(sys.stdin.readline())"),
+            command(f"{code}; connect({store.getsockname()})", "int(sys.stdin.readline())"),
             env={**os.environ, **variables},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -134,3 +134,38 @@ def dead_trial(workers, through_multiprocessing):
         os.waitpid(os.fork() or trial(), 0)
     with open("workers") as file:
         return [int(pid) for pid in file.read().split()]
+
+
+def fork_instance(title, instance_method, engine_method, new_group=False):
+    """Forks an instance, which forks an engine that takes a GPU. Returns their PIDs.
+
+    Each is forked by "multiprocessing" or by "os".
+    """
+
+    def fork(method, work):
+        if method == "os":
+            return os.fork() or work()
+        child = keep(multiprocessing.get_context("fork").Process(target=work))
+        child.start()
+        return child.pid
+
+    def engine():
+        retitle(title)
+        take()
+        os.write(tell, b"%d" % os.getpid())
+        os.close(ready)
+        os.close(tell)
+        _idle()
+
+    def instance():
+        if new_group:
+            os.setpgrp()
+        fork(engine_method, engine)
+        _idle()
+
+    ready, tell = os.pipe()
+    pid = fork(instance_method, instance)
+    engine_pid = int(os.read(ready, 16))
+    os.close(ready)
+    os.close(tell)
+    return pid, engine_pid

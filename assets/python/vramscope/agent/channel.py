@@ -20,11 +20,13 @@ from . import capi, collector
 from .json import dumps
 from .stdlib import environ, fcntl, posix, struct, time, zlib
 
-PREDICT, EMPTY_CACHE, HOLDERS, GROWTH, KINDS, PLAN_TIDY, TIDY = range(1, 8)
+PREDICT, EMPTY_CACHE, HOLDERS, GROWTH, KINDS, PLAN_TIDY, TIDY = ASKS = range(1, 8)
 # A flag of the holders request.
 WITH_GARBAGE = 1
-# A flag of the growth request. Its flags, shifted down by this much, are the time between its looks.
-WITH_LINES, CENTISECONDS_SHIFT = 4, 8
+# A flag of the growth request.
+WITH_LINES = 4
+# A request's flags, shifted down by this much, are its argument: the time between two looks, or a plan's number.
+ARGUMENT_SHIFT = 8
 # A flag of any request: the requester holds the channel's lock for as long as it wants the answer.
 WHILE_LOCKED = 2
 
@@ -40,8 +42,8 @@ _SIZE = 1 << 20
 _REQUEST = (64, 4 << 10)
 _STATE = (4 << 10, 256 << 10)
 _REPLY = (256 << 10, _SIZE)
-_HEARTBEAT, _IDENTITY, _POOL, _HISTORY, _FAULT, _OOM, _CONTEXT = 1, 2, 3, 4, 5, 6, 7
-_RELEASABLE_EXACT, _CAN_RELEASE, _EXPANDABLE, _MOSTLY_GRAPH_POOLS = 1, 2, 4, 8
+_HEARTBEAT, _IDENTITY, _POOL, _HISTORY, _FAULT, _OOM, _CONTEXT, _PAUSE = range(1, 9)
+_RELEASABLE_EXACT, _CAN_RELEASE, _EXPANDABLE, _MOSTLY_GRAPH_POOLS, _MOSTLY_PRIVATE_POOLS = 1, 2, 4, 8, 32
 _TEXT_LIMIT = 1024
 _NO_RANK = 0xFFFFFFFF
 
@@ -174,11 +176,17 @@ def pool_section(pool: Pool, idle_ms: int) -> bytes:
         + pool.can_release * _CAN_RELEASE
         + pool.expandable * _EXPANDABLE
         + pool.mostly_graph_pools * _MOSTLY_GRAPH_POOLS
+        + pool.mostly_private_pools * _MOSTLY_PRIVATE_POOLS
     )
     which = (pool.device, pool.backend.encode(), flags, pool.ordinal)
     sizes = (pool.live, pool.cached, pool.releasable, pool.peak_live, pool.peak_held)
     counts = (pool.retries, pool.ooms, pool.allocations, idle_ms)
     return _section(_POOL, struct.pack(_POOL_FIELDS, *which, *sizes, *counts))
+
+
+def pause_section(length_ms: int, ago_ms: int) -> bytes:
+    """It is about the pool whose section comes before it."""
+    return _section(_PAUSE, struct.pack("<2Q", length_ms, ago_ms))
 
 
 def history_section(device: bytes, period_ms: int, floors_mib: Sequence[int]) -> bytes:

@@ -12,11 +12,11 @@ import os
 import sys
 from os import O_CLOEXEC, O_NONBLOCK, O_RDONLY
 from time import CLOCK_PROCESS_CPUTIME_ID
-from types import FrameType
 from typing import NamedTuple
 
+from .. import log
 from ..frameworks import driver
-from . import stdlib
+from . import atomic
 from .channel import context_section
 from .stdlib import posix, time
 
@@ -49,7 +49,7 @@ class Contexts:
         # On a free-threaded build, another thread's frames change while they are read. Even with the lock
         # turned on, the variables of a frame that we let go of last stay alive until their own thread wakes.
         if "t" not in sys.abiflags:
-            with contextlib.suppress(Exception):
+            with log.Attempt("list the contexts"):
                 self._missing = _without_context(list(range(len(driver.device_uuids()))))
         self._started = self._looked = time.monotonic()
         self._clocks: dict[int, float] = {}
@@ -62,7 +62,8 @@ class Contexts:
         if self._missing and time.monotonic() >= self._looked + _LOOK_SECONDS:
             try:
                 self._look()
-            except Exception:
+            except Exception as error:
+                log.failure("find the line that made a context", error)
                 self._missing = []  # The line is a courtesy, and the figures must not suffer for it.
             self._looked = time.monotonic()
 
@@ -113,22 +114,14 @@ def _busiest(before: dict[int, float], after: dict[int, float]) -> int | None:
 
 
 def _places(threads: list[int]) -> dict[int, _Place]:
-    """No frame is kept, since it would keep its tensors."""
-    if not any(threads):
-        return {}
-    tops = stdlib.sys._current_frames()
-    # With this function's own frame among them, they would all be in a cycle until the next collection.
-    del tops[stdlib.thread.get_ident()]
-    return {thread: _own_line(tops[thread]) for thread in threads if thread in tops}
+    stacks = {thread: atomic.stack_of(thread) for thread in threads if thread}
+    return {thread: _own_line(stack) for thread, stack in stacks.items() if stack}
 
 
-def _own_line(top: FrameType) -> _Place:
+def _own_line(stack: list[atomic.Line]) -> _Place:
     """The innermost line that is not a library's, or else the innermost of all."""
-    frame: FrameType | None = top
-    while frame is not None and any(map(frame.f_code.co_filename.__contains__, _LIBRARIES)):
-        frame = frame.f_back
-    frame = frame or top
-    return _Place(frame.f_code.co_filename, frame.f_lineno or 0)
+    own = next((line for line in stack if not any(map(line.file.__contains__, _LIBRARIES))), stack[0])
+    return _Place(own.file, own.line)
 
 
 def _source(place: _Place) -> str:

@@ -1,4 +1,4 @@
-"""Remembers what a framework's counters forget: lifetime peaks, idle time and past floors.
+"""Remembers what a framework's counters forget: lifetime peaks, idle time, pauses and past floors.
 
 `service` passes every reading through it. It keeps a fixed number of floors, however long the job runs.
 """
@@ -8,10 +8,11 @@ from __future__ import annotations
 from collections import deque
 
 from ..frameworks.adapter import Pool
-from .channel import history_section, pool_section
+from .channel import history_section, pause_section, pool_section
 
 _PERIODS_MS = (1_000, 15_000, 300_000)
 _LENGTH = 120
+_SHORTEST_PAUSE_MS = 2_000
 
 
 class _Floors:
@@ -41,6 +42,8 @@ class History:
         self._floors: dict[bytes, list[_Floors]] = {}
         # For each pool, its last figures and when it last allocated.
         self._last: dict[tuple[str, bytes], tuple[Pool, int]] = {}
+        # For each pool, the length of the last pause after which it allocated again, and when that ended.
+        self._pauses: dict[tuple[str, bytes], tuple[int, int]] = {}
 
     def sections(self, pools: list[Pool], now_ms: int) -> list[bytes]:
         """Take in one reading, and return it with the history, ready to publish."""
@@ -62,6 +65,9 @@ class History:
         last, active_ms = self._last.get(key, (pool, now_ms))
         # Not every backend counts its allocations.
         if (last.allocations, last.live) != (pool.allocations, pool.live):
+            has_allocated = pool.allocations != last.allocations or pool.live > last.live
+            if has_allocated and now_ms - active_ms >= _SHORTEST_PAUSE_MS:
+                self._pauses[key] = (now_ms - active_ms, now_ms)
             active_ms = now_ms
         # Jobs reset their own peaks, often every step.
         pool = pool._replace(
@@ -69,4 +75,8 @@ class History:
             peak_held=max(pool.peak_held, last.peak_held, pool.live + pool.cached),
         )
         self._last[key] = (pool, active_ms)
-        return pool_section(pool, now_ms - active_ms)
+        section = pool_section(pool, now_ms - active_ms)
+        if key in self._pauses:
+            length_ms, ended_ms = self._pauses[key]
+            section += pause_section(length_ms, now_ms - ended_ms)
+        return section

@@ -17,6 +17,7 @@ from operator import not_
 from types import MethodType
 from typing import Any, Callable, Iterator, TypeVar
 
+from .. import log
 from ..frameworks.adapter import RefusedError
 from . import capi
 from .pacer import Rest
@@ -107,8 +108,8 @@ def _serve() -> None:
             if not handlers or _was_raised_by(handlers, error):
                 raise
             # The traceback would keep the job's frames, and so its tensors, alive.
-            error.__context__ = error.__cause__ = None
-            call.error = error.with_traceback(None)
+            log.drop_traceback(error)
+            call.error = error
         finally:
             call.is_over = True
             _serving.clear()

@@ -2,52 +2,59 @@
 
 from __future__ import annotations
 
+import functools
+
+from .. import log
 from ..frameworks.adapter import Adapter, RefusedError
 from ..holders import growth, report, standstill, tidy
-from . import channel, collector, empty_cache
+from . import channel, empty_cache
 from .channel import EMPTY_CACHE, GROWTH, HOLDERS, KINDS, PLAN_TIDY, PREDICT, TIDY, Request
 from .pacer import Rest
+
+# A plan's number must fit in a request's flags.
+_REMEMBERED_PLANS, _MOST_PLAN_NUMBERS = 8, (1 << 24) - 1
 
 
 class Requests:
     def __init__(self, adapters: list[Adapter]) -> None:
         """The list is the agent's own, which grows as the job takes up more frameworks."""
         self._adapters = adapters
-        self._tidy_plan: tidy.Plan | None = None
+        self._plans: dict[int, tidy.Plan] = {}
+        self._last_plan = 0
 
     def serve_on(self, ident: int) -> None:
         """Names the agent's thread, which no look at the holders need wait for."""
         standstill.harmless_threads.add(ident)
 
     def answer(self, request: Request, rest: Rest) -> dict[str, object]:
+        log.note(f"took request {request.ask}")
         if request.ask == PREDICT:
             return empty_cache.predict(self._adapters)
         if request.ask == EMPTY_CACHE:
             return empty_cache.empty(self._adapters, request.deadline, rest)
         if request.ask in (HOLDERS, KINDS):
             garbage = False if request.ask == KINDS else bool(request.flags & channel.WITH_GARBAGE) or None
-            with collector.without_full():
-                return report.explain(request.deadline, garbage, rest)
+            return report.explain(request.deadline, garbage, rest)
         if request.ask == GROWTH:
-            seconds = (request.flags >> channel.CENTISECONDS_SHIFT) / 100
+            seconds = (request.flags >> channel.ARGUMENT_SHIFT) / 100
             return growth.explain(request.deadline, seconds, bool(request.flags & channel.WITH_LINES), rest)
-        if request.ask in (PLAN_TIDY, TIDY):
+        if request.ask == PLAN_TIDY:
+            return self._plan_tidy(request, rest)
+        if request.ask == TIDY:
             return self._tidy(request, rest)
         raise RefusedError("the job's agent is older than this request; restart the job to update it")
 
+    def _plan_tidy(self, request: Request, rest: Rest) -> dict[str, object]:
+        plan = tidy.plan(request.deadline, rest, is_jobs_own_call=False)
+        self._last_plan = self._last_plan % _MOST_PLAN_NUMBERS + 1
+        self._plans[self._last_plan] = plan
+        self._plans.pop(self._last_plan - _REMEMBERED_PLANS, None)
+        return {"plan": self._last_plan, **tidy.foreseen(plan, self._adapters)}
+
     def _tidy(self, request: Request, rest: Rest) -> dict[str, object]:
-        # What is dropped is what was listed, even if more cells have run while the question stood.
-        plan = self._tidy_plan if request.ask == TIDY else None
+        # Another monitor may have asked for a plan while this one's question stood.
+        plan = self._plans.pop(request.flags >> channel.ARGUMENT_SHIFT or self._last_plan, None)
         if plan is None:
-            with collector.without_full():
-                plan = tidy.plan(request.deadline, rest)
-        self._tidy_plan = None if request.ask == TIDY else plan
-        reply = plan.reply(empty_cache.predict(self._adapters)["predicted"])
-        if request.ask == TIDY:
-            tidy.drop_from_agent(plan, request.deadline, rest)
-            try:
-                reply["returned"] = empty_cache.empty(self._adapters, request.deadline, rest)["returned"]
-            except RefusedError as refusal:
-                # What was dropped must still be told.
-                reply["not_emptied"] = str(refusal)
-        return reply
+            raise RefusedError("it no longer has the list that you saw, so nothing was dropped; try again")
+        drop = functools.partial(tidy.drop_from_agent, plan, request.deadline, rest)
+        return tidy.carry_out(plan, self._adapters, drop, request.deadline, rest)

@@ -6,14 +6,15 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
-from signal import SIG_SETMASK, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP
 from typing import TYPE_CHECKING, Callable, ContextManager
 
+from .. import log
 from ..allocator.adapter import AllocatorAdapter
 from ..frameworks import cupy, driver, fork_lock, jax, torch
 from ..frameworks.adapter import Adapter, Pool, RefusedError
-from . import capi, collector
+from . import capi, collector, limits
 from .channel import EMPTY_CACHE, PREDICT, WHILE_LOCKED, Channel, Doorbell, Request
 from .contexts import Contexts
 from .history import History
@@ -34,7 +35,7 @@ _ADAPTERS: dict[str, Callable[[], Adapter]] = {
     "jax": jax.Adapter,
 }
 # The kernel sends these to the thread at fault. Were they blocked, it would skip the job's crash handler.
-_FAULTS = {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP}
+_FAULTS = {getattr(_signal, f"SIG{name}") for name in ("ABRT", "BUS", "FPE", "ILL", "SEGV", "SYS", "TRAP")}
 # How often an unwatched job publishes, which is also how finely it sees its floor.
 _TICK_SECONDS = 0.25
 # How often a long request checks that its requester is still there.
@@ -62,8 +63,13 @@ class _Requester:
 class _Agent:
     def __init__(self) -> None:
         self.pid = posix.getpid()
+        limits.check()
         self._doorbell = Doorbell()
-        self._channel = Channel(self._doorbell)
+        try:
+            self._channel = Channel(self._doorbell)
+        except BaseException:
+            self._doorbell.close()
+            raise
         self._history = History()
         self._contexts = Contexts()
         self._adapters: list[Adapter] = []
@@ -105,6 +111,7 @@ class _Agent:
             self._adapters.append(added)
             self._observe_errors(added)
         except Exception as error:
+            log.failure(f"follow {adapter}", error)
             self._fault = _describe(error)
 
     def start(self) -> None:
@@ -115,7 +122,7 @@ class _Agent:
 
     def stop(self) -> None:
         # A thread that is inside the framework's C++ when the interpreter ends aborts the process.
-        with contextlib.suppress(BaseException):
+        with contextlib.suppress(KeyboardInterrupt, SystemExit), log.Attempt("stop the agent"):
             if self.pid == posix.getpid() and not self._stopping:
                 if self._recorder:
                     self._recorder.endings.at_exit()
@@ -128,7 +135,7 @@ class _Agent:
         with self._running:
             try:
                 # Signals sent to the process must reach the job's threads, as they would without us.
-                signal.pthread_sigmask(SIG_SETMASK, signal.valid_signals() - _FAULTS)
+                signal.pthread_sigmask(_signal.SIG_SETMASK, signal.valid_signals() - _FAULTS)
                 driver.relax_capture_mode()
                 self._publish(watched=False)
                 requests = self._requests or self._complete_late()
@@ -142,6 +149,7 @@ class _Agent:
                 if self._recorder:
                     self._recorder.save()
             except BaseException as error:
+                log.failure("keep the agent running", error)
                 self._channel.publish([], _describe(error))
             finally:
                 if self._recorder:
@@ -152,8 +160,6 @@ class _Agent:
         """The monitor that attached the job is about to ring, and is answered first."""
         self._rest(_TICK_SECONDS)
         with late_imports or contextlib.nullcontext(), _starting:
-            # The thread that held the lock has resumed collections.
-            collector.pause()
             return None if self._stopping else self.complete()
 
     def _wait(self, seconds: float) -> bool:
@@ -179,6 +185,7 @@ class _Agent:
             try:
                 pools += adapter.pools(watched)
             except Exception as error:
+                log.failure("read an allocator's figures", error)
                 fault = _describe(error)
         now = time.monotonic()
         self._next_tick = now + _TICK_SECONDS
@@ -205,6 +212,7 @@ class _Agent:
                 self._publish(watched=False)
                 self._channel.reply(request, answer)
             except Exception as error:
+                log.failure(f"serve request {request.ask}", error)
                 self._channel.reply(request, {"error": _describe(error)})
 
     def _answer(self, requests: Requests, request: Request, requester: _Requester) -> dict[str, object]:
@@ -229,7 +237,7 @@ _starting = thread.allocate_lock()
 def add(adapter: str) -> None:
     """Publish the figures of the adapter of that name, starting the agent if need be."""
     global _agent
-    with _starting:
+    with late_imports or contextlib.nullcontext(), _starting:
         if _agent is None:
             _agent = _Agent()
             if late_imports is None:

@@ -9,9 +9,8 @@ from __future__ import annotations
 import sys
 from typing import Any, Callable
 
-from ..frameworks import driver, watch
+from ..frameworks import cupy, driver, torch_graphs, watch
 from ..frameworks.adapter import Pool, ReleasesNothing
-from ..frameworks.torch_graphs import Graphs
 from . import library
 
 
@@ -19,7 +18,8 @@ class AllocatorAdapter(ReleasesNothing):
     def __init__(self) -> None:
         self._torch: Any = sys.modules["torch"]
         # Another framework's cache must still not be emptied during one of PyTorch's captures.
-        self._graphs = Graphs(self._torch)
+        torch_graphs.follow(self._torch)
+        cupy.tell_of_graphs(lambda keep: library.load(str(watch.allocator_path)).keep_cache(keep))
 
     def pools(self, watched: bool) -> list[Pool]:
         return []
@@ -36,3 +36,22 @@ class AllocatorAdapter(ReleasesNothing):
             pool = Pool(device, ordinal, "vramscope", live, held - live, 0, False, False)
             pools.append(pool._replace(allocations=stats["allocation"]["all"]["allocated"]))
         return pools
+
+
+class CacheOfOurAllocator(AllocatorAdapter):
+    """For `vramscope.tidy()`. A monitor asks the allocator itself, through its own channel."""
+
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+
+    def pools(self, watched: bool) -> list[Pool]:
+        can_release = not cupy.may_point_into_pytorch()
+        return [pool._replace(can_release=can_release) for pool in self.unpublished_pools()]
+
+    def predict(self) -> tuple[int, bool]:
+        return sum(pool.cached for pool in self.unpublished_pools()), False
+
+    def release(self) -> int:
+        before, _ = self.predict()
+        self._torch.cuda.empty_cache()
+        return max(before - self.predict()[0], 0)

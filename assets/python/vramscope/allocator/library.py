@@ -7,18 +7,22 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from typing import Callable
+from typing import Callable, NamedTuple
 
 from ..agent import capi
 
 _ABI_VERSION = 1
 
 
-class Stats(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_uint64)
-        for name in "live cached releasable peak_live peak_held allocations retries ooms".split()
-    )
+class Stats(NamedTuple):
+    live: int
+    cached: int
+    releasable: int
+    peak_live: int
+    peak_held: int
+    allocations: int
+    retries: int
+    ooms: int
 
 
 class Library:
@@ -34,12 +38,17 @@ class Library:
         return ctypes.cast(getattr(self._functions, name), ctypes.c_void_p).value
 
     def stats(self, device: int) -> Stats:
-        stats = Stats()
-        self._check(self._functions.vramscope_get_stats(device, ctypes.byref(stats)))
-        return stats
+        words = (ctypes.c_uint64 * len(Stats._fields))()
+        self._check(self._functions.vramscope_get_stats(device, words))
+        return Stats(*words)
 
     def reset_peaks(self, device: int) -> None:
         self._check(self._functions.vramscope_reset_peaks(device))
+
+    def add_external_stream(self, handle: int) -> None:
+        """Says that the job may destroy this stream. One that has allocated already is PyTorch's own."""
+        if hasattr(self._functions, "vramscope_external_stream"):
+            self._functions.vramscope_external_stream(ctypes.c_void_p(handle))
 
     def observe_errors(self, observer: Callable[[int, int, int, int], object]) -> None:
         """Has the allocator call `observer` as PyTorch's own would. A library of the first release cannot."""
@@ -47,6 +56,11 @@ class Library:
             callback = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(observer)
             capi.leak_reference(callback)
             self._functions.vramscope_torch_observe_errors(callback)
+
+    def keep_cache(self, keep: bool) -> None:
+        """Has the allocator refuse a monitor's empty-cache. A library of the first release cannot."""
+        if hasattr(self._functions, "vramscope_torch_keep_cache"):
+            self._functions.vramscope_torch_keep_cache(int(keep))
 
     def _check(self, status: int) -> None:
         if status != 0:

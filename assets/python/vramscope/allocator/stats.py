@@ -11,7 +11,7 @@ from typing import Any
 from .library import Library
 
 # We keep no such figures. They read 0, as under PyTorch's own cudaMallocAsync backend.
-_EMPTY_GROUPS = ("active", "segment", "inactive_split", "inactive_split_bytes")
+_EMPTY_GROUPS = ("active", "segment", "inactive_split")
 _EMPTY_COUNTERS = ("oversize_allocations", "oversize_segments")
 _EMPTY_COUNTS = ("num_sync_all_streams", "num_device_alloc", "num_device_free")
 
@@ -40,6 +40,7 @@ class _Figures:
             **dict.fromkeys(_EMPTY_COUNTS, 0),
             **{name: _group(stats.live, stats.peak_live) for name in live},
             "reserved_bytes": _group(stats.live + stats.cached, stats.peak_held),
+            "inactive_split_bytes": _group(stats.cached - stats.releasable),
             "allocation": _group(allocated=stats.allocations - allocations),
             "num_alloc_retries": stats.retries - retries,
             "num_ooms": stats.ooms - ooms,

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from . import limits, stats
-from .library import load
+from .library import Library, load
 
 # Without any one of these, PyTorch would silently let memory be reused while it is in use.
 _HOOKS = {
@@ -36,3 +36,25 @@ def swap(torch: Any, path: str) -> None:
     memory.change_current_allocator(allocator)
     stats.install(torch, library)
     limits.install(torch)
+    _declare_external_streams(torch, library)
+
+
+def _declare_external_streams(torch: Any, library: Library) -> None:
+    """PyTorch never destroys its own streams. Another library may destroy one that it lent to PyTorch."""
+    if hasattr(torch.cuda, "ExternalStream"):
+        create = torch.cuda.ExternalStream.__new__
+
+        def create_declared(cls: type, *arguments: Any, **keywords: Any) -> Any:
+            stream = create(cls, *arguments, **keywords)
+            library.add_external_stream(stream.cuda_stream)
+            return stream
+
+        torch.cuda.ExternalStream.__new__ = staticmethod(create_declared)
+    if hasattr(torch._C, "_cuda_getStreamFromExternal"):
+        wrap = torch._C._cuda_getStreamFromExternal
+
+        def wrap_declared(handle: int, device: int) -> Any:
+            library.add_external_stream(handle)
+            return wrap(handle, device)
+
+        torch._C._cuda_getStreamFromExternal = wrap_declared

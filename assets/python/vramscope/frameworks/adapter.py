@@ -30,10 +30,11 @@ class Pool(NamedTuple):
     ooms: int = 0
     allocations: int = 0
     mostly_graph_pools: bool = False
+    mostly_private_pools: bool = False
 
 
 class Adapter(Protocol):
-    """Built on the job's thread once the framework uses CUDA; called on the agent's thread."""
+    """Built once the framework uses CUDA, which may be long after it began to. Building a second is harmless."""
 
     def pools(self, watched: bool) -> list[Pool]:
         """The figures now. `watched` means that a monitor is waiting for them."""

@@ -1,6 +1,7 @@
 """The adapter for CuPy's memory pools.
 
-Releasable is only a bound, and nothing is released once the job may have captured a graph.
+Releasable is only a bound. CuPy gives a graph no pool of its own, so a graph may point at any block in the cache of
+the allocator that it was captured on. That cache is then never released.
 """
 
 from __future__ import annotations
@@ -9,35 +10,86 @@ import contextlib
 import functools
 import sys
 import weakref
-from typing import Any, Callable
+from functools import partial
+from itertools import chain, compress, repeat
+from operator import itemgetter, methodcaller
+from typing import Any, Callable, Iterator
 
+from .. import log
+from ..agent.atomic import in_one_call, lazily
 from ..agent.stdlib import gc
 from . import captures, driver, fork_lock
 from .adapter import Pool
 
-# CuPy gives a graph no pool of its own, so a graph may point at any block in the cache.
-_may_have_captured = False
+# Whether a graph may point into CuPy's own cache, and into PyTorch's.
+_may_have_captured = _may_have_captured_on_pytorch = False
+# For the stream of each capture that is under way, by its `id`: how many blocks PyTorch had allocated before it.
+# That is -1 if CuPy's arrays may be PyTorch's blocks, which the graph can use without allocating any.
+_capturing: dict[int, int] = {}
 # The ordinal of each part of a pool that has been seen. Arrays outlast their pool's turn as the allocator.
-_parts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_parts: dict[weakref.ref[Any], int] = {}
+# CuPy's class of graphs, for as long as there may be some from before the job attached that nobody has looked for.
+unsearched: list[type] = []
+_listeners: list[Callable[[bool], None]] = []
+
+
+def may_point_into_pytorch() -> bool:
+    """Whether a CuPy graph may use memory that PyTorch counts as cache."""
+    return bool(_capturing) or _may_have_captured_on_pytorch
+
+
+def tell_of_graphs(listener: Callable[[bool], None]) -> None:
+    """It is called with `may_point_into_pytorch()` whenever that may have changed."""
+    _listeners.append(listener)
+    _announce()
+
+
+def _announce() -> None:
+    with captures.lock, log.Attempt("tell the allocator of a CuPy graph"):
+        for listener in _listeners:
+            listener(may_point_into_pytorch())
+
+
+@functools.lru_cache(maxsize=None)
+def follow(cupy: Any) -> None:
+    """Follows captures from now on. One from before has left no trace, so it assumes that there was one."""
+    global _may_have_captured, _may_have_captured_on_pytorch
+    with contextlib.suppress(AttributeError, TypeError):  # Old releases cannot capture.
+        _follow_captures(cupy, cupy.cuda.stream._BaseStream)
+    has_memory, has_own_allocator = True, False
+    with log.Attempt("find what CuPy did before attaching"):
+        has_memory, has_own_allocator = any(held for _, _, held in _sizes(cupy)), _has_own_allocator(cupy)
+    _may_have_captured |= has_memory
+    _may_have_captured_on_pytorch |= _pytorch_is_in_use() and not has_own_allocator
+
+
+@functools.lru_cache(maxsize=None)
+def follow_late(cupy: Any) -> None:
+    """For a job that had used PyTorch before. A graph of CuPy's from then may point into PyTorch's cache."""
+    follow(cupy)
+    unsearched.extend(filter(None, [getattr(cupy.cuda, "Graph", None)]))
+
+
+def note_search(has_found_graph: bool) -> None:
+    global _may_have_captured_on_pytorch
+    _may_have_captured_on_pytorch |= has_found_graph
+    unsearched.clear()
+    _announce()
 
 
 def on_first_use(cupy: Any, start: Callable[[], None]) -> None:
     """CuPy announces nothing, so its allocator is wrapped until the first allocation."""
-    global _may_have_captured
     cuda = cupy.cuda
-    with contextlib.suppress(AttributeError, TypeError):  # Old releases cannot capture.
-        _follow_captures(cuda.stream._BaseStream)
-    if parts := _device_pools(cupy):
-        # A graph that was captured before now has left no trace, and may point at any of this memory.
-        _may_have_captured = any(part.total_bytes() for _, part in parts)
+    follow(cupy)
+    if _sizes(cupy):
         start()
         return
     set_allocator, waiting = cuda.set_allocator, True
 
     @functools.wraps(set_allocator)
     def set_and_wrap(allocator: Any = None) -> None:
-        with contextlib.suppress(Exception):
-            _device_pools(cupy)
+        with log.Attempt("find CuPy's pools"):
+            _find_parts(cupy)
         set_allocator(allocator)
         chosen = cuda.get_allocator()
 
@@ -54,7 +106,7 @@ def on_first_use(cupy: Any, start: Callable[[], None]) -> None:
             return memory
 
         if waiting:
-            # Jobs find their pool through this, and so does `_device_pools`.
+            # Jobs find their pool through this, and so does `_chosen_pool`.
             vars(allocate)["__self__"] = getattr(chosen, "__self__", None)
             set_allocator(allocate)
 
@@ -62,54 +114,121 @@ def on_first_use(cupy: Any, start: Callable[[], None]) -> None:
     cuda.set_allocator = set_and_wrap
 
 
-def _follow_captures(stream_class: Any) -> None:
-    original = stream_class.begin_capture
+def _follow_captures(cupy: Any, stream_class: Any) -> None:
+    begin = stream_class.begin_capture
 
-    @functools.wraps(original)
-    def begin_capture(*arguments: Any, **keywords: Any) -> Any:
+    @functools.wraps(begin)
+    def begin_capture(stream: Any, /, *arguments: Any, **keywords: Any) -> Any:
         global _may_have_captured
         with captures.lock:
             _may_have_captured = True
-        return original(*arguments, **keywords)
+            is_repeated = id(stream) in _capturing
+            _capturing.setdefault(id(stream), -1)
+        with log.Attempt("note the start of a CuPy capture"):
+            if not is_repeated and _has_own_allocator(cupy):
+                _capturing[id(stream)] = _pytorch_allocations()
+        _announce()
+        try:
+            return begin(stream, *arguments, **keywords)
+        except Exception:
+            if not is_repeated:
+                _capturing.pop(id(stream), None)
+                _announce()
+            raise
 
     stream_class.begin_capture = begin_capture
+    end = stream_class.end_capture
+
+    @functools.wraps(end)
+    def end_capture(stream: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        global _may_have_captured_on_pytorch
+        # If this fails, the capture stays on the list.
+        with log.Attempt("note the end of a CuPy capture"):
+            before, after = _capturing.get(id(stream)), _pytorch_allocations()
+            _may_have_captured_on_pytorch |= _pytorch_is_in_use() and before != after
+            _capturing.pop(id(stream), None)
+        _announce()
+        return end(stream, *arguments, **keywords)
+
+    stream_class.end_capture = end_capture
 
 
-def _device_pools(cupy: Any) -> list[tuple[int, Any]]:
-    """Each ordinal's part of the pools in use.
+def _pytorch_is_in_use() -> bool:
+    is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
+    return bool(is_initialized and is_initialized())
+
+
+def _pytorch_allocations() -> int:
+    ordinals = range(len(driver.device_uuids())) if _pytorch_is_in_use() else ()
+    stats = (sys.modules["torch"]._C._cuda_memoryStats(ordinal) for ordinal in ordinals)
+    return sum(each["allocation"]["all"]["allocated"] for each in stats)
+
+
+def _has_own_allocator(cupy: Any) -> bool:
+    """Whether new arrays come from a pool of CuPy's that is on top of the driver, and not of another allocator."""
+    return any(map(bool, _own_fields(cupy, _chosen_pool(cupy))))
+
+
+def _chosen_pool(cupy: Any) -> Iterator[Any]:
+    owner = map(getattr, lazily(cupy.cuda.get_allocator), ["__self__"], [None])
+    return filter(partial(type.__instancecheck__, cupy.cuda.MemoryPool), owner)
+
+
+def _own_fields(cupy: Any, pools: Iterator[Any]) -> Iterator[list[Any]]:
+    """The fields of each pool. One on top of another allocator, such as PyTorch's, is counted there and left out."""
+    return filter(methodcaller("__contains__", cupy.cuda.memory._malloc), map(gc.get_referents, pools))
+
+
+def _find_parts(cupy: Any) -> None:
+    """Notes each ordinal's part of the pools in use.
 
     A pool's own methods serve the calling thread's device, and selecting a device creates a context
     on it. The parts need no CUDA call to read, but only the collector's view of a pool shows them.
     """
-    default, chosen = cupy.get_default_memory_pool(), getattr(cupy.cuda.get_allocator(), "__self__", None)
-    is_another = isinstance(chosen, cupy.cuda.MemoryPool) and chosen is not default
-    found: list[tuple[int, Any]] = []
-    for pool in [default, chosen] if is_another else [default]:
-        fields = gc.get_referents(pool)
-        # A pool on top of another allocator, such as PyTorch's, holds memory that is counted there.
-        if any(field is cupy.cuda.memory._malloc for field in fields):
-            for field in fields:
-                if isinstance(field, (tuple, dict)):  # A dictionary before CuPy 14.
-                    found += field.copy().items() if isinstance(field, dict) else enumerate(field)
-    _parts.update(
-        (part, ordinal)
-        for ordinal, part in found
-        if isinstance(part, cupy.cuda.memory.SingleDeviceMemoryPool)
+    pools = chain(lazily(cupy.get_default_memory_pool), _chosen_pool(cupy))
+    fields: list[Any] = []
+    # Each is an ordinal and its part. They are in a tuple, or before CuPy 14 in a dictionary.
+    pairs: list[tuple[int, Any]] = []
+    chosen: list[tuple[int, Any]] = []
+    tables = chain(
+        map(enumerate, filter(partial(type.__instancecheck__, tuple), fields)),
+        map(dict.items, filter(partial(type.__instancecheck__, dict), fields)),
     )
+    are_parts = map(isinstance, map(itemgetter(1), pairs), repeat(cupy.cuda.memory.SingleDeviceMemoryPool))
+    references = map(weakref.ref, map(itemgetter(1), chosen), repeat(_parts.pop))
+    in_one_call(
+        partial(fields.extend, chain.from_iterable(_own_fields(cupy, pools))),
+        partial(pairs.extend, chain.from_iterable(tables)),
+        partial(chosen.extend, compress(pairs, are_parts)),
+        partial(_parts.update, zip(references, map(itemgetter(0), chosen))),
+        *(each.clear for each in (fields, pairs, chosen)),
+    )
+
+
+def _ask(part: weakref.ref[Any], method: str) -> int:
+    """Calls a part's method, unless the job has dropped the part."""
+    return next(map(methodcaller(method), filter(None, lazily(part))), 0)
+
+
+def _sizes(cupy: Any) -> list[tuple[int, int, int]]:
+    """The ordinal of each part, with its live bytes and all that it holds."""
+    _find_parts(cupy)
     return [
-        (_parts[part], part) for part in (reference() for reference in _parts.keyrefs()) if part is not None
+        (ordinal, _ask(part, "used_bytes"), _ask(part, "total_bytes"))
+        for part, ordinal in _parts.copy().items()
     ]
 
 
 class Adapter:
     def __init__(self) -> None:
         self._cupy: Any = sys.modules["cupy"]
+        follow(self._cupy)
 
     def pools(self, watched: bool) -> list[Pool]:
         sizes: dict[int, tuple[int, int]] = {}
-        for ordinal, part in _device_pools(self._cupy):
+        for ordinal, used, total in _sizes(self._cupy):
             live, held = sizes.get(ordinal, (0, 0))
-            sizes[ordinal] = (live + part.used_bytes(), held + part.total_bytes())
+            sizes[ordinal] = (live + used, held + total)
         return [_pool(ordinal, live, max(held - live, 0)) for ordinal, (live, held) in sizes.items()]
 
     def predict(self) -> tuple[int, bool]:
@@ -121,12 +240,12 @@ class Adapter:
 
     def release(self) -> int:
         returned = 0
-        for ordinal, part in _device_pools(self._cupy):
-            before = part.total_bytes()
+        for part, ordinal in _parts.copy().items():
+            before = _ask(part, "total_bytes")
             if before and not _may_have_captured:
                 self.select(ordinal)
-                fork_lock.run(part.free_all_blocks)
-                returned += max(before - part.total_bytes(), 0)
+                fork_lock.run(partial(_ask, part, "free_all_blocks"))
+                returned += max(before - _ask(part, "total_bytes"), 0)
         return returned
 
 

@@ -9,8 +9,14 @@ import contextlib
 import ctypes
 import functools
 from ctypes import CDLL
-from typing import Iterator
+from itertools import chain, starmap
+from typing import Any, Iterator
 
+from ..agent import capi
+from ..agent.atomic import lazily
+from ..agent.stdlib import thread
+
+_SIG_BLOCK = 0
 _CAPTURE_MODE_RELAXED = 2
 _ERROR_STREAM_CAPTURE_IMPLICIT = 906
 
@@ -54,6 +60,17 @@ def relax_capture_mode() -> None:
     _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
 
 
+@contextlib.contextmanager
+def relaxed_capture_mode() -> Iterator[None]:
+    """The same for a while, on a thread that may be the job's."""
+    mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+    _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+
+
 def blocking_stream_is_capturing() -> bool:
     """Whether any library is capturing on a stream that the default stream would wait for."""
     status = _library().cuStreamIsCapturing(None, ctypes.byref(ctypes.c_int()))
@@ -84,6 +101,41 @@ def on_device(ordinal: int) -> Iterator[None]:
         _call("cuDevicePrimaryCtxRelease_v2", ordinal)
 
 
-def synchronize() -> None:
-    """Wait for all the work on this thread's device."""
-    _call("cuCtxSynchronize")
+class Drain:
+    """Waits for all the work on some devices where the job holds memory.
+
+    The driver cannot be told to give up, so it is called on a thread of its own, which ends with the wait. That
+    thread runs only C, and so cannot start a collection of the job's garbage.
+    """
+
+    def __init__(self, ordinals: list[int]) -> None:
+        library, context = _library(), ctypes.c_void_p()
+        every_signal = b"\xff" * 128
+        calls: list[tuple[Any, ...]] = [
+            (CDLL(None).pthread_sigmask, _SIG_BLOCK, every_signal, None),
+            (library.cuThreadExchangeStreamCaptureMode, ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED))),
+        ]
+        for ordinal in ordinals:
+            calls += [
+                (library.cuDevicePrimaryCtxRetain, ctypes.byref(context), ordinal),
+                (library.cuCtxSetCurrent, context),
+                (library.cuCtxSynchronize,),
+                (library.cuDevicePrimaryCtxRelease_v2, ordinal),
+            ]
+        self._statuses: list[int | None] = []
+        self._running = thread.allocate_lock()
+        self._running.acquire()
+        steps = chain(*starmap(lazily, calls), lazily(self._running.release))
+        capi.start_untraced_thread(functools.partial(self._statuses.extend, steps))
+
+    def is_over(self) -> bool:
+        return not self._running.locked()
+
+    def wait(self, seconds: float) -> bool:
+        """Returns whether the devices finished in that time."""
+        if not self._running.acquire(timeout=max(seconds, 0)):
+            return False
+        self._running.release()
+        if any(self._statuses):
+            raise OSError(f"waiting for the GPUs failed with CUDA error {next(filter(None, self._statuses))}")
+        return True

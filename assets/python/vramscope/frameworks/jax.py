@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import functools
 import sys
+from itertools import chain
+from operator import attrgetter, methodcaller
 from typing import Any, Callable
 
+from ..agent.atomic import in_one_call, lazily
 from . import driver
 from .adapter import Pool, ReleasesNothing
 
@@ -37,9 +40,18 @@ class Adapter(ReleasesNothing):
 
     def pools(self, watched: bool) -> list[Pool]:
         # Not `jax.devices()`, which would initialise the backends anew after the job has cleared them.
-        backend = self._bridge._backends.get(_PLATFORM)
-        devices = [] if backend is None else backend.local_devices()
-        readings = [(device.local_hardware_id, device.memory_stats()) for device in devices]
+        backend = filter(None, lazily(self._bridge._backends.get, _PLATFORM))
+        devices: list[Any] = []
+        figures = zip(
+            map(attrgetter("local_hardware_id"), devices), map(methodcaller("memory_stats"), devices)
+        )
+        _, readings, _ = in_one_call(
+            functools.partial(
+                devices.extend, chain.from_iterable(map(methodcaller("local_devices"), backend))
+            ),
+            functools.partial(list, figures),
+            devices.clear,
+        )
         # XLA's other allocators report no pool.
         return [_pool(ordinal, stats) for ordinal, stats in readings if stats and "pool_bytes" in stats]
 

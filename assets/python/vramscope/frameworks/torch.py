@@ -6,65 +6,93 @@ The counters are cheap to read, and give a bound on releasable. The exact figure
 
 from __future__ import annotations
 
-import inspect
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
-from ..agent import collector
+from ..agent import collector, malloc
 from ..agent.stdlib import time
-from . import driver, fork_lock, torch_ipc, torch_segments
+from . import cupy, driver, fork_lock, torch_graphs, torch_ipc, torch_segments
 from .adapter import Pool
-from .torch_graphs import Graphs
+from .torch_segments import PoolId
 
 # A job that allocates nothing for this long is not short of the interpreter's time.
 _QUIET_SECONDS = 0.002
 # The most of the job's time that unrequested snapshots may take.
 _SNAPSHOT_SHARE = 0.02
+_MOST_BLOCKS_WITHOUT_TRIM = 20_000
+
+# The private pools from before the job attached that may have been abandoned. `None` until a snapshot lists them.
+_earlier_pools: set[PoolId] | None = None
+# Whether a snapshot has shown an expandable segment.
+_has_expandable = False
+
+
+class Cache(NamedTuple):
+    """What a snapshot shows of one device's cache, in bytes."""
+
+    releasable: int = 0
+    # Releasable too, if nothing owns the private pools that it is in.
+    in_doubt: int = 0
+    # Stuck in the pools of CUDA graphs, and in other private pools.
+    in_graph_pools: int = 0
+    in_private_pools: int = 0
 
 
 class Adapter:
     def __init__(self) -> None:
         self._cuda: Any = sys.modules["torch.cuda"]
-        self._graphs = Graphs(sys.modules["torch"])
+        self._graphs = torch_graphs.follow(sys.modules["torch"])
         torch_ipc.follow(sys.modules["torch"])
+        if self._graphs.is_late and sys.modules.get("cupy") is not None:
+            cupy.follow_late(sys.modules["cupy"])
         self._native = getattr(self._cuda, "get_allocator_backend", lambda: "native")() == "native"
-        # Traces are of no use here, and resolving their stacks can take seconds.
-        can_skip = "include_traces" in inspect.signature(self._cuda.memory_snapshot).parameters
-        self._snapshot_options = {"include_traces": False} if can_skip else {}
-        # The last snapshot: the state that it was taken in, and releasable for each ordinal.
-        self._exact: tuple[object, dict[int, int]] = (None, {})
+        # The last snapshot: the state that it was taken in, and what it showed of each ordinal.
+        self._last: tuple[object, dict[int, Cache]] = (None, {})
         self._next_snapshot = 0.0
-        # For each ordinal, the cache that the last snapshot showed to be stuck in the pools of CUDA graphs.
-        self._in_graph_pools: dict[int, int] = {}
 
     def pools(self, watched: bool) -> list[Pool]:
         pools = self._counters()
-        if not self._native or all(pool.releasable_exact for pool in pools):
+        if cupy.may_point_into_pytorch():
+            return [pool._replace(releasable=0, releasable_exact=True, can_release=False) for pool in pools]
+        if not self._native or not any(pool.cached for pool in pools):
             return pools
-        if watched and self._exact[0] != self._key(pools) and time.monotonic() >= self._next_snapshot:
+        if watched and self._last[0] != self._key(pools) and time.monotonic() >= self._next_snapshot:
             collector.sleep(_QUIET_SECONDS)
             before, pools = pools, self._counters()
             if pools == before:
-                self._snapshot()
-        key, exact = self._exact
+                self.snapshot()
+                pools = self._counters()
+        key, caches = self._last
         if key != self._key(pools):
             return pools
-        return [self._exactly(pool, exact.get(pool.ordinal, 0)) for pool in pools]
-
-    def _exactly(self, pool: Pool, releasable: int) -> Pool:
-        is_graphs = 2 * self._in_graph_pools.get(pool.ordinal, 0) > pool.cached - releasable
-        return pool._replace(releasable=releasable, releasable_exact=True, mostly_graph_pools=is_graphs)
+        return [_refined(pool, caches.get(pool.ordinal, Cache())) for pool in pools]
 
     def predict(self) -> tuple[int, bool]:
-        return self._releasable(), self._native
+        if cupy.may_point_into_pytorch():
+            return 0, True
+        found = self.snapshot() if self._native else None
+        if found is None:
+            return sum(pool.releasable for pool in self._counters()), False
+        caches = found.values()
+        return sum(each.releasable + each.in_doubt for each in caches), not any(
+            each.in_doubt for each in caches
+        )
 
     def select(self, ordinal: int) -> None:
         self._cuda.set_device(ordinal)
 
     def release(self) -> int:
+        if cupy.may_point_into_pytorch():
+            return 0
         before = self._released_so_far()
         fork_lock.run(self._cuda.empty_cache)
-        return max(self._released_so_far() - before, 0)
+        returned = max(self._released_so_far() - before, 0)
+        if _earlier_pools:
+            # Those that still have something to release are owned by an object that we cannot see.
+            segments = torch_segments.snapshot(self._cuda) or ()
+            kept = [each for each in segments if torch_segments.releasable(each, _earlier_pools)]
+            _earlier_pools.difference_update(map(torch_segments.private_pool, kept))
+        return returned
 
     def observe_errors(self, observer: Callable[[int, int, int, int], object]) -> None:
         # The other backends refuse observers, and PyTorch 1 has none.
@@ -87,6 +115,9 @@ class Adapter:
         # Blocks that wait for another stream can complete a split segment, and so free all of it.
         settled = stats["active_bytes"]["all"]["current"] == live["current"]
         bound = max(cached - stats["inactive_split_bytes"]["all"]["current"], 0) if settled else cached
+        # PyTorch leaves expandable segments out of its count of segments, but a private pool's may be in it.
+        is_all_expandable = held["current"] > 0 and stats["segment"]["all"]["current"] == 0
+        expandable = is_all_expandable or _has_expandable or torch_segments.asks_for_expandable()
         return Pool(
             device=device,
             ordinal=ordinal,
@@ -96,8 +127,7 @@ class Adapter:
             releasable=bound,
             releasable_exact=bound == 0,
             can_release=True,
-            # PyTorch leaves expandable segments out of its count of segments.
-            expandable=self._native and held["current"] > 0 and stats["segment"]["all"]["current"] == 0,
+            expandable=self._native and expandable,
             peak_live=live["peak"],
             peak_held=held["peak"],
             retries=stats["num_alloc_retries"],
@@ -107,36 +137,60 @@ class Adapter:
 
     def _key(self, pools: list[Pool]) -> object:
         # Deleting a graph makes its pool releasable without moving any counter.
-        return pools, self._graphs.abandoned_pools()
+        owners = (self._graphs.abandoned_pools(), self._graphs.kept_pools(), set(_earlier_pools or ()))
+        return [pool._replace(expandable=False) for pool in pools], owners, self._graphs.has_unknown_objects()
 
-    def _snapshot(self) -> dict[int, int]:
+    def snapshot(self) -> dict[int, Cache] | None:
+        """By ordinal, or None if taking one would stall the job. Only PyTorch's own allocator has snapshots."""
+        global _earlier_pools, _has_expandable
         started = time.monotonic()
+        if _earlier_pools is None:
+            earlier = torch_segments.snapshot(self._cuda) if self._graphs.is_late else []
+            if earlier is None:
+                return None
+            _earlier_pools = set(filter(None, map(torch_segments.private_pool, earlier)))
         key = self._key(self._counters())
-        exact = self._releasable_by_device()
+        segments = torch_segments.snapshot(self._cuda)
+        if segments is None:
+            return None
+        _has_expandable = _has_expandable or any(each.get("is_expandable") for each in segments)
+        caches = self._divide(segments, _earlier_pools)
+        if sum(len(each["blocks"]) for each in segments) > _MOST_BLOCKS_WITHOUT_TRIM:
+            segments.clear()
+            malloc.trim()
         if key == self._key(self._counters()):
-            self._exact = (key, exact)
+            self._last = (key, caches)
         self._next_snapshot = started + (time.monotonic() - started) / _SNAPSHOT_SHARE
-        return exact
+        return caches
 
-    def _releasable_by_device(self) -> dict[int, int]:
-        abandoned = self._graphs.abandoned_pools()
-        sizes: dict[int, int] = {}
-        stuck: dict[int, int] = {}
-        self._in_graph_pools = stuck
-        for segment in self._cuda.memory_snapshot(**self._snapshot_options):
-            size = torch_segments.releasable(segment, abandoned)
-            sizes[segment["device"]] = sizes.get(segment["device"], 0) + size
-            if torch_segments.is_in_graph_pool(segment):
-                cached = segment["total_size"] - segment["allocated_size"]
-                stuck[segment["device"]] = stuck.get(segment["device"], 0) + cached - size
-        return sizes
-
-    def _releasable(self) -> int:
-        if self._native:
-            return sum(self._snapshot().values())
-        return sum(pool.releasable for pool in self._counters())
+    def _divide(self, segments: list[dict[str, Any]], earlier: set[PoolId]) -> dict[int, Cache]:
+        abandoned, of_graphs = self._graphs.abandoned_pools(), self._graphs.pools_of_graphs()
+        if self._graphs.has_unknown_objects():
+            abandoned -= earlier  # One of those may share the pool.
+        unowned = earlier - self._graphs.kept_pools() - abandoned
+        caches: dict[int, Cache] = {}
+        for segment in segments:
+            pool = torch_segments.private_pool(segment)
+            sure = torch_segments.releasable(segment, abandoned)
+            in_doubt = torch_segments.releasable(segment, unowned) if pool in unowned else 0
+            stuck = segment["total_size"] - segment["allocated_size"] - sure - in_doubt if pool else 0
+            parts = (sure, in_doubt, stuck, 0) if pool in of_graphs else (sure, in_doubt, 0, stuck)
+            caches[segment["device"]] = Cache(*map(sum, zip(caches.get(segment["device"], Cache()), parts)))
+        return caches
 
     def _released_so_far(self) -> int:
         """A figure that rises by what is released. A running job refills its cache at once."""
         held = [stats["reserved_bytes"]["all"] for _, _, stats in self._stats()]
         return sum(each["freed"] if self._native else -each["current"] for each in held)
+
+
+def _refined(pool: Pool, cache: Cache) -> Pool:
+    releasable = cache.releasable + cache.in_doubt
+    stuck = pool.cached - releasable
+    is_graphs = 2 * cache.in_graph_pools > stuck
+    return pool._replace(
+        releasable=releasable,
+        releasable_exact=not cache.in_doubt,
+        mostly_graph_pools=is_graphs,
+        mostly_private_pools=not is_graphs and 2 * (cache.in_graph_pools + cache.in_private_pools) > stuck,
+    )

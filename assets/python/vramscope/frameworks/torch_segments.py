@@ -1,27 +1,79 @@
 """Reads `memory_snapshot()` for what `empty_cache()` would return.
 
-It works on plain data and calls nothing in PyTorch. `torch` takes the snapshots.
+Only `snapshot` calls PyTorch. The rest works on plain data.
 """
 
 from __future__ import annotations
 
+import contextlib
 import re
-from typing import Any, Collection, Mapping
+import sys
+from typing import Any, Collection, Iterator, Mapping, Tuple
 
-from ..agent.stdlib import environ
+from ..agent.stdlib import environ, thread
+from . import driver
 
 _MIB = 1 << 20
 _DEFAULT_POOL = (0, 0)
+# A snapshot takes about 2 µs and 400 bytes for each block.
+_MOST_BLOCKS = 250_000
+_EXPANDABLE_SETTING = re.compile(rb"expandable_segments\s*:\s*True")
 _LARGE_PAGE_SETTING = re.compile(rb"large_segment_size_mb\s*:\s*(\d+)")
 
 
-def is_in_graph_pool(segment: Mapping[str, Any]) -> bool:
-    return tuple(segment.get("segment_pool_id", _DEFAULT_POOL)) != _DEFAULT_POOL
+def snapshot(cuda: Any, with_frames: bool = False) -> list[dict[str, Any]] | None:
+    """None where taking one would stall the job, which it does for as long as it takes.
+
+    While allocations are being recorded, it looks up the names of their C++ frames, which can take minutes.
+    """
+    is_recording = getattr(sys.modules["torch"]._C, "_cuda_isHistoryEnabled", bool)()
+    stats = map(cuda.memory_stats_as_nested_dict, range(len(driver.device_uuids())))
+    blocks = sum(each["allocation"]["all"]["current"] for each in stats)
+    if blocks > _MOST_BLOCKS or (is_recording and not with_frames):
+        return None
+    take = cuda.memory_snapshot
+    can_skip_traces = "include_traces" in getattr(getattr(take, "__code__", None), "co_varnames", ())
+    with without_lazy_imports():
+        segments: list[dict[str, Any]] = take(include_traces=False) if can_skip_traces else take()
+    return segments
 
 
-def releasable(segment: Mapping[str, Any], abandoned_pools: Collection[tuple[int, int]]) -> int:
-    pool = tuple(segment.get("segment_pool_id", _DEFAULT_POOL))
-    if pool != _DEFAULT_POOL and pool not in abandoned_pools:
+@contextlib.contextmanager
+def without_lazy_imports() -> Iterator[None]:
+    """To name a recorded block's frames, PyTorch asks itself for `_inductor`, which imports 800 modules.
+
+    Meanwhile, on this thread alone, it has no attribute that it would first have to import.
+    """
+    names, asking = vars(sys.modules["torch"]), [thread.get_ident()]
+    lazily = names.get("__getattr__")
+
+    def refusing(name: str) -> Any:
+        if lazily is None or thread.get_ident() in asking:
+            raise AttributeError(name)
+        return lazily(name)
+
+    if lazily is not None:
+        names["__getattr__"] = refusing
+    try:
+        yield
+    finally:
+        asking.clear()
+        if names.get("__getattr__") is refusing:
+            names["__getattr__"] = lazily
+
+
+PoolId = Tuple[int, int]
+
+
+def private_pool(segment: Mapping[str, Any]) -> PoolId | None:
+    """The pool of a CUDA graph or of a `torch.cuda.MemPool`, if the segment is in one."""
+    first, second = segment.get("segment_pool_id", _DEFAULT_POOL)
+    return None if (first, second) == _DEFAULT_POOL else (first, second)
+
+
+def releasable(segment: Mapping[str, Any], abandoned_pools: Collection[PoolId]) -> int:
+    pool = private_pool(segment)
+    if pool is not None and pool not in abandoned_pools:
         return 0
     # A block that only waits for another stream counts as free: `empty_cache` waits for it.
     if not segment.get("is_expandable"):
@@ -44,7 +96,14 @@ def _round_up(size: int, unit: int) -> int:
     return (size + unit - 1) // unit * unit
 
 
+def asks_for_expandable() -> bool:
+    return bool(_EXPANDABLE_SETTING.search(_settings()))
+
+
+def _settings() -> bytes:
+    return environ.get(b"PYTORCH_CUDA_ALLOC_CONF") or environ.get(b"PYTORCH_ALLOC_CONF", b"")
+
+
 def _large_page() -> int:
-    settings = environ.get(b"PYTORCH_CUDA_ALLOC_CONF") or environ.get(b"PYTORCH_ALLOC_CONF", b"")
-    chosen = _LARGE_PAGE_SETTING.search(settings)
+    chosen = _LARGE_PAGE_SETTING.search(_settings())
     return (int(chosen[1]) if chosen else 20) * _MIB

@@ -5,8 +5,10 @@ This runs at the start of every attached Python, so it imports nothing that is n
 
 import os
 import sys
+from posix import O_CLOEXEC, O_RDONLY, close, read
+from posix import open as open_descriptor
 
-from .. import magic
+from .. import log, magic
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,14 +22,34 @@ allocator_path = os.environ.get("VRAMSCOPE_ALLOCATOR")
 failure: "str | None" = None
 
 
+def _seccomp_state() -> "list[bytes]":
+    """This thread's mode and its number of filters, or nothing if they cannot be read."""
+    try:
+        status = open_descriptor("/proc/thread-self/status", O_RDONLY | O_CLOEXEC)
+    except OSError:
+        return []
+    try:
+        return [line for line in read(status, 1 << 16).split(b"\n") if line.startswith(b"Seccomp")]
+    finally:
+        close(status)
+
+
+_seccomp_at_start = _seccomp_state()
+
+
 def _start(adapter: str) -> None:
     global failure
     try:
+        if _seccomp_at_start and _seccomp_state() not in (_seccomp_at_start, []):
+            raise PermissionError(
+                "the job has added a seccomp filter, which could kill it for the agent's calls"
+            )
         from ..agent import service
 
         service.add(adapter)
     except Exception as error:
         # With no channel there is nowhere to report to. The monitor says "not attached".
+        log.failure("start the agent", error)
         failure = f"{type(error).__name__}: {error}"
 
 
@@ -76,10 +98,9 @@ if allocator_path:
 
 
 def _imported(name: str) -> None:
-    try:
+    # A framework that we do not understand is left alone.
+    with log.Attempt(f"watch {name}"):
         _awaited.pop(name)(sys.modules[name])
-    except Exception:
-        pass  # A framework that we do not understand is left alone.
 
 
 class _ImportWatcher:
@@ -124,11 +145,11 @@ def _call_back_after(loader: "Any", name: str) -> None:
 _watcher = _ImportWatcher()
 
 
-def watch() -> None:
+def watch(place: int = 0) -> None:
     for name in [name for name in _awaited if name in sys.modules]:
         _imported(name)
     if _awaited and _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
+        sys.meta_path.insert(place, _watcher)
 
 
 def watch_running_job() -> None:
@@ -136,4 +157,5 @@ def watch_running_job() -> None:
     global allocator_path
     allocator_path = None
     _awaited.pop("torch", None)
-    watch()
+    # Behind the job's own import hooks, which it may take off again by their place.
+    watch(sys.meta_path.index(sys.modules["_frozen_importlib"].BuiltinImporter))

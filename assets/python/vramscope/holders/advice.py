@@ -12,15 +12,17 @@ from .kinds import CLASS_NAME, Role
 from .leftovers import OUTPUT, TRACEBACK
 from .names import Name
 from .paths import ANY
-from .purposes import ACTIVATIONS, KV_CACHE
+from .purposes import ACTIVATIONS, KV_CACHE, OF_A_MODEL
 from .references import METRIC
-from .roots import COMPILER, FORWARD, Owner
+from .roots import COMPILER, FORWARD, PASSES, Owner
 from .rows import BUCKETS, MODEL, STEP, Row, Rows
 from .tensors import GRAD, GRAPH
 
 _MIB = 1 << 20
 # A storage counts as pinned by its views if it is this large, and this many times what they show.
 _SMALLEST_PINNED, _PINNED_RATIO = _MIB, 4
+_SHARED_LEFTOVER = "Once no variable holds it, `vramscope tidy` drops the output or traceback."
+_USUAL_STREAMS = 3
 _RESET_COMPILER = "`torch.compiler.reset()`"
 
 _BY_CAUSE = {
@@ -33,6 +35,10 @@ _BY_CAUSE = {
     "context": "A function keeps its output on `ctx`: use `ctx.save_for_backward()`.",
     "gradient_cycle": "`backward(create_graph=True)` made a cycle that is never collected: set `.grad = None` "
     "after it, or use `torch.autograd.grad()`.",
+    "view_cycle": "A view holds its base from C++, so the cycle is never collected: delete that attribute.",
+    "flat_parameters": "FSDP's cycles run through C++, and are never collected. Once no FSDP model is in use, call "
+    "`vars(p).clear()` for each `p` in `gc.get_objects()` with `type(p) is torch.nn.Parameter and "
+    'hasattr(p, "_is_flat_param")`, and then `gc.collect()`.',
     BUCKETS: "DistributedDataParallel's gradient buckets: they go only with the wrapper.",
     "metric": "A metric's state, which grows with every update: call its `.reset()`.",
     "kv_cache": "The cache of keys and values: it grows with each token, and goes with the sequence.",
@@ -42,9 +48,9 @@ _BY_CAUSE = {
     "stored_graphs": "Each drags its autograd graph along: store `.item()` or `.detach()`.",
     "summed_graphs": "A running sum keeps every step's graph: add `.item()` or `.detach()`.",
     "activations": "Activations, kept for a backward pass. If none follows, use `no_grad()`.",
-    STEP: "Activations, which scale with the batch. Checkpointing keeps fewer.",
+    STEP: "Activations, which scale with the batch.",
     "views": "Views that show little of it pin it all: `.clone()` them.",
-    "collection": "Clear it, or keep what it collects on the CPU.",
+    "collection": "Clear it if it is not needed, or keep what it collects on the CPU.",
 }
 _BY_CLASS = {
     METRIC: "metric",
@@ -56,14 +62,31 @@ _BY_CLASS = {
 }
 
 GARBAGE = "is garbage in reference cycles: `vramscope tidy` or `gc.collect()` frees it"
-WORKSPACES = "is in cuBLAS workspaces, going by their sizes; they stay until exit"
+GARBAGE_UNCOLLECTED = "is garbage in reference cycles, and the collector is off: `gc.collect()` frees it"
 SENT = "was sent to another process, and stays until that one lets go and this one calls `torch.cuda.ipc_collect()`"
 HELD_FROM_CPP = "is unnamed: tensors that only C or C++ code refers to"
 IN_GRAPH_POOLS = "is unnamed, in the pools of CUDA graphs"
+PRIVATE_POOLS = (
+    "more is cache in private pools, such as a `torch.cuda.MemPool`; it returns once its pool is deleted"
+)
 OPAQUE_GRAPHS = "is unnamed; this PyTorch is too old to show what autograd graphs hold"
 TEMPORARIES = "was freed a moment later, as the temporaries of a step are"
 UNNAMED = "is unnamed"
-UNSEARCHED = "is unnamed; --garbage looks further, and stalls the job meanwhile"
+UNSEARCHED = "is unnamed; --garbage looks further, and holds the job for longer"
+
+NOT_TIDIED = {
+    "collector_off": "of garbage stays, as the job has turned its collector off",
+    "finalisers": "has finalisers: only `vramscope.tidy()` in the job frees it",
+    "unsearched": "is unnamed, in a job too large to search for garbage",
+    "uncollected": "of garbage could not be collected safely; the job must do it",
+    "changed": "was not dropped, as it has changed since it was listed",
+}
+
+
+def workspaces(streams: int) -> str:
+    if streams <= _USUAL_STREAMS:
+        return "is in cuBLAS workspaces, going by their sizes; they stay until exit"
+    return f"is in cuBLAS workspaces, one for each of {streams} streams: reuse a stream, as each stays until exit"
 
 
 def graph_pools(is_compilers: bool) -> str:
@@ -82,7 +105,7 @@ class Verdict(NamedTuple):
     pinned_by_views: int
 
 
-def judge(rows: Rows, row: Row, names: list[Name]) -> Verdict:
+def judge(rows: Rows, row: Row, names: list[Name], is_in_backward: bool) -> Verdict:
     sizes = rows.memory.sizes
     direct = _without_graphs(rows, [node for name in names for _, _, node in name.reference.members])
     held = {block for block in row.blocks if not direct.isdisjoint(rows.nodes[block])}
@@ -92,6 +115,12 @@ def judge(rows: Rows, row: Row, names: list[Name]) -> Verdict:
     activations = sum(sizes[block] for block in row.blocks if rows.purpose[block] == ACTIVATIONS)
 
     causes = [cause for name in names if (cause := _from_name(rows, name, row))]
+    is_model = (
+        row.sort == MODEL
+        or 2 * sum(sizes[at] for at in row.blocks if rows.purpose[at] in OF_A_MODEL) > row.bytes
+    )
+    if "kv_cache" in causes and 2 * _cache_bytes(rows, row, names) <= row.bytes:
+        causes = [cause for cause in causes if cause != "kv_cache"]
     if row.sort in (STEP, BUCKETS):
         causes = [row.sort]
     elif row.sort != MODEL and not {TRACEBACK, OUTPUT, "gradient_cycle", "kv_cache", "context"}.intersection(
@@ -101,10 +130,16 @@ def judge(rows: Rows, row: Row, names: list[Name]) -> Verdict:
             causes.insert(0, cause)
         elif 2 * pinned > row.bytes:
             causes.insert(0, "views")
-        elif not causes and _is_collection(rows, row, names[0]):
+        elif not causes and not is_model and _is_collection(rows, row, names[0]):
             causes.append("collection")
     causes = list(dict.fromkeys(causes))
-    advice = [_BY_CAUSE[cause] for cause in causes]
+    # With a backward pass under way, the graph is plainly needed.
+    advice = [_BY_CAUSE[STEP if cause == "activations" and is_in_backward else cause] for cause in causes]
+    if any(name.reference.root.owner < Owner.LEFTOVER for name in names):
+        advice = [
+            _SHARED_LEFTOVER if cause in (TRACEBACK, OUTPUT) else words
+            for cause, words in zip(causes, advice)
+        ]
     is_one_container = causes[:1] == ["collection"]
     if (
         len({name.reference.family for name in names if name.text() != COMPILER}) > 1
@@ -116,14 +151,19 @@ def judge(rows: Rows, row: Row, names: list[Name]) -> Verdict:
         advice[advice.index(_BY_CAUSE["compiler"])] = (
             f"torch.compile's caches keep it too, until {_RESET_COMPILER}."
         )
-    return Verdict(
-        causes[0] if causes else MODEL if row.sort == MODEL else "variable", advice, autograd, pinned
-    )
+    return Verdict(causes[0] if causes else MODEL if is_model else "variable", advice, autograd, pinned)
+
+
+def _cache_bytes(rows: Rows, row: Row, names: list[Name]) -> int:
+    """The keys and values themselves, without the graphs that they may drag along."""
+    caches = [name for name in names if _from_name(rows, name, row) == "kv_cache"]
+    own = _without_graphs(rows, [node for name in caches for _, node in name.members])
+    return sum(rows.memory.sizes[block] for block in row.blocks if not own.isdisjoint(rows.nodes[block]))
 
 
 def _is_collection(rows: Rows, row: Row, name: Name) -> bool:
     is_many = "*" in name.pattern or rows.paths.roles[name.members[0][1]] is Role.CONTAINER
-    return is_many and len(row.blocks) > 2 and name.reference.root.owner == Owner.USER
+    return is_many and rows.memory.count(row.blocks) > 2 and name.reference.root.owner == Owner.USER
 
 
 def _from_name(rows: Rows, name: Name, row: Row) -> str | None:
@@ -134,9 +174,9 @@ def _from_name(rows: Rows, name: Name, row: Row) -> str | None:
     by_class = next(
         (_BY_CLASS[each] for kind in kinds for each in sorted(kind.names & _BY_CLASS.keys())), None
     )
-    if cause in ("", FORWARD, "c_code") and by_class and (row.sort != MODEL or by_class != "metric"):
+    if cause in ("", *PASSES, "c_code") and by_class and (row.sort != MODEL or by_class != "metric"):
         return by_class
-    return cause if cause != FORWARD else None
+    return cause if cause not in PASSES else None
 
 
 def _are_fft_plans(rows: Rows, row: Row) -> bool:
@@ -155,13 +195,19 @@ def _from_graphs(rows: Rows, names: list[Name]) -> str | None:
             return "gradient_cycle"
         kinds = [paths.graph.kinds[node] for node in (*name.way, *reached)]
         is_collection = any(kind.container in (list, deque) or kind.cls is dict for kind in kinds)
-        if len(set(tops.values())) > (2 if ANY not in name.pattern else 1) and is_collection:
+        # The layers of a cache of keys and values all come from one pass.
+        graphs = {top for node, top in tops.items() if not _is_in_cache(rows, node)}
+        if len(graphs) > (2 if ANY not in name.pattern else 1) and is_collection:
             return "stored_graphs"
         if any(_is_running_sum(rows, top) for top in tops.values()):
             return "summed_graphs"
         if tops:
             return "activations"
     return None
+
+
+def _is_in_cache(rows: Rows, node: int) -> bool:
+    return any(KV_CACHE & rows.paths.graph.kinds[each].names for each in rows.paths.way_back(node))
 
 
 def _is_running_sum(rows: Rows, top: int) -> bool:

@@ -9,7 +9,6 @@ import contextlib
 import ctypes
 import datetime
 import sys
-from itertools import islice
 from typing import Any, Iterable, Iterator
 
 from ..agent import capi
@@ -58,7 +57,7 @@ class Arrays:
             ]
         if kind.cls is self._jax:
             with contextlib.suppress(RuntimeError):  # Deleted or donated.
-                return [storage for shard in item._arrays for storage in _jax_storage(shard)]
+                return [storage for shard in item._arrays or () for storage in _jax_storage(shard)]
             return []
         is_array = id(self._cupy) in kind.bases
         pointer = self._cupy.data.__get__(item) if is_array else item
@@ -75,10 +74,8 @@ class Arrays:
         dtype = self._numpy.dtype.__get__
         return [each for each in arrays if dtype(each).kind == "O"]
 
-    def pieces(self, array: Any, size: int) -> Iterator[list[Any]]:
-        elements = (element for _, element in self.edges(array))
-        while piece := list(islice(elements, size)):
-            yield piece
+    def contents(self, array: Any) -> Iterator[Any]:
+        return (element for _, element in self.edges(array))
 
     def edges(self, array: Any) -> Iterator[Edge]:
         if self._numpy.dtype.__get__(array).kind == "O":

@@ -1,4 +1,7 @@
-"""Reads a frame's local variables without changing the frame.
+"""Reads the job's stacks, and a frame's local variables without changing the frame.
+
+A frame that we hold when its function returns keeps all its variables, so this is only for a `standstill`,
+or while we keep the GIL.
 
 Before Python 3.13, `f_locals` stores a snapshot in the frame, which keeps a deleted variable alive
 and can overwrite a debugger's changes. There the variables are read from the frame's own array,
@@ -9,14 +12,17 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import inspect
 import sys
+from itertools import compress
 from types import CodeType, FrameType
 from typing import Any, Iterator
 
-from ..agent import stdlib
+from ..agent import capi, stdlib
+from ..frameworks.instances import with_subclasses
+from .kinds import addresses
 
-_OUR_FILES = __file__.rpartition("/holders/")[0] + "/"
+OUR_FILES = __file__.rpartition("/holders/")[0] + "/"
+_CO_OPTIMIZED = 1
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 # In 3.11 and 3.12, the words of an `_PyInterpreterFrame` that come before its variables.
 _FRAME_HEADER_WORDS = 9
@@ -26,32 +32,50 @@ def of_other_threads() -> dict[int, FrameType]:
     """The innermost frame of every thread but this one."""
     tops = stdlib.sys._current_frames()
     del tops[stdlib.thread.get_ident()]
+    for top in tops.values():
+        capi.disown(top)
     return tops
 
 
 def of_job() -> list[list[FrameType]]:
-    """Each thread's frames but for ours, the outermost first.
+    """Each thread's and each suspended greenlet's frames but for ours, the outermost first.
 
     This function's own frame is never asked for. One that refers to itself would be garbage, and would keep
     its callers' variables alive until the next collection.
     """
-    tops = [*of_other_threads().values(), stdlib.sys._getframe(1)]
+    tops = [*of_other_threads().values(), stdlib.sys._getframe(1), *_of_greenlets()]
     return [
-        [frame for frame in outwards(top) if not frame.f_code.co_filename.startswith(_OUR_FILES)][::-1]
+        [frame for frame in outwards(top) if not frame.f_code.co_filename.startswith(OUR_FILES)][::-1]
         for top in tops
     ]
+
+
+def _of_greenlets() -> list[FrameType]:
+    """Nothing lists them, and the collector cannot see a suspended one's variables."""
+    base = getattr(sys.modules.get("greenlet._greenlet"), "greenlet", None)
+    if base is None:
+        return []
+    family = with_subclasses(base)
+    objects = stdlib.gc.get_objects()
+    try:
+        found = compress(objects, map(set(map(id, family)).__contains__, addresses(map(type, objects))))
+        return list(filter(None, map(vars(base)["gr_frame"].__get__, found)))
+    finally:
+        objects.clear()  # Our own frames are among them, and the cycle would keep them all.
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     """A frame, and then its callers."""
     while frame is not None:
+        capi.disown(frame)
         yield frame
         frame = frame.f_back
 
 
 def variables(frame: FrameType) -> list[tuple[str, object]]:
     """Those of a function. A module's are its globals. A closed-over variable may come as its cell."""
-    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+    capi.disown(frame)
+    if not frame.f_code.co_flags & _CO_OPTIMIZED:
         return []
     if sys.version_info >= (3, 13):
         return list(frame.f_locals.items())

@@ -12,15 +12,16 @@ import sys
 from collections import Counter
 from typing import Any, Callable, Iterator
 
-from ..agent import collector
 from ..agent.pacer import Rest
 from ..agent.stdlib import time
 from ..frameworks.adapter import RefusedError
 from . import memory, report
+from .frames import OUR_FILES
 from .look import Look
 from .purposes import GRADIENTS
 from .roots import is_library
 from .rows import MODEL, STEP, Row
+from .scan import Scan
 
 # How long the swing is watched, and how long its low point is then waited for.
 _SWING_SECONDS, _POLL_SECONDS = 0.6, 0.001
@@ -32,31 +33,49 @@ _RECORDERS = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy
 def explain(deadline: float, seconds: float, with_lines: bool, rest: Rest) -> dict[str, Any]:
     allowed = (deadline - time.time() - seconds) / 2
 
-    def look() -> Look:
+    def look(read: Callable[[Look], dict[str, Any]]) -> Scan[dict[str, Any]]:
         ends = min(time.time() + allowed, deadline)
-        with report.turn(ends), collector.without_full():
-            return Look(ends, rest, before=functools.partial(_wait_for_low_point, rest))
+        _wait_for_low_point(rest)
+        return Scan(read, ends, rest, line_of=_line_of if with_lines else None)
 
     with _recording(rest) if with_lines else contextlib.nullcontext():
-        first = look()
-        earlier = [(row.key, _lasting(first, row)) for row in first.rows.rows]
-        live, lines, gaps, began = first.memory.live, _lines(first), first.gaps, first.taken_at
-        del first
-        while (left := began + seconds - time.monotonic()) > 0:
+        first = look(_baseline)
+        while (left := first.answer["taken_at"] + seconds - time.monotonic()) > 0:
             rest(min(left, 0.05))
-        second = look()
+        second = look(functools.partial(_compared, first.answer, with_lines))
+    second.held_seconds += first.held_seconds
+    return report.finished(second)
 
-    second.gaps += [gap for gap in gaps if gap not in second.gaps]
-    grown = _grown(earlier, second)
+
+def _baseline(look: Look) -> dict[str, Any]:
+    return {
+        "rows": [(row.key, _lasting(look, row)) for row in look.rows.rows],
+        "live": look.memory.live,
+        "lines": dict(_lines(look)),
+        "notes": {note["cause"]: note["bytes"] for note in report.document(look, [])["notes"]},
+        "gaps": look.gaps,
+        "taken_at": look.taken_at,
+    }
+
+
+def _compared(baseline: dict[str, Any], with_lines: bool, look: Look) -> dict[str, Any]:
+    look.gaps += [gap for gap in baseline["gaps"] if gap not in look.gaps]
+    grown = _grown(baseline["rows"], look)
     order = sorted(range(len(grown)), key=lambda place: -grown[place])[: report.MOST_ROWS]
-    document = report.document(second, [second.rows.rows[place] for place in order])
+    document = report.document(look, [look.rows.rows[place] for place in order])
     for row, place in zip(document["holders"], order):
         row["grown"] = grown[place]
-    document.update(grown=second.memory.live - live, over_ms=int((second.taken_at - began) * 1000))
+    for note in document["notes"]:
+        # One look may have searched further than the other, so the other notes cannot be compared.
+        if note["cause"] in ("workspaces", "sent"):
+            note["grown"] = note["bytes"] - baseline["notes"][note["cause"]]
+    document["grown"] = look.memory.live - baseline["live"]
+    document["over_ms"] = int((look.taken_at - baseline["taken_at"]) * 1000)
     if with_lines:
+        stayed = _lines(look) - Counter(baseline["lines"])
         document["lines"] = [
             {"file": file, "line": line, "function": function, "bytes": size}
-            for (file, line, function), size in (_lines(second) - lines).most_common(_MOST_LINES)
+            for (file, line, function), size in stayed.most_common(_MOST_LINES)
         ]
     return document
 
@@ -99,17 +118,22 @@ def _grown(earlier: list[tuple[frozenset[object], dict[int, int]]], look: Look) 
     return grown
 
 
-def _lines(look: Look) -> Counter[tuple[str, int, str]]:
-    """The live bytes that each line allocated: the user's innermost, or failing that the first outside PyTorch."""
-    sizes: Counter[tuple[str, int, str]] = Counter()
+def _line_of(frames: list[dict[str, Any]]) -> tuple[str, int, str]:
+    """The user's innermost line, or failing that the first outside PyTorch."""
+    python = [
+        frame for frame in frames if frame["line"] > 0 and not frame["filename"].startswith(OUR_FILES)
+    ] or frames
+    frame = min(python, key=lambda frame: (is_library(frame["filename"]), "/torch/" in frame["filename"]))
+    return frame["filename"], frame["line"], frame["name"]
+
+
+def _lines(look: Look) -> Counter[Any]:
+    """The live bytes that each line allocated, but for gradients."""
+    sizes = look.memory.lines.copy()
     for at, block in look.memory.blocks.items():
-        if block.frames and look.rows.purpose.get(at) != GRADIENTS and at not in look.workspaces:
-            python = [frame for frame in block.frames if frame["line"] > 0] or block.frames
-            frame = min(
-                python, key=lambda frame: (is_library(frame["filename"]), "/torch/" in frame["filename"])
-            )
-            sizes[frame["filename"], frame["line"], frame["name"]] += block.size
-    return sizes
+        if block.line and look.rows.purpose.get(at) == GRADIENTS:
+            sizes[block.line] -= block.size
+    return +sizes
 
 
 @contextlib.contextmanager

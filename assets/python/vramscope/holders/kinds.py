@@ -7,10 +7,13 @@ So this goes through the interpreter's own descriptors, and knows classes by `id
 from __future__ import annotations
 
 import collections
+import ctypes
 import enum
 import functools
 import types
-from typing import Any
+from typing import Any, Iterable
+
+from ..agent.capi import disown
 
 
 class Role(enum.Enum):
@@ -50,14 +53,28 @@ _BUILT_IN: dict[Role, tuple[type, ...]] = {
         *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     ),
 }
+_ATOMS = frozenset(map(id, (str, int, float, bool, bytes, complex, type(None))))
+_WORD, _LONGEST_PERIOD = ctypes.sizeof(ctypes.c_void_p), 32
 _UNLIKELY_MODULES = (
     *("torch._ops", "torch.fx.graph", "torch.fx.node"),
     *("_frozen_importlib", "_frozen_importlib_external"),
 )
-MRO, CLASS_DICT = vars(type)["__mro__"].__get__, vars(type)["__dict__"].__get__
+_MRO, CLASS_DICT = vars(type)["__mro__"].__get__, vars(type)["__dict__"].__get__
 CLASS_NAME = vars(type)["__name__"].__get__
 _CLASS_MODULE = vars(type)["__module__"].__get__
 MODULE_DICT = vars(types.ModuleType)["__dict__"].__get__
+
+
+def bases_of(cls: type) -> tuple[type, ...]:
+    """Itself first. Before Python 3.10, a built-in class may be set up only when it is first asked something."""
+    found: tuple[type, ...] = _MRO(cls) or type.__getattribute__(cls, "__mro__")
+    return found
+
+
+def addresses(objects: Iterable[object]) -> memoryview:
+    """The `id` of each, copied from a tuple's own memory. `id` itself would call the job's audit hooks each time."""
+    listed = tuple(objects)
+    return memoryview(ctypes.string_at(id(listed) + tuple.__basicsize__, len(listed) * _WORD)).cast("P")
 
 
 def class_items(cls: type) -> list[tuple[str, Any]]:
@@ -66,7 +83,7 @@ def class_items(cls: type) -> list[tuple[str, Any]]:
 
 def class_attributes(cls: type) -> dict[str, Any]:
     """Every attribute as the class would find it, unevaluated."""
-    return {name: value for base in reversed(MRO(cls)) for name, value in class_items(base)}
+    return {name: value for base in reversed(bases_of(cls)) for name, value in class_items(base)}
 
 
 def module_of(cls: type) -> str:
@@ -82,9 +99,12 @@ class Kind:
 
     def __init__(self, cls: type, roles: dict[int, Role]) -> None:
         self.cls = cls  # Keeps its `id` from being used again.
-        self.bases = list(map(id, MRO(cls)))
+        self.bases = list(map(id, bases_of(cls)))
         self.role = next(filter(None, map(roles.get, self.bases)), Role.OBJECT)
         self.container: Any = next((base for base in CONTAINERS if id(base) in self.bases), None)
+        # A subclass may have a `__len__` of its own.
+        self.length: Any = len if cls is self.container or not self.container else self.container.__len__
+        self.is_atom = id(cls) in _ATOMS
         # PyTorch's own nodes have no common base.
         if (
             self.role is Role.OBJECT
@@ -95,7 +115,9 @@ class Kind:
     @functools.cached_property
     def names(self) -> frozenset[str]:
         """Those of the class and its bases, each with its top package, such as `torchmetrics.Metric`."""
-        return frozenset(f"{module_of(base).partition('.')[0]}.{CLASS_NAME(base)}" for base in MRO(self.cls))
+        return frozenset(
+            f"{module_of(base).partition('.')[0]}.{CLASS_NAME(base)}" for base in bases_of(self.cls)
+        )
 
     @functools.cached_property
     def is_unlikely(self) -> bool:
@@ -132,6 +154,7 @@ class Kind:
             found = descriptor.__get__(instance)
         except (AttributeError, TypeError):
             return {}
+        disown(found)
         return found if type(found) is dict else {}
 
 
@@ -147,13 +170,18 @@ class Kinds:
             kind = self.by_id[id(type(item))] = Kind(type(item), self._roles)
         return kind
 
-    def among(self, objects: list[Any]) -> tuple[list[int], dict[int, Kind]]:
-        """The `id` of each object's class, and the kind for each of those."""
-        classes = list(map(id, map(type, objects)))
-        present = set(classes)
-        for unknown in present.difference(self.by_id):
-            self.of(objects[classes.index(unknown)])
-        return classes, {key: self.by_id[key] for key in present}
+    def groups(self, objects: list[Any]) -> list[tuple[Kind, list[Any]]]:
+        """The objects by class. A class may come more than once."""
+        classes = addresses(map(type, objects))
+        # A data set's records all have the same fields, which a comparison of bytes shows at no cost.
+        raw = bytes(classes)
+        period = raw.find(raw[: _LONGEST_PERIOD * _WORD], _WORD, 2 * _LONGEST_PERIOD * _WORD)
+        if period > 0 and period % _WORD == 0 and raw[period:] == raw[:-period]:
+            step = period // _WORD
+            return [(self.of(objects[first]), objects[first::step]) for first in range(step)]
+        alike: dict[int, list[Any]] = collections.defaultdict(list)
+        collections.deque(map(list.append, map(alike.__getitem__, classes), objects), 0)
+        return [(self.by_id.get(key) or self.of(each[0]), each) for key, each in alike.items()]
 
 
 def fields_of(item: object) -> dict[Any, Any]:

@@ -10,10 +10,13 @@ import sys
 import types
 from typing import Any, NamedTuple
 
-from .kinds import MODULE_DICT, fields_of
+from ..agent.capi import disown
+from ..agent.stdlib import gc
+from .kinds import MODULE_DICT, addresses, fields_of
 
 TRACEBACK, OUTPUT = "traceback", "output"
 _STORED_EXCEPTIONS = ("last_traceback", "last_value", "last_exc")
+_MOST_PARTS = 1000
 _RECENT_OUTPUTS = ("_", "__", "___")
 
 
@@ -32,12 +35,32 @@ class Leftover(NamedTuple):
     def values(self) -> list[object]:
         return [place.table.get(place.key) for place in self.places]
 
-    def drop(self) -> None:
+    def fingerprints(self) -> set[int]:
+        """An `id` is soon used again, so those of each value's parts go in too."""
+        return {
+            hash((id(value), *addresses(gc.get_referents(value)[:_MOST_PARTS]))) for value in self.values()
+        }
+
+    def take(self) -> list[object]:
+        """Empties its places. Nothing is freed until the caller drops what this returns."""
+        values = self.values()
         for table, key, replacement in self.places:
             if replacement:
                 table[key] = replacement[0]
             else:
                 table.pop(key, None)
+        return values
+
+
+def keep(objects: list[object]) -> None:
+    """Leaves them with the last error, so that the job's own thread frees them at its next one, or at exit."""
+    if objects:
+        if not isinstance(vars(sys).get("last_value"), BaseException):
+            vars(sys)["last_value"] = RuntimeError("`vramscope tidy` left objects with finalisers here")
+        left = fields_of(sys.last_value).setdefault("left_by_tidy", [])
+        left += objects
+        disown(left)
+        disown(sys.last_value)
 
 
 def shell() -> object | None:
@@ -94,9 +117,10 @@ def _cell_of(traceback: object, cells: dict[str, int]) -> int | None:
 
 def _outputs(fields: dict[Any, Any], result: dict[Any, Any]) -> list[Leftover]:
     built_in = Place(vars(sys.modules["builtins"]), "_", (None,))
-    namespace = user_namespace() or MODULE_DICT(sys.modules["__main__"])
-    history, hidden = namespace.get("_oh"), fields.get("user_ns_hidden", {})
-    if type(history) is not dict:
+    namespace, hidden = user_namespace(), fields.get("user_ns_hidden", {})
+    # The shell's own table, whatever the user has called `_oh`.
+    history = _fields(fields.get("history_manager")).get("output_hist")
+    if namespace is None or type(history) is not dict:
         # Python's own prompt keeps the last value in `_`. In a script, that name is gettext's or the user's.
         return [Leftover("_", OUTPUT, [built_in])] if "ps1" in vars(sys) and "_" in built_in.table else []
     hook = fields_of(fields.get("displayhook"))

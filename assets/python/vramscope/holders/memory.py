@@ -6,16 +6,17 @@ walk found stand for their blocks.
 
 from __future__ import annotations
 
-import inspect
 import re
 import sys
 from bisect import bisect_right
-from collections import Counter
-from typing import Any, Collection, Iterable, NamedTuple
+from collections import Counter, defaultdict
+from itertools import repeat
+from operator import attrgetter
+from typing import Any, Callable, Collection, Dict, List, Mapping, NamedTuple
 
 from ..agent.stdlib import environ
-from ..frameworks import cupy, driver, jax, torch_segments, watch
-from .tensors import Storage
+from ..frameworks import cupy, driver, jax, torch_graphs, torch_segments, watch
+from .tensors import Bulk, Storage
 
 _MIB = 1 << 20
 # cuBLAS's on Hopper and before it, and cuBLASLt's.
@@ -29,9 +30,14 @@ class Block(NamedTuple):
     size: int
     asked: int
     stream: int
+    # It is in a pool that a CUDA graph was seen to own.
     is_in_graph_pool: bool
-    # Where it was allocated, innermost first, if that was being recorded.
-    frames: list[dict[str, Any]]
+    # Where it was allocated, if that was asked for and was being recorded.
+    line: object = None
+
+
+# Picks the line to report from the frames that PyTorch recorded for a block, which come innermost first.
+LineOf = Callable[[List[Dict[str, Any]]], object]
 
 
 def _cuda() -> Any:
@@ -48,20 +54,16 @@ def has_snapshot() -> bool:
     )
 
 
+def uses_torch() -> bool:
+    return _cuda() is not None
+
+
 def torch_live() -> int:
     """Cheap enough to poll."""
-    return _torch_total("allocated_bytes")
-
-
-def torch_held() -> int:
-    return _torch_total("reserved_bytes")
-
-
-def _torch_total(counter: str) -> int:
     if not _cuda():
         return 0
     each = map(sys.modules["torch"]._C._cuda_memoryStats, range(len(driver.device_uuids())))
-    return sum(stats[counter]["all"]["current"] for stats in each)
+    return sum(stats["allocated_bytes"]["all"]["current"] for stats in each)
 
 
 def _others_live() -> int:
@@ -70,49 +72,96 @@ def _others_live() -> int:
     return sum(pool.live for pool in pools)
 
 
+def segments(with_frames: bool = False) -> list[dict[str, Any]] | None:
+    return torch_segments.snapshot(_cuda(), with_frames) if has_snapshot() else None
+
+
 class Memory:
-    def __init__(self) -> None:
-        self.segments: list[dict[str, Any]] | None = None
-        if has_snapshot():
-            # Traces are of no use here, and resolving their stacks can take seconds.
-            snapshot = _cuda().memory_snapshot
-            can_skip = "include_traces" in inspect.signature(snapshot).parameters
-            self.segments = snapshot(include_traces=False) if can_skip else snapshot()
-        self.live = _others_live() + (torch_live() if self.segments is None else 0)
+    def __init__(self, line_of: LineOf | None = None) -> None:
+        listed = segments(with_frames=line_of is not None)
+        self.lists_blocks = listed is not None
+        self.live = _others_live() + (0 if self.lists_blocks else torch_live())
         self.blocks: dict[int, Block] = {}
-        # What the pools of CUDA graphs hold beyond their live blocks.
-        self.graph_pools = 0
+        # What the pools of CUDA graphs, and other private pools, hold beyond their live blocks.
+        self.graph_pools = self.private_pools = 0
+        self._of_graphs = torch_graphs.pools_of_graphs()
+        # The live bytes that each line allocated.
+        self.lines: Counter[object] = Counter()
         self.sizes: dict[int, int] = {}
+        # The addresses behind each entry of `sizes` that stands for many blocks of a `Bulk`.
+        self.merged: dict[int, list[int]] = {}
         self._starts: list[int] = []
+        alike: dict[tuple[Any, ...], Block] = {}
+        while listed:
+            self._add_segment(listed.pop(), line_of, alike)
 
-    def index(self, storages: Iterable[Storage]) -> None:
-        """Call this once, with all that the walk found. It may take a while, so not during a standstill."""
-        for segment in self.segments or ():
-            address, is_pooled = (segment["address"], torch_segments.is_in_graph_pool(segment))
-            self.graph_pools += segment["total_size"] - segment["allocated_size"] if is_pooled else 0
-            for block in segment["blocks"]:
-                size = block["size"]
-                if block["state"] == "active_allocated":
-                    asked, stream = block.get("requested_size", size), segment.get("stream", 0)
-                    self.blocks[address] = Block(size, asked, stream, is_pooled, block.get("frames", []))
-                    self.live += size
-                address += size
-        extents = [(address, block.size, block.size) for address, block in self.blocks.items()]
-        for address, size, _, library in storages:
-            if library and (library != "torch" or self.segments is None):
-                extents.append((address, size, -(-size // _BLOCK_UNIT[library]) * _BLOCK_UNIT[library]))
+    def _add_segment(
+        self, segment: dict[str, Any], line_of: LineOf | None, alike: dict[tuple[Any, ...], Block]
+    ) -> None:
+        address, stream = segment["address"], segment.get("stream", 0)
+        pool, cached = torch_segments.private_pool(segment), segment["total_size"] - segment["allocated_size"]
+        is_pooled = pool in self._of_graphs
+        self.graph_pools += cached if is_pooled else 0
+        self.private_pools += cached if pool and not is_pooled else 0
+        for block in segment["blocks"]:
+            size = block["size"]
+            if block["state"] == "active_allocated":
+                line = line_of(block["frames"]) if line_of and block.get("frames") else None
+                fields = (size, block.get("requested_size", size), stream, is_pooled, line)
+                self.blocks[address] = alike.get(fields) or alike.setdefault(fields, Block(*fields))
+                self.live += size
+                if line is not None:
+                    self.lines[line] += size
+            address += size
+
+    def index(self, storages: dict[int, list[Storage]], bulks: Mapping[int, Bulk]) -> None:
+        """Call this once, with what the walk found at each node. It adds the nodes of `bulks` to `storages`."""
+        self.sizes = dict(zip(self.blocks, map(attrgetter("size"), self.blocks.values())))
+        for bulk in () if self.lists_blocks else bulks.values():
+            self.sizes.update({at: _rounded(size, "torch") for at, size in bulk.sizes.items()})
+        self._starts = sorted(self.sizes)
+        unlisted = [
+            storage
+            for found in storages.values()
+            for storage in found
+            if storage.library and (storage.library != "torch" or not self.lists_blocks)
+        ]
         end = None
-        for address, size, rounded in sorted(extents, key=lambda extent: (extent[0], -extent[1])):
+        for storage in sorted(unlisted, key=lambda storage: (storage.address, -storage.size)):
             # One library's array may lie inside a block of another's.
-            if end is None or address >= end:
-                self.sizes[address], end = rounded, address + size
-        self._starts = list(self.sizes)
+            if (end is None or storage.address >= end) and self.block_of(storage) is None:
+                self.sizes[storage.address] = _rounded(storage.size, storage.library)
+                end = storage.address + storage.size
+        self._starts = sorted(self.sizes)
+        if bulks:
+            self._merge(storages, bulks)
 
-    def freed_since(self, blocks: Iterable[int]) -> set[int]:
-        """Those of these blocks that the allocator no longer has as they were."""
-        now = Memory()
-        now.index(())
-        return {at for at in blocks if at not in now.blocks or now.asked(at) != self.asked(at)}
+    def _merge(self, storages: dict[int, list[Storage]], bulks: Mapping[int, Bulk]) -> None:
+        """Makes one block of all those that the same bulks hold, and that nothing else does."""
+        walked = {self.block_of(storage) for found in storages.values() for storage in found}
+        holders: dict[int, tuple[int, ...]] = {}
+        for node, bulk in bulks.items():
+            shared = {at: (*holders[at], node) for at in bulk.sizes.keys() & holders.keys()}
+            holders.update(zip(filter(self.sizes.__contains__, bulk.sizes), repeat((node,))))
+            holders.update(shared)
+        groups = [(holders.pop(at), [at]) for at in walked if at in holders]
+        alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for at, nodes in holders.items():
+            alike[nodes].append(at)
+        shown = {node: bulk.viewed / max(sum(bulk.sizes.values()), 1) for node, bulk in bulks.items()}
+        for nodes, addresses in (*groups, *alike.items()):
+            first = min(addresses)
+            if len(addresses) > 1:
+                self.sizes[first], self.merged[first] = sum(map(self.sizes.pop, addresses)), addresses
+                if listed := list(map(self.blocks.pop, filter(self.blocks.__contains__, addresses))):
+                    asked = sum(map(attrgetter("asked"), listed))
+                    self.blocks[first] = listed[0]._replace(size=self.sizes[first], asked=asked, line=None)
+            for node in nodes:
+                storages.setdefault(node, []).append(Storage(first, 1, int(shown[node] * self.sizes[first])))
+        self._starts = sorted(self.sizes)
+
+    def count(self, blocks: Collection[int]) -> int:
+        return len(blocks) + sum(len(each) - 1 for at, each in self.merged.items() if at in blocks)
 
     def block_of(self, storage: Storage) -> int | None:
         """The address of its block. None if it is gone, or is not an allocator's."""
@@ -130,7 +179,7 @@ class Memory:
 
     def claim(self, size: int, explained: Collection[int]) -> int | None:
         """A block of just that size that nothing else accounts for. Where none are listed, it is taken on trust."""
-        if self.segments is None:
+        if not self.lists_blocks:
             made_up = -len(self.sizes) - 1
             self.sizes[made_up] = size
             return made_up
@@ -148,6 +197,10 @@ class Memory:
         }
         counts = Counter(found.values())
         return {at for at, sort in found.items() if counts[sort] <= _WORKSPACES_PER_STREAM}
+
+
+def _rounded(size: int, library: str) -> int:
+    return -(-size // _BLOCK_UNIT[library]) * _BLOCK_UNIT[library]
 
 
 def _workspace_sizes() -> tuple[int, ...]:

@@ -7,17 +7,22 @@ from __future__ import annotations
 
 import _thread
 import types
-from itertools import islice
-from typing import Any, Callable, Iterator, Tuple, Union
+from itertools import chain, compress, islice, repeat
+from typing import Any, Container, Iterable, Iterator, Tuple, TypeVar, Union
 
+from ..agent.pacer import TimeLimit
 from ..agent.stdlib import gc
 from . import frames
-from .kinds import Kind, Role
+from .kinds import Kind, Role, addresses
 
 # A position in a sequence, or a piece of a path such as `.weight`. Empty where there is no name.
 Label = Union[int, str]
 Edge = Tuple[Label, object]
 
+_Pair = TypeVar("_Pair")
+
+# The label of an element whose key or position is not given.
+SOME_ELEMENT = "[…]"
 _CHUNK = 1000
 _LABEL_LENGTH = 60
 _FRAME_OF = {
@@ -32,82 +37,82 @@ class Member(str):
     """The label of a module's registered child, parameter or buffer, written as code does: `.fc`."""
 
 
-class Reader:
-    def __init__(self, is_barren: Callable[[list[Any]], bool]) -> None:
-        """`is_barren` tells whether a piece of a long container can be passed over."""
-        self._is_barren = is_barren
-        # A container changed size while it was being read, or an object could not be read.
-        self.missed_some = False
+def edges(item: Any, kind: Kind) -> Iterator[Edge]:
+    """May yield objects that do not matter."""
+    cls = type(item)
+    if cls is types.FrameType:
+        return iter([*_locals(item), ("", item.f_back)])
+    if cls is types.FunctionType:
+        return _function_edges(item)
+    if id(cls) in _FRAME_OF:
+        frame = getattr(item, _FRAME_OF[id(cls)])
+        named = [] if frame is None else _locals(frame)
+        return iter([*named, *_unnamed(item, named, frame)])
+    if id(_thread._local) in kind.bases:
+        return _thread_local_edges(item)
+    return _instance_edges(item, kind)
 
-    def edges(self, item: Any, kind: Kind) -> Iterator[Edge]:
-        """May yield objects that do not matter, and yields at least once for each chunk of work."""
-        cls = type(item)
-        if cls is types.FrameType:
-            return iter([*_locals(item), ("", item.f_back)])
-        if cls is types.FunctionType:
-            return _function_edges(item)
-        if id(cls) in _FRAME_OF:
-            frame = getattr(item, _FRAME_OF[id(cls)])
-            named = [] if frame is None else _locals(frame)
-            return iter([*named, *_unnamed(item, named, frame)])
-        if id(_thread._local) in kind.bases:
-            return _thread_local_edges(item)
-        return self._instance_edges(item, kind)
 
-    def _instance_edges(self, item: object, kind: Kind) -> Iterator[Edge]:
-        if kind.container is not None:
-            yield from self._contents(item, kind)
-            if kind.cls is kind.container:
-                return
-        named: list[Edge] = []
-        for name, descriptor in kind.slots:
-            try:
-                named.append(("" if name.startswith("tb_") else attribute(name), descriptor.__get__(item)))
-            except AttributeError:
-                pass
-        attributes = kind.instance_dict(item)
-        tables = []
-        if len(attributes) > _CHUNK:
-            named.append((".__dict__", attributes))
-        else:
-            for name, value in list(attributes.items()):
-                if (
-                    kind.role is Role.MODULE
-                    and type(name) is str
-                    and name in _MODULE_TABLES
-                    and issubclass(type(value), dict)
-                ):
-                    tables.append(value)
-                    named += [(_member(key), member) for key, member in list(dict.items(value))]
-                else:
-                    named.append((attribute(name), value))
-        yield from named
-        if kind.container is None:
-            yield from _unnamed(item, named, attributes, *tables)
-
-    def _contents(self, item: object, kind: Kind) -> Iterator[Edge]:
-        is_dict = kind.container is dict
-        iterator: Iterator[Any] = iter(dict.items(item) if is_dict else kind.container.__iter__(item))  # type: ignore[arg-type]
-        start = 0
-        while True:
-            try:
-                chunk = list(islice(iterator, _CHUNK))
-            except RuntimeError:
-                self.missed_some = True
-                return
-            if not chunk:
-                return
-            if len(chunk) > 100 and self._is_barren(chunk):
-                yield "", None
-            elif is_dict:
-                for key, value in chunk:
-                    yield "", key
-                    yield _key(key), value
-            elif kind.cls is not kind.container and len(kind.fields) == len(chunk):
-                yield from zip(map(attribute, kind.fields), chunk)
+def _instance_edges(item: object, kind: Kind) -> Iterator[Edge]:
+    """Not a container's elements, which `elements` gives."""
+    if kind.cls is kind.container:
+        return
+    named: list[Edge] = []
+    for name, descriptor in kind.slots:
+        try:
+            named.append(("" if name.startswith("tb_") else attribute(name), descriptor.__get__(item)))
+        except AttributeError:
+            pass
+    attributes = kind.instance_dict(item)
+    tables = []
+    if len(attributes) > _CHUNK:
+        named.append((".__dict__", attributes))
+    else:
+        for name, value in attributes.items():
+            if (
+                kind.role is Role.MODULE
+                and type(name) is str
+                and name in _MODULE_TABLES
+                and issubclass(type(value), dict)
+            ):
+                tables.append(value)
+                named += [(_member(key), member) for key, member in dict.items(value)]
             else:
-                yield from enumerate(chunk, start)
-            start += len(chunk)
+                named.append((attribute(name), value))
+    yield from named
+    if kind.container is None:
+        yield from _unnamed(item, named, attributes, *tables)
+
+
+def contents(container: Any, kind: Kind) -> Iterator[Any]:
+    """A container's elements, or a dict's keys and values."""
+    if kind.container is dict:
+        return chain(dict.keys(container), dict.values(container))
+    found: Iterator[Any] = kind.container.__iter__(container)
+    return found
+
+
+def elements(container: Any, kind: Kind, among: Container[int] | None, limit: TimeLimit) -> Iterator[Edge]:
+    """The same with their labels. `among` leaves out, quickly, all whose `id` it does not have."""
+
+    def pieces(values: Iterator[object]) -> Iterator[Iterable[int]]:
+        while piece := addresses(islice(values, _CHUNK)):
+            limit.check()
+            yield piece
+
+    def chosen(pairs: Iterable[_Pair], values: Iterable[object]) -> Iterable[_Pair]:
+        if among is None:
+            return pairs
+        return compress(pairs, map(among.__contains__, chain.from_iterable(pieces(iter(values)))))
+
+    if kind.container is dict:
+        yield from chosen(zip(repeat(""), dict.keys(container)), dict.keys(container))
+        for key, value in chosen(dict.items(container), dict.values(container)):
+            yield _key(key), value
+    elif kind.cls is not kind.container and kind.fields and len(kind.fields) == tuple.__len__(container):
+        yield from zip(map(attribute, kind.fields), contents(container, kind))
+    else:
+        yield from chosen(enumerate(contents(container, kind)), contents(container, kind))
 
 
 def attribute(name: object) -> str:
@@ -121,7 +126,7 @@ def _member(name: object) -> Member:
 def _key(key: object) -> str:
     if type(key) is str:
         return f"[{key[:_LABEL_LENGTH]!r}]"
-    return f"[{key}]" if type(key) is int and key.bit_length() < 64 else "[…]"
+    return f"[{key}]" if type(key) is int and key.bit_length() < 64 else SOME_ELEMENT
 
 
 def local(frame: types.FrameType, name: str) -> str:

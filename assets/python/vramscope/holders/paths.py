@@ -9,9 +9,9 @@ from __future__ import annotations
 import heapq
 from typing import Iterable, Iterator
 
-from ..agent.pacer import Pacer
+from ..agent.pacer import TimeLimit
 from .kinds import Role
-from .objects import Label, Member
+from .objects import SOME_ELEMENT, Label, Member
 from .roots import Owner, Root
 from .tensors import GRAPH
 from .walk import Graph
@@ -44,8 +44,8 @@ def _cost(label: Label) -> int:
 
 
 class Paths:
-    def __init__(self, graph: Graph, pacer: Pacer) -> None:
-        self.graph, self._pacer = graph, pacer
+    def __init__(self, graph: Graph, limit: TimeLimit) -> None:
+        self.graph, self.limit = graph, limit
         self.roles = [kind.role for kind in graph.kinds]
         # These two hold only the nodes that lead to memory.
         self.parents: dict[int, list[tuple[Label, int]]] = {}
@@ -64,19 +64,19 @@ class Paths:
         graph = self.graph
         parents: list[list[tuple[Label, int]]] = [[] for _ in graph.kinds]
         for parent, edges in enumerate(graph.children):
-            self._pacer.tick()
+            self.limit.check()
             for label, child in edges:
                 parents[child].append((label, parent))
         waiting = list({*graph.storages, *graph.buckets})
         self.parents = {node: parents[node] for node in waiting}
         while waiting:
-            self._pacer.tick()
+            self.limit.check()
             for _, parent in parents[waiting.pop()]:
                 if parent not in self.parents:
                     self.parents[parent] = parents[parent]
                     waiting.append(parent)
         for node in self.parents:
-            self._pacer.tick()
+            self.limit.check()
             self.children[node] = [edge for edge in graph.children[node] if edge[1] in self.parents]
 
     def _name_all(self) -> None:
@@ -94,7 +94,7 @@ class Paths:
         heapq.heapify(queue)
         order = len(queue)
         while queue:
-            self._pacer.tick()
+            self.limit.check()
             owner, cost, _, node, root, step = heapq.heappop(queue)
             if node in self.root_of:
                 continue
@@ -138,7 +138,7 @@ class Paths:
             return ANY_LAYER if self.roles[child] is Role.MODULE else label
         return (
             ANY
-            if label.startswith("[") and (label == "[…]" or len(self.children[parent]) > _MOST_KEYS)
+            if label.startswith("[") and (label == SOME_ELEMENT or len(self.children[parent]) > _MOST_KEYS)
             else label
         )
 
@@ -174,7 +174,7 @@ class Paths:
         found = set(nodes)
         waiting = list(found)
         while waiting:
-            self._pacer.tick()
+            self.limit.check()
             for _, parent in self.parents[waiting.pop()]:
                 if parent not in found:
                     found.add(parent)

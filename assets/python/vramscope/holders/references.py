@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Callable, Iterator
 
-from ..agent.pacer import Pacer
+from ..agent.pacer import TimeLimit
 from .kinds import Role
 from .objects import Label, Member
 from .paths import ANY, Paths, longer, written
@@ -36,8 +36,8 @@ class Reference:
 
 
 class References:
-    def __init__(self, paths: Paths, pacer: Pacer) -> None:
-        self._paths, self._pacer = paths, pacer
+    def __init__(self, paths: Paths, limit: TimeLimit) -> None:
+        self._paths, self._limit = paths, limit
         self._all: dict[tuple[Owner, str], int] = {}
         self._list: list[Reference] = []
         variables: dict[int, int] = {}
@@ -90,7 +90,7 @@ class References:
     def _with_attributes(self, variables: dict[int, int]) -> dict[int, int]:
         paths, seeds = self._paths, dict(variables)
         for parent, edges in paths.children.items():
-            self._pacer.tick()
+            self._limit.check()
             for label, child in edges:
                 if self._is_attribute(parent, label):
                     exact, owner = paths.texts(parent)
@@ -123,14 +123,14 @@ class References:
         """Hands each reference on from parent to child, in an order that visits few nodes twice."""
         onward = {}
         for node, edges in self._paths.children.items():
-            self._pacer.tick()
+            self._limit.check()
             onward[node] = [child for label, child in edges if passes(node, label, child)]
         bits, order = dict(seeds), _parents_first(onward, seeds)
         changed = set(seeds)
         while changed:
             for node in order:
                 if node in changed:
-                    self._pacer.tick()
+                    self._limit.check()
                     changed.remove(node)
                     for child in onward[node]:
                         before = bits.get(child, 0)

@@ -8,28 +8,22 @@ import sys
 from typing import Any, Iterable, Iterator
 
 from ..agent.pacer import Rest
-from ..agent.stdlib import thread, time
-from ..frameworks.adapter import RefusedError
+from ..agent.stdlib import time
 from . import advice
 from .look import Look
 from .purposes import OF_A_MODEL, PURPOSES, TENSORS, WORKSPACES
 from .rows import Row
+from .scan import Scan
 
 # These keep a reply well inside its frame.
 MOST_ROWS, _MOST_PATHS, _MOST_PARTS = 60, 24, 12
-# The traps and the gate are one to a process.
-_turn = thread.allocate_lock()
+# One entry for each thread that has turned the collector off only for as long as it looks.
+_pausing: list[int] = []
 
 
-@contextlib.contextmanager
-def turn(deadline: float) -> Iterator[None]:
-    """Keeps the agent's looks and the job's own apart."""
-    if not _turn.acquire(timeout=max(deadline - time.time(), 0) / 2):
-        raise RefusedError("another look at its holders is under way; try again")
-    try:
-        yield
-    finally:
-        _turn.release()
+def collector_is_on() -> bool:
+    """A job that has turned it off may count on that."""
+    return (gc.isenabled() or bool(_pausing)) and gc.get_threshold()[0] > 0
 
 
 @contextlib.contextmanager
@@ -37,18 +31,18 @@ def on_this_thread(seconds: float) -> Iterator[float]:
     """For a look from one of the job's own threads. Yields its deadline."""
     deadline, was_enabled = time.time() + seconds, gc.isenabled()
     # Our own allocations would bring on a collection, which frees the very garbage that is asked about.
+    _pausing.extend([1] * was_enabled)
     gc.disable()
     try:
         yield deadline
     finally:
         if was_enabled:
             gc.enable()
+            _pausing.pop()
 
 
 def explain(deadline: float, garbage: bool | None, rest: Rest) -> dict[str, Any]:
-    with turn(deadline):
-        look = Look(deadline, rest, garbage)
-    return document(look, look.rows.rows[:MOST_ROWS])
+    return finished(Scan(lambda look: document(look, look.rows.rows[:MOST_ROWS]), deadline, rest, garbage))
 
 
 def explain_here(seconds: float, garbage: bool | None = None) -> dict[str, Any]:
@@ -58,7 +52,19 @@ def explain_here(seconds: float, garbage: bool | None = None) -> dict[str, Any]:
     `garbage=False` keeps to the usual look, which is the quickest.
     """
     with on_this_thread(seconds) as deadline:
-        return explain(deadline, garbage, lambda _: time.sleep(0))
+        return explain(deadline, garbage, time.sleep)
+
+
+def finished(scan: Scan[dict[str, Any]]) -> dict[str, Any]:
+    """The `document` that a look gave, with what is known only once the job runs again."""
+    found, (ordinary, pooled) = scan.answer, scan.temporaries
+    changes = {"temporaries": ordinary + pooled, "unknown": -ordinary, "graph_pool": -pooled}
+    notes = [{**note, "bytes": note["bytes"] + changes.get(note["cause"], 0)} for note in found["notes"]]
+    return {
+        **found,
+        "notes": [note for note in notes if note["bytes"] > 0],
+        "held_ms": round(scan.held_seconds * 1000),
+    }
 
 
 def document(look: Look, rows: list[Row]) -> dict[str, Any]:
@@ -67,11 +73,15 @@ def document(look: Look, rows: list[Row]) -> dict[str, Any]:
     by_kind = _by_kind(look, look.rows.nodes.keys() - look.rows.unexplained)
     by_kind[WORKSPACES] = look.size_of(look.workspaces)
     live = max(look.memory.live, named + garbage)
+    holders = []
+    with look.cut_short():
+        for row in rows:
+            holders.append(_row(look, row))
     return {
         "live": live,
         "named": named,
         "by_kind": by_kind,
-        "holders": [_row(look, row) for row in rows],
+        "holders": holders,
         "garbage": garbage if look.searched_all and not look.gaps else None,
         "workspaces": by_kind[WORKSPACES],
         "graph_pools": look.memory.graph_pools,
@@ -94,13 +104,13 @@ def _by_kind(look: Look, blocks: Iterable[int]) -> dict[str, int]:
 
 def _row(look: Look, row: Row) -> dict[str, Any]:
     names, parts = look.rows.names(row)
-    verdict = advice.judge(look.rows, row, names)
+    verdict = advice.judge(look.rows, row, names, look.is_in_backward)
     paths = advice.texts(row, names, verdict.cause)
     return {
         "paths": paths[:_MOST_PATHS],
         "more_paths": max(len(paths) - _MOST_PATHS, 0),
         "bytes": row.bytes,
-        "storages": len(row.blocks),
+        "storages": look.rows.memory.count(row.blocks),
         "by_kind": _by_kind(look, row.blocks),
         **verdict._asdict(),
         "parts": [{"path": path, "bytes": size} for path, size in parts.most_common(_MOST_PARTS)],
@@ -110,13 +120,18 @@ def _row(look: Look, row: Row) -> dict[str, Any]:
 def _notes(look: Look, unnamed: int) -> list[dict[str, Any]]:
     """What the rows leave out, with a cause wherever there is evidence for one."""
     from_cpp = look.rows.unexplained - look.sent
-    others = look.unaccounted() - look.temporaries
+    others = look.unaccounted()
+    streams = len({look.memory.blocks[at].stream for at in look.workspaces})
     notes = [
-        ("garbage", look.size_of(look.rows.garbage), advice.GARBAGE),
+        (
+            "garbage",
+            look.size_of(look.rows.garbage),
+            advice.GARBAGE if collector_is_on() else advice.GARBAGE_UNCOLLECTED,
+        ),
         ("sent", look.size_of(look.sent), advice.SENT),
-        ("workspaces", look.size_of(look.workspaces), advice.WORKSPACES),
+        ("workspaces", look.size_of(look.workspaces), advice.workspaces(streams)),
         ("cpp", look.size_of(from_cpp), advice.HELD_FROM_CPP),
-        ("temporaries", look.size_of(look.temporaries), advice.TEMPORARIES),
+        ("temporaries", 0, advice.TEMPORARIES),
         (
             "graph_pool",
             look.size_of(at for at in others if look.memory.blocks[at].is_in_graph_pool),
@@ -128,12 +143,13 @@ def _notes(look: Look, unnamed: int) -> list[dict[str, Any]]:
         advice.OPAQUE_GRAPHS
         if look.graphs_are_opaque
         else advice.UNNAMED
-        if look.searched_all
+        if look.searched_all or look.gaps or not look.could_search_further
         else advice.UNSEARCHED
     )
     is_compilers = "torch._inductor.cudagraph_trees" in sys.modules
     notes += [
         ("unknown", rest, words),
         ("graph_pool_cache", look.memory.graph_pools, advice.graph_pools(is_compilers)),
+        ("private_pool_cache", look.memory.private_pools, advice.PRIVATE_POOLS),
     ]
-    return [{"cause": cause, "bytes": size, "text": text} for cause, size, text in notes if size > 0]
+    return [{"cause": cause, "bytes": size, "text": text} for cause, size, text in notes]

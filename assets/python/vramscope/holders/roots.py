@@ -10,20 +10,26 @@ import enum
 import os
 import sys
 import types
+from types import FunctionType
 from typing import Any, Iterator, NamedTuple
 
 from ..agent import stdlib
 from . import frames, leftovers
-from .kinds import CLASS_DICT, CLASS_NAME, MODULE_DICT, MRO, class_items, module_of
+from .kinds import CLASS_DICT, CLASS_NAME, MODULE_DICT, addresses, bases_of, class_items, module_of
 from .objects import local
-from .survey import CHUNK, Survey
+from .survey import Survey
 
 COMPILER = "torch.compile's caches"
 _STANDARD_LIBRARY = os.__file__.rpartition("/")[0]
 _OUR_MODULES = __name__.rpartition(".holders.")[0] + "."
+_TABLES_AT_ONCE = 100
 _NEVER_HOLDERS = ("__builtins__", "__spec__", "__loader__", "__annotations__")
 # IPython's additions to the user's namespace, which only lead to the outputs or the shell.
 _NOTEBOOK_PLUMBING = ("Out", "_oh", "get_ipython", "exit", "quit", "open")
+_AUTOGRAD_FILES = (
+    *("/torch/autograd/__init__.py", "/torch/autograd/graph.py", "/torch/autograd/function.py"),
+    "/torch/utils/checkpoint.py",
+)
 _COMPILER_MODULES = ("torch._dynamo.", "torch._inductor.", "torch._functorch.", "torch.fx.", "torch._guards.")
 # What Dynamo adds to the globals of the code that it compiles.
 _COMPILER_GLOBALS = ("__compiled_fn", "__resume_at", "__builtins_dict__", "___unnamed_scope")
@@ -66,7 +72,8 @@ class Root(NamedTuple):
         return '() local "' in self.name
 
 
-FORWARD = "forward"
+# The causes of the variables of a pass: those of a model's call, and those of autograd and of checkpointing.
+FORWARD, AUTOGRAD = PASSES = "forward", "autograd"
 
 
 def is_library(path: object) -> bool:
@@ -80,21 +87,22 @@ def is_library(path: object) -> bool:
 
 
 class Roots:
-    """Holds no object of the job's but its modules and classes, and reads a root only when its turn comes."""
-
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
+        stacks = frames.of_job()
+        # Holding them keeps their `id`.
+        self.frames = [frame for stack in stacks for frame in stack]
         namespaces: dict[int, tuple[str, dict[Any, Any]]] = {}
         if (notebook := leftovers.user_namespace()) is not None:
             namespaces[id(notebook)] = "__main__", notebook
         for name, module in sorted(sys.modules.copy().items(), key=lambda item: item[0] != "__main__"):
-            if type(name) is str and id(types.ModuleType) in map(id, MRO(type(module))):
+            if type(name) is str and id(types.ModuleType) in map(id, bases_of(type(module))):
                 namespaces.setdefault(id(MODULE_DICT(module)), (name, MODULE_DICT(module)))
         # `runpy`, profilers and debuggers run a script in a namespace that is no module's.
-        for frame in _running_frames():
+        for frame in self.frames:
             if not is_library(frame.f_code.co_filename):
                 namespaces.setdefault(id(frame.f_globals), ("__main__", frame.f_globals))
-        survey.fenced.update(namespaces, [id(sys.modules), id(leftovers.shell() or sys.modules)])
+        survey.fence([*namespaces, id(sys.modules), id(leftovers.shell() or sys.modules)])
         self._users: list[tuple[str, dict[Any, Any]]] = []
         self._libraries: list[tuple[str, dict[Any, Any]]] = []
         for name, namespace in namespaces.values():
@@ -103,77 +111,57 @@ class Roots:
                 (self._users if is_users else self._libraries).append((name, namespace))
         self._surveyed: list[tuple[str, dict[Any, Any]]] = []
         self._user_modules = {name for name, _ in self._users}
-        self._classes: list[type] = []
-        self._library_classes: list[type] = []
-        # The libraries' tables that have a lead, each with the name that its variables go under.
-        self._promising: list[tuple[str, Any]] = []
+        self._classes: dict[int, type] = {}
+        self.calls = variables_of(stacks)
 
-    def survey_usual(self) -> None:
+    def survey(self) -> None:
         """All of the user's, and the libraries' variables, but not their functions and classes, which are many."""
         survey = self._survey
-        survey.fenced.update(map(id, _running_frames()))
-        for _, namespace in self._users:
-            survey.add(list(namespace.values()), is_thorough=True)
-        survey.add([value for _, value in self.of_calls()], is_thorough=True)
-        survey.add([value for each in leftovers.find() for value in each.values()], is_thorough=True)
-        self._survey_classes(of_libraries=False)
+        survey.fence(map(id, self.frames))
+        values = [value for _, namespace in self._users for value in namespace.values()]
+        values += [value for _, value in self.calls]
+        values += [value for each in leftovers.find() for value in each.values()]
+        survey.add(values, is_thorough=True)
+        self._survey_users_classes()
         survey.add(stdlib.gc.get_referents(leftovers.shell()), is_thorough=False)
         self._surveyed = [each for each in self._libraries if not f"{each[0]}.".startswith(_UNLIKELY)]
-        survey.puts_off_functions = True
-        self._survey_tables([namespace for _, namespace in self._surveyed], with_functions=False)
-        survey.puts_off_functions = False
+        survey.skips_functions = True
+        for first in range(0, len(self._surveyed), _TABLES_AT_ONCE):
+            tables = (namespace.values() for _, namespace in self._surveyed[first : first + _TABLES_AT_ONCE])
+            survey.add([each for table in tables for each in table if type(each) is not FunctionType], False)
 
-    def survey_the_rest(self) -> None:
-        self._surveyed = self._libraries
-        self._survey.add_put_off()
-        self._survey_tables([namespace for _, namespace in self._libraries], with_functions=True)
-        self._survey.classes += self._library_classes
-        self._survey_classes(of_libraries=True)
-
-    def _survey_classes(self, of_libraries: bool) -> None:
+    def _survey_users_classes(self) -> None:
         survey = self._survey
-        while survey.classes:
-            chosen: list[type] = []
-            while survey.classes:
-                cls = survey.classes.pop()
-                (
-                    chosen if of_libraries or module_of(cls) in self._user_modules else self._library_classes
-                ).append(cls)
-            self._classes += chosen
-            # A class's table is fenced off like a module's, as its variables are roots.
-            parts = stdlib.gc.get_referents(*chosen)
-            survey.fenced.update(id(part) for part in parts if type(part) is dict)
-            survey.add([part for part in parts if type(part) is not dict], is_thorough=False)
-            self._survey_tables(
-                list(map(CLASS_DICT, chosen)), with_functions=True, is_thorough=not of_libraries
-            )
+        while chosen := [cls for cls in survey.classes if module_of(cls) in self._user_modules]:
+            survey.classes.clear()
+            self._add_classes(chosen)
+            survey.add([value for cls in chosen for value in CLASS_DICT(cls).values()], is_thorough=True)
 
-    def _survey_tables(self, tables: list[Any], with_functions: bool, is_thorough: bool = False) -> None:
-        values: list[Any] = []
-        for table in tables:
-            values += table.values()
-            if len(values) > 4 * CHUNK or table is tables[-1]:
-                if not with_functions:
-                    values = [value for value in values if type(value) is not types.FunctionType]
-                self._survey.add(values, is_thorough)
+    def _add_classes(self, classes: list[type]) -> None:
+        """A class's table is fenced off like a module's, as its variables are roots."""
+        self._classes.update(zip(map(id, classes), classes))
+        self._survey.fence(id(part) for part in stdlib.gc.get_referents(*classes) if type(part) is dict)
 
-    def choose(self) -> None:
-        """Once the survey has its leads, picks the tables that are worth reading during the standstill."""
+    def widen(self, classes: list[type]) -> None:
+        """Takes in every library, and these classes, once the `heap` has given their leads."""
+        self._surveyed = self._libraries
+        self._add_classes(classes)
+
+    def _promising(self) -> list[tuple[str, Any]]:
+        """The libraries' and classes' tables that have a lead, each with the name that its variables go under."""
         leads = self._survey.leads
         tables: list[tuple[str, Any]] = [*self._surveyed]
         tables += [
             (f"{module_of(cls)}.{CLASS_NAME(cls)}", cls)
-            for cls in self._classes
+            for cls in self._classes.values()
             if _has_lead(CLASS_DICT(cls), leads)
         ]
-        self._promising = [
-            (name, table) for name, table in tables if type(table) is not dict or _has_lead(table, leads)
-        ]
+        return [(name, table) for name, table in tables if type(table) is not dict or _has_lead(table, leads)]
 
     def of_globals(self, kept: list[leftovers.Leftover]) -> Iterator[tuple[Root, object]]:
         """`kept` are named as themselves, and not by the variables that they are kept in."""
         taken = {(id(place.table), place.key) for each in kept for place in each.places}
-        for name, table in self._promising:
+        for name, table in self._promising():
             is_class = type(table) is not dict
             owner = Owner.USER if is_class and module_of(table) in self._user_modules else Owner.LIBRARY
             for key, value in class_items(table) if is_class else list(table.items()):
@@ -181,30 +169,34 @@ class Roots:
                 if is_named and id(value) in self._survey.leads and (id(table), key) not in taken:
                     yield _global(owner, name, key), value
         for name, namespace in self._users:
-            passed_over = _NEVER_HOLDERS + (_NOTEBOOK_PLUMBING if "_oh" in namespace else ())
+            passed_over = _NEVER_HOLDERS + (
+                _NOTEBOOK_PLUMBING if namespace is leftovers.user_namespace() else ()
+            )
             for key in list(namespace):
                 if type(key) is str and key not in passed_over and (id(namespace), key) not in taken:
                     yield _global(Owner.USER, name, key), namespace.get(key)
 
-    def of_calls(self) -> list[tuple[Root, object]]:
-        """The variables of running functions, each thread's outermost first."""
-        found: list[tuple[Root, object]] = []
-        for stack in frames.of_job():
-            cause = ""
-            for frame in stack:
-                code = frame.f_code
-                self._survey.fenced.add(id(frame))
-                if code.co_name in ("_wrapped_call_impl", "_call_impl"):
-                    cause = FORWARD
-                owner = Owner.CALL if cause or is_library(code.co_filename) else Owner.USER
-                found += [
-                    (Root(owner, local(frame, name), cause), value) for name, value in frames.variables(frame)
-                ]
-        return found
+
+def variables_of(stacks: list[list[types.FrameType]]) -> list[tuple[Root, object]]:
+    """The variables of running or suspended functions. Each stack has its outermost first."""
+    found: list[tuple[Root, object]] = []
+    for stack in stacks:
+        cause = ""
+        for frame in stack:
+            code = frame.f_code
+            if code.co_name in ("_wrapped_call_impl", "_call_impl"):
+                cause = cause or FORWARD
+            elif code.co_filename.endswith(_AUTOGRAD_FILES):
+                cause = cause or AUTOGRAD
+            owner = Owner.CALL if cause or is_library(code.co_filename) else Owner.USER
+            found += [
+                (Root(owner, local(frame, name), cause), value) for name, value in frames.variables(frame)
+            ]
+    return found
 
 
 def _has_lead(table: Any, leads: set[int]) -> bool:
-    return not leads.isdisjoint(map(id, table.values()))
+    return not leads.isdisjoint(addresses(table.values()))
 
 
 def _global(owner: Owner, module: str, key: str) -> Root:
@@ -212,7 +204,3 @@ def _global(owner: Owner, module: str, key: str) -> Root:
         return Root(Owner.LIBRARY, COMPILER, "compiler")
     name = f"{module}.{key}"
     return Root(owner, name[len("__main__.") :] if name.startswith("__main__.") else name)
-
-
-def _running_frames() -> list[types.FrameType]:
-    return [frame for stack in frames.of_job() for frame in stack]

@@ -8,16 +8,16 @@ from __future__ import annotations
 from collections import Counter, deque
 from typing import Iterable
 
-from ..agent.pacer import Pacer
+from ..agent.pacer import TimeLimit
 from . import purposes
-from .kinds import Role
+from .kinds import Role, module_of
 from .memory import Memory
 from .names import Name, Namer
 from .objects import Member
 from .paths import Paths
 from .purposes import ACTIVATIONS, GRADIENTS, OF_A_MODEL, PURPOSES, TENSORS
 from .references import Reference, References
-from .roots import FORWARD, Owner, Root
+from .roots import AUTOGRAD, PASSES, Owner, Root
 from .tensors import BASE, GRAD
 
 MODEL, STEP, BUCKETS, PLAIN = "model", "step", "buckets", "plain"
@@ -25,6 +25,8 @@ MODEL, STEP, BUCKETS, PLAIN = "model", "step", "buckets", "plain"
 _MOST_GROUPS = 240
 # A group is a trifle if deleting its references would free more than this many times its own bytes.
 _TRIFLE_RATIO = 5
+# JAX's weights have no module around them, so they are told apart only by the variables that reach them.
+_JAX_TREE = -2
 _LASTING = (Owner.USER, Owner.SHELL, Owner.LIBRARY, Owner.LEFTOVER)
 
 
@@ -55,9 +57,9 @@ class Row:
 
 
 class Rows:
-    def __init__(self, paths: Paths, memory: Memory, pacer: Pacer) -> None:
-        self.paths, self.memory, self._pacer = paths, memory, pacer
-        self._references = References(paths, pacer)
+    def __init__(self, paths: Paths, memory: Memory, limit: TimeLimit) -> None:
+        self.paths, self.memory, self._limit = paths, memory, limit
+        self._references = References(paths, limit)
         self._purposes = purposes.of_nodes(paths)
         self._order = {root: place for place, (root, _) in reversed(list(enumerate(paths.roots)))}
         self._variables = {node for _, node in paths.roots}
@@ -66,7 +68,7 @@ class Rows:
         self.viewed: Counter[int] = Counter()
         self.purpose: dict[int, str] = {}
         for node, storages in paths.graph.storages.items():
-            pacer.tick()
+            limit.check()
             for storage in storages if node in paths.root_of else ():
                 block = memory.block_of(storage)
                 if block is not None:
@@ -95,7 +97,7 @@ class Rows:
     def _groups(self) -> list[Row]:
         alike: dict[tuple[str, int, int], list[int]] = {}
         for block, nodes in self.nodes.items():
-            self._pacer.tick()
+            self._limit.check()
             node = min(nodes, key=lambda node: PURPOSES.index(self._purposes.get(node, TENSORS)))
             purpose = self.purpose[block] = self._purposes.get(node, TENSORS)
             unit = self._unit(node) if purpose in OF_A_MODEL else None
@@ -108,7 +110,7 @@ class Rows:
         rows: dict[tuple[str, frozenset[object]], Row] = {}
         largest = sorted(alike.items(), key=lambda item: -self._bytes(item[1]))
         for place, ((sort, bits, _), blocks) in enumerate(largest):
-            self._pacer.tick()
+            self._limit.check()
             row = self._row(sort, self._references.listed(bits), blocks, is_large=place < _MOST_GROUPS)
             if row is not None and rows.setdefault((row.sort, row.key), row) is not row:
                 rows[row.sort, row.key].take(row)
@@ -116,12 +118,15 @@ class Rows:
 
     def _unit(self, node: int) -> int | None:
         """The whole model or the optimizer that a tensor is part of, if any."""
+        if self.paths.roles[node] is Role.ARRAY:
+            return _JAX_TREE
         paths, unit, waiting, seen = self.paths, None, [node], {node}
         while waiting:
             node = waiting.pop()
             for label, parent in paths.parents[node]:
                 role = paths.roles[parent]
-                if isinstance(label, Member) and parent not in seen:
+                is_state = role is Role.MODULE and paths.roles[node] is Role.OBJECT
+                if (isinstance(label, Member) or is_state) and parent not in seen:
                     unit, waiting = parent, [parent]
                     seen.add(parent)
                     break
@@ -192,7 +197,12 @@ class Rows:
         """Whether a running function has put it somewhere that outlasts the step, such as a cache or a list."""
         _, owner, node = reference.members[0]
         cls = self.paths.graph.kinds[node].cls
-        return owner is not None or (reference.root.cause != FORWARD and (cls is list or cls is deque))
+        if owner is not None:
+            return reference.root.cause != AUTOGRAD and not self._is_checkpoints(owner)
+        return reference.root.cause not in PASSES and (cls is list or cls is deque)
+
+    def _is_checkpoints(self, node: int) -> bool:
+        return module_of(self.paths.graph.kinds[node].cls) == "torch.utils.checkpoint"
 
     def _is_held_from_outside(self, node: int) -> bool:
         """A reference from C++ is accounted for if it is a graph's, a view's or a gradient's that we saw."""
@@ -230,7 +240,7 @@ class Rows:
         large = groups[:_MOST_GROUPS]
         offers = []
         for row in large:
-            self._pacer.tick()
+            self._limit.check()
             within = [other for other in large if other is not row and row.covers(other)]
             freed = row.bytes + sum(other.bytes for other in within)
             if freed <= _TRIFLE_RATIO * row.bytes or all(other.bytes <= row.bytes for other in within):
@@ -261,6 +271,11 @@ class Rows:
                 for name in names
                 if not (name.reference.root.is_local and {node for _, node in name.members} <= bound)
             ]
+        else:
+            # Deleting `out` also deletes `out.cache`.
+            roots = [name.text() for name in names if name.text() == name.reference.root.name]
+            wholes = tuple(f"{root}{step}" for root in roots for step in ".[")
+            names = [name for name in names if not name.text().startswith(wholes)]
         return names, namer.parts(names)
 
     def _bytes(self, blocks: Iterable[int]) -> int:

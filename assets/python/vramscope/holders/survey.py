@@ -1,291 +1,202 @@
-"""Finds the few objects that lead to GPU memory, among the million that a job has.
+"""Finds the few objects that lead to GPU memory, among the many that a job's variables reach.
 
-It goes through a thousand objects at a time inside the interpreter's own loops, while the job runs, and
-keeps only numbers. It reads nothing that a job can be half-way through changing. `walk` then follows its
-leads, with names, during a standstill.
+It goes through a thousand objects at a time inside the interpreter's own loops, with no names. `walk` then
+follows its leads, with names. Both run during one `standstill`.
 """
 
 from __future__ import annotations
 
-import collections
-from array import array
-from itertools import chain, compress, islice, repeat
-from operator import is_, not_
+from itertools import chain, compress, filterfalse, islice, repeat
+from operator import is_
 from types import FunctionType
-from typing import Any, Iterable, Iterator, NamedTuple
+from typing import Any, Iterable, Iterator, Tuple
 
-from ..agent.pacer import Pacer
-from ..agent.stdlib import gc, sys, time
+from ..agent.pacer import TimeLimit
+from ..agent.stdlib import gc, sys
+from . import leads
 from .arrays import Arrays
-from .kinds import CONTAINERS, HOLDS_MEMORY, Kind, Kinds, Role
-from .tensors import Tensors
+from .kinds import HOLDS_MEMORY, Kind, Kinds, Role, addresses
+from .leads import Chunk
+from .objects import contents
+from .tensors import Bulk, Tensors
 
 CHUNK = 1000
-# What `probe` will look at before it gives up.
+# What `_probe` will look at before it gives up.
 _PROBE_DEPTH, _PROBE_SIZE = 16, 20_000
-# These bound the survey's own memory, at about 300 MiB.
-_MOST_OBJECTS, _MOST_STEPS = 2_500_000, 400_000
-_ATOMS = frozenset(map(id, (str, int, float, bool, bytes, complex, type(None))))
-_NOT_PROBED = (Role.BARRIER, Role.CLASS, Role.OPAQUE)
-# The count that such an object shows in `probe`: its referrer, two lists and the call's argument.
+# These bound our own memory.
+_MOST_OBJECTS, _MOST_CHUNKS, _MOST_IN_BULK = 1_300_000, 200_000, 500_000
+# Among more elements than this, a piece that is at least this share tensors is read in bulk.
+_MOST_TO_WALK, _BULK_SHARE = 5000, 0.1
+# Where short containers are very many, those longer than this count as large.
+_SHORT = 32
+# The count that an object with one referrer shows in `_probe`: that, two lists and the call's argument.
 _ONE_REFERRER = 4
-_PLAIN_LENGTH = frozenset(map(id, (*CONTAINERS, collections.defaultdict, collections.OrderedDict)))
+
+# A large container or a NumPy array, its pieces, and whether it may be read in bulk.
+_Unread = Tuple[Any, Iterator[Any], bool]
 
 
 class TooLargeError(Exception):
     pass
 
 
-class _Step(NamedTuple):
-    """Some objects, how many referents each has, which of those were kept, and the kept ones."""
-
-    parents: array[int]
-    counts: array[int]
-    kept: bytes
-    children: array[int]
-    # The children that an earlier step had found.
-    again: array[int]
-
-
 class Survey:
-    def __init__(self, kinds: Kinds, tensors: Tensors, arrays: Arrays, pacer: Pacer) -> None:
-        self._kinds, self._tensors, self._arrays, self._pacer = kinds, tensors, arrays, pacer
-        # Each object's `id`, with the step that found it, or -1 for a root.
-        self.seen: dict[int, int] = {}
+    def __init__(self, kinds: Kinds, tensors: Tensors, arrays: Arrays, limit: TimeLimit) -> None:
+        self._kinds, self._tensors, self._arrays, self.limit = kinds, tensors, arrays, limit
+        # All of these go by each object's `id`.
+        self.seen: set[int] = set()
         self.leads: set[int] = set()
         # Objects that are never entered: namespaces and running frames, whose variables are roots, and classes.
         self.fenced: set[int] = set()
+        # For each large container, the surveyed objects that its plain records refer to.
+        self.large: dict[int, dict[int, Any]] = {}
+        # For some of those, the tensors in their records.
+        self.bulks: dict[int, Bulk] = {}
         # The classes that were met, and whose variables have not been surveyed.
         self.classes: list[type] = []
-        self.large: set[int] = set()
-        # Whether to keep the `id` of everything in large containers, and how many elements' were not kept.
-        self.keeps_all = False
+        # How many records of large containers are not in `seen`.
         self.passed_over = 0
-        # Whether functions are put off as unlikely kinds are. The libraries' registries have tens of thousands.
-        self.puts_off_functions = False
-        # What was met and not entered. None once `add_put_off` has been called.
-        self._put_off: list[Any] | None = []
-        self._steps: list[_Step] = []
-        self._unfollowed: set[int] = set()
+        # The libraries' registries have tens of thousands of functions.
+        self.skips_functions = False
+        # Set once `heap` has found the leads among all objects.
+        self.is_complete = False
+        self._chunks: list[Chunk] = []
+        self._in_bulk = 0
+
+    def fence(self, numbers: Iterable[int]) -> None:
+        new = set(numbers)
+        self.fenced |= new
+        self.seen |= new
 
     def add(self, roots: list[Any], is_thorough: bool) -> None:
-        """Unless it `is_thorough`, it trusts the collector on which objects can hold others."""
-        waiting = self._step([], [], roots, is_thorough)
-        del roots[:]
-        self._enter(waiting, is_thorough)
+        """Unless it `is_thorough`, it trusts the collector on which objects can hold others.
 
-    def add_put_off(self) -> None:
-        waiting, self._put_off = self._put_off or [], None
-        self._enter(waiting, is_thorough=False)
-
-    def puts_off(self, kind: Kind) -> bool:
-        return kind.is_unlikely and self._put_off is not None
-
-    def _classes_to_put_off(self, kinds: dict[int, Kind]) -> set[int]:
-        if self._put_off is None:
-            return set()
-        unlikely = {key for key, kind in kinds.items() if kind.is_unlikely}
-        return unlikely | (kinds.keys() & {id(FunctionType)}) if self.puts_off_functions else unlikely
-
-    def _enter(self, waiting: list[Any], is_thorough: bool) -> None:
-        while waiting:
-            self._pacer.tick()
-            chunk = waiting[-CHUNK:]
-            del waiting[-CHUNK:]
-            chunk, large, opaque = self._sort(chunk)
-            referents = list(map(gc.get_referents, chunk))
-            waiting += self._step(
-                chunk, map(len, referents), list(chain.from_iterable(referents)), is_thorough
-            )
-            del chunk, referents
-            for container, pieces in chain(zip(large, map(self._pieces, large)), opaque):
-                self._add_pieces(container, pieces, waiting, is_thorough)
-            if len(self._steps) > _MOST_STEPS or (len(self.seen) > _MOST_OBJECTS and not self.keeps_all):
-                raise TooLargeError
-
-    def _sort(self, chunk: list[Any]) -> tuple[list[Any], list[Any], list[tuple[Any, Iterator[list[Any]]]]]:
-        """The ordinary objects, the large containers, and the NumPy arrays with what they hold."""
-        classes, kinds = self._kinds.among(chunk)
-        large: list[Any] = []
-        met = _with_role(chunk, classes, kinds, Role.CLASS)
-        skipped = set(map(id, chain(met, _with_role(chunk, classes, kinds, Role.BARRIER))))
-        self.fenced |= skipped
-        self.classes += met
-        if self._put_off is not None:
-            later = _of_classes(chunk, classes, self._classes_to_put_off(kinds))
-            self._put_off += later
-            skipped.update(map(id, later))
-        arrays = _with_role(chunk, classes, kinds, Role.OPAQUE)
-        opaque = [
-            (each, self._arrays.pieces(each, CHUNK))
-            for each in (self._arrays.that_hold_objects(arrays) if arrays else ())
-        ]
-        if max(_lengths(chunk, classes, kinds), default=0) > CHUNK:
-            large = [each for each, key in zip(chunk, classes) if _length(each, kinds[key]) > CHUNK]
-            skipped.update(map(id, large))
-            self.large.update(map(id, large))
-        self._unfollowed.update(map(id, self.holding_memory(chunk, classes, kinds)))
-        ordinary = (
-            list(compress(chunk, map(not_, map(skipped.__contains__, map(id, chunk))))) if skipped else chunk
-        )
-        return ordinary, large, opaque
-
-    def holding_memory(self, objects: list[Any], classes: list[int], kinds: dict[int, Kind]) -> list[Any]:
-        found: list[Any] = []
-        for key, kind in kinds.items():
-            if kind.role in HOLDS_MEMORY or self._tensors.has_buckets(kind):
-                alike = list(compress(objects, map(key.__eq__, classes)))
-                if kind.role is Role.TENSOR:
-                    alike = self._tensors.that_may_matter(alike, kind)
-                found += self._arrays.that_may_matter(alike) if kind.role is Role.ARRAY else alike
-        return found
-
-    def _step(
-        self, parents: list[Any], counts: Iterable[int], referents: list[Any], is_thorough: bool
-    ) -> list[Any]:
-        """Records the references, and returns the objects that are new."""
-        if is_thorough:
-            kept = bytes(map(_ATOMS.__contains__, map(id, map(type, referents)))).translate(_NEGATED)
-        else:
-            kept = bytes(map(gc.is_tracked, referents))
-        referents = list(compress(referents, kept))
-        numbers = list(map(id, referents))
-        found = dict(zip(numbers, referents))
-        entered = set(found).difference(self.fenced)
-        new = entered.difference(self.seen)
-        self.seen.update(zip(new, repeat(len(self._steps) if parents else -1)))
-        if parents:
-            again = array("Q", entered - new)
-            self._unfollowed.update(self.leads.intersection(again))
-            self._steps.append(
-                _Step(array("Q", map(id, parents)), array("I", counts), kept, array("Q", numbers), again)
-            )
-        return list(map(found.__getitem__, new))
-
-    def _pieces(self, container: Any) -> Iterator[list[Any]]:
-        kind = self._kinds.of(container)
-        yield [kind.instance_dict(container)] if kind.cls is not kind.container else []
-        parts: tuple[Any, ...] = (
-            (dict.keys(container), dict.values(container)) if kind.container is dict else ()
-        )
-        for iterator in map(iter, parts) if parts else [kind.container.__iter__(container)]:
-            try:
-                while piece := list(islice(iterator, CHUNK)):
-                    yield piece
-            except RuntimeError:
-                # It changed size. The walk reads it again, while the job stands still.
-                self._unfollowed.add(id(container))
-
-    def _add_pieces(
-        self, container: Any, pieces: Iterator[list[Any]], waiting: list[Any], is_thorough: bool
-    ) -> None:
-        for piece in pieces:
-            self._pacer.tick()
-            known = None if self.keeps_all else self.probe(piece)
-            if known is not None:
-                self.passed_over += len(piece) if any(map(gc.is_tracked, piece)) else 0
-                piece = known
-            if piece:
-                waiting += self._step([container], [len(piece)], piece, is_thorough)
-
-    def probe(self, objects: list[Any]) -> list[Any] | None:
-        """The surveyed objects that these lead to, or None unless it is quick to see that there is no more.
-
-        It keeps nothing, which is what makes millions of plain records affordable.
+        Large containers come last, so that an answer that is cut short lacks as little as it can.
         """
-        visited: set[int] = set()
-        known: list[Any] = []
-        size = 0
-        for _ in range(_PROBE_DEPTH):
-            classes, kinds = self._kinds.among(objects)
-            if self.holding_memory(objects, classes, kinds):
-                return None
-            arrays = _with_role(objects, classes, kinds, Role.OPAQUE)
-            if arrays and self._arrays.that_hold_objects(arrays):
-                return None
-            met = _with_role(objects, classes, kinds, Role.CLASS)
-            known += [met[0]] if met and all(map(is_, met, repeat(met[0]))) else met
-            later = self._classes_to_put_off(kinds)
-            known += _of_classes(objects, classes, later)
-            entered = {key for key, kind in kinds.items() if kind.role not in _NOT_PROBED} - _ATOMS - later
-            if not entered:
-                return known
-            level = list(compress(objects, map(entered.__contains__, classes)))
-            # What has just one referrer cannot be met again, which saves looking it up.
-            if max(map(sys.getrefcount, level)) > _ONE_REFERRER:
-                found = dict(zip(map(id, level), level))
-                fresh = set(found).difference(self.fenced).difference(visited)
-                visited |= fresh
-                new = fresh.difference(self.seen)
-                known += map(found.__getitem__, fresh - new)
-                level = list(map(found.__getitem__, new))
-                classes = list(map(id, map(type, level)))
-                size += sum(_lengths(level, classes, kinds))
-            elif any(kind.container for kind in kinds.values()):
-                size += sum(_lengths(objects, classes, kinds))
-            size += len(level)
-            if size > _PROBE_SIZE:
-                return None
-            objects = gc.get_referents(*level)
-        return None
-
-    def is_barren(self, objects: list[Any]) -> bool:
-        """Whether it is quick to see that these lead nowhere, once the leads are known."""
-        known = self.probe(objects)
-        return known is not None and self.leads.isdisjoint(map(id, known))
+        waiting = self._note([], roots, is_thorough)
+        unread: list[_Unread] = []
+        while waiting or unread:
+            self.limit.check()
+            if (
+                len(self._chunks) > _MOST_CHUNKS
+                or len(self.seen) > _MOST_OBJECTS
+                or self._in_bulk > _MOST_IN_BULK
+            ):
+                raise TooLargeError
+            if waiting:
+                chunk = self._to_enter(waiting[-CHUNK:], unread, is_thorough)
+                del waiting[-CHUNK:]
+                waiting += self._note(chunk, gc.get_referents(*chunk), is_thorough)
+            elif piece := list(islice(unread[-1][1], CHUNK)):
+                container, _, is_crowded = unread[-1]
+                waiting += self._note([container], self._to_survey(container, piece, is_crowded), is_thorough)
+            else:
+                unread.pop()
 
     def follow_back(self) -> None:
-        """Marks as a lead everything that refers to a lead."""
-        new, self._unfollowed = self._unfollowed, set()
-        while new:
-            # First up through the steps that found them, and then in one pass over the other references.
-            added: set[int] = set()
-            while new:
-                self.leads |= new
-                added |= new
-                places = set(map(self.seen.get, new, repeat(-1))) - {-1}
-                new = self._parents([self._steps[place] for place in places], new)
-            new = self._parents((step for step in self._steps if not added.isdisjoint(step.again)), added)
+        leads.follow_back(self._chunks, self.leads, self.limit)
 
-    def _parents(self, steps: Iterable[_Step], children: set[int]) -> set[int]:
-        found: set[int] = set()
-        for step in steps:
-            self._pacer.tick()
-            owners = compress(chain.from_iterable(map(repeat, step.parents, step.counts)), step.kept)
-            found.update(compress(owners, map(children.__contains__, step.children)))
-        return found - self.leads
+    def holding_memory(self, kind: Kind, alike: list[Any]) -> list[Any]:
+        if kind.role is Role.TENSOR:
+            return self._tensors.that_may_matter(alike, kind)
+        if kind.role is Role.ARRAY:
+            return self._arrays.that_may_matter(alike)
+        return alike if kind.role in HOLDS_MEMORY or self._tensors.has_buckets(kind) else []
 
-    def forget(self) -> None:
-        """Frees the survey's own memory a little at a time, which all at once would be a stall."""
-        while self._steps:
-            del self._steps[-20_000:]
-            time.sleep(0)
-        self.seen.clear()
-        self.classes.clear()
-        self._put_off = None
+    def _is_skipped(self, kind: Kind) -> bool:
+        return kind.is_unlikely or (self.skips_functions and kind.cls is FunctionType)
 
+    def _note(self, parents: list[Any], referents: list[Any], is_thorough: bool) -> list[Any]:
+        """Records the references, and returns the objects that are new."""
+        if is_thorough:
+            groups = self._kinds.groups(referents)
+            referents = list(chain.from_iterable(alike for kind, alike in groups if not kind.is_atom))
+        else:
+            referents = list(filter(gc.is_tracked, referents))
+        found = dict(zip(addresses(referents), referents))
+        new = list(filterfalse(self.seen.__contains__, found))
+        self.seen.update(new)
+        if parents and found:
+            self._chunks.append(Chunk(parents, found))
+        return list(map(found.__getitem__, new))
 
-_NEGATED = bytes([1, *[0] * 255])
+    def _to_enter(self, chunk: list[Any], unread: list[_Unread], is_thorough: bool) -> list[Any]:
+        """Notes those that hold memory, puts the large ones in `unread`, and returns the ordinary ones."""
+        ordinary: list[Any] = []
+        for kind, alike in self._kinds.groups(chunk):
+            if kind.role is Role.CLASS or kind.role is Role.BARRIER:
+                self.fenced.update(addresses(alike))
+                self.classes += alike if kind.role is Role.CLASS else ()
+            elif kind.role is Role.OPAQUE:
+                unread += (
+                    (each, self._arrays.contents(each), False)
+                    for each in self._arrays.that_hold_objects(alike)
+                )
+            elif kind.container is not None:
+                lengths = list(map(kind.length, alike))
+                are_many = is_thorough and sum(lengths) > _PROBE_SIZE
+                longest = _SHORT if are_many else CHUNK
+                if max(lengths) > longest:
+                    for each, length in compress(zip(alike, lengths), map(longest.__lt__, lengths)):
+                        self.large[id(each)] = {}
+                        own = [kind.instance_dict(each)] if kind.cls is not kind.container else []
+                        unread.append(
+                            (each, chain(own, contents(each, kind)), are_many or length > _MOST_TO_WALK)
+                        )
+                    alike = list(compress(alike, map(longest.__ge__, lengths)))
+                ordinary += alike
+            elif not self._is_skipped(kind):
+                self.leads.update(map(id, self.holding_memory(kind, alike)))
+                ordinary += alike
+        return ordinary
 
+    def _to_survey(self, container: Any, piece: list[Any], is_crowded: bool) -> list[Any]:
+        """Of a piece of plain records, only the surveyed objects that they refer to. Their tensors go in bulk."""
+        known: list[Any] = []
+        tensors: list[Any] = []
+        if not self._probe(piece, known, tensors if is_crowded else None):
+            return piece
+        if tensors:
+            bulk = self.bulks.get(id(container)) or Bulk()
+            if len(tensors) < _BULK_SHARE * len(piece) or not self._tensors.read_into(bulk, tensors):
+                return piece
+            self.bulks[id(container)] = bulk
+            self.leads.add(id(container))
+            self._in_bulk += len(tensors)
+        self.passed_over += len(piece) if any(map(gc.is_tracked, piece)) else 0
+        self.large.get(id(container), {}).update(zip(addresses(known), known))
+        return known
 
-def _length(item: Any, kind: Kind) -> int:
-    return int(kind.container.__len__(item)) if kind.container else 0
-
-
-def _with_role(objects: list[Any], classes: list[int], kinds: dict[int, Kind], role: Role) -> list[Any]:
-    return _of_classes(objects, classes, {key for key, kind in kinds.items() if kind.role is role})
-
-
-def _of_classes(objects: list[Any], classes: list[int], chosen: set[int]) -> list[Any]:
-    return list(compress(objects, map(chosen.__contains__, classes))) if chosen else []
-
-
-def _lengths(objects: list[Any], classes: list[int], kinds: dict[int, Kind]) -> list[int]:
-    lengths = list(map(len, compress(objects, map(_PLAIN_LENGTH.__contains__, classes))))
-    # A subclass may have a `__len__` of its own.
-    derived = {
-        key for key, kind in kinds.items() if kind.container and kind.container is not tuple
-    } - _PLAIN_LENGTH
-    for each in compress(objects, map(derived.__contains__, classes)) if derived else ():
-        lengths.append(_length(each, kinds[id(type(each))]))
-    return lengths
+    def _probe(self, objects: list[Any], known: list[Any], tensors: list[Any] | None) -> bool:
+        """Whether it is quick to see that these lead only to surveyed objects, and to ordinary tensors if those
+        are wanted. It fills the two lists and keeps nothing, which makes millions of records affordable."""
+        visited: set[int] = set()
+        size = 0
+        for _ in range(_PROBE_DEPTH):
+            entered: list[Any] = []
+            for kind, alike in self._kinds.groups(objects):
+                if kind.is_atom or kind.role is Role.BARRIER:
+                    continue
+                if kind.role is Role.CLASS or self._is_skipped(kind):
+                    known += alike[:1] if all(map(is_, alike, repeat(alike[0]))) else alike
+                    continue
+                # What has just one referrer cannot be met again, which saves looking it up.
+                if max(map(sys.getrefcount, alike)) > _ONE_REFERRER:
+                    found = dict(zip(addresses(alike), alike))
+                    fresh = set(found).difference(visited)
+                    visited |= fresh
+                    new = fresh.difference(self.seen)
+                    known += map(found.__getitem__, fresh - new)
+                    alike = list(map(found.__getitem__, new))
+                if kind.role is Role.OPAQUE and self._arrays.that_hold_objects(alike):
+                    return False
+                if holding := self.holding_memory(kind, alike):
+                    if tensors is None or not self._tensors.is_ordinary(kind):
+                        return False
+                    tensors += holding
+                size += sum(map(kind.length, alike)) if kind.container else len(alike)
+                entered += alike
+            if not entered or size > _PROBE_SIZE:
+                return not entered
+            objects = gc.get_referents(*entered)
+        return False

@@ -1,18 +1,19 @@
 """Reads where PyTorch's tensors keep their memory, and what their autograd graphs have saved.
 
-It reads no values and runs none of the job's code. Apart from `that_may_matter`, it may be used only
-during a `standstill`.
+It reads no values, runs none of the job's code and leaves no object behind. `Tensors` is made ahead of a
+`standstill`, and used only during one.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import sys
 from itertools import compress
-from operator import or_
+from operator import mul, or_
 from types import GetSetDescriptorType
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Container, Iterable, Iterator, NamedTuple
 
 from .kinds import Kind, Role, class_attributes
 from .objects import Edge
@@ -22,8 +23,12 @@ GRAPH, GRAD, BASE = " → autograd graph", ".grad", "._base"
 
 # Only tensors on this type of device count. Tests set it to "cpu", to walk a real PyTorch without a GPU.
 DEVICE_TYPE = "cuda"
-# The address of the data is among the first few words of a `c10::StorageImpl`.
-_StorageHead = ctypes.c_size_t * 6
+# The fields that we read are among the first few words of a `c10::TensorImpl` and of a `c10::StorageImpl`.
+_Head = ctypes.c_size_t * 12
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+# All of the process's memory as words, from the second on, since ctypes refuses a null pointer.
+_words: Any = ctypes.cast(_WORD, ctypes.POINTER(ctypes.c_size_t))
+_FAKE = frozenset({"torch.FakeTensor", "torch.FunctionalTensor"})
 # The dense tensors inside a tensor of each layout that has no single storage.
 _PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
@@ -43,6 +48,49 @@ class Storage(NamedTuple):
     library: str = "torch"
 
 
+class Bulk:
+    """The tensors of a container that has too many to walk one by one, such as a replay buffer.
+
+    They become one node of the graph, and lose only the last steps of their names: the row is `buffer`, where
+    a shorter one's would be `buffer[*].state`.
+    """
+
+    def __init__(self) -> None:
+        # Each storage's size, by its address.
+        self.sizes: dict[int, int] = {}
+        # How much of them the tensors show.
+        self.viewed = 0
+        # One of the tensors.
+        self.sample: Any = None
+
+
+class _Layout(NamedTuple):
+    """Which word of a tensor has its storage, and which words of that have the data's address and size."""
+
+    storage: int
+    address: int
+    size: int
+
+
+@functools.lru_cache(maxsize=None)
+def _layout() -> _Layout:
+    """PyTorch's own ways to these would change the job: `untyped_storage` leaves an object that lasts as long as
+    the tensor, and `data_ptr` counts as a write, which copies a storage that `_lazy_clone` shares."""
+    torch = sys.modules["torch"]
+    probe = torch.empty(7919, dtype=torch.uint8, device="cpu")
+    storage = probe.untyped_storage()
+    tensor_words, storage_words = (list(_Head.from_address(each._cdata)) for each in (probe, storage))
+    return _Layout(
+        tensor_words.index(storage._cdata),
+        storage_words.index(storage.data_ptr()),
+        storage_words.index(storage.nbytes()),
+    )
+
+
+def _field(objects: Iterable[int], word: int) -> list[int]:
+    return [_words[address // _WORD + word - 1] for address in objects]
+
+
 class Tensors:
     """In a job that has not imported PyTorch this has no classes, and so is never asked anything."""
 
@@ -52,6 +100,8 @@ class Tensors:
         self._ddp = 0
         # This PyTorch shows a saved tensor only by unpacking it, which may run the job's hooks.
         self.graphs_are_opaque = False
+        # A sparse tensor was met that could not be read.
+        self.missed_some = False
         if self._torch is None:
             return
         torch = self._torch
@@ -67,18 +117,21 @@ class Tensors:
         self.roles[Role.SAVED] = (saved,) if saved else ()
         parallel = sys.modules.get("torch.nn.parallel.distributed")
         self._ddp = id(parallel.DistributedDataParallel) if parallel else 0
-        self._address_word = self._find_address_word() if hasattr(torch, "_lazy_clone") else None
+        with self.untouched():
+            self._layout = _layout()
+        self._is_on_device = getattr(self._base, f"is_{DEVICE_TYPE}").__get__
         self._usual_dispatch = class_attributes(torch.Tensor).get("__torch_dispatch__")
         self._node_getters: dict[int, list[Any]] = {}
 
     @contextlib.contextmanager
     def untouched(self) -> Iterator[None]:
         """On this thread alone, turns off subclasses' and modes' `__torch_function__` and `__torch_dispatch__`."""
-        with contextlib.ExitStack() as stack:
-            for guard in (
-                ("DisableTorchFunction", "_DisableTorchDispatch", "_DisableFuncTorch") if self._torch else ()
-            ):
-                stack.enter_context(getattr(self._torch._C, guard, contextlib.nullcontext)())
+        functions = getattr(self._torch, "_C", None)
+        first, second, third = (
+            getattr(functions, guard, contextlib.nullcontext)
+            for guard in ("DisableTorchFunction", "_DisableTorchDispatch", "_DisableFuncTorch")
+        )
+        with first(), second(), third():
             yield
 
     def is_storage(self, kind: Kind) -> bool:
@@ -88,33 +141,54 @@ class Tensors:
         return kind.role is Role.MODULE and self._ddp in kind.bases
 
     def that_may_matter(self, tensors: list[Any], kind: Kind) -> list[Any]:
-        """Leaves out a data set's tensors in RAM. The two flags are plain fields, safe to read at any time."""
-        if kind.cls is not self._torch.Tensor or DEVICE_TYPE != "cuda" or not hasattr(self._base, "is_cuda"):
-            return tensors
-        on_gpu, in_graph = (
-            map(self._base.is_cuda.__get__, tensors),
-            map(self._base.requires_grad.__get__, tensors),
-        )
-        return list(compress(tensors, map(or_, on_gpu, in_graph)))
+        """Leaves out a data set's tensors in RAM, and the compiler's, which have no memory."""
+        if not self.is_ordinary(kind):
+            return tensors if _FAKE.isdisjoint(kind.names) else []
+        in_graph = map(self._base.requires_grad.__get__, tensors)
+        return list(compress(tensors, map(or_, map(self._is_on_device, tensors), in_graph)))
 
-    def storages(self, item: Any, kind: Kind) -> list[Storage]:
+    def is_ordinary(self, kind: Kind) -> bool:
+        return kind.role is Role.TENSOR and kind.cls is self._torch.Tensor
+
+    def read_into(self, bulk: Bulk, tensors: list[Any]) -> bool:
+        """For ordinary tensors. Returns False, and reads none, if any has a graph or no single storage."""
+        base, layout = self._base, self._layout
+        storages = _field(map(base._cdata.__get__, tensors), layout.storage)
+        if not all(storages) or any(map(base.requires_grad.__get__, tensors)):
+            return False
+        bulk.sizes.update(zip(_field(storages, layout.address), _field(storages, layout.size)))
+        bulk.sizes.pop(0, None)
+        bulk.viewed += sum(map(mul, map(base.numel, tensors), map(base.element_size, tensors)))
+        bulk.sample = tensors[0]
+        return True
+
+    def not_at(self, addresses: Container[int], tensors: list[Any]) -> list[Any]:
+        """The ordinary tensors whose data begins at none of these addresses."""
+        storages = _field(map(self._base._cdata.__get__, tensors), self._layout.storage)
+        starts = iter(_field(filter(None, storages), self._layout.address))
+        return [
+            each for each, storage in zip(tensors, storages) if not storage or next(starts) not in addresses
+        ]
+
+    def storages(self, item: Any, kind: Kind, may_release_gil: bool) -> list[Storage]:
         if self.is_storage(kind):
-            return self._storage(item, self._storage_base.nbytes(item))
+            is_ours = self._storage_base.device.__get__(item).type == DEVICE_TYPE
+            return self._storage(self._storage_base._cdata.__get__(item), None) if is_ours else []
+        base = self._base
+        if not self._is_on_device(item):
+            return []
+        (storage,) = _field([base._cdata.__get__(item)], self._layout.storage)
         if kind.attributes.get("__torch_dispatch__") is not self._usual_dispatch:
             # A wrapper such as DTensor has no data of its own. The tensors inside it are among its attributes.
-            with contextlib.suppress(RuntimeError):
-                return self._storage(self._base.untyped_storage(item), None)
+            return self._storage(storage, None) if storage else []
+        if storage:
+            return self._storage(storage, base.numel(item) * base.element_size(item))
+        if not may_release_gil:
+            self.missed_some = True
             return []
-        try:
-            return self._dense(item)
-        except RuntimeError:
-            with contextlib.suppress(RuntimeError), self._torch.no_grad():
-                return [storage for part in self._parts(item) for storage in self._dense(part)]
-            return []
-
-    def _dense(self, tensor: Any) -> list[Storage]:
-        base = self._base
-        return self._storage(base.untyped_storage(tensor), base.numel(tensor) * base.element_size(tensor))
+        with contextlib.suppress(RuntimeError), self._torch.no_grad():
+            return [each for part in self._parts(item) for each in self.storages(part, kind, may_release_gil)]
+        return []
 
     def _parts(self, tensor: Any) -> list[Any]:
         functorch = self._torch._C._functorch
@@ -125,22 +199,10 @@ class Tensors:
             for part in _PARTS.get(str(self._base.layout.__get__(tensor)), ())
         ]
 
-    def _storage(self, storage: Any, viewed: int | None) -> list[Storage]:
-        if self._storage_base.device.__get__(storage).type != DEVICE_TYPE:
-            return []
-        if self._address_word is None:
-            address = self._storage_base.data_ptr(storage)
-        else:
-            # `data_ptr` counts as a write, and would make a copy of a storage that `_lazy_clone` shares.
-            address = _StorageHead.from_address(self._storage_base._cdata.__get__(storage))[
-                self._address_word
-            ]
-        size = self._storage_base.nbytes(storage)
+    def _storage(self, storage: int, viewed: int | None) -> list[Storage]:
+        words = _Head.from_address(storage)
+        address, size = words[self._layout.address], words[self._layout.size]
         return [Storage(address, size, size if viewed is None else viewed)] if address and size else []
-
-    def _find_address_word(self) -> int:
-        probe = self._torch.UntypedStorage(1, device="cpu")
-        return list(_StorageHead.from_address(probe._cdata)).index(probe.data_ptr())
 
     def hidden_edges(self, item: Any, kind: Kind) -> list[Edge]:
         """What a tensor holds from C++: its gradient, its graph, and the tensor that it is a view of."""
@@ -149,33 +211,23 @@ class Tensors:
             return edges
         base = self._base
         with contextlib.suppress(RuntimeError):
-            is_leaf = base.is_leaf.__get__(item)
+            viewed = base._base.__get__(item) if hasattr(base, "_base") else None
+            edges.append((BASE, viewed))
+            # Asking a view about its node can make a new one, which would only lead to its base's.
+            follows_base = viewed is not None and base.requires_grad.__get__(viewed)
+            is_leaf = not follows_base and base.is_leaf.__get__(item)
             # Asking any other tensor for its gradient prints a warning.
             if is_leaf or base.retains_grad.__get__(item):
                 edges.append((GRAD, base.grad.__get__(item)))
-            viewed = base._base.__get__(item) if hasattr(base, "_base") else None
-            edges.append((BASE, viewed))
-            # Asking a view for its node can make a new one, which would only lead to its base's.
-            if not is_leaf and (viewed is None or base.is_leaf.__get__(viewed)):
+            if not is_leaf and not follows_base:
                 edges.append((GRAPH, base.grad_fn.__get__(item)))
         return edges
 
     def is_shared_with_cpp(self, item: Any, kind: Kind) -> bool:
         return not self.is_storage(kind) and bool(self._base._use_count(item) > 1)
 
-    def node_key(self, node: Any, kind: Kind) -> tuple[int, int, int]:
-        """A node's Python object comes and goes, so its `id` would not tell one from the next.
-
-        Each thread numbers its own nodes. The object's first field is the address of the node itself,
-        except in that of a custom function, which lasts as long as its node.
-        """
-        if "saved_tensors" in kind.attributes:
-            return id(kind), 0, id(node)
-        address = ctypes.c_size_t.from_address(id(node) + object.__basicsize__).value
-        return id(kind), int(self._getters(kind)[0](node)), address
-
     def node_edges(self, node: Any, kind: Kind) -> list[Edge]:
-        _, following, *saved = self._getters(kind)
+        following, *saved = self._getters(kind)
         edges: list[Edge] = []
         for getter in saved:
             try:
@@ -199,16 +251,12 @@ class Tensors:
             return []
 
     def _getters(self, kind: Kind) -> list[Any]:
-        """For one class of node: its number, its next nodes, and each of its saved tensors."""
+        """For one class of node: its next nodes, and each of its saved tensors."""
         if id(kind) not in self._node_getters:
             attributes = kind.attributes
             raw = [value for name, value in attributes.items() if name.startswith("_raw_saved_")]
             saved = [value.__get__ for value in raw if type(value) is GetSetDescriptorType]
-            self._node_getters[id(kind)] = [
-                attributes.get("_sequence_nr", id),
-                attributes["next_functions"].__get__,
-                *saved,
-            ]
+            self._node_getters[id(kind)] = [attributes["next_functions"].__get__, *saved]
         return self._node_getters[id(kind)]
 
     def bucket_sizes(self, wrapper: Any, kind: Kind) -> list[int]:

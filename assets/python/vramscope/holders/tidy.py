@@ -1,93 +1,286 @@
 """Drops the `leftovers` and the garbage that hold GPU memory, and nothing that a variable of the user's holds.
+Then it empties the cache. The command and `vramscope.tidy()` both come here.
 
-Dropping runs finalisers, so it is done on the job's main thread. Only if that is asleep outside an event
-loop is it done here, during a standstill. The caller empties the cache afterwards.
+Finalisers run only where the job can expect any code to run: in its own call of `vramscope.tidy()`, or on the
+main thread of a shell that is between cells. Anywhere else the job may be holding a lock that one needs, so there
+`finalisers` frees what it can without them.
 """
 
 from __future__ import annotations
 
+import gc
 import sys
+from _weakref import ReferenceType
 from collections import Counter
-from typing import Any, NamedTuple
+from types import CoroutineType
+from typing import Any, Callable, NamedTuple, cast
 
-from ..agent import main_thread
-from ..agent.pacer import Pacer, Rest
-from ..agent.stdlib import gc, time
+from .. import log
+from ..agent import empty_cache
+from ..agent.pacer import OutOfTimeError, Rest, TimeLimit
+from ..agent.stdlib import posix, thread, time
 from ..frameworks import captures, torch_segments
-from ..frameworks.adapter import RefusedError
-from . import frames, leftovers, report
-from .kinds import Kind
+from ..frameworks.adapter import Adapter, RefusedError
+from . import advice, frames, leftovers, memory, standstill
+from .arrays import Arrays
+from .finalisers import Finalisers
+from .kinds import Kinds
 from .look import Look
-from .standstill import Standstill
+from .report import collector_is_on
+from .roots import Owner, is_library
+from .scan import Scan
+from .tensors import Tensors
 
 GARBAGE = "garbage"
-_MAIN_THREAD_SECONDS = 0.5
+# How long an idle shell gets to take up the work.
+_SHELL_SECONDS = 0.5
+# Otherwise the job is held: to find the finalisers, to free what was listed, and in all until a collection begins.
+_SEARCH_SECONDS, _RELEASE_SECONDS, _COLLECT_SECONDS = 1.5, 0.7, 1.7
+_POLL_SECONDS = 0.005
+_MOST_WITNESSES = 1000
+
+
+class Item(NamedTuple):
+    """One thing to drop. It keeps nothing alive, and still tells the very objects from any that came later."""
+
+    # The live bytes that it holds. What two share counts for one.
+    size: int
+    fingerprints: set[int]
+    # Weak references to tensors that go with it.
+    witnesses: list[Callable[[], object]]
+
+    def is_alive(self) -> bool:
+        return not self.witnesses or any(each() is not None for each in self.witnesses)
 
 
 class Plan(NamedTuple):
-    # The live bytes that each thing holds, the largest first. What two share counts for one.
-    sizes: dict[str, int]
+    # The largest first.
+    items: dict[str, Item]
     # How much more an emptying of the cache would return once they are gone.
     releasable: int
-
-    def reply(self, releasable_now: Any) -> dict[str, Any]:
-        items = [{"name": name, "bytes": size} for name, size in self.sizes.items()]
-        return {"predicted": releasable_now + self.releasable, "items": items}
-
-
-def plan(deadline: float, rest: Rest) -> Plan:
-    with report.turn(deadline):
-        look = Look(deadline, rest)
-    sizes: Counter[str] = Counter()
-    for block, names in look.rows.droppable.items():
-        for place, name in enumerate(names or [GARBAGE]):
-            sizes[name] += 0 if place else look.memory.sizes[block]
-    return Plan(dict(sizes.most_common()), _releasable(look))
+    # What must stay, as the notes of a holders report.
+    notes: list[dict[str, Any]]
+    # A weak reference to the event loop of a shell that was between cells.
+    shell_loop: Callable[[], Any] | None
 
 
-def _releasable(look: Look) -> int:
-    doomed = look.rows.droppable
+def plan(deadline: float, rest: Rest, is_jobs_own_call: bool) -> Plan:
+    witnesses: dict[str, list[Callable[[], object]]] = {}
+    loops: list[Callable[[], Any]] = []
+
+    def read(look: Look) -> tuple[dict[str, tuple[int, set[int]]], int, dict[str, int]]:
+        loops[:] = map(ReferenceType, _idle_shell_loops())
+        doomed, stays = dict(look.rows.droppable), {}
+        if not collector_is_on():
+            stays["collector_off"] = look.size_of(at for at, names in doomed.items() if not names)
+            doomed = {at: names for at, names in doomed.items() if names}
+        if not (is_jobs_own_call or loops):
+            pinned = _behind_finalisers(look) & doomed.keys()
+            stays["finalisers"] = look.size_of(pinned)
+            doomed = {at: names for at, names in doomed.items() if at not in pinned}
+        if not look.searched_all:
+            stays["unsearched"] = look.memory.live - look.size_of(
+                look.rows.nodes.keys() | look.workspaces | look.sent
+            )
+        sizes: Counter[str] = Counter()
+        witnesses.clear()
+        for block in sorted(doomed, key=look.memory.sizes.__getitem__, reverse=True):
+            for place, name in enumerate(doomed[block] or [GARBAGE]):
+                sizes[name] += 0 if place else look.memory.sizes[block]
+                if len(witnesses.setdefault(name, [])) < _MOST_WITNESSES:
+                    witnesses[name] += _witness(look, block)
+        prints = {each.name: each.fingerprints() for each in leftovers.find() if each.name in sizes}
+        listed = {name: (size, prints.get(name, set())) for name, size in sizes.most_common()}
+        return listed, _releasable(look, set(doomed)), stays
+
+    scan = Scan(read, deadline, rest)
+    listed, releasable, stays = scan.answer
+    if scan.is_missing_little:
+        stays.pop("unsearched", None)
+    items = {name: Item(*facts, witnesses.get(name, [])) for name, facts in listed.items()}
+    return Plan(items, releasable, _notes(stays), loops[0] if loops else None)
+
+
+def _notes(sizes: dict[str, int]) -> list[dict[str, Any]]:
+    return [
+        {"cause": cause, "bytes": size, "text": advice.NOT_TIDIED[cause]}
+        for cause, size in sizes.items()
+        if size
+    ]
+
+
+def _witness(look: Look, block: int) -> list[Callable[[], object]]:
+    try:
+        return [ReferenceType(look.rows.paths.graph.objects[look.rows.nodes[block][0]])]
+    except TypeError:
+        return []  # A capsule has no weak references.
+
+
+def _behind_finalisers(look: Look) -> set[int]:
+    """The blocks that are held through an object which has a finaliser, and which no variable reaches."""
+    paths, finalisers = look.rows.paths, Finalisers(look.kinds)
+    unnamed = (node for node, root in paths.root_of.items() if root.owner >= Owner.LEFTOVER)
+    waiting = [node for node in unnamed if finalisers.has_one(paths.graph.objects[node])]
+    found = set(waiting)
+    while waiting:
+        new = {child for _, child in paths.children[waiting.pop()]} - found
+        found |= new
+        waiting += new
+    return {block for block in look.rows.droppable if not found.isdisjoint(look.rows.nodes[block])}
+
+
+def _releasable(look: Look, blocks: set[int]) -> int:
     # Where there is no list of blocks, all of it is the best figure that there is.
-    more = look.size_of(block for block in doomed if block not in look.memory.blocks)
-    for segment in look.memory.segments or ():
-        address, blocks = segment["address"], []
+    more = look.size_of(blocks - look.memory.blocks.keys())
+    doomed = {
+        at for block in blocks & look.memory.blocks.keys() for at in look.memory.merged.get(block, [block])
+    }
+    for segment in (memory.segments() or ()) if doomed else ():
+        address, after = segment["address"], []
         for block in segment["blocks"]:
-            blocks.append({**block, "state": "inactive"} if address in doomed else block)
+            after.append({**block, "state": "inactive"} if address in doomed else block)
             address += block["size"]
-        live = sum(block["size"] for block in blocks if block["state"] == "active_allocated")
-        after = {**segment, "blocks": blocks, "allocated_size": live}
-        more += torch_segments.releasable(after, ()) - torch_segments.releasable(segment, ())
+        live = sum(block["size"] for block in after if block["state"] == "active_allocated")
+        emptier = {**segment, "blocks": after, "allocated_size": live}
+        more += torch_segments.releasable(emptier, ()) - torch_segments.releasable(segment, ())
     return more
 
 
-def drop(chosen: Plan, collects: bool = True) -> None:
-    if captures.in_progress:
-        raise RefusedError("it is capturing a CUDA graph, which a free could break; try again later")
-    found = [each for each in leftovers.find() if each.name in chosen.sizes]
-    while found:
-        found.pop().drop()
-    if collects:
+def _idle_shell_loops() -> list[Any]:
+    """IPython's main thread waits for the next cell in asyncio."""
+    for ident, top in frames.of_other_threads().items() if leftovers.shell() else ():
+        caller = top.f_back
+        is_waiting = top.f_code.co_name == "select" and caller and caller.f_code.co_name == "_run_once"
+        if caller and is_waiting and standstill.task_of(ident) == posix.getpid():
+            return [
+                value for name, value in frames.variables(caller) if name == "self" and _is_at_rest(value)
+            ]
+    return []
+
+
+def _is_at_rest(loop: Any) -> bool:
+    """A cell or a task of the user's that is suspended at an `await` may be holding a lock."""
+    for task in sys.modules["asyncio"].all_tasks(loop):
+        coroutine = task.get_coro()
+        while type(coroutine) is CoroutineType:
+            if not is_library(coroutine.cr_code.co_filename):
+                return False
+            coroutine = coroutine.cr_await
+    return True
+
+
+def drop_here(chosen: Plan) -> list[str]:
+    """On a thread of the job's, with finalisers. Returns the names of what it dropped."""
+    names, objects = _take(chosen)
+    objects.clear()
+    if _needs_collection(chosen, names):
         gc.collect()
+    return names
 
 
-def drop_from_agent(chosen: Plan, deadline: float, rest: Rest) -> None:
-    def waking(seconds: float) -> None:
-        _wake_event_loops()
-        rest(seconds * 10)
+def drop_from_agent(chosen: Plan, deadline: float, rest: Rest) -> list[str]:
+    names = _drop_in_shell(chosen, rest) if chosen.items else []
+    if names is not None:
+        return names
+    roles = {**Tensors().roles, **Arrays().roles}
+
+    def work(_: standstill.Standstill) -> list[str]:
+        finalisers, limit = Finalisers(Kinds(roles)), TimeLimit(_COLLECT_SECONDS)
+        try:
+            finalisers.guard_all(TimeLimit(_SEARCH_SECONDS))
+        except OutOfTimeError:
+            raise RefusedError(
+                "it has too many objects to check for finalisers in one pause; call `vramscope.tidy()` in it"
+            ) from None
+        names, objects = _take(chosen)
+        leftovers.keep(finalisers.release(objects, TimeLimit(_RELEASE_SECONDS)))
+        if _needs_collection(chosen, names):
+            try:
+                finalisers.collect(limit)
+            except OutOfTimeError:
+                return [name for name in names if name != GARBAGE]
+        return names
+
+    return standstill.run(work, TimeLimit(deadline - time.time()).share(0.5), rest)[0]
+
+
+def _drop_in_shell(chosen: Plan, rest: Rest) -> list[str] | None:
+    """None if there is no shell, or it has started on a cell."""
+    claim, limit = thread.allocate_lock(), TimeLimit(_SHELL_SECONDS)
+    outcomes: list[list[str] | Exception | None] = []
+
+    def between_cells() -> None:
+        if claim.acquire(False):
+            try:
+                outcomes.append(
+                    drop_here(chosen) if _is_at_rest(sys.modules["asyncio"].get_running_loop()) else None
+                )
+            except Exception as error:
+                log.drop_traceback(error)
+                outcomes.append(error)
 
     try:
-        main_thread.run(lambda: drop(chosen), _MAIN_THREAD_SECONDS, waking)
-    except main_thread.NotServedError:
-        with report.turn(deadline), Standstill(Pacer(time.monotonic() + deadline - time.time(), rest)):
-            # Tk aborts the process if another thread than its own frees one of its objects.
-            drop(chosen, collects="_tkinter" not in sys.modules)
+        chosen.shell_loop().call_soon_threadsafe(between_cells)  # type: ignore[misc]
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+    try:
+        while not outcomes:
+            if limit.left() < 0 and claim.acquire(False):
+                return None
+            rest(_POLL_SECONDS)
+    finally:
+        claim.acquire(False)
+    if isinstance(outcomes[0], Exception):
+        raise outcomes[0]
+    return outcomes[0]
 
 
-def _wake_event_loops() -> None:
-    """An idle notebook's main thread waits in asyncio, and runs no bytecode until something happens there."""
-    events: Any = sys.modules.get("asyncio.selector_events")
-    for top in frames.of_other_threads().values() if events else ():
-        for frame in frames.outwards(top):
-            loop = dict(frames.variables(frame)).get("self") if frame.f_code.co_name == "_run_once" else None
-            if loop is not None and id(events.BaseSelectorEventLoop) in Kind(type(loop), {}).bases:
-                events.BaseSelectorEventLoop._write_to_self(loop)
+def _take(chosen: Plan) -> tuple[list[str], list[object]]:
+    """Takes out of their places the leftovers that are still the very ones that were listed."""
+    if captures.in_progress:
+        raise RefusedError("it is capturing a CUDA graph, which a free could break; try again later")
+    found = {
+        each.name: each
+        for each in leftovers.find()
+        if (item := chosen.items.get(each.name))
+        and item.is_alive()
+        and each.fingerprints() <= item.fingerprints
+    }
+    objects = [value for each in found.values() for value in each.take()]
+    collects = GARBAGE in chosen.items and collector_is_on()
+    return [name for name in chosen.items if name in found or (name == GARBAGE and collects)], objects
+
+
+def _needs_collection(chosen: Plan, dropped: list[str]) -> bool:
+    """Only for what was listed and is still there, because it is in a reference cycle."""
+    items = [chosen.items[name] for name in dropped if name == GARBAGE or chosen.items[name].witnesses]
+    return collector_is_on() and any(item.is_alive() for item in items)
+
+
+def foreseen(chosen: Plan, adapters: list[Adapter]) -> dict[str, Any]:
+    """The reply to a request for a plan. `docs/channel.md` describes the fields."""
+    return {"predicted": _predicted(chosen, adapters), **_listing(chosen, list(chosen.items))}
+
+
+def carry_out(
+    chosen: Plan, adapters: list[Adapter], drop: Callable[[], list[str]], deadline: float, rest: Rest
+) -> dict[str, Any]:
+    reply = {"predicted": _predicted(chosen, adapters), **_listing(chosen, drop())}
+    try:
+        reply["returned"] = empty_cache.empty(adapters, deadline, rest)["returned"]
+    except RefusedError as refusal:
+        # What was dropped must still be told.
+        reply["not_emptied"] = str(refusal)
+    return reply
+
+
+def _predicted(chosen: Plan, adapters: list[Adapter]) -> int:
+    return cast(int, empty_cache.predict(adapters)["predicted"]) + chosen.releasable
+
+
+def _listing(chosen: Plan, names: list[str]) -> dict[str, Any]:
+    missed: Counter[str] = Counter()
+    for name in chosen.items.keys() - set(names):
+        missed["uncollected" if name == GARBAGE else "changed"] += chosen.items[name].size
+    items = [{"name": name, "bytes": chosen.items[name].size} for name in names]
+    return {"items": items, "notes": chosen.notes + _notes(missed)}

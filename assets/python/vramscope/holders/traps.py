@@ -15,17 +15,16 @@ import functools
 import sys
 from ctypes import c_int, c_void_p, py_object
 from functools import partial
-from itertools import chain, compress, repeat, starmap, takewhile, tee
-from operator import attrgetter, itemgetter
+from itertools import repeat, starmap
+from operator import itemgetter
 from types import CodeType, FrameType
 from typing import Any, Iterator
 
-from ..agent import capi
+from ..agent import capi, gil
 from ..agent.stdlib import posix, thread, time
-from . import frames
 
 # Whatever becomes of us, a thread goes on after this long.
-_LONGEST_WAIT_SECONDS = 30
+_LONGEST_WAIT_SECONDS = 6
 # The tool numbers that `sys.monitoring` has not set aside for debuggers, coverage and profilers.
 _FREE_TOOLS = (4, 3)
 
@@ -61,7 +60,20 @@ _for_tracing = _waits_when_tested(_waiting())
 _for_monitoring = type(
     "Trap", (), {"__call__": property(partial(next, map(itemgetter(1), zip(_waiting(), repeat("".format)))))}
 )()
+# The gate that is closed, if one is.
+_closed: list[Gate] = []
+
+
+def _remove_traps_in_child() -> None:
+    """A thread may fork before it reaches a trap. Nothing else would remove them there, and they slow every line."""
+    while _closed:
+        _closed.pop().remove_traps()
+        if sys.gettrace() is _for_tracing:
+            sys.settrace(None)
+
+
 posix.register_at_fork(after_in_child=partial(_gate.__setitem__, 1, _NO_GATE))
+posix.register_at_fork(after_in_child=_remove_traps_in_child)
 
 
 class Gate:
@@ -72,8 +84,10 @@ class Gate:
         self._lock = _Lock()
         self._undo = contextlib.ExitStack()
         self._tool: int | None = None
-        self._armed: set[int] = set()
+        self._is_tracing = False
+        self._stepping: list[FrameType] = []
         _close(self._lock)
+        _closed.append(self)
         _gate[:] = self.arrived, (self._lock, _Time(int(time.time()) + _LONGEST_WAIT_SECONDS, 0))
 
     def stop_main(self) -> None:
@@ -83,52 +97,85 @@ class Gate:
             if _add_pending_call(_NOT, _for_main) != 0:
                 _is_pending.clear()
 
-    def stop_others(self, tops: list[FrameType]) -> None:
-        """Stops the threads whose innermost frames these are. It may be called again as they move."""
+    def stop_others(self) -> None:
+        """Stops every other thread at its next line. The caller keeps the GIL."""
         if sys.version_info >= (3, 12):
-            self._monitor([frame.f_code for top in tops for frame in frames.outwards(top)])
+            self._monitor()
         elif sys.version_info >= (3, 9):
-            self._trace(tops)
+            self._trace()
+
+    def stop_at_once(self, tops: list[FrameType]) -> bool:
+        """Stops the sleeping threads with these innermost frames at the first bytecode after they wake.
+
+        A pending call or a line's event comes a few bytecodes later. Returns whether that could be arranged.
+        The caller keeps the GIL.
+        """
+        if not tops:
+            return True
+        if sys.version_info >= (3, 12):
+            self._monitor()
+            self._step([top.f_code for top in tops])
+            return self._tool is not None
+        if sys.version_info < (3, 9):
+            # Only the main thread can be stopped, and there a pending call is served before any call.
+            return len(tops) <= len(_is_pending)
+        self._trace()
+        self._stepping = [top for top in tops if not top.f_trace_opcodes]
+        for top in self._stepping:
+            top.f_trace_opcodes = True
+        return all(top.f_trace is None for top in tops)
+
+    def forget_frames(self) -> None:
+        """Undoes the part of `stop_at_once` that holds frames. Call it before any thread runs."""
+        while self._stepping:
+            self._stepping.pop().f_trace_opcodes = False
+
+    def remove_traps(self) -> None:
+        self._undo.close()
 
     def open(self) -> None:
         try:
-            self._undo.close()
+            self.remove_traps()
         finally:
+            _closed.clear()
             _gate[:] = set(), _NO_GATE
             _open(self._lock)
 
-    def _monitor(self, codes: list[CodeType]) -> None:
+    def _monitor(self) -> None:
         monitoring: Any = vars(sys)["monitoring"]
-        events = monitoring.events
+        if self._tool is not None:
+            return
+        self._tool = next((tool for tool in _FREE_TOOLS if monitoring.get_tool(tool) is None), None)
         if self._tool is None:
-            self._tool = next((tool for tool in _FREE_TOOLS if monitoring.get_tool(tool) is None), None)
-            if self._tool is None:
-                return
-            monitoring.use_tool_id(self._tool, "vramscope")
-            self._undo.callback(monitoring.free_tool_id, self._tool)
-            for event in (events.PY_START, events.PY_RESUME, events.INSTRUCTION):
-                monitoring.register_callback(self._tool, event, _for_monitoring)
-                self._undo.callback(monitoring.register_callback, self._tool, event, None)
-            # A thread that wakes inside an event loop written in C goes on in code that is on no stack yet.
-            monitoring.set_events(self._tool, events.PY_START | events.PY_RESUME)
-            self._undo.callback(monitoring.set_events, self._tool, 0)
-        for code in codes:
-            if id(code) not in self._armed:
-                self._armed.add(id(code))
-                monitoring.set_local_events(self._tool, code, events.INSTRUCTION)
-                self._undo.callback(monitoring.set_local_events, self._tool, code, 0)
+            return
+        monitoring.use_tool_id(self._tool, "vramscope")
+        self._undo.callback(monitoring.free_tool_id, self._tool)
+        events = monitoring.events
+        # A loop may be all on one line, and an event loop written in C goes on in code that is on no stack yet.
+        anywhere = (events.LINE, events.JUMP, events.PY_START, events.PY_RESUME)
+        for event in (*anywhere, events.INSTRUCTION):
+            monitoring.register_callback(self._tool, event, _for_monitoring)
+            self._undo.callback(monitoring.register_callback, self._tool, event, None)
+        monitoring.set_events(self._tool, sum(anywhere))
+        self._undo.callback(monitoring.set_events, self._tool, 0)
 
-    def _trace(self, tops: list[FrameType]) -> None:
+    def _step(self, codes: list[CodeType]) -> None:
+        monitoring: Any = vars(sys)["monitoring"]
+        for code in codes if self._tool is not None else ():
+            monitoring.set_local_events(self._tool, code, monitoring.events.INSTRUCTION)
+            self._undo.callback(monitoring.set_local_events, self._tool, code, 0)
+
+    def _trace(self) -> None:
         """A thread that a debugger or coverage is tracing keeps its function, and is not stopped."""
-        if not self._armed:
-            self._armed.add(0)
-            self._undo.callback(_swap_trace, _NOT, None, None)
+        if not self._is_tracing:
+            self._is_tracing = True
+            self._undo.callback(_stop_tracing)
         _swap_trace(0, _NOT, id(_for_tracing))
-        for top in tops:
-            # Otherwise a thread that wakes would finish its line first.
-            if not top.f_trace_opcodes:
-                top.f_trace_opcodes = True
-                self._undo.callback(setattr, top, "f_trace_opcodes", False)
+
+
+def _stop_tracing() -> None:
+    with gil.kept():
+        _swap_trace(_NOT, None, None)
 
 
 _this_state = capi.api("PyThreadState_Get", c_void_p)
@@ -159,14 +206,10 @@ def _trace_word() -> int:
 def _swap_trace(old: int, new: int | None, argument: int | None) -> None:
     """Replaces one trace function in every other thread that has it.
 
-    It is all done by iterators inside one C call, so that no thread can end and free its state meanwhile.
+    The caller keeps the GIL, so that no thread can end and free its state meanwhile.
     """
-    offset, pointer = _trace_word() * ctypes.sizeof(c_void_p), ctypes.c_size_t.from_address
-    states: list[int] = []
-    linked = chain(starmap(_first_state, [(_interpreter(),)]), map(_next_state, states))
-    others = filter(_this_state().__ne__, states)
-    candidates, tested = tee(others)
-    functions = map(attrgetter("value"), map(pointer, map(offset.__add__, tested)))
-    chosen = compress(candidates, map(old.__eq__, functions))
-    listing = map(states.append, takewhile(bool, linked))
-    list(chain(listing, map(_set_trace(), chosen, repeat(new), repeat(argument))))
+    word, state = _trace_word(), _first_state(_interpreter())
+    while state:
+        if state != _this_state() and _StateHead.from_address(state)[word] == old:
+            _set_trace()(state, new, argument)
+        state = _next_state(state)

@@ -1,35 +1,36 @@
-"""Finds the tensors that no root reaches, and what keeps each alive.
+"""Tells what keeps alive the tensors that no root reaches.
 
 It does what the collector would do, without freeing anything: an object whose references all come from
-other unreached objects is garbage, unless one that is held from outside leads to it. That takes a pass
-over every object, in one go and during a standstill, so `look` asks for it only when memory is missing.
+other unreached objects is garbage, unless one that is held from outside leads to it.
 """
 
 from __future__ import annotations
 
 import functools
 import types
-from itertools import compress
-from operator import not_
-from typing import Any, Container, Iterable
+from sys import modules
+from typing import Any, Iterable
 
+from ..agent.pacer import TimeLimit
 from ..agent.stdlib import atexit, gc, sys
-from .kinds import CLASS_NAME, Kinds, Role
-from .roots import Owner, Root
-from .survey import Survey
-from .tensors import GRAD, GRAPH, Tensors
+from .heap import Heap, is_much_frozen
+from .kinds import CLASS_NAME, MODULE_DICT, Kinds, Role, module_of
+from .roots import Owner, Root, is_library
+from .tensors import BASE, GRAD, GRAPH, Tensors
 from .walk import Walk
 
 _CALLBACKS = (types.FunctionType, types.MethodType, functools.partial)
 
 
-def add_roots(walk: Walk, survey: Survey, kinds: Kinds, tensors: Tensors) -> None:
-    objects = _unreached(survey.seen, walk.visited, survey.fenced)
+def add_roots(walk: Walk, heap: Heap, kinds: Kinds, tensors: Tensors, limit: TimeLimit) -> None:
+    objects = [each for number, each in heap.new_leads.items() if number not in walk.numbers]
+    strays = set(map(id, heap.strays))
+    heap.close()
     try:
-        roots = _roots(objects, walk, survey, kinds, tensors)
+        roots = _roots(objects, strays, kinds, tensors, limit)
     finally:
-        # The list must not outlast this slice: a reference to a half-built tuple makes the job raise SystemError.
-        objects.clear()
+        objects.clear()  # Our own frames are among them, and the cycle would keep them all.
+    walk.names_coroutines = False  # One that nothing reaches may be garbage.
     for root, value, is_held in roots:
         node = walk.add_root(root, value)
         if is_held and node is not None:
@@ -37,27 +38,19 @@ def add_roots(walk: Walk, survey: Survey, kinds: Kinds, tensors: Tensors) -> Non
 
 
 def _roots(
-    objects: list[Any], walk: Walk, survey: Survey, kinds: Kinds, tensors: Tensors
+    objects: list[Any], strays: set[int], kinds: Kinds, tensors: Tensors, limit: TimeLimit
 ) -> list[tuple[Root, object, bool]]:
     # The last has no reference but ours, which shows how many of the others' are ours too.
     objects.append([])
     counts = list(map(sys.getrefcount, objects))
     place_of = dict(zip(map(id, objects), range(len(objects))))
     parents: dict[int, list[int]] = {}
-    holding = set(map(id, survey.holding_memory(objects, *kinds.among(objects))))
-    untracked: list[tuple[int, Any]] = []
     for place, referents in enumerate(map(gc.get_referents, objects)):
-        for referent in referents:
-            if id(referent) in place_of:
-                parents.setdefault(place_of[id(referent)], []).append(place)
-            elif not gc.is_tracked(referent) and kinds.of(referent).role in (Role.ARRAY, Role.OPAQUE):
-                untracked.append((place, referent))
-    found = [place_of[number] for number in holding]
-    found += [
-        place for place, each in untracked if id(each) not in walk.visited and survey.probe([each]) is None
-    ]
+        limit.check()
+        for child in filter(place_of.__contains__, map(id, referents)):
+            parents.setdefault(place_of[child], []).append(place)
 
-    ancestors = _closure(found, parents)
+    ancestors = _closure([place_of[number] for number in strays & place_of.keys()], parents)
     children: dict[int, list[int]] = {}
     for child in ancestors:
         for parent in parents.get(child, ()):
@@ -65,33 +58,35 @@ def _roots(
     outside = {place for place in ancestors if counts[place] - counts[-1] > len(parents.get(place, ()))}
     is_tensor = {place for place in ancestors if kinds.of(objects[place]).role is Role.TENSOR}
     kept = _closure(outside - is_tensor, children)
-    # The survey never came here, so it must not be taken to have found nothing.
-    survey.leads.update(id(objects[place]) for place in ancestors)
-
-    roots: list[tuple[Root, object, bool]] = []
-    for place in sorted(outside - is_tensor):
-        roots.append((_held_from_c(objects[place], kinds), objects[place], False))
-    for place in sorted(ancestors - kept):
-        item, kind = objects[place], kinds.of(objects[place])
-        if place not in is_tensor:
-            roots.append((Root(Owner.GARBAGE, ""), item, False))
-        elif _is_in_gradient_cycle(item, kinds, tensors):
-            roots.append(
-                (Root(Owner.HIDDEN, "a tensor whose .grad refers back to it", "gradient_cycle"), item, False)
-            )
-        elif place in outside or tensors.is_shared_with_cpp(item, kind):
-            # A storage's Python object lasts as long as the storage, so it shows nothing about who holds that.
-            roots.append((Root(Owner.UNEXPLAINED, ""), item, not tensors.is_storage(kind)))
-        else:
-            roots.append((Root(Owner.GARBAGE, ""), item, False))
-    return roots
-
-
-def _unreached(*reached: Container[int]) -> list[Any]:
-    objects = gc.get_objects()
-    for numbers in reached:
-        objects[:] = compress(objects, map(not_, map(numbers.__contains__, map(id, objects))))
-    return objects
+    roots = [
+        (_held_from_c(objects[place], kinds, place in children), objects[place], False)
+        for place in sorted(outside - is_tensor)
+    ]
+    # The collector spares a tensor that C++ holds, and so all that its attributes lead to.
+    shared = [
+        place
+        for place in sorted(is_tensor - kept)
+        if place in outside or tensors.is_shared_with_cpp(objects[place], kinds.of(objects[place]))
+    ]
+    cycles, unexplained = [], []
+    for place in shared:
+        limit.check()
+        reached = _closure([place], children)
+        root = _cycle_through_cpp(
+            objects[place], [objects[each] for each in reached & is_tensor], kinds, tensors
+        )
+        cycles += [(root, objects[place], False)] if root else []
+        unexplained += [] if root else [place]
+        kept |= reached
+    for place in unexplained:
+        # A storage's Python object lasts as long as the storage, so it shows nothing about who holds that.
+        is_held = not tensors.is_storage(kinds.of(objects[place]))
+        roots.append((Root(Owner.UNEXPLAINED, ""), objects[place], is_held))
+    return (
+        roots
+        + cycles
+        + [(Root(Owner.GARBAGE, ""), objects[place], False) for place in sorted(ancestors - kept)]
+    )
 
 
 def _closure(starts: Iterable[int], edges: dict[int, list[int]]) -> set[int]:
@@ -104,24 +99,53 @@ def _closure(starts: Iterable[int], edges: dict[int, list[int]]) -> set[int]:
     return found
 
 
-def _is_in_gradient_cycle(tensor: object, kinds: Kinds, tensors: Tensors) -> bool:
-    """`backward(create_graph=True)` gives a leaf a gradient whose graph holds the leaf, all in C++."""
-    gradient = dict(tensors.hidden_edges(tensor, kinds.of(tensor))).get(GRAD)
-    if gradient is None or not tensors.is_shared_with_cpp(tensor, kinds.of(tensor)):
-        return False
-    return dict(tensors.hidden_edges(gradient, kinds.of(gradient))).get(GRAPH) is not None
+def _cycle_through_cpp(tensor: object, reached: list[object], kinds: Kinds, tensors: Tensors) -> Root | None:
+    """`reached` has the tensors that its attributes lead to."""
+
+    def hidden(item: object, label: str) -> object:
+        return dict(tensors.hidden_edges(item, kinds.of(item))).get(label)
+
+    if any(hidden(each, BASE) is tensor for each in reached):
+        if "_is_flat_param" in kinds.of(tensor).instance_dict(tensor):
+            return Root(Owner.HIDDEN, "the flat parameters of dropped FSDP models", "flat_parameters")
+        return Root(Owner.HIDDEN, "a tensor whose attributes lead to a view of it", "view_cycle")
+    # `backward(create_graph=True)` gives a leaf a gradient whose graph holds the leaf.
+    gradient = hidden(tensor, GRAD)
+    if gradient is not None and hidden(gradient, GRAPH) is not None:
+        return Root(Owner.HIDDEN, "a tensor whose .grad refers back to it", "gradient_cycle")
+    return None
 
 
-def _held_from_c(item: Any, kinds: Kinds) -> Root:
-    if not any(type(item) is cls for cls in _CALLBACKS):
-        if kinds.of(item).role is Role.NODE:
-            return Root(Owner.HIDDEN, f"the ctx of {CLASS_NAME(type(item))}", "context")
-        return Root(Owner.HIDDEN, f"<{CLASS_NAME(type(item))} held by C code>", "c_code")
+def _held_from_c(item: Any, kinds: Kinds, has_leads: bool) -> Root:
+    kind = kinds.of(item)
+    if kind.role is Role.NODE:
+        # Only a custom function has a `ctx` whose attributes can hold a tensor.
+        is_custom = has_leads and "saved_tensors" in kind.attributes
+        name = f"the ctx of {CLASS_NAME(kind.cls)}"
+        return Root(Owner.HIDDEN, name, "context") if is_custom else Root(Owner.UNEXPLAINED, "")
+    holder = "C code or an object that gc.freeze() hides" if is_much_frozen() else "C code"
+    if not any(kind.cls is cls for cls in _CALLBACKS):
+        return Root(Owner.HIDDEN, f"<{CLASS_NAME(kind.cls)} held by {holder}>", "c_code")
     function = item.func if type(item) is functools.partial else getattr(item, "__func__", item)
     name = function.__qualname__ if type(function) is types.FunctionType else CLASS_NAME(type(item))
-    if id(item) in _exit_callbacks():
+    if _can_compare_callbacks(kinds) and id(item) in _exit_callbacks():
         return Root(Owner.HIDDEN, f"atexit → {name}", "atexit")
-    return Root(Owner.HIDDEN, f"<callback {name} held by C code>", "c_code")
+    return Root(Owner.HIDDEN, f"<callback {name} held by {holder}>", "c_code")
+
+
+def _can_compare_callbacks(kinds: Kinds) -> bool:
+    """Not if one of them could be an instance of a class of the user's that has its own `__eq__`."""
+    return not any(
+        "__call__" in kind.attributes
+        and type(kind.attributes["__eq__"]) is types.FunctionType
+        and (module_of(kind.cls) == "__main__" or not is_library(_file_of(kind.cls)))
+        for kind in list(kinds.by_id.values())
+    )
+
+
+def _file_of(cls: type) -> object:
+    module = modules.get(module_of(cls))
+    return MODULE_DICT(module).get("__file__") if type(module) is types.ModuleType else None
 
 
 def _exit_callbacks() -> set[int]:

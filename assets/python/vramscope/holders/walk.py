@@ -1,94 +1,98 @@
-"""Follows a `survey`'s leads during a `standstill`, and leaves a graph of plain numbers and labels.
+"""Follows a `survey`'s leads, and leaves a graph of numbered nodes and labels. `paths` gives the nodes names.
 
-It keeps none of the job's objects once it has passed them. `paths` gives the graph's nodes their names.
+It goes breadth first from all roots at once, so a walk that is cut short has what is nearest to each.
 """
 
 from __future__ import annotations
 
 from itertools import chain
-from typing import Any, Iterator
+from types import CoroutineType
+from typing import Any, Iterable
 
+from .. import log
+from ..agent.pacer import TimeLimit
 from ..agent.stdlib import gc
+from . import objects
 from .arrays import Arrays
 from .kinds import HOLDS_MEMORY, Kind, Kinds, Role
-from .objects import Edge, Label, Reader
-from .roots import Owner, Root
-from .standstill import Standstill
+from .objects import SOME_ELEMENT, Edge, Label
+from .roots import Owner, Root, variables_of
 from .survey import Survey, TooLargeError
-from .tensors import Storage, Tensors
+from .tensors import Bulk, Storage, Tensors
 
-# Bounds the walk's own memory, at about 200 MiB.
-_MOST_NODES = 600_000
+# Bounds the memory that the walk and the naming take.
+_MOST_NODES = 60_000
 _NEVER_ENTERED = (Role.BARRIER, Role.CLASS)
 
 
 class Graph:
     def __init__(self) -> None:
         self.roots: list[tuple[Root, int]] = []
+        # Holding them also keeps the `id` of each autograd node, whose Python object would come and go.
+        self.objects: list[Any] = []
         self.kinds: list[Kind] = []
         self.children: list[list[tuple[Label, int]]] = []
         self.storages: dict[int, list[Storage]] = {}
+        # Nodes that each stand for many tensors. `Memory` gives them their `storages`.
+        self.bulks: dict[int, Bulk] = {}
         # The sizes of the gradient buckets that each DistributedDataParallel keeps in C++.
         self.buckets: dict[int, list[int]] = {}
         # Tensors that no name reaches, and that something besides Python's objects holds.
         self.held_from_outside: set[int] = set()
 
+    def add(self, item: object, kind: Kind) -> int:
+        if len(self.kinds) >= _MOST_NODES:
+            raise TooLargeError
+        self.objects.append(item)
+        self.kinds.append(kind)
+        self.children.append([])
+        return len(self.kinds) - 1
+
 
 class Walk:
     def __init__(
-        self, kinds: Kinds, tensors: Tensors, arrays: Arrays, survey: Survey, still: Standstill
+        self,
+        kinds: Kinds,
+        tensors: Tensors,
+        arrays: Arrays,
+        survey: Survey,
+        may_release_gil: bool,
     ) -> None:
+        self._kinds, self._tensors, self._arrays, self._survey = kinds, tensors, arrays, survey
+        self._may_release_gil = may_release_gil
         self.graph = Graph()
-        self.reader = Reader(survey.is_barren)
-        # The number of each object, by its `id` or by a longer key.
-        self.numbers: dict[object, int] = {}
-        self.visited: set[int] = set()
-        self._way_down: list[tuple[int, Iterator[Edge]]] = []
-        self._kinds, self._tensors, self._arrays, self._survey, self._still = (
-            kinds,
-            tensors,
-            arrays,
-            survey,
-            still,
-        )
+        # The number of each object, by its `id`.
+        self.numbers: dict[int, int] = {}
+        # Why an object could not be read, if one could not.
+        self.failure: Exception | None = None
+        # Whether a suspended coroutine's variables are roots, as a running function's are.
+        self.names_coroutines = True
+        self._unread = 0
+        self._under_node: set[int] = set()
 
     def add_root(self, root: Root, value: object) -> int | None:
-        # A variable's value may be newer than the survey, and have the `id` of something that led nowhere.
-        is_doubted = root.owner != Owner.LIBRARY and id(value) not in self._survey.large
-        if not self._matters(value, is_doubted) and root.owner != Owner.SHELL:
+        if not self._matters(value, None) and root.owner != Owner.SHELL:
             return None
-        try:
-            return self._enter(root, value)
-        except (AttributeError, KeyError, TypeError, ValueError):
-            # One object that we do not understand must not cost the whole answer.
-            self.reader.missed_some = True
-            return None
-        finally:
-            self._way_down.clear()
+        self.graph.roots.append((root, self._number(value, None)))
+        return self.graph.roots[-1][1]
 
-    def _enter(self, root: Root, value: object) -> int:
-        self._still.tick()
-        first, edges = self._visit(value)
-        self.graph.roots.append((root, first))
-        way_down = self._way_down
-        way_down += [] if edges is None else [(first, edges)]
-        while way_down:
-            parent, siblings = way_down[-1]
-            for label, child in siblings:
-                if child is None:
-                    self._still.tick()
-                elif self._matters(child):
-                    self._still.tick()
-                    number, edges = self._visit(child)
-                    self.graph.children[parent].append((label, number))
-                    if edges is not None:
-                        way_down.append((number, edges))
-                        break
-            else:
-                way_down.pop()
-        return first
+    def follow(self, limit: TimeLimit) -> None:
+        """Reads all that the roots so far lead to."""
+        graph = self.graph
+        while self._unread < len(graph.kinds):
+            node, self._unread = self._unread, self._unread + 1
+            limit.check()
+            try:
+                for label, child in () if node in graph.bulks else self._read(node, limit):
+                    if child is not None and self._matters(child, node):
+                        limit.check()
+                        graph.children[node].append((label, self._number(child, node)))
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                # One object that we do not understand must not cost the whole answer.
+                log.drop_traceback(error)
+                self.failure = error
 
-    def _matters(self, item: object, is_doubted: bool = False) -> bool:
+    def _matters(self, item: object, parent: int | None) -> bool:
         survey, number = self._survey, id(item)
         if number in survey.leads:
             return number not in survey.fenced
@@ -97,52 +101,68 @@ class Walk:
             return True
         if kind.role is Role.SAVED:
             # One that the job took from a node is only a pointer into it, and may have outlived it.
-            return any(self.graph.kinds[node].role is Role.NODE for node, _ in reversed(self._way_down))
-        if (
-            (number in survey.seen and not is_doubted)
-            or kind.role in _NEVER_ENTERED
-            or number in survey.fenced
-            or survey.puts_off(kind)
-        ):
+            return parent in self._under_node
+        if number in survey.seen or kind.role in _NEVER_ENTERED or kind.is_unlikely:
             return False
+        if survey.is_complete and parent not in self._under_node:
+            return kind.role is Role.OPAQUE
+        # The survey does not see what only C++ refers to, such as the hooks in a graph.
         return gc.is_tracked(item) or kind.role is Role.OPAQUE or kind.container is not None
 
-    def _visit(self, item: Any) -> tuple[int, Iterator[Edge] | None]:
-        """The item's number, and its edges if it is new."""
-        kind, graph = self._kinds.of(item), self.graph
+    def _number(self, item: object, parent: int | None) -> int:
+        number = self.numbers.get(id(item))
+        if number is None:
+            kind = self._kinds.of(item)
+            number = self.numbers[id(item)] = self.graph.add(item, kind)
+            if kind.role is Role.NODE or parent in self._under_node:
+                self._under_node.add(number)
+        return number
+
+    def _read(self, node: int, limit: TimeLimit) -> Iterable[Edge]:
+        graph, tensors = self.graph, self._tensors
+        item, kind = graph.objects[node], graph.kinds[node]
         role = kind.role
-        storages: list[Storage] = []
-        if role is Role.NODE:
-            key: object = self._tensors.node_key(item, kind)
-        elif role is Role.TENSOR or role is Role.ARRAY:
-            storages = (self._tensors if role is Role.TENSOR else self._arrays).storages(item, kind)
-            # Tensors come and go, and the next may get the same `id`.
-            key = (id(item), storages[0].address if storages else 0)
-        else:
-            key = (id(item), id(kind))
-        number = self.numbers.setdefault(key, len(graph.kinds))
-        if number != len(graph.kinds):
-            return number, None
-        if number > _MOST_NODES:
-            raise TooLargeError
-        self.visited.add(id(item))
-        graph.kinds.append(kind)
-        graph.children.append([])
-        if storages:
-            graph.storages[number] = storages
-        if role is Role.ARRAY:
-            return number, None
-        if role is Role.SAVED:
-            return number, iter(self._tensors.saved_edges(item))
-        if role is Role.OPAQUE:
-            return number, self._arrays.edges(item)
-        edges = self.reader.edges(item, kind)
-        if role is Role.NODE:
-            hidden = self._tensors.node_edges(item, kind)
-            # Only the node of a custom function has attributes of its own.
-            return number, chain(hidden, edges) if "saved_tensors" in kind.attributes else iter(hidden)
         if role is Role.TENSOR:
-            return number, chain(self._tensors.hidden_edges(item, kind), edges)
-        if self._tensors.has_buckets(kind):
-            graph.buckets[number] = self._tensors.bucket_sizes(item, kind)
-        return number, edges
+            if storages := tensors.storages(item, kind, self._may_release_gil):
+                graph.storages[node] = storages
+            # Asking a tensor for its attributes would give it a `__dict__`, for good.
+            has_more = any(part is not kind.cls for part in gc.get_referents(item))
+            return chain(tensors.hidden_edges(item, kind), objects.edges(item, kind) if has_more else ())
+        if role is Role.ARRAY:
+            if storages := self._arrays.storages(item, kind):
+                graph.storages[node] = storages
+            return ()
+        if role is Role.SAVED:
+            return tensors.saved_edges(item)
+        if role is Role.OPAQUE:
+            return self._arrays.edges(item)
+        if role is Role.NODE:
+            # Only the node of a custom function has attributes of its own.
+            own = objects.edges(item, kind) if "saved_tensors" in kind.attributes else ()
+            return chain(tensors.node_edges(item, kind), own)
+        if kind.cls is CoroutineType and item.cr_frame is not None and self.names_coroutines:
+            # The way to it, through an event loop, would mean nothing to its author.
+            for root, value in variables_of([[item.cr_frame]]):
+                self.add_root(root, value)
+            return [("", item.cr_await)]
+        if tensors.has_buckets(kind):
+            graph.buckets[node] = tensors.bucket_sizes(item, kind)
+        if kind.container is None:
+            return objects.edges(item, kind)
+        return chain(self._elements(node, limit), objects.edges(item, kind))
+
+    def _elements(self, node: int, limit: TimeLimit) -> Iterable[Edge]:
+        graph, survey = self.graph, self._survey
+        container, kind = graph.objects[node], graph.kinds[node]
+        if id(container) not in survey.large:
+            yield from objects.elements(container, kind, None, limit)
+            return
+        if (bulk := survey.bulks.get(id(container))) is not None:
+            number = graph.add(bulk.sample, self._kinds.of(bulk.sample))
+            graph.bulks[number] = bulk
+            graph.children[node].append((SOME_ELEMENT, number))
+        yield from objects.elements(container, kind, survey.leads, limit)
+        direct = {child for _, child in graph.children[node]}
+        for number, other in survey.large[id(container)].items():
+            if number in survey.leads and self.numbers.get(number) not in direct:
+                yield SOME_ELEMENT, other

@@ -2,5 +2,6 @@
 
 `handoff` stops the failing thread and wakes the agent's, where `recorder` gathers the facts from `stacks`,
 `survey` and `inspection`. `causes` and `advice` judge them, `summary` lays them out, and `store` keeps them.
-`endings` notices that an error was the job's last. The sentences that the executable shares are in `wording`.
+`endings` notices that the job is exiting, and `errors` whether that is for lack of memory. `secrets` masks what a
+report must not quote. The sentences that the executable shares are in `wording`.
 """

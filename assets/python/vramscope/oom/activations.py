@@ -15,11 +15,10 @@ from types import CellType, FrameType
 from typing import Any, Iterator, Tuple
 
 from ..holders import frames as variables
-from ..holders.kinds import MRO, Role, fields_of
+from ..holders.kinds import Role, bases_of, fields_of
 from ..holders.look import Look
 from ..holders.objects import Member
 from ..holders.purposes import ACTIVATIONS
-from ..holders.tensors import Tensors
 from . import stacks
 
 # A module's node after those of the modules around it, outermost first.
@@ -42,10 +41,9 @@ def describe(look: Look, frames: list[FrameType]) -> dict[str, Any]:
     if not savers.order:
         # With no graph, nothing piles up as the pass goes on, and no gradients are to come.
         return {"modules": modules, "progress_percent": 100, "trainable": 0}
-    with Tensors().untouched():
-        progress = _progress(frames, savers.share_reached()) if stacks.phase(frames) == "forward" else 1
-        percent = None if progress is None else max(round(100 * progress), 1)
-        return {"modules": modules, "progress_percent": percent, "trainable": _trainable(frames)}
+    progress = _progress(frames, savers.share_reached()) if stacks.phase(frames) == "forward" else 1
+    percent = None if progress is None else max(round(100 * progress), 1)
+    return {"modules": modules, "progress_percent": percent, "trainable": _trainable(frames)}
 
 
 class _Savers:
@@ -158,7 +156,7 @@ def _variables(frame: FrameType) -> dict[str, object]:
 
 
 def _is_module(value: object) -> bool:
-    return any(base is sys.modules["torch"].nn.Module for base in MRO(type(value)))
+    return any(base is sys.modules["torch"].nn.Module for base in bases_of(type(value)))
 
 
 def _modules_in(module: object, seen: set[int]) -> Iterator[object]:

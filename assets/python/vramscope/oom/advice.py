@@ -79,8 +79,9 @@ def _neighbours(report: Report, it: Figures) -> str:
     roomiest = max(neighbours, key=lambda each: each["spare"] or 0, default=None)
     wanted = max(it.short, _whole_step(report, it) - it.room, 1)
     if roomiest and (roomiest["spare"] or 0) >= wanted:
+        bound = "" if roomiest.get("spare_exact", True) else "up to "
         return (
-            f"{who(roomiest)} holds {size(roomiest['used'])}, of which {size(roomiest['spare'])} is cache that it "
+            f"{who(roomiest)} holds {size(roomiest['used'])}, of which {bound}{size(roomiest['spare'])} is cache that it "
             f"can spare: `vramscope empty-cache {roomiest['pid']}`."
         )
     if neighbours and neighbours[0]["used"] >= hidden(report, it):
@@ -93,11 +94,16 @@ def _neighbours(report: Report, it: Figures) -> str:
 
 
 def _fragmented(report: Report, it: Figures) -> str:
-    pools = report["holders"]["graph_pools"] if covers_one_gpu(report) else 0
-    if pools * 2 >= it.cached:
+    pools = report.get("private_pools") or {"graphs": 0, "other": 0}
+    if pools["graphs"] * 2 >= it.cached:
         return (
-            f"{size(pools)} is stuck in the private pools of CUDA graphs. Delete the graphs that are no longer "
-            "used, or let them share one pool."
+            f"{size(pools['graphs'])} is stuck in the private pools of CUDA graphs. Delete the graphs that are no "
+            "longer used, or let them share one pool."
+        )
+    if (pools["graphs"] + pools["other"]) * 2 >= it.cached:
+        return (
+            f"{size(pools['graphs'] + pools['other'])} is stuck in private pools, such as a `torch.cuda.MemPool`. "
+            "Only allocations into a pool can use its cache, which returns once the pool is deleted."
         )
     if report["backend"] == "pytorch" and not report["expandable"]:
         return (

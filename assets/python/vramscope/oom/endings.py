@@ -1,8 +1,13 @@
 """Notices that a job, or a notebook's cell, has ended by running out of memory, and prints the summary.
 
-The job's `sys.excepthook` is left alone: Python stores an uncaught exception in `sys.last_value`, which is
-read once the traceback has been printed. Nothing here is set up until the job's first error, and from then
-on `sys.exit` and `os._exit` are followed too, since launchers catch the error and exit in the job's stead.
+An error is fatal only once the process is certain to exit of it, which shows in one of four places:
+
+- Python has printed an uncaught exception, and left it in `sys.last_value`.
+- Python, or a `multiprocessing` worker's bootstrap, reads the status of a `SystemExit` that nothing caught.
+- That bootstrap reads its process's name, to print the exception that ended the worker.
+- `os._exit` is called.
+
+The last three are followed from the job's first error on. Its `sys.excepthook` and `sys.exit` are left alone.
 """
 
 from __future__ import annotations
@@ -10,45 +15,24 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from ctypes import py_object
+from types import FrameType
 from typing import Any, Callable, NamedTuple
 
+from .. import log
 from ..agent import capi, stdlib
-from . import stacks
+from . import errors
 
-# PyTorch's own allocator, its cudaMallocAsync backend, the CUDA runtime, and CuPy.
-_OPENINGS = (
-    "CUDA out of memory",
-    "Allocation on device",
-    "CUDA error: out of memory",
-    "Out of memory allocating",
-)
-_MOST_CAUSES = 16
 _QUIET = b"VRAMSCOPE_OOM_SUMMARY"
+_MAIN_FRAMES = ("<module>", "_run_module_as_main")
+_CODE, _ARGS = vars(SystemExit)["code"], vars(BaseException)["args"]
 
 
 class Ending(NamedTuple):
-    # `None` where a launcher has dropped it already.
-    error: BaseException | None
+    failure: errors.Failure
+    # The exception that tells of it. The thread that is held keeps it alive.
+    error: BaseException
     is_fatal: bool
-
-
-def message_of(error: BaseException) -> str:
-    # Not `str(error)`, which could run the job's code. CuPy's is the one class that keeps its text elsewhere.
-    words = vars(BaseException)["args"].__get__(error)
-    if type(error).__module__ == "cupy.cuda.memory":
-        return str(error)
-    return words[0] if words and type(words[0]) is str else ""
-
-
-def _out_of_memory(error: object) -> BaseException | None:
-    """The out-of-memory error that this exception is, or was raised because of."""
-    for _ in range(_MOST_CAUSES):
-        if not isinstance(error, BaseException) or isinstance(error, KeyboardInterrupt):
-            break
-        if message_of(error).startswith(_OPENINGS):
-            return error
-        error = error.__cause__ or error.__context__
-    return None
 
 
 def _shell() -> Any:
@@ -56,14 +40,45 @@ def _shell() -> Any:
     return getattr(vars(sys.modules["builtins"]).get("get_ipython"), "__self__", None)
 
 
+def _is_failure(status: object) -> bool:
+    return status is not None and not (isinstance(status, int) and int.__eq__(status, 0))
+
+
+def _is_worker_bootstrap(frame: FrameType | None) -> bool:
+    code = frame.f_code if frame else None
+    return code is not None and code.co_name == "_bootstrap" and code.co_filename.endswith("/process.py")
+
+
+def _uncaught() -> object:
+    """The exception that ended the main thread. pytest and debuggers also set `sys.last_value`, to one they caught."""
+    traceback = getattr(sys, "last_traceback", None)
+    # At a prompt, an uncaught exception ends nothing.
+    if traceback is None or _shell() is not None or hasattr(sys, "ps1"):
+        return None
+    outermost = traceback.tb_frame
+    is_uncaught = outermost.f_back is None and outermost.f_code.co_name in _MAIN_FRAMES
+    return getattr(sys, "last_value", None) if is_uncaught else None
+
+
+def _set_on_system_exit(name: str, descriptor: object) -> None:
+    """`setattr` refuses to do this for a built-in class."""
+    # A debug build asserts that this is never done.
+    if not hasattr(sys, "gettotalrefcount"):
+        (attributes,) = stdlib.gc.get_referents(vars(SystemExit))
+        attributes[name] = descriptor
+        capi.api("PyType_Modified", None, py_object)(SystemExit)
+
+
 class Endings:
-    """`conclude` completes the report, and returns its summary. `is_stalled` says whether nothing has been
+    """`conclude` completes the report, and returns its summary. `has_gone_on` says whether anything has been
     allocated since the last error."""
 
-    def __init__(self, conclude: Callable[[Ending], str], is_stalled: Callable[[], bool]) -> None:
-        self._conclude, self._is_stalled = conclude, is_stalled
+    def __init__(self, conclude: Callable[[Ending], str], has_gone_on: Callable[[], bool]) -> None:
+        self._conclude, self._has_gone_on = conclude, has_gone_on
         self._pid = stdlib.posix.getpid()
         self._is_following = self._is_over = False
+        # The summary waits here until Python has printed the job's own traceback or message.
+        self._unprinted = ""
 
     def follow(self) -> None:
         if self._is_following:
@@ -75,52 +90,90 @@ class Endings:
             return
         # These run before Python waits for the job's other threads, which may never end. 3.8 has no such list.
         getattr(sys.modules.get("threading"), "_threading_atexits", []).append(self.at_exit)
-        for builtin, original in ((sys.exit, stdlib.sys.exit), (os._exit, stdlib.posix._exit)):
-            with contextlib.suppress(TypeError):  # The job has put a function of its own there.
-                capi.redirect(builtin, self._following(original))
+        self._follow_status(_CODE)
+        self._follow_worker()
+        with contextlib.suppress(TypeError):  # The job has put a function of its own there.
+            self._follow_os_exit()
 
     def at_exit(self) -> None:
-        # At a prompt, an uncaught exception ends nothing.
-        if _shell() is None and not hasattr(sys, "ps1"):
-            with contextlib.suppress(Exception):
-                error = _out_of_memory(getattr(sys, "last_value", None))
-                if error is not None:
-                    self._end(Ending(error, is_fatal=True), prints=True)
+        with log.Attempt("conclude the out-of-memory report at exit"):
+            self._end(_uncaught(), is_fatal=True)
+            self._print()
 
-    def _following(self, original: Callable[..., object]) -> Callable[..., object]:
+    def _follow_status(self, original: Any) -> None:
+        # This may be called while the interpreter is taken apart, when the module's globals are gone.
+        is_finalizing = stdlib.sys.is_finalizing
+
+        def read(error: SystemExit) -> object:
+            if not is_finalizing():
+                reader = stdlib.sys._getframe().f_back
+                # With no frame, the reader is the interpreter itself, on its way out.
+                if (reader is None or _is_worker_bootstrap(reader)) and _is_failure(_CODE.__get__(error)):
+                    self._at_failing_exit(error)
+            return original.__get__(error)
+
+        _set_on_system_exit(original.__name__, property(read, original.__set__, original.__delete__))
+
+    def _follow_worker(self) -> None:
+        process = vars(sys.modules.get("multiprocessing.process", sys))
+        if process.get("_parent_process") is None:
+            return
+        if sys.version_info < (3, 9):
+            self._follow_status(_ARGS)  # That is where its bootstrap looks.
+        original = vars(process["BaseProcess"])["name"]
+        is_finalizing = stdlib.sys.is_finalizing
+
+        def name(worker: object) -> object:
+            if not is_finalizing() and _is_worker_bootstrap(stdlib.sys._getframe().f_back):
+                with log.Attempt("conclude the out-of-memory report of a worker"):
+                    self._end(stdlib.sys.exc_info()[1], is_fatal=True)
+            return original.__get__(worker)
+
+        process["BaseProcess"].name = original.getter(name)
+
+    def _follow_os_exit(self) -> None:
+        original, is_finalizing = stdlib.posix._exit, stdlib.sys.is_finalizing
+
         def exit(*arguments: Any, **keywords: Any) -> None:
-            try:
-                if [*arguments, *keywords.values()] not in ([], [None], [0]):
-                    self._at_failing_exit(stdlib.sys._getframe(1).f_code.co_filename)
-            except Exception:
-                pass
+            if not is_finalizing():
+                if any(map(_is_failure, [*arguments, *keywords.values()])):
+                    # For `errors`, this is a `sys.exit` that nothing can catch.
+                    leaving = SystemExit()
+                    leaving.__context__ = stdlib.sys.exc_info()[1]
+                    self._at_failing_exit(leaving)
+                # The job's own `sys.excepthook` may be the caller.
+                self.at_exit()
             original(*arguments, **keywords)
 
-        return exit
+        capi.redirect(os._exit, exit)
 
-    def _at_failing_exit(self, caller: str) -> None:
-        if self._pid != stdlib.posix.getpid():
-            return  # A fork has no agent, and cannot ask CUDA anything.
-        self.at_exit()  # The job's own `sys.excepthook` may be the caller.
-        error = _out_of_memory(stdlib.sys.exc_info()[1])
-        # A worker's bootstrap prints the traceback, drops the error, and only then exits.
-        is_failed_worker = "/multiprocessing/" in caller and self._is_stalled()
-        if error is not None or is_failed_worker:
-            # A handler of the job's own has the last word on what is printed.
-            self._end(Ending(error, is_fatal=True), prints=stacks.is_library(caller))
+    def _at_failing_exit(self, leaving: SystemExit) -> None:
+        # An interruption here must not change the exit status.
+        with contextlib.suppress(KeyboardInterrupt, SystemExit), log.Attempt("conclude a report at an exit"):
+            handled = leaving.__context__
+            if _uncaught() is None:
+                # A handler of the job's own has the last word on what is printed.
+                prints = handled is not None and errors.is_handled_by_library(handled)
+                self._end(leaving, is_fatal=True, prints=prints)
 
     def _after_cell(self, result: object = None) -> None:
-        with contextlib.suppress(Exception):
-            error = _out_of_memory(getattr(result, "error_in_exec", None))
-            if error is not None:
-                self._end(Ending(error, is_fatal=False), prints=True)
+        with log.Attempt("conclude the out-of-memory report of a cell"):
+            self._end(getattr(result, "error_in_exec", None), is_fatal=False)
+            self._print()
 
-    def _end(self, ending: Ending, prints: bool) -> None:
-        if self._is_over or self._pid != stdlib.posix.getpid():
+    def _end(self, error: object, is_fatal: bool, prints: bool = True) -> None:
+        # A fork has no agent, and cannot ask CUDA anything.
+        if error is None or self._is_over or self._pid != stdlib.posix.getpid():
             return
-        self._is_over = ending.is_fatal
-        summary = self._conclude(ending)
-        if summary and prints and stdlib.environ.get(_QUIET) != b"0":
+        found = errors.find(error, self._has_gone_on())
+        if found is not None:
+            self._is_over = is_fatal
+            summary = self._conclude(Ending(*found, is_fatal))
+            self._unprinted = summary if prints else ""
+
+    def _print(self) -> None:
+        summary, self._unprinted = self._unprinted, ""
+        if summary and self._pid == stdlib.posix.getpid() and stdlib.environ.get(_QUIET) != b"0":
             # In one write, so that ranks which share a log do not mix their lines.
             encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
             sys.stderr.write(summary.encode(encoding, "replace").decode(encoding))

@@ -16,10 +16,12 @@ from itertools import repeat, starmap
 from typing import Any, Callable, Iterator, NamedTuple
 
 from ..agent import capi
-from ..agent.stdlib import struct, thread
+from ..agent.stdlib import struct, thread, time
 
-# The longest that a thread is held, in microseconds. Only a hung disk or driver takes so long.
+# The longest that a thread waits for its report to be taken, in microseconds. Only a hung driver takes so long.
 _TIMEOUT_US = 15_000_000
+# How much longer it waits for the file to be written, since a disk may hang while the job could go on.
+_SAVE_TIMEOUT_US = 1_000_000
 _FOR_EVER = -1
 _ARGUMENTS = "4q"
 
@@ -43,6 +45,8 @@ class Call(NamedTuple):
     allowed: int
     free: int
     thread: int
+    # When the thread goes on, answered or not, by the monotonic clock.
+    held_until: float
 
 
 def _each(function: Callable[..., object], *arguments: object) -> Iterator[object]:
@@ -54,28 +58,33 @@ class Handoff:
 
     def __init__(self, rings: Iterator[object]) -> None:
         arguments, turn = bytearray(struct.calcsize(_ARGUMENTS)), _new_lock()
-        self._done = _new_lock()
+        self._taken, self._saved = _new_lock(), _new_lock()
         self._waiting: list[Any] = []
         self._served: object = None
         # Whether the last wait was answered. After a timeout, nobody waits until the agent is back.
         self._is_answering = [1]
-        self._timeouts = [0, _TIMEOUT_US]
+        self._timeouts, self._save_timeouts = [0, _TIMEOUT_US], [0, _SAVE_TIMEOUT_US]
         arrivals = zip(
             _each(struct.unpack, _ARGUMENTS, arguments),
             _each(thread.get_ident),
             _each(_acquire, turn, _FOR_EVER, 0),
             # Takes up an answer that came too late for the thread before.
-            _each(_acquire, self._done, 0, 0),
+            _each(_acquire, self._taken, 0, 0),
+            _each(_acquire, self._saved, 0, 0),
+            _each(time.monotonic),
         )
-        timeouts = map(self._timeouts.__getitem__, map(self._is_answering.__getitem__, repeat(0)))
+
+        def waits_for(lock: int, timeouts: list[int]) -> Iterator[None]:
+            timeout = map(timeouts.__getitem__, map(self._is_answering.__getitem__, repeat(0)))
+            return map(
+                self._is_answering.__setitem__, repeat(0), map(_acquire, repeat(lock), timeout, repeat(0))
+            )
+
         steps = zip(
             map(self._waiting.append, arrivals),
             rings,
-            map(
-                self._is_answering.__setitem__,
-                repeat(0),
-                map(_acquire, repeat(self._done), timeouts, repeat(0)),
-            ),
+            waits_for(self._taken, self._timeouts),
+            waits_for(self._saved, self._save_timeouts),
             _each(self._waiting.clear),
             _each(_release, turn),
         )
@@ -99,14 +108,31 @@ class Handoff:
             return
         self._served = arrival
         try:
-            yield Call._make((*arrival[0], arrival[1]))
+            yield Call._make((*arrival[0], arrival[1], arrival[-1] + _TIMEOUT_US / 1e6))
         finally:
-            if any(each is arrival for each in self._waiting):
+            self._answer(self._taken, self._saved)
+
+    def note_taken(self) -> None:
+        """From now on the thread that is held waits only briefly, and nothing of its own may be read."""
+        self._answer(self._taken)
+
+    def wait_in_full(self) -> None:
+        """The next thread waits even if the last gave up on a slow disk."""
+        self._is_answering[0] = 1
+
+    def _answer(self, *locks: int) -> None:
+        for lock in locks:
+            if any(each is self._served for each in self._waiting):
                 # To release a lock that is free is a fatal error.
-                _acquire(self._done, 0, 0)
-                _release(self._done)
+                _acquire(lock, 0, 0)
+                _release(lock)
+
+    def holds(self, call: Call, seconds: float) -> bool:
+        """Whether the thread of the call that is being served is still waiting, and will for that long."""
+        is_waiting = any(each is self._served for each in self._waiting)
+        return is_waiting and time.monotonic() + seconds < call.held_until
 
     def close(self) -> None:
         """The agent has stopped, so no thread is held from now on."""
         with self.held():
-            self._timeouts[1] = 0
+            self._timeouts[1] = self._save_timeouts[1] = 0

@@ -5,11 +5,14 @@ from __future__ import annotations
 from types import FrameType
 from typing import Any
 
+from .. import log
+from ..agent import collector
 from ..agent.stdlib import time
 from ..holders import leftovers, report, standstill
 from ..holders.look import Look
 from ..holders.purposes import ACTIVATIONS, PURPOSES
 from ..holders.rows import STEP
+from ..holders.scan import Scan
 from . import activations, stacks
 
 _MOST_ROWS = 12
@@ -20,22 +23,25 @@ def inspect(thread: int, frames: list[FrameType], seconds: float, is_late: bool)
 
     A look `is_late` once the error has been raised. It may then search further, and take longer.
     """
-    try:
-        # A monitor's look may be under way on this very thread, so there is no waiting for a turn.
-        with report.turn(time.time()), standstill.held(thread):
-            look = Look(time.time() + seconds, lambda _: None, garbage=None if is_late else False)
-            found = activations.describe(look, frames)
+
+    def read(look: Look) -> dict[str, Any]:
         holders = report.document(look, look.rows.rows[:_MOST_ROWS])
-    except Exception:
-        return {}  # The report is worth having without them.
-    for row in holders["holders"] if is_late else ():
-        # This error's own traceback stands for the functions that were running.
-        is_caught = row["cause"] == "exception" and row["by_kind"][ACTIVATIONS] * 2 > row["bytes"]
-        if row["cause"] == leftovers.TRACEBACK or is_caught:
-            row.update(cause=STEP, advice=[])
-    if not is_late and stacks.phase(frames) == "backward":
-        _add_gradients_in_flight(look, holders)
-    return {"holders": holders, "activations": found}
+        for row in holders["holders"] if is_late else ():
+            # This error's own traceback stands for the functions that were running.
+            is_caught = row["cause"] == "exception" and row["by_kind"][ACTIVATIONS] * 2 > row["bytes"]
+            if row["cause"] == leftovers.TRACEBACK or is_caught:
+                row.update(cause=STEP, advice=[])
+        running = frames if is_late else frames + stacks.frames_of_caller(thread)
+        if not is_late and stacks.phase(running) == "backward":
+            _add_gradients_in_flight(look, holders)
+        return {**holders, "activations": activations.describe(look, running)}
+
+    # The report is worth having without them.
+    with log.Attempt("name the holders for an out-of-memory report"), standstill.held(thread):
+        scan = Scan(read, time.time() + seconds, collector.sleep, garbage=None if is_late else False)
+        holders = report.finished(scan)
+        return {"activations": holders.pop("activations"), "holders": holders}
+    return {}
 
 
 def _add_gradients_in_flight(look: Look, holders: dict[str, Any]) -> None:
@@ -63,8 +69,7 @@ def _add_gradients_in_flight(look: Look, holders: dict[str, Any]) -> None:
     holders["holders"] = sorted([*holders["holders"], row], key=lambda each: -each["bytes"])
     holders["named"] += total
     holders["by_kind"][ACTIVATIONS] += total
-    notes = [
+    holders["notes"] = [
         {**note, "bytes": note["bytes"] - total} if note["cause"] == "unknown" else note
         for note in holders["notes"]
     ]
-    holders["notes"] = [note for note in notes if note["bytes"] > 0]

@@ -13,22 +13,27 @@ from collections import deque
 from types import FrameType
 from typing import Callable, Iterator
 
+from .. import log
 from ..agent import channel
+from ..agent.atomic import Line
 from ..agent.stdlib import posix, time
-from ..frameworks import driver
+from ..frameworks import driver, torch
 from ..frameworks.adapter import Pool
-from . import inspection, stacks, store, summary, survey
+from . import errors, inspection, secrets, stacks, store, summary, survey
 from .advice import advice_for
 from .causes import Report, cause_of
-from .endings import Ending, Endings, message_of
+from .endings import Ending, Endings
+from .errors import Failure
 from .handoff import Call, Handoff
 
 _VERSION = 1
 # In place of an ordinal, this asks the agent's thread to complete the report.
 _CONCLUDE = -1
 _INSPECTION_SECONDS, _LAST_INSPECTION_SECONDS = 1.2, 8.0
+# How far an inspection may overrun.
+_SPARE_SECONDS = 3.0
 # Another thread may fail and recover between a fatal error and the job's end.
-_REMEMBERED = 8
+_REMEMBERED = 16
 _NOT_INSPECTED = {"holders": None, "activations": None}
 _FOR_MONITORS = "version pid start time_ms command gpu_uuid fatal errors requested cause advice".split()
 # A GPU with more than this free is no evidence of anything, when the size of the request is not known.
@@ -67,13 +72,16 @@ class Recorder:
     ) -> None:
         self._pools, self._publish = pools, publish
         self.handoff = Handoff(rings)
-        self.endings = Endings(self._ask_to_conclude, self._is_stalled)
+        self.endings = Endings(self._ask_to_conclude, self._has_gone_on)
         self.section = b""
         self._identity = {"pid": posix.getpid(), "start": channel.start_time("self"), "rank": channel.rank()}
         self._reports: deque[Report] = deque(maxlen=_REMEMBERED)
         self._errors = self._allocations = 0
         self._unsaved: Report | None = None
         self._survey: tuple[int, survey.Survey] | None = None
+        # The ordinal and the cache of the last error that looked fragmented, and where that cache was.
+        self._stuck: tuple[tuple[int, int], dict[str, int]] | None = None
+        self._snapshots = _Budget(0.2)
         self._surveys, self._inspections, self._saves = _Budget(0.1), _Budget(0.6), _Budget(0.1)
         self._ending: Ending | None = None
         self._summary = ""
@@ -81,11 +89,12 @@ class Recorder:
     def serve(self) -> bool:
         """Call whenever the agent wakes. Returns whether a thread was waiting."""
         # A report that cannot be taken is lost, and nothing else is.
-        with self.handoff.held() as call, contextlib.suppress(Exception):
+        with self.handoff.held() as call, log.Attempt("take an out-of-memory report"):
             if call is not None and call.ordinal == _CONCLUDE:
-                self._conclude(call.thread)
+                self._conclude(call)
             elif call is not None:
                 self._record(call)
+                self.handoff.note_taken()
             if self._unsaved is not None and self._saves.allows():
                 self.save()
         return call is not None
@@ -95,7 +104,7 @@ class Recorder:
         report, self._unsaved = self._unsaved, None
         if report is None:
             return
-        with self._saves.spending(), contextlib.suppress(Exception):
+        with self._saves.spending(), log.Attempt("write an out-of-memory report"):
             report["errors"], report["cause"] = self._errors, cause_of(report)
             report["advice"] = advice_for(report)
             report["text"] = summary.lines(report)
@@ -109,15 +118,30 @@ class Recorder:
     def _record(self, call: Call) -> None:
         self.endings.follow()
         pool = next(pool for pool in self._pools() if pool.ordinal == call.ordinal and _is_pytorch(pool))
-        frames = stacks.frames_of(call.thread)
-        report = self._report(pool, call.requested, call, [(frame, frame.f_lineno) for frame in frames])
+        report = self._report(pool, call.requested, call, stacks.lines_of_thread(call.thread))
+        if pool.backend == "pytorch" and cause_of(report) == "fragmented":
+            with log.Attempt("find where the cache is stuck"):
+                self._add_private_pools(report, pool)
         alike = next((earlier for earlier in reversed(self._reports) if _is_alike(earlier, report)), None)
         self._remember(report)
         if self._inspections.allows():
             with self._inspections.spending():
-                report.update(inspection.inspect(call.thread, frames, _INSPECTION_SECONDS, is_late=False))
+                report.update(self._inspect(call, lambda: stacks.frames_of(call.thread), _INSPECTION_SECONDS))
         elif alike is not None:
             report.update({key: alike[key] for key in _NOT_INSPECTED})
+
+    def _add_private_pools(self, report: Report, pool: Pool) -> None:
+        key = (pool.ordinal, pool.cached)
+        if self._snapshots.allows():
+            with self._snapshots.spending():
+                cache = (torch.Adapter().snapshot() or {}).get(pool.ordinal)
+            # The allocator has just released all that it could, so nothing is in doubt.
+            self._stuck = cache and (
+                key,
+                {"graphs": cache.in_graph_pools, "other": cache.in_private_pools + cache.in_doubt},
+            )
+        report["private_pools"] = self._stuck[1] if self._stuck and self._stuck[0] == key else None
+        report["expandable"] = any(each.expandable for each in self._pools() if each.ordinal == pool.ordinal)
 
     def _remember(self, report: Report) -> None:
         self._errors += 1
@@ -125,9 +149,7 @@ class Recorder:
         self._reports.append(report)
         self._unsaved = report
 
-    def _report(
-        self, pool: Pool, requested: int | None, call: Call | None, lines: list[tuple[FrameType, int]]
-    ) -> Report:
+    def _report(self, pool: Pool, requested: int | None, call: Call | None, lines: list[Line]) -> Report:
         held = pool.live + pool.cached
         if call is None or self._survey is None or self._survey[0] != pool.ordinal or self._surveys.allows():
             with self._surveys.spending():
@@ -147,11 +169,12 @@ class Recorder:
             **self._identity,
             "host": posix.uname().nodename,
             "time_ms": time.time_ns() // 1_000_000,
-            "command": survey.command_of(posix.getpid()),
+            "command": around.command,
             "gpu_uuid": around.uuid,
             "ordinal": pool.ordinal,
             "backend": pool.backend,
             "expandable": pool.expandable,
+            "private_pools": None,
             "fatal": False,
             "requested": requested,
             "memory": memory,
@@ -161,59 +184,76 @@ class Recorder:
             **_NOT_INSPECTED,
         }
 
-    def _is_stalled(self) -> bool:
-        return bool(self._reports) and self._allocations == sum(pool.allocations for pool in self._pools())
+    def _has_gone_on(self) -> bool:
+        return bool(self._reports) and self._allocations != sum(pool.allocations for pool in self._pools())
 
     def _ask_to_conclude(self, ending: Ending) -> str:
         """Runs on the job's thread, which is held like one that has failed."""
         self._ending, self._summary = ending, ""
+        if ending.is_fatal:
+            self.handoff.wait_in_full()
         try:
             self.handoff.observer(_CONCLUDE, 0, 0, 0)
         finally:
             self._ending = None
         return self._summary
 
-    def _conclude(self, thread: int) -> None:
+    def _conclude(self, call: Call) -> None:
+        # The exception stays where it is, so that it is not ours to free should its thread stop waiting.
         if self._ending is None:
             return
-        # Left there, it would be named as a holder.
-        (error, is_fatal), self._ending = self._ending, None
-        lines = stacks.lines_of(error.__traceback__) if error else []
-        report = self._observed(error, lines) or (error and self._unobserved(message_of(error), lines))
+        failure, is_fatal = self._ending.failure, self._ending.is_fatal
+        report = self._observed(failure) or self._unobserved(failure)
         if not report:
             return
         report.update(fatal=is_fatal, ended_cell=not is_fatal)
         self._unsaved = report
         # A job that has tidied up on its way out would show something else than the error's holders.
-        live, now = (
-            report["memory"]["live"],
-            sum(pool.live for pool in self._pools() if pool.ordinal == report["ordinal"]),
-        )
+        live = report["memory"]["live"]
+        now = sum(pool.live for pool in self._pools() if pool.ordinal == report["ordinal"])
         if _explained(report) * 10 < live * 9 and now * 4 >= live * 3:
-            late = inspection.inspect(
-                thread, [frame for frame, _ in lines], _LAST_INSPECTION_SECONDS, is_late=True
-            )
+            late = self._inspect(call, self._take_traceback, _LAST_INSPECTION_SECONDS)
             if _explained(late) > _explained(report) + live // 20:
                 report.update(late)
         self.save()
 
-    def _observed(self, error: BaseException | None, lines: list[tuple[FrameType, int]]) -> Report | None:
-        if not self._reports or (error and not message_of(error).startswith("CUDA out of memory")):
-            return None
-        innermost = stacks.describe(lines)["stack"][:1]
-        raised = (report for report in reversed(self._reports) if report["stack"][:1] == innermost)
-        return next(raised, self._reports[-1])
+    def _take_traceback(self) -> list[FrameType]:
+        # Left there, the exception would be named as a holder.
+        ending, self._ending = self._ending, None
+        entries = stacks.entries(ending.error.__traceback__ if ending else None)
+        return [entry.tb_frame for entry in entries][::-1]
 
-    def _unobserved(self, message: str, lines: list[tuple[FrameType, int]]) -> Report | None:
+    def _inspect(self, call: Call, frames: Callable[[], list[FrameType]], seconds: float) -> Report:
+        """The frames are taken only if their thread will be held for longer than they are needed."""
+        if not self.handoff.holds(call, seconds + _SPARE_SECONDS):
+            return {}
+        found = inspection.inspect(call.thread, frames(), seconds, is_late=call.ordinal == _CONCLUDE)
+        return dict(secrets.mask_names(found))
+
+    def _observed(self, failure: Failure) -> Report | None:
+        """The report that was taken when this error happened."""
+        if not self._reports or not failure.message.startswith(errors.PYTORCH):
+            return None
+        innermost = stacks.describe(failure.lines)["stack"][:1]
+        at_its_line = [report for report in reversed(self._reports) if report["stack"][:1] == innermost]
+        if failure.is_remote:
+            return at_its_line[0] if at_its_line and not self._has_gone_on() else None
+        # Replicas of one model fail at the same line, each on its own GPU.
+        at_its_line.sort(key=lambda report: report["ordinal"] != failure.ordinal)
+        if at_its_line:
+            return at_its_line[0]
+        return None if failure.is_quoted and self._has_gone_on() else self._reports[-1]
+
+    def _unobserved(self, failure: Failure) -> Report | None:
         """For an error that no observer hears of, such as CuPy's, or CUDA's own on making a context."""
-        is_cupy = message.startswith("Out of memory allocating")
+        is_cupy = failure.message.startswith(errors.CUPY)
         pools = [pool for pool in self._pools() if (pool.backend == "cupy" if is_cupy else _is_pytorch(pool))]
         pools = [pool for pool in pools if pool.live + pool.cached] or pools
         if len(pools) != 1:
             return None  # There is no telling which GPU it was.
-        asked = _REQUESTED.search(message)
+        asked = _REQUESTED.search(failure.message)
         requested = int(float(asked[1].replace(",", "")) * _UNITS[asked[2]]) if asked else None
-        report = self._report(pools[0], requested, None, lines)
+        report = self._report(pools[0], requested, None, failure.lines)
         free = report["memory"]["free"]
         if free is None or free >= max(requested or 0, _FULL):
             return None  # Whatever was short has been freed since, and the figures would mislead.

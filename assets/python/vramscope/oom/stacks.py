@@ -1,16 +1,18 @@
 """Finds the lines on which an error happened, and which part of a training step that was.
 
-The frames are other threads', which are held meanwhile. None may be kept, since it would keep its tensors.
+Lines are plain data. A frame would keep its tensors, so only those of a thread that is held are ever taken.
 """
 
 from __future__ import annotations
 
 from types import FrameType, TracebackType
-from typing import Any, Dict, List
+from typing import Any, Dict, Iterator, List
 
-from ..agent.stdlib import sys
+from ..agent import atomic
+from ..agent.atomic import Line
 from ..holders import roots
 from ..holders.frames import outwards
+from ..holders.standstill import runs_backward
 
 # Innermost first.
 Stack = List[Dict[str, Any]]
@@ -25,57 +27,75 @@ def is_library(path: str) -> bool:
     return roots.is_library(path) or "/torch/" in path
 
 
-def frames_of(thread: int) -> list[FrameType]:
+def frames_of(held_thread: int) -> list[FrameType]:
+    """Innermost first."""
+    return list(outwards(next(atomic.top_frame(held_thread), None)))
+
+
+def lines_of_thread(held_thread: int) -> list[Line]:
     """Innermost first. Autograd's own thread is continued by the one that waits for it in `backward`."""
-    tops = sys._current_frames()
-    frames = list(outwards(tops.pop(thread, None)))
-    if not frames or frames[-1].f_code.co_name not in _THREAD_STARTS:
-        callers = [top for top in tops.values() if _is_backward(top)]
-        # With several, there is no telling whose pass it was.
-        frames += outwards(callers[0]) if len(callers) == 1 else []
-    # This frame is among them, and the cycle would keep them all until a collection.
-    tops.clear()
-    return frames
+    frames_of(held_thread)  # These are about to become a traceback, which must not be ours to free.
+    caller = _waiting_caller(held_thread)
+    return atomic.stack_of(held_thread) + ([] if caller is None else atomic.stack_of(caller))
 
 
-def lines_of(traceback: TracebackType | None) -> list[tuple[FrameType, int]]:
-    """A finished frame has moved on from the line that raised, which only the traceback remembers."""
-    lines = []
+def frames_of_caller(held_thread: int) -> list[FrameType]:
+    """Those of the thread that waits for this one in `backward`, if any. Only for use during a standstill."""
+    caller = _waiting_caller(held_thread)
+    return [] if caller is None else frames_of(caller)
+
+
+def _waiting_caller(held_thread: int) -> int | None:
+    if any(line.function in _THREAD_STARTS for line in atomic.stack_of(held_thread)[-1:]):
+        return None
+    others = (ident for ident in atomic.threads() if ident != held_thread)
+    callers = [
+        ident for ident in others if any(map(_is_backward, atomic.stack_of(ident, innermost_only=True)))
+    ]
+    # With several, there is no telling whose pass it was.
+    return callers[0] if len(callers) == 1 else None
+
+
+def entries(traceback: TracebackType | None) -> Iterator[TracebackType]:
+    """Outermost first."""
     while traceback is not None:
-        lines.append((traceback.tb_frame, traceback.tb_lineno))
+        yield traceback
         traceback = traceback.tb_next
-    return lines[::-1]
 
 
-def _is_backward(frame: FrameType) -> bool:
-    code = frame.f_code
-    return "/torch/autograd/" in code.co_filename and code.co_name in (
-        "backward",
-        "grad",
-        "_engine_run_backward",
-    )
+def lines_of(traceback: TracebackType | None) -> list[Line]:
+    """A finished frame has moved on from the line that raised, which only the traceback remembers."""
+    return [_line(entry.tb_frame, entry.tb_lineno) for entry in entries(traceback)][::-1]
+
+
+def _line(frame: FrameType, number: int | None) -> Line:
+    return Line(frame.f_code.co_filename, number or 0, frame.f_code.co_name)
+
+
+def _is_backward(line: Line) -> bool:
+    return runs_backward(line.file, line.function)
 
 
 def phase(frames: list[FrameType]) -> str | None:
-    if any(map(_is_backward, frames)):
+    return phase_of([_line(frame, None) for frame in frames])
+
+
+def phase_of(lines: list[Line]) -> str | None:
+    if any(map(_is_backward, lines)):
         return "backward"
-    if any(frame.f_code.co_name == "_call_impl" for frame in frames):
+    if any(line.function == "_call_impl" for line in lines):
         return "forward"
-    return "optimizer" if any("/torch/optim/" in frame.f_code.co_filename for frame in frames) else None
+    return "optimizer" if any("/torch/optim/" in line.file for line in lines) else None
 
 
-def describe(lines: list[tuple[FrameType, int]]) -> dict[str, Any]:
+def describe(lines: list[Line]) -> dict[str, Any]:
     """The report's `stack`, `phase` and `place`, which is the innermost line of the user's own."""
     stack: Stack = [
-        {
-            "file": frame.f_code.co_filename[-_MOST_CHARACTERS:],
-            "line": line or 0,
-            "function": frame.f_code.co_name[:_MOST_CHARACTERS],
-        }
-        for frame, line in lines
+        {"file": file[-_MOST_CHARACTERS:], "line": line, "function": function[:_MOST_CHARACTERS]}
+        for file, line, function, _ in lines
     ]
     place = next((each for each in stack if not is_library(each["file"])), stack[0] if stack else None)
     if len(stack) > _MOST_FRAMES:
         # A deep model's middle frames repeat, and the user's are at the two ends.
         del stack[_MOST_FRAMES // 2 : -_MOST_FRAMES // 2]
-    return {"stack": stack, "place": place, "phase": phase([frame for frame, _ in lines])}
+    return {"stack": stack, "place": place, "phase": phase_of(lines)}

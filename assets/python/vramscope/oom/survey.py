@@ -8,23 +8,27 @@ from __future__ import annotations
 
 import contextlib
 import pwd
-from os import O_CLOEXEC, O_NOCTTY, O_NONBLOCK, O_PATH, O_RDONLY
+from os import O_CLOEXEC, O_NOCTTY, O_NONBLOCK, O_RDONLY
 from typing import Any, Iterator, NamedTuple, Sequence
 
 from ..agent import capi, channel
 from ..agent.stdlib import posix
-from ..frameworks.adapter import Pool
-from . import nvml
+from . import nvml, secrets
 
+# Some conda builds of Python lack this constant.
+_O_PATH = 0o10000000
 _MOST_NEIGHBOURS = 8
-_MOST_COMMAND = 120
-# Cache beyond a job's peak shows that it works in steps, so it must be still for longer to count as at rest.
-_AT_REST_MS, _IDLE_MS, _NEGLIGIBLE = 2_000, 60_000, 64 << 20
+_MOST_OWN_COMMAND, _MOST_COMMAND = 1024, 120
+# More is read than is kept, since half of a secret may not be recognised.
+_COMMAND_MARGIN = 256
+# As in the monitor's `findings::cache`.
+_AT_REST_MS, _IDLE_MS, _NEGLIGIBLE, _HIGH_PEAK = 2_000, 60_000, 64 << 20, 1 << 30
 _PARTS = 4
 _user_of = capi.functions_of(pwd)["getpwuid"]
 
 
 class Survey(NamedTuple):
+    command: str
     uuid: str
     free: int | None
     # What the driver charges this process beyond its allocator.
@@ -49,7 +53,8 @@ def take(device: bytes, live: int, held: int) -> Survey:
             largest = sorted(reading.used.items(), key=lambda item: -item[1])[:_MOST_NEIGHBOURS]
             neighbours = [_neighbour(pid, used, device, is_translated or not held) for pid, used in largest]
     scales = [scale for state in _states(posix.getpid()) for scale in channel.histories_in(state, device)]
-    return Survey(reading.uuid, reading.free, other, neighbours, trend(scales, live))
+    command = _command_of(posix.getpid(), _MOST_OWN_COMMAND)
+    return Survey(command, reading.uuid, reading.free, other, neighbours, trend(scales, live))
 
 
 def trend(scales: list[tuple[int, Sequence[int]]], live: int) -> dict[str, int] | None:
@@ -71,32 +76,46 @@ def _neighbour(pid: int, used: int, device: bytes, is_visible: bool) -> dict[str
     found: dict[str, Any] = {
         "pid": pid,
         "used": used,
-        **dict.fromkeys(("user", "command", "cached", "spare")),
+        **dict.fromkeys(("user", "command", "cached", "spare", "spare_exact")),
     }
     if not is_visible:
         return found
     with contextlib.suppress(OSError, KeyError):
         uid = posix.stat(f"/proc/{pid}").st_uid
-        found.update(command=command_of(pid)[:_MOST_COMMAND], user=str(uid))
+        found.update(command=_command_of(pid, _MOST_COMMAND), user=str(uid))
         found["user"] = _user_of(uid).pw_name
     pools = [each for state in _states(pid) for each in channel.pools_in(state, device)]
     # Figures beyond the driver's are out of date.
     if pools and sum(pool.live + pool.cached for pool, _ in pools) <= used:
         found["cached"] = sum(pool.cached for pool, _ in pools)
-        found["spare"] = sum(_spare(pool, idle_ms) for pool, idle_ms in pools if pool.can_release)
+        releasing = [pool for pool, _ in pools if pool.can_release]
+        found["spare_exact"] = all(pool.releasable_exact for pool in releasing)
+        found["spare"] = spare(
+            live=sum(pool.live for pool, _ in pools),
+            cached=found["cached"],
+            releasable=sum(pool.releasable for pool in releasing),
+            peak=sum(pool.peak_live for pool, _ in pools),
+            idle_ms=min(idle_ms for _, idle_ms in pools),
+        )
     return found
 
 
-def _spare(pool: Pool, idle_ms: int) -> int:
-    """The cache that it would not take back at its next peak, by the rule of the monitor's `findings::cache`."""
-    beyond_peak = min(pool.releasable, max(pool.live + pool.cached - pool.peak_live, 0))
+def spare(live: int, cached: int, releasable: int, peak: int, idle_ms: int) -> int:
+    """The releasable cache that a job would not take back at its next peak.
+
+    `tests/data/spare-cases.json` holds this and the monitor's `findings::cache` to the same answers.
+    """
+    beyond_peak = min(releasable, max(live + cached - peak, 0))
+    # Cache beyond a job's peak shows that it works in steps, so it must be still for longer to count as at rest.
     is_working = idle_ms < (_IDLE_MS if beyond_peak >= _NEGLIGIBLE else _AT_REST_MS)
-    return beyond_peak if is_working else pool.releasable
+    takes_back = is_working and peak - live >= _HIGH_PEAK and releasable - beyond_peak >= _NEGLIGIBLE
+    return beyond_peak if takes_back else releasable
 
 
-def command_of(pid: int) -> str:
+def _command_of(pid: int, length: int) -> str:
     with _opened(f"/proc/{pid}/cmdline", O_RDONLY) as descriptor:
-        return posix.read(descriptor, 1024).replace(b"\0", b" ").decode(errors="replace").strip()
+        arguments = posix.read(descriptor, length + _COMMAND_MARGIN).decode(errors="replace")
+    return secrets.mask_command(arguments)[:length]
 
 
 def _states(pid: int) -> list[bytes]:
@@ -110,7 +129,7 @@ def _states(pid: int) -> list[bytes]:
                 if posix.readlink(path) != channel.LINK:
                     continue
                 # Pinned and checked again before it is opened, since the number may be reused at any moment.
-                with _opened(path, O_PATH) as pinned:
+                with _opened(path, _O_PATH) as pinned:
                     if posix.readlink(f"/proc/self/fd/{pinned}") == channel.LINK:
                         with _opened(f"/proc/self/fd/{pinned}", O_RDONLY | O_NONBLOCK | O_NOCTTY) as file:
                             states[posix.fstat(file).st_ino] = channel.read_state(file, start)

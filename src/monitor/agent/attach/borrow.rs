@@ -23,6 +23,8 @@ const RED_ZONE: u64 = 128;
 const STACK_NEEDED: u64 = 64 << 10;
 /// The kernel's result for a `poll` that was interrupted and is to go on.
 const ERESTART_RESTARTBLOCK: i64 = -516;
+/// The same for a call that is to be made anew.
+const ERESTARTNOHAND: i64 = -514;
 /// A system call's results from here up are errors.
 const FIRST_ERROR: u64 = -4095i64 as u64;
 /// Faults go to the thread at fault, and glibc's own two must reach every thread.
@@ -38,21 +40,35 @@ const NEVER_BLOCKED: [i32; 9] = [
     33,
 ];
 
-/// Returns the address of the payload's mapping, once its thread exists.
+/// Takes a thread that is stopped. Returns the address of the payload's mapping, once its thread exists.
 ///
 /// `Interrupted` means that this thread was not idle or that a signal came, and another try may do.
 pub fn start_thread(tracee: &Tracee, target: &Target, payload: &Payload) -> io::Result<u64> {
-    tracee.interrupt()?;
     let thread = Borrowed::new(tracee, target)?;
     let (size, private) = (payload.size(), (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64);
     let writable = (libc::PROT_READ | libc::PROT_WRITE) as u64;
     let mapping = thread.system_call(libc::SYS_mmap, [0, size, writable, private, u64::MAX, 0])?;
     target.memory.write_all_at(payload.bytes(), mapping)?;
     let runnable = (libc::PROT_READ | libc::PROT_EXEC) as u64;
-    thread.system_call(libc::SYS_mprotect, [mapping, PAGE, runnable, 0, 0, 0])?;
+    if let Err(error) = thread.system_call(libc::SYS_mprotect, [mapping, PAGE, runnable, 0, 0, 0]) {
+        // A policy may forbid code that no file holds. After any other error the thread is not ours to use.
+        if error.kind() == io::ErrorKind::PermissionDenied {
+            thread.system_call(libc::SYS_munmap, [mapping, size, 0, 0, 0, 0])?;
+        }
+        return Err(error);
+    }
     let (id, entry, argument) = Payload::thread_arguments(mapping);
     thread.create_thread([id, 0, entry, argument, 0, 0])?;
     Ok(mapping)
+}
+
+/// Has a stopped thread go on with a new `poll`. It would use `restart_syscall`, which a filter may forbid.
+pub fn poll_again(tracee: &Tracee) -> io::Result<()> {
+    let found = tracee.registers()?;
+    if is_in_poll(&found) {
+        tracee.set_registers(&Registers { rax: ERESTARTNOHAND as u64, ..found })?;
+    }
+    Ok(())
 }
 
 /// A stopped thread whose way back is on its stack.

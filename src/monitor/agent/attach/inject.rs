@@ -1,13 +1,14 @@
 //! One attachment from start to end: the checks, the tries at borrowing a thread, and the wait for the outcome.
 
 use std::io::{self, ErrorKind};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::borrow;
 use super::payload::{self, Payload};
 use super::refusal::Refusal;
 use super::target::Target;
 use super::tracee::Tracee;
+use super::{borrow, filters, limits, sandbox, stops};
 use crate::monitor::proc::PROC;
 use crate::monitor::sample::Identity;
 
@@ -36,7 +37,20 @@ pub fn inject(process: Identity, timeout: Duration) -> Result<(), Refusal> {
 }
 
 fn examine(process: Identity) -> Result<Target, Refusal> {
-    Target::examine(PROC, process, &payload::FROM_LIBC, &payload::FROM_PYTHON, payload::FROM_NEWER_PYTHON)
+    if sandbox::is_imitation(PROC) {
+        return Err(Refusal::Sandbox);
+    }
+    let target = Target::examine(
+        PROC,
+        process,
+        &payload::FROM_LIBC,
+        &payload::FROM_PYTHON,
+        payload::FROM_NEWER_PYTHON,
+    )?;
+    match limits::shortage(PROC, process.pid, Path::new(limits::CONTROL_GROUPS)) {
+        Some(shortage) => Err(Refusal::NearLimit(shortage)),
+        None => Ok(target),
+    }
 }
 
 fn start_thread(target: &Target, payload: &Payload) -> Result<u64, Refusal> {
@@ -46,11 +60,11 @@ fn start_thread(target: &Target, payload: &Payload) -> Result<u64, Refusal> {
         target.check_state()?;
         for &thread in target.threads.iter().filter(|&&thread| target.may_be_idle(thread)) {
             // On a thread of ours that ends at once, since that is what lets the job's thread go.
-            let tried = std::thread::scope(|scope| {
-                scope.spawn(|| try_thread(target, payload, thread, deadline + BORROW_TIMEOUT)).join()
+            let tried = stops::without_stopping(|| {
+                std::thread::scope(|scope| scope.spawn(|| try_thread(target, payload, thread)).join())
             });
             let error = match tried.unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
-                Ok(mapping) => return Ok(mapping),
+                Ok(outcome) => return outcome,
                 Err(error) => error,
             };
             log::debug!("{}: thread {thread}: {error}", target.process.pid);
@@ -66,11 +80,16 @@ fn start_thread(target: &Target, payload: &Payload) -> Result<u64, Refusal> {
     Err(refusal)
 }
 
-fn try_thread(target: &Target, payload: &Payload, thread: u32, deadline: Instant) -> io::Result<u64> {
+fn try_thread(target: &Target, payload: &Payload, thread: u32) -> io::Result<Result<u64, Refusal>> {
+    let deadline = Instant::now() + BORROW_TIMEOUT;
     let tracee = Tracee::seize(thread, deadline).map_err(|_| ErrorKind::ResourceBusy)?;
     // A traced thread keeps its id, so from here on this cannot be a stranger that was given the same one.
     if !target.still_has(thread) {
         return Err(ErrorKind::Interrupted.into());
     }
-    borrow::start_thread(&tracee, target, payload)
+    tracee.interrupt()?;
+    match filters::check(PROC, target.process.pid, thread, &tracee) {
+        Ok(()) => borrow::start_thread(&tracee, target, payload).map(Ok),
+        Err(refusal) => borrow::poll_again(&tracee).map(|()| Err(refusal)),
+    }
 }

@@ -4,6 +4,9 @@
 //! leaves the outcome where the monitor can read it, waits a second, and unmaps all of this. It never waits for
 //! the monitor. The monitor, for its part, writes nothing here once the thread exists, since the address may be
 //! the job's again by then.
+//!
+//! A collection on that thread would run the job's finalisers there. Turning the collector off would race with the
+//! job's own `gc.disable()`, so the thread leaves every setting alone, and lowers the count of new objects meanwhile.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -17,7 +20,10 @@ use crate::monitor::text::Text;
 
 pub const PAGE: u64 = 4096;
 const INJECT: &str = include_str!("../../../../assets/python/inject.py");
-const LOADER: &str = include_str!("../../../../assets/python/loader.py");
+const LOADER: [(&str, &str); 2] = [
+    ("loader.py", include_str!("../../../../assets/python/loader.py")),
+    ("light_typing.py", include_str!("../../../../assets/python/light_typing.py")),
+];
 
 // The second page is a table of words. These are their places, in bytes.
 const TOKEN: usize = 0;
@@ -25,9 +31,15 @@ const STATE: usize = 8;
 const THREAD_ID: usize = 16;
 const SIZE: usize = 24;
 const SYSTEM_CALL: usize = 32;
-const FUNCTIONS: usize = 40;
+const HAS_KNOWN_COLLECTOR: usize = 40;
+const FUNCTIONS: usize = 48;
 const ANSWER: usize = 256;
 const ANSWER_LIMIT: usize = 1024;
+
+/// In the collector's record of its youngest generation, the count follows the list's head and the threshold.
+const COUNT: usize = 20;
+/// Far more new objects than are made before the agent's `collector` takes over.
+const HEADROOM: i32 = 1 << 16;
 
 // The values of STATE, after 0.
 const ANSWERED: u64 = 1;
@@ -36,7 +48,7 @@ const RAISED: u64 = 3;
 
 /// What the code below calls, in the order of its table. Every CPython from 3.8 on exports them all.
 pub const FROM_LIBC: [&str; 2] = ["pthread_self", "pthread_detach"];
-pub const FROM_PYTHON: [&str; 10] = [
+pub const FROM_PYTHON: [&str; 14] = [
     "Py_IsInitialized",
     "PyGILState_Ensure",
     "PyDict_New",
@@ -47,6 +59,10 @@ pub const FROM_PYTHON: [&str; 10] = [
     "Py_DecRef",
     "PyGILState_Release",
     "PyThreadState_Get",
+    "PyImport_GetModuleDict",
+    "PyObject_GC_UnTrack",
+    "PyObject_GC_Track",
+    "PyDict_SetItemString",
 ];
 pub const FROM_NEWER_PYTHON: &str = "PyThreadState_EnterTracing";
 
@@ -58,7 +74,8 @@ std::arch::global_asm!(
     .hidden vramscope_thread
 vramscope_thread:
     endbr64
-    push rbx; push r12; push r13; push r14; push r15
+    push rbx; push rbp; push r12; push r13; push r14; push r15
+    push rax                                // Room for the count of new objects.
     mov rbx, rdi                            // The table.
 
     mov eax, {prctl}                        // Or it would bear the name of the driver's thread.
@@ -75,16 +92,37 @@ vramscope_thread:
     jz 6f
     call [rbx + {functions} + 8 * 3]        // PyGILState_Ensure
     mov r12d, eax
-    cmp qword ptr [rbx + {functions} + 8 * 12], 0
+    cmp qword ptr [rbx + {functions} + 8 * 16], 0
     je 3f
     call [rbx + {functions} + 8 * 11]       // PyThreadState_Get
     mov rdi, rax
-    call [rbx + {functions} + 8 * 12]       // PyThreadState_EnterTracing, which hides us from profilers.
+    call [rbx + {functions} + 8 * 16]       // PyThreadState_EnterTracing, which hides us from profilers.
 3:  mov r15d, {raised}
+    call [rbx + {functions} + 8 * 12]       // PyImport_GetModuleDict
+    mov r14, rax
+    xor ebp, ebp                            // The youngest generation, if it is found.
+    cmp qword ptr [rbx + {has_known_collector}], 0
+    je 2f
+    mov rdi, r14                            // Tracked anew, an object comes last in that generation's list,
+    call [rbx + {functions} + 8 * 13]       // and so points at its head. This allocates nothing.
+    mov rdi, r14
+    call [rbx + {functions} + 8 * 14]       // PyObject_GC_UnTrack, and then PyObject_GC_Track
+    mov rbp, [r14 - 16]
+    and rbp, -4
+    mov eax, [rbp + {count}]
+    mov [rsp], eax
+    sub dword ptr [rbp + {count}], {headroom}
+2:
     call [rbx + {functions} + 8 * 4]        // PyDict_New, so that the job's `__main__` is left alone.
     mov r13, rax
     test rax, rax
     jz 5f
+    mov rdi, r13
+    lea rsi, [rip + 22f]
+    mov rdx, r14
+    call [rbx + {functions} + 8 * 15]       // PyDict_SetItemString
+    test eax, eax
+    jnz 5f
     lea rdi, [rbx + {page}]                 // The source.
     mov esi, 257                            // Py_file_input
     mov rdx, r13
@@ -116,7 +154,13 @@ vramscope_thread:
 5:  call [rbx + {functions} + 8 * 6]        // PyErr_Clear, so that the job never prints an error of ours.
     mov rdi, r13
     call [rbx + {functions} + 8 * 9]        // Py_DecRef, which accepts null.
-    mov edi, r12d
+    test rbp, rbp
+    jz 23f
+    cmp dword ptr [rbp + {count}], 0        // A collection that the job asked for has reset it.
+    jge 23f
+    mov eax, [rsp]
+    mov [rbp + {count}], eax
+23: mov edi, r12d
     call [rbx + {functions} + 8 * 10]       // PyGILState_Release
 
 6:  mov [rbx + {state}], r15
@@ -128,11 +172,12 @@ vramscope_thread:
     lea rdi, [rbx - {page}]                 // `syscall; ret` does it, and returns to our caller.
     mov rsi, [rbx + {size}]
     mov rcx, [rbx + {system_call}]
-    pop r15; pop r14; pop r13; pop r12; pop rbx
+    pop r15; pop r15; pop r14; pop r13; pop r12; pop rbp; pop rbx
     jmp rcx
 
 7:  .asciz "vramscope"
 8:  .asciz "answer"
+22: .asciz "MODULES"
 9:  .quad 1, 0                              // One second.
     .org vramscope_thread + {page}
     .popsection
@@ -145,6 +190,9 @@ vramscope_thread:
     state = const STATE,
     size = const SIZE,
     system_call = const SYSTEM_CALL,
+    has_known_collector = const HAS_KNOWN_COLLECTOR,
+    count = const COUNT,
+    headroom = const HEADROOM,
     functions = const FUNCTIONS,
     answer = const ANSWER,
     answer_limit = const ANSWER_LIMIT,
@@ -168,15 +216,15 @@ pub struct Payload {
 impl Payload {
     pub fn new(target: &Target) -> Self {
         // As far as strings and objects go, JSON is Python.
-        let files: serde_json::Map<_, _> =
-            bundle::package().map(|(name, text)| (name, text.into())).collect();
-        let (files, loader) = (serde_json::Value::from(files), serde_json::Value::from(LOADER));
-        let source = format!("FILES = {files}\nLOADER = {loader}\n{INJECT}\0");
+        let files = bundle::package().chain(LOADER.map(|(name, text)| (name.into(), text.into())));
+        let files: serde_json::Map<_, _> = files.map(|(name, text)| (name, text.into())).collect();
+        let source = format!("FILES = {}\n{INJECT}\0", serde_json::Value::from(files));
 
         let token = RandomState::new().hash_one(());
         let size = 2 * PAGE + source.len() as u64;
-        let table =
-            [token, 0, 0, size, target.system_call].into_iter().chain(target.functions.iter().copied());
+        let table = [token, 0, 0, size, target.system_call, target.has_known_collector.into()]
+            .into_iter()
+            .chain(target.functions.iter().copied());
         let mut bytes: Vec<u8> = CODE.into_iter().chain(table.flat_map(u64::to_le_bytes)).collect();
         bytes.resize(2 * PAGE as usize, 0);
         bytes.extend(source.as_bytes());

@@ -1,5 +1,6 @@
 //! Why a job cannot be attached, and what to do instead.
 
+use super::limits::Shortage;
 use crate::monitor::sample::Pid;
 use crate::monitor::text::Text;
 
@@ -39,6 +40,23 @@ pub enum Refusal {
     UnknownLibc,
     #[error("it runs with a shadow stack, under which a borrowed thread would crash it; {RESTART}")]
     ShadowStack,
+    #[error("it runs under gVisor or a like sandbox, where no thread is safe to borrow; {RESTART}")]
+    Sandbox,
+    #[error(
+        "its limits allow only {0}, so a thread could not be started in it safely; raise that limit, as with prlimit, \
+         and attach it then"
+    )]
+    NearLimit(Shortage),
+    #[error(
+        "its seccomp filter forbids the system call {0}, which the agent needs, and could kill it for that; restart \
+         it with that call allowed"
+    )]
+    Seccomp(&'static str),
+    #[error(
+        "it has a seccomp filter that could kill it for one of the agent's system calls, and only root outside any \
+         container can check that; there, run `sudo $(command -v vramscope) attach {0}`"
+    )]
+    UnknownSeccomp(Pid),
     #[error(
         "it has no thread of the CUDA driver, and no other is safe to borrow; attach it once it has started CUDA, or \
          {RESTART}"
@@ -55,10 +73,30 @@ pub enum Refusal {
         "its interpreter is held by one long C call, and the agent will start when that ends; look again then"
     )]
     Busy,
-    #[error("it uses the GPU through none of PyTorch, CuPy and JAX; it will be attached if it starts to")]
+    #[error("it uses the GPU through none of PyTorch, CuPy and JAX, and the agent follows only those")]
     NoFramework,
     #[error("its interpreter would not run the agent's code, as when an audit hook forbids it; {RESTART}")]
     Raised,
     #[error("the agent failed to start ({0}), and the job goes on as before")]
     Agent(Text),
+}
+
+impl Refusal {
+    /// Whether its remedy is a restart under `vramscope run`.
+    pub fn advises_run(&self) -> bool {
+        match self {
+            #[cfg(not(target_arch = "x86_64"))]
+            Self::Architecture => true,
+            Self::NeedsCapability
+            | Self::NobodyMayTrace
+            | Self::UnknownLibc
+            | Self::ShadowStack
+            | Self::Sandbox
+            | Self::NoDriverThread
+            | Self::NoIdleThread
+            | Self::Kernel(_)
+            | Self::Raised => true,
+            _ => false,
+        }
+    }
 }

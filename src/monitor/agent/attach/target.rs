@@ -19,6 +19,10 @@ const SIGRETURN: &[u8] = b"\x48\xc7\xc0\x0f\0\0\0\x0f\x05";
 const SYSTEM_CALL: &[u8] = b"\x0f\x05\xc3";
 /// Only CPython exports this, and only from 3.8 on.
 const MARK_OF_PYTHON: &str = "Py_RunMain";
+/// Only a free-threaded build exports this.
+const MARK_OF_NO_GIL: &str = "_Py_DecRefShared";
+/// 3.16, as `Py_Version` has it.
+const FIRST_UNKNOWN_PYTHON: u64 = 0x0310_0000;
 
 pub struct Target {
     proc: Proc,
@@ -32,6 +36,8 @@ pub struct Target {
     pub pthread_create: u64,
     /// The addresses that `examine` was asked for, in order. One that only newer Pythons have may be 0.
     pub functions: Vec<u64>,
+    /// Whether its collector counts new objects in the place that `payload` knows.
+    pub has_known_collector: bool,
     regions: Vec<Region>,
 }
 
@@ -76,6 +82,11 @@ impl Target {
         let of_python =
             of_python.ok_or_else(|| check_state(proc, process).err().unwrap_or(Refusal::NotPython))?;
 
+        // Pythons before 3.11 do not export their version.
+        let version = in_python("Py_Version").and_then(|address| memory.word(address));
+        let has_known_collector = version.is_none_or(|version| version < FIRST_UNKNOWN_PYTHON)
+            && in_python(MARK_OF_NO_GIL).is_none();
+
         let libc = || regions.iter().filter(|region| region.is_of_libc());
         let in_libc = |name: &str| {
             let mut images = libc().filter(|region| region.is_start_of_file);
@@ -100,6 +111,7 @@ impl Target {
             system_call,
             pthread_create,
             functions,
+            has_known_collector,
             regions,
         };
         // Again, to show that all of this was read from the process that was meant.
@@ -207,7 +219,7 @@ fn driver_threads(proc: Proc, pid: Pid) -> Result<Vec<Pid>, Refusal> {
         proc.threads(pid).into_iter().filter(|&thread| thread != pid && is_drivers(&name(thread))).collect();
     threads.sort_by_key(|&thread| !name(thread).starts_with(b"cuda0"));
     let has_shadow_stack = |&thread: &Pid| {
-        status_line(proc, pid, thread, "x86_Thread_features:").is_some_and(|line| line.contains("shstk"))
+        proc.status_line(pid, thread, "x86_Thread_features:").is_some_and(|line| line.contains("shstk"))
     };
     match &threads[..] {
         [] => Err(Refusal::NoDriverThread),
@@ -216,13 +228,8 @@ fn driver_threads(proc: Proc, pid: Pid) -> Result<Vec<Pid>, Refusal> {
     }
 }
 
-fn status_line(proc: Proc, pid: Pid, thread: Pid, key: &str) -> Option<String> {
-    let status = proc.read(pid, &format!("task/{thread}/status"), 64 << 10).ok()?;
-    Some(String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix(key))?.trim().into())
-}
-
 fn tracer(proc: Proc, pid: Pid, thread: Pid) -> Option<Pid> {
-    status_line(proc, pid, thread, "TracerPid:")?.parse().ok().filter(|&tracer| tracer != 0)
+    proc.status_line(pid, thread, "TracerPid:")?.parse().ok().filter(|&tracer| tracer != 0)
 }
 
 fn not_permitted(proc: Proc, pid: Pid) -> Refusal {
@@ -235,11 +242,11 @@ fn not_permitted(proc: Proc, pid: Pid) -> Refusal {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
 
     /// A proc file system with these files.
-    fn proc_of(files: &[(&str, &str)]) -> (tempfile::TempDir, Proc) {
+    pub fn proc_of(files: &[(&str, &str)]) -> (tempfile::TempDir, Proc) {
         let root = tempfile::tempdir().unwrap();
         for (path, text) in files {
             std::fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();

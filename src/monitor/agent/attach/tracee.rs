@@ -13,6 +13,7 @@ use rustix::process::{WaitId, WaitIdOptions, waitid};
 const NT_X86_XSTATE: usize = 0x202;
 const PTRACE_GETSIGMASK: u32 = 0x420a;
 const PTRACE_SETSIGMASK: u32 = 0x420b;
+const PTRACE_SECCOMP_GET_FILTER: u32 = 0x420c;
 const SYSTEM_CALL_STOP: i32 = libc::SIGTRAP | 0x80;
 const INTERRUPT_STOP: i32 = libc::SIGTRAP | libc::PTRACE_EVENT_STOP << 8;
 
@@ -80,6 +81,30 @@ impl Tracee {
     pub fn block_signals(&self, mask: u64) -> io::Result<()> {
         // SAFETY: the kernel reads the eight bytes that it is told of.
         unsafe { self.request(PTRACE_SETSIGMASK, 8, &raw const mask as usize) }
+    }
+
+    /// Only a tracer with `CAP_SYS_ADMIN`, and no filter of its own, may read them.
+    pub fn seccomp_filters(&self) -> io::Result<Vec<Vec<libc::sock_filter>>> {
+        let mut filters = Vec::new();
+        loop {
+            let mut steps =
+                vec![libc::sock_filter { code: 0, jt: 0, jf: 0, k: 0 }; libc::BPF_MAXINSNS as usize];
+            // SAFETY: the kernel writes one filter, and none is longer than this.
+            let length = unsafe {
+                libc::ptrace(
+                    PTRACE_SECCOMP_GET_FILTER as _,
+                    self.id.as_raw_pid(),
+                    filters.len(),
+                    steps.as_mut_ptr(),
+                )
+            };
+            let error = io::Error::last_os_error();
+            match usize::try_from(length) {
+                Ok(length) => filters.push(steps[..length].to_vec()),
+                Err(_) if error.kind() == io::ErrorKind::NotFound => return Ok(filters),
+                Err(_) => return Err(error),
+            }
+        }
     }
 
     /// Any other stop is a signal on its way to the job, and gives `Interrupted`.

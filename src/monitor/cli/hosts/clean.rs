@@ -1,22 +1,24 @@
 //! `clean` over several hosts: each lists its certain orphans, we ask once, and each ends its own.
 //!
-//! Both ends are here. A host decides for itself, with the code of its own `clean`, and decides again just
+//! Both ends are here. We ask for samples while the orphans are watched, and the host follows those same
+//! samples. A host decides for itself, with the code of its own `clean`, and decides again just
 //! before it signals: it ends a victim only if that PID and start time is still a certain orphan.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::group::{Answers, Group};
+use super::group::{Answers, Group, same_as};
 use crate::monitor::action::kill::{self, Outcome};
 use crate::monitor::action::plan::Plan;
-use crate::monitor::cli::act::{CHANGED, confirm, grace, survey, tell};
+use crate::monitor::cli::act::{CHANGED, confirm, grace, is_cleanable, survey, tell};
 use crate::monitor::cli::args::{Clean, Options};
 use crate::monitor::cli::failure::Done;
 use crate::monitor::cli::output::{complain, conclude, print, print_json};
-use crate::monitor::output::hosts::on_host;
+use crate::monitor::output::hosts::{aliases, on_host};
 use crate::monitor::sample::Pid;
 use crate::monitor::source::Scan;
 use crate::monitor::source::monitor::Monitor;
@@ -44,8 +46,10 @@ struct Survey {
 /// The host's end.
 pub fn serve(monitor: &Monitor, options: &Options, step: Value) -> Result<Value, String> {
     let step = serde_json::from_value(step).map_err(|_| "its vramscope is too old for this; upgrade it")?;
-    monitor.look(Scan::Thorough);
-    let look = monitor.settled_look();
+    let mut look = monitor.look(Scan::Thorough);
+    if matches!(step, Step::Survey) && look.is_unsettled() {
+        look = monitor.watched_look(is_cleanable, |_| {});
+    }
     let (plan, lines) = survey(&look)?;
     let certain: Vec<Target> =
         plan.victims.iter().map(|victim| Target::of(&look.model.sample, victim.pid)).collect();
@@ -69,12 +73,21 @@ pub fn clean(group: &Group, options: &Options, request: &Clean) -> Done {
     if !request.dry_run {
         options.allow_actions()?;
     }
-    let timeout = group.timeout;
-    let surveys: Answers<Survey> = group.ask(Duration::ZERO, move |_, host| {
-        host.monitor.next_look(Scan::Routine)?;
+    let (looks, idle_time) = (group.watch(is_cleanable), options.setup().idle_time);
+    // A host watches for itself any orphan that has appeared meanwhile.
+    let timeout = group.timeout + idle_time;
+    let same_as = same_as(&looks);
+    let mut surveys: Answers<Survey> = group.ask(idle_time, move |place, host| {
+        let sees_descendants = looks[place].as_ref()?.model.sample.host.idle_time_ms.is_some();
         let survey = host.remote.act(Request::Clean(json!(Step::Survey)), timeout, || true);
-        survey.map_err(|failed| failed.why)
+        let survey: Survey = survey.map_err(|failed| failed.why)?;
+        if sees_descendants || survey.victims.is_empty() {
+            Ok(survey)
+        } else {
+            Err("its vramscope is too old to tell whether its orphans are at work; upgrade it".into())
+        }
     });
+    leave_out_repeats(group, &mut surveys, &same_as);
     let doomed: Vec<&Survey> = surveys.iter().flatten().filter(|survey| !survey.victims.is_empty()).collect();
     let acts = !doomed.is_empty() && !request.dry_run;
     let listed = group
@@ -114,6 +127,30 @@ pub fn clean(group: &Group, options: &Options, request: &Clean) -> Done {
         format!("End {who} on {hosts}? TERM first, KILL after {}. {promise}", span(grace.as_millis() as u64));
     confirm(&question, &request.consent)?;
     carry_out(group, options, Arc::new(surveys), grace)
+}
+
+/// Of two names for one machine, only one ends each victim. Two users may each have victims of their own there.
+fn leave_out_repeats(group: &Group, surveys: &mut Answers<Survey>, same_as: &[Option<usize>]) {
+    let machine = |place: usize| same_as[place].unwrap_or(place);
+    // Root's list has everyone's, so the longest comes first.
+    let mut places = Vec::from_iter(0..surveys.len());
+    places.sort_by_key(|&place| Reverse(surveys[place].as_ref().map_or(0, |survey| survey.victims.len())));
+    let mut kept: Vec<(usize, Vec<Target>)> = Vec::new();
+    for place in places {
+        let Ok(survey) = &mut surveys[place] else { continue };
+        let repeats = |(other, victims): &&(usize, Vec<Target>)| {
+            machine(*other) == machine(place)
+                && (survey.victims.is_empty() || survey.victims.iter().any(|victim| victims.contains(victim)))
+        };
+        match kept.iter().find(repeats) {
+            Some(&(other, _)) => {
+                let line = aliases::sentence(&group.hosts[other].remote.target);
+                let lines = Vec::from_iter((!survey.lines.is_empty()).then(|| line.into()));
+                *survey = Survey { lines, victims: Vec::new(), expected: Some(Bytes::ZERO) };
+            }
+            None => kept.push((place, survey.victims.clone())),
+        }
+    }
 }
 
 fn untouched(survey: &Survey) -> Outcome {

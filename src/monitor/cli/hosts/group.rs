@@ -1,5 +1,6 @@
 //! Asks all the hosts of `--hosts` at once, and reports those that are missing.
 
+use std::borrow::Borrow;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -7,6 +8,12 @@ use serde::Serialize;
 
 use crate::monitor::cli::args::Options;
 use crate::monitor::cli::output::complain;
+use crate::monitor::cli::progress::WatchLine;
+use crate::monitor::model::Look;
+use crate::monitor::model::orphans::Orphans;
+use crate::monitor::output::hosts::aliases::{self, Machine};
+use crate::monitor::output::json;
+use crate::monitor::output::selection::Selection;
 use crate::monitor::source::monitor::Monitor;
 use crate::monitor::source::remote::{Remote, remote_command};
 use crate::monitor::text::Text;
@@ -21,6 +28,7 @@ pub struct Host {
 pub struct Group {
     pub hosts: Vec<Arc<Host>>,
     pub timeout: Duration,
+    idle_time: Duration,
 }
 
 /// One for each host, in the order given. An error is the cause and the remedy.
@@ -38,25 +46,40 @@ struct Entry<'a, T> {
     target: &'a Text,
     error: Option<&'a str>,
     notes: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    same_as: Option<&'a Text>,
     #[serde(flatten)]
     own: Option<T>,
 }
 
 pub fn remotes(options: &Options, timeout: Duration) -> Vec<Arc<Remote>> {
     let flags = [(options.readonly, "--readonly".into()), (options.no_peek, "--no-peek".into())];
-    let timeout_flag = options.timeout.map(|timeout| format!("--timeout {}", timeout.as_secs_f64()));
+    let times = [("--timeout", options.timeout), ("--idle", options.idle)];
+    let times = times.into_iter().filter_map(|(flag, time)| Some(format!("{flag} {}", time?.as_secs_f64())));
     let flags: Vec<String> =
-        flags.into_iter().filter_map(|(is_on, flag)| is_on.then_some(flag)).chain(timeout_flag).collect();
+        flags.into_iter().filter_map(|(is_on, flag)| is_on.then_some(flag)).chain(times).collect();
     let command = remote_command(options.remote_path.as_deref(), &flags.join(" "));
     let targets = options.hosts.iter().flatten().enumerate();
     targets.map(|(place, target)| Remote::new(target.clone(), place, command.clone(), timeout)).collect()
+}
+
+/// For each host, the place of another name for the same GPUs, under which they are counted.
+pub fn same_as<L: Borrow<Look>>(looks: &Answers<L>) -> Vec<Option<usize>> {
+    let machine =
+        |look: &Result<L, String>| look.as_ref().ok().map(|look| Machine::of(&look.borrow().model.sample));
+    let machines: Vec<Machine> = looks.iter().map(|look| machine(look).unwrap_or_default()).collect();
+    aliases::same_as(&Vec::from_iter(&machines))
 }
 
 impl Group {
     pub fn new(options: &Options) -> Self {
         let timeout = options.timeout.unwrap_or(TIMEOUT);
         let host = |remote| Arc::new(Host { monitor: Monitor::of(Arc::clone(&remote)), remote });
-        Self { hosts: remotes(options, timeout).into_iter().map(host).collect(), timeout }
+        Self {
+            hosts: remotes(options, timeout).into_iter().map(host).collect(),
+            timeout,
+            idle_time: options.setup().idle_time,
+        }
     }
 
     pub fn targets(&self) -> impl Iterator<Item = &Text> {
@@ -88,6 +111,21 @@ impl Group {
         known.into_iter().zip(&self.hosts).map(or_silence).collect()
     }
 
+    /// Each host's look, after watching the orphans that `is_wanted`.
+    pub fn watch(
+        &self,
+        is_wanted: impl Fn(&Look, &Orphans) -> bool + Send + Sync + 'static,
+    ) -> Answers<Look> {
+        let line = Arc::new(WatchLine::new());
+        let shared = Arc::clone(&line);
+        // Each sample has a timeout of its own, so a host that hangs does not take the extra time.
+        let looks = self.ask(self.idle_time + self.timeout, move |place, host| {
+            host.monitor.next_watched_look(&is_wanted, |progress| shared.show(place, progress))
+        });
+        line.erase();
+        looks
+    }
+
     pub fn document<'a, A, T>(
         &'a self,
         answers: &'a Answers<A>,
@@ -97,9 +135,23 @@ impl Group {
             target: &host.remote.target,
             error: answer.as_ref().err().map(String::as_str),
             notes: host.remote.notes(),
+            same_as: None,
             own: answer.as_ref().ok().map(&own),
         };
         Document { schema: 1, hosts: self.hosts.iter().zip(answers).map(entry).collect() }
+    }
+
+    /// The document of looks. A second name for a machine says which name it is counted under.
+    pub fn looks_document<'a, L: Borrow<Look>>(
+        &'a self,
+        looks: &'a Answers<L>,
+        selection: &'a Selection,
+    ) -> Document<'a, json::Document<'a>> {
+        let mut document = self.document(looks, |look| json::document(look.borrow(), selection));
+        for (entry, other) in document.hosts.iter_mut().zip(same_as(looks)) {
+            entry.same_as = other.map(|other| &self.hosts[other].remote.target);
+        }
+        document
     }
 
     /// Says on standard error why each missing host is missing. Returns whether none is.

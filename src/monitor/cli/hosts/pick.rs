@@ -23,7 +23,7 @@ struct Picked<'a> {
 #[derive(Serialize)]
 struct Offer<'a> {
     #[serde(flatten)]
-    choice: Option<&'a Choice<'a>>,
+    choice: Option<&'a Choice>,
     shortage: Option<&'a str>,
 }
 
@@ -38,9 +38,7 @@ pub fn pick(group: &Group, options: &Options, request: &Pick) -> Done {
     for () in ticks(options.pace(), |rest| sleep_while_read(rest.min(left()))) {
         let looks = group.ask(Duration::ZERO, |_, host| host.monitor.next_look(Scan::Routine));
         let offers: Answers<Result<Choice, Shortage>> = (looks.iter())
-            .map(|look| {
-                look.as_ref().map(|look| choose(&look.model.sample.gpus, request)).map_err(String::clone)
-            })
+            .map(|look| look.as_ref().map(|look| choose(&look.model.sample, request)).map_err(String::clone))
             .collect();
         let choices = group
             .targets()

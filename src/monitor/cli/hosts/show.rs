@@ -3,16 +3,16 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::group::{Answers, Group, remotes};
+use super::group::{Answers, Group, remotes, same_as};
 use crate::monitor::cli::args::Options;
 use crate::monitor::cli::failure::{Done, Failure};
 use crate::monitor::cli::output::{conclude, print, print_exact, print_json, sleep_while_read};
 use crate::monitor::cli::show::{Output, output_width, settings, unusable_terminal};
 use crate::monitor::cli::view::View;
 use crate::monitor::model::{Look, Severity};
-use crate::monitor::output::hosts::{self, Summary, on_host};
+use crate::monitor::output::hosts::{self, Seen, Summary, aliases, on_host};
 use crate::monitor::output::selection::Selection;
-use crate::monitor::output::{ascii, json, table};
+use crate::monitor::output::{ascii, table};
 use crate::monitor::source::{Scan, sleep, ticks};
 use crate::monitor::text::count;
 use crate::monitor::tui;
@@ -32,9 +32,13 @@ pub fn show(options: &Options, view: &View) -> Done {
     if output == Output::JsonStream {
         return stream(&group, options.pace(), &selection);
     }
-    let looks = group.ask(Duration::ZERO, |_, host| host.monitor.next_settled_look());
+    let looks = if output == Output::Json {
+        watch_shown(&group, selection.clone())
+    } else {
+        group.ask(Duration::ZERO, |_, host| host.monitor.next_settled_look())
+    };
     let printed = if output == Output::Json {
-        print_json(&group.document(&looks, |look| json::document(look, &selection)))
+        print_json(&group.looks_document(&looks, &selection))
     } else {
         let text = tables(&group, &looks, &selection);
         print(&if view.ascii { ascii::plain(&text) } else { text })
@@ -42,11 +46,16 @@ pub fn show(options: &Options, view: &View) -> Done {
     conclude(printed, group.report_missing(&looks))
 }
 
+fn watch_shown(group: &Group, selection: Selection) -> Answers<Look> {
+    group.watch(move |look, orphans| selection.shows_orphans(look, orphans))
+}
+
 /// Each host's own table, and last, where it stays in view, what they come to.
 fn tables(group: &Group, answers: &Answers<Look>, selection: &Selection) -> String {
     let (width, targets) = (output_width(), Vec::from_iter(group.targets()));
-    let looks: Vec<_> =
-        answers.iter().enumerate().filter_map(|(place, look)| Some((place, look.as_ref().ok()?))).collect();
+    let same_as = same_as(answers);
+    let counted = answers.iter().enumerate().filter(|&(place, _)| same_as[place].is_none());
+    let looks: Vec<_> = counted.filter_map(|(place, look)| Some((place, look.as_ref().ok()?))).collect();
     let own = |&(place, look): &(usize, &Look)| {
         format!(
             "── {}\n{}\n",
@@ -55,12 +64,16 @@ fn tables(group: &Group, answers: &Answers<Look>, selection: &Selection) -> Stri
         )
     };
     let summary = |(place, answer): (usize, &Result<Look, String>)| {
-        let seen =
-            answer.as_ref().map(|look| (Summary::of(look, selection), group.hosts[place].remote.notes()));
-        (targets[place], seen.map_err(String::clone))
+        let seen = match (answer, same_as[place]) {
+            (_, Some(other)) => Seen::SameAs(targets[other]),
+            (Ok(look), _) => Seen::Figures(Summary::of(look, selection), group.hosts[place].remote.notes()),
+            (Err(why), _) => Seen::Missing(why.clone()),
+        };
+        (targets[place], seen)
     };
     let summaries: Vec<_> = answers.iter().enumerate().map(summary).collect();
-    let known: Vec<_> = summaries.iter().filter_map(|(_, seen)| Some(&seen.as_ref().ok()?.0)).collect();
+    let known: Vec<_> = summaries.iter().filter_map(|(_, seen)| seen.summary()).collect();
+    let machines = same_as.iter().filter(|other| other.is_none()).count();
     let jobs = hosts::jobs(&looks, &targets, selection).into_iter().map(|(line, _)| line).collect();
     let blocks = [jobs, hosts::users(&looks, selection), hosts::overview(&summaries, width)];
     // A heading alone is left out.
@@ -68,8 +81,7 @@ fn tables(group: &Group, answers: &Answers<Look>, selection: &Selection) -> Stri
         .into_iter()
         .filter(|block| block.len() > 1)
         .flat_map(|block| block.into_iter().chain([String::new()]));
-    let lines =
-        lines.chain([hosts::tally(&known, targets.len())]).map(|line| line.trim_end().to_owned() + "\n");
+    let lines = lines.chain([hosts::tally(&known, machines)]).map(|line| line.trim_end().to_owned() + "\n");
     looks.iter().map(own).chain(lines).collect()
 }
 
@@ -97,8 +109,8 @@ fn stream(group: &Group, interval: Duration, selection: &Selection) -> Done {
                 (answer, _) => answer,
             }
         });
-        let answers = answers.collect();
-        let line = serde_json::to_string(&group.document(&answers, |look| json::document(look, selection)));
+        let answers: Answers<Arc<Look>> = answers.collect();
+        let line = serde_json::to_string(&group.looks_document(&answers, selection));
         print_exact(&(line.map_err(|error| Failure::from(std::io::Error::from(error)))? + "\n"))
     })
 }
@@ -106,30 +118,50 @@ fn stream(group: &Group, interval: Duration, selection: &Selection) -> Done {
 pub fn doctor(group: &Group, options: &Options, watch: Option<Duration>, selection: Selection) -> Done {
     let (watch, interval) = (watch.unwrap_or_default(), options.pace());
     let until = Instant::now() + watch;
-    let looks = group.ask(watch, move |_, host| {
+    group.ask(watch, move |_, host| {
         let left = || until.saturating_duration_since(Instant::now());
         // A host that drops out for a while is judged on what was seen since it came back.
         let ticks = ticks(interval, |rest| sleep(rest.min(left())));
         ticks.take_while(|()| !left().is_zero()).for_each(|()| _ = host.monitor.next_look(Scan::Routine));
-        host.monitor.next_settled_look()
+        Ok(())
     });
+    let looks = watch_shown(group, selection.clone());
     let has_problem =
         |look: &&Look| selection.findings(look).any(|finding| finding.severity == Severity::Problem);
-    let troubled = looks.iter().flatten().filter(has_problem).count();
+    // Another user, or another container, may see other problems on the same GPUs.
+    let sees_the_same = |place: usize, other: usize| {
+        let viewer = |place: usize| {
+            looks[place].as_ref().ok().map(|look| (&look.model.sample.host.name, look.model.sample.host.uid))
+        };
+        viewer(place) == viewer(other)
+    };
+    let same_as: Vec<_> = (same_as(&looks).into_iter().enumerate())
+        .map(|(place, other)| other.filter(|&other| sees_the_same(place, other)))
+        .collect();
+    let distinct = looks.iter().zip(&same_as).filter_map(|(look, other)| other.is_none().then_some(look));
+    let troubled = distinct.clone().flatten().filter(has_problem).count();
     let printed = if options.json {
-        print_json(&group.document(&looks, |look| json::document(look, &selection)))
+        print_json(&group.looks_document(&looks, &selection))
     } else {
-        let sections = group.hosts.iter().zip(&looks).filter_map(|(host, look)| {
+        let sections = group.hosts.iter().zip(&looks).zip(&same_as).filter_map(|((host, look), other)| {
             let target = &host.remote.target;
+            if let &Some(other) = other {
+                return Some(format!(
+                    "── {target}: {}\n",
+                    aliases::sentence(&group.hosts[other].remote.target)
+                ));
+            }
             let notes: String = host.remote.notes().iter().map(|note| format!("- Note: {note}.\n")).collect();
             Some(format!(
                 "── {target}\n{notes}{}",
                 on_host(target, &table::diagnosis(look.as_ref().ok()?, &selection))
             ))
         });
-        let examined = looks.iter().flatten().count();
-        let tally =
-            format!("\n{examined} of {} examined; {troubled} with problems.\n", count(looks.len(), "host"));
+        let examined = distinct.clone().flatten().count();
+        let tally = format!(
+            "\n{examined} of {} examined; {troubled} with problems.\n",
+            count(distinct.count(), "host")
+        );
         print(&sections.chain([tally]).collect::<String>())
     };
     conclude(printed, group.report_missing(&looks) && troubled == 0)

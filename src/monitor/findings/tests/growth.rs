@@ -164,3 +164,36 @@ fn a_watching_monitor_sees_live_and_other_grow_and_ignores_cache() {
         assert_eq!(parts, Vec::from_iter(expected));
     }
 }
+
+/// The severity of `growing` after this long, for a job whose floor is `shape` and whose peak is `above` it.
+fn severity_after(seconds: u64, above: u64, shape: impl Fn(u64) -> u64) -> Severity {
+    let mut rings = Rings::default();
+    (0..=seconds).for_each(|second| rings.note(second * 1_000, shape(second) << 20));
+    let mut scene = Scene::new(1);
+    (scene.process(100, 50, "python serve.py").pool(0, [shape(seconds), 0, 0]))
+        .with(|job| job.channels[0].history = history(&rings))
+        .with_pool(|pool| pool.peak_live = Bytes::mib(shape(seconds) + above));
+    diagnose(Watch::default().observe(scene.0)).findings[0].severity
+}
+
+#[test]
+fn a_model_that_loads_steadily_is_a_note_and_a_leak_as_fast_is_a_problem() {
+    for (seconds, pace) in [(45, 1_000), (60, 480), (300, 150)] {
+        for temporaries in [0, 1_000] {
+            for imports in [0, 20] {
+                let loading = |second: u64| pace * second.saturating_sub(imports);
+                assert_eq!(severity_after(imports + seconds, temporaries, loading), Severity::Note, "{pace}");
+            }
+        }
+    }
+    let after_a_model = |second: u64| 14_000 * second.min(5) / 5 + 200 * second.saturating_sub(100);
+    assert_eq!(severity_after(160, 0, after_a_model), Severity::Note);
+    assert_eq!(severity_after(160, 6_000, after_a_model), Severity::Problem);
+    assert_eq!(
+        severity_after(60, 6_000, |second| 14_000 * second.min(2) / 2 + 200 * second),
+        Severity::Problem
+    );
+    assert_eq!(severity_after(60, 0, |second| 40 * second), Severity::Note);
+    assert_eq!(severity_after(700, 0, |second| 40 * second), Severity::Problem);
+    assert_eq!(severity_after(60, 2, |second| 80 * second), Severity::Problem);
+}

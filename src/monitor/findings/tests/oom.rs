@@ -4,7 +4,8 @@ use super::of_kind;
 use crate::monitor::findings::diagnose;
 use crate::monitor::model::{Finding, GrowingPart, Kind, Severity, Watch};
 use crate::monitor::sample::Sample;
-use crate::monitor::scene::Scene;
+use crate::monitor::sample::oom::Oom;
+use crate::monitor::scene::{Scene, uuid};
 use crate::monitor::units::Bytes;
 
 /// The findings of one kind after these scenes, a second apart.
@@ -56,6 +57,58 @@ fn a_count_with_no_report_is_a_problem_only_while_it_is_seen_to_rise() {
     };
     assert!(after([failed(3), failed(3)], Kind::Oom).is_empty());
     assert_eq!(after([failed(0), failed(3)], Kind::Oom)[0].severity, Severity::Problem);
+    let long_since = [failed(0)].into_iter().chain(std::iter::repeat_n(failed(3), 70));
+    assert_eq!(after(long_since, Kind::Oom)[0].severity, Severity::Note);
+}
+
+fn report(pid: u32, gpu: u32, user: &str) -> Oom {
+    Oom {
+        pid,
+        start: pid.into(),
+        command: "python search.py".into(),
+        gpu_uuid: format!("GPU-{}", uuid(gpu)).into(),
+        fatal: true,
+        errors: 1,
+        requested: Some(Bytes::mib(20_000)),
+        user: Some(user.into()),
+        ..Oom::default()
+    }
+}
+
+#[test]
+fn the_dead_jobs_of_a_search_are_one_note_for_each_user() {
+    let mut scene = Scene::new(2);
+    scene.0.ooms = (201..230).rev().map(|pid| report(pid, pid % 2, "ada")).collect();
+    scene.0.ooms.push(report(300, 0, "bob"));
+    let [search, other] = &of_kind(&scene, Kind::Oom)[..] else { panic!() };
+    assert!(search.evidence.starts_with("29 jobs died out of memory on GPUs 0, 1. The latest was 229"));
+    let json = serde_json::to_value(search).unwrap();
+    assert_eq!([&json["dead_pid"], &json["dead_pids"][28]], [229, 201]);
+    assert!(other.evidence.starts_with("300 (python search.py) died"));
+
+    let trials = (100..105).map(|pid| {
+        let mut scene = Scene::new(1);
+        scene.process(pid, 50, "./solver").uses(0, 80_000);
+        scene
+    });
+    let [gone] = &after(trials, Kind::Oom)[..] else { panic!() };
+    assert_eq!(gone.departed.as_ref().unwrap().all, [103, 102, 101, 100]);
+}
+
+#[test]
+fn a_job_that_has_recovered_is_no_problem() {
+    let severity = |ago_ms, idle_ms, live| {
+        let mut scene = Scene::new(1);
+        let notebook = scene.process(100, 50, "python -m ipykernel").pool(0, [live, 0, 0]);
+        notebook.with_pool(|pool| pool.idle_ms = Some(idle_ms));
+        (scene.0.time_ms, scene.0.ooms) =
+            (ago_ms, vec![Oom { fatal: false, errors: 3, ..report(100, 0, "ada") }]);
+        of_kind(&scene, Kind::Oom)[0].severity
+    };
+    assert_eq!(severity(5_000, 4_800, 70_000), Severity::Problem);
+    assert_eq!(severity(5_000, 2_000, 70_000), Severity::Note);
+    assert_eq!(severity(5_000, 4_800, 10_000), Severity::Note);
+    assert_eq!(severity(300_000, 300_000, 70_000), Severity::Note);
 }
 
 #[test]

@@ -1,11 +1,13 @@
 //! Fragmented, idle, stopped and still jobs.
 
+use crate::monitor::findings::cache::spare;
 use crate::monitor::findings::diagnose;
 use crate::monitor::model::Kind::{self, *};
 use crate::monitor::model::Severity::{self, *};
 use crate::monitor::model::{Look, Watch};
 use crate::monitor::sample::{PoolStats, Sample};
 use crate::monitor::scene::Scene;
+use crate::monitor::units::Bytes;
 
 fn kinds(look: &Look) -> Vec<(Kind, Severity)> {
     look.findings.iter().map(|finding| (finding.kind, finding.severity)).collect()
@@ -99,4 +101,38 @@ fn an_agents_ticks_do_not_count_as_work_but_a_little_more_does() {
     assert!(!is_certain(|second| second * 20, |_| 0));
     assert!(!is_certain(|second| second / 100 * 50, |_| 0));
     assert!(!is_certain(|_| 0, |second| second));
+}
+
+#[test]
+fn spare_cache_is_what_a_neighbours_report_says_however_busy_the_gpu_is() {
+    let cases: Vec<serde_json::Value> =
+        serde_json::from_str(include_str!("../../../../tests/data/spare-cases.json")).unwrap();
+    assert!(!cases.is_empty());
+    for case in cases {
+        let number = |name: &str| case[name].as_u64().unwrap();
+        let mut scene = job(["live", "cached", "releasable"].map(number), |pool| {
+            (pool.peak_live, pool.idle_ms) = (Bytes::mib(number("peak")), Some(number("idle_ms")));
+        });
+        for utilization in [Some(0), Some(90), None] {
+            let gpu = &mut scene.0.gpus[0];
+            (gpu.listings.as_mut().unwrap()[0].sm, gpu.utilization) = (None, utilization);
+            let row = &scene.look().model.rows[0];
+            assert_eq!(
+                spare(row).or(row.releasable()),
+                Some(Bytes::mib(number("spare"))),
+                "{}",
+                case["name"]
+            );
+        }
+    }
+}
+
+#[test]
+fn a_private_pool_is_not_called_a_graphs_and_expandable_segments_are_not_advised_twice() {
+    let advice = &job([4_000, 3_649, 6], |pool| pool.mostly_private_pools = true).look().findings[0].advice;
+    assert!(advice.contains("MemPool") && !advice.contains("graph") && !advice.contains("expandable"));
+    let mut scene = job([4_000, 3_649, 6], |_| ());
+    let environment = &mut scene.0.processes.get_mut(&100).unwrap().environment;
+    environment.insert("PYTORCH_ALLOC_CONF".into(), "max_split_size_mb:64, expandable_segments: True".into());
+    assert!(!scene.look().findings[0].advice.contains("expandable"));
 }

@@ -1,6 +1,6 @@
 //! What `tally` has found so far, as the model carries it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use crate::monitor::sample::{Memory, Pid};
 use crate::monitor::text::Text;
@@ -10,8 +10,8 @@ use crate::monitor::units::Bytes;
 pub struct Errors {
     /// For each GPU, the errors and the deaths since watching began.
     pub totals: BTreeMap<u32, (u64, u64)>,
-    /// The rows whose count was seen to rise recently, by PID and GPU.
-    pub recent: BTreeSet<(Pid, u32)>,
+    /// The uptime at which a row's count was last seen to rise, if that is recent. By PID and GPU.
+    pub recent: BTreeMap<(Pid, u32), u64>,
     /// Oldest first.
     pub vanished: Vec<Vanished>,
 }

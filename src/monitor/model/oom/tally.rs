@@ -59,7 +59,8 @@ impl Tally {
         let is_recent =
             |counted: &Counted| counted.rose_ms.is_some_and(|ms| now.saturating_sub(ms) < Oom::RECENT_MS);
         let recent = self.counted.iter().filter(|(_, counted)| is_recent(counted));
-        self.errors.recent = recent.map(|(&(pid, _, gpu), _)| (pid, gpu)).collect();
+        self.errors.recent =
+            recent.filter_map(|(&(pid, _, gpu), counted)| Some(((pid, gpu), counted.rose_ms?))).collect();
     }
 
     fn notice_departures(&mut self, model: &Model) {

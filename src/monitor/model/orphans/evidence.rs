@@ -41,6 +41,7 @@ pub fn is_worth_tracing(sample: &Sample, process: &Process) -> bool {
         || (role::by_name(process).is_some() && lineage::cannot_be_its_parent(sample, process))
         || (role::has_rank_variables(process) && lineage::rank_adoption(sample, process) > Adoption::No)
         || (adoption == Adoption::Yes && process.forked && files.outside_pipe)
+        || lineage::may_be_under_a_subreaper(sample, process)
         || (adoption == Adoption::Yes && files.socket && !was_meant_to_stay(process))
 }
 
@@ -52,6 +53,23 @@ fn was_meant_to_stay(process: &Process) -> bool {
 /// One that it opened itself.
 pub fn has_closed_socket(process: &Process) -> bool {
     process.connections().any(|each| each.far_end == FarEnd::Closed && !each.is_pipe() && !each.inheritable)
+}
+
+/// Whether it holds the child's side of a dead sentinel, from `multiprocessing`'s fork method.
+///
+/// The child's writing end has a lower number than its reading end. The parent's side, which is what
+/// a finished child or sibling leaves behind, has them the other way round.
+pub fn has_dead_fork_sentinel(process: &Process) -> bool {
+    let is_dead = |each: &&Connection| each.is_pipe() && !each.inheritable && each.far_end == FarEnd::Closed;
+    let mut ends: Vec<&Connection> = process.connections().filter(is_dead).collect();
+    ends.sort_by_key(|end| end.descriptor);
+    let (mut readers, mut writers) = (0, 0);
+    ends.into_iter().any(|end| {
+        let is_reader = end.endpoint == Endpoint::PipeReader;
+        let completes_a_pair = is_reader && writers > readers;
+        *if is_reader { &mut readers } else { &mut writers } += 1;
+        completes_a_pair
+    })
 }
 
 impl<'a> Evidence<'a> {
@@ -72,7 +90,8 @@ impl<'a> Evidence<'a> {
         if role::is_infrastructure(process) {
             return None;
         }
-        let losses = [Self::worker, Self::rank, Self::fork, Self::named].map(|rule| rule(self, process));
+        let losses = [Self::worker, Self::rank, Self::fork, Self::fork_under_subreaper, Self::named]
+            .map(|rule| rule(self, process));
         losses.into_iter().flatten().min_by_key(|loss| !loss.is_proven)
     }
 
@@ -233,12 +252,38 @@ impl<'a> Evidence<'a> {
         .then_some(Loss { role: Role::Fork, noun: "parent", is_proven: false })
     }
 
+    /// A fork whose parent was itself forked by a subreaper, and has died. The subreaper has the same memory
+    /// layout, so only what the dead parent left shows the adoption: its sentinel or its process group.
+    fn fork_under_subreaper(&self, process: &Process) -> Option<Loss> {
+        let sample = &self.model.sample;
+        let parent =
+            sample.parent_of(process).filter(|_| lineage::may_be_under_a_subreaper(sample, process))?;
+        let is_retitled = lineage::is_retitled(process, parent);
+        let has_lost_group = is_retitled
+            && lineage::is_in_a_third_group(process, parent)
+            && sample.process(process.group).is_none_or(Process::has_ended);
+        // Otherwise the dead pipes may be those to a program that it ran.
+        let may_be_its_childs = !is_retitled && process.reaped_faults > 0;
+        (has_lost_group || (has_dead_fork_sentinel(process) && !may_be_its_childs)).then_some(Loss {
+            role: Role::Fork,
+            noun: "parent",
+            is_proven: false,
+        })
+    }
+
+    /// Only its title, and the lack of a pipe to its parent, suggest that this fork has lost anything.
+    pub fn rests_on_title(&self, process: &Process) -> bool {
+        lineage::may_be_under_a_subreaper(&self.model.sample, process)
+            && !self.was_seen_adopted(process)
+            && process.files.as_ref().is_some_and(|files| files.parent_pipe == Some(false))
+    }
+
     /// A process that calls itself a helper, under a parent that starts none.
     fn named(&self, process: &Process) -> Option<Loss> {
         let sample = &self.model.sample;
         let (role, noun) = role::by_name(process)?;
         let is_lost = match noun {
-            "parent" => lineage::cannot_be_its_parent(sample, process),
+            "parent" => lineage::cannot_be_its_parent(sample, process) || self.rests_on_title(process),
             "raylet" if sample.ancestors_of(process).any(|ancestor| &*ancestor.name == "raylet") => false,
             _ => lineage::adoption(sample, process) == Adoption::Yes,
         };

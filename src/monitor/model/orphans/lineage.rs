@@ -36,6 +36,26 @@ pub fn adoption(sample: &Sample, process: &Process) -> Adoption {
     }
 }
 
+/// A Python fork that its parent could have made, but that lacks a pipe to it or has taken a title of its own.
+pub fn may_be_under_a_subreaper(sample: &Sample, process: &Process) -> bool {
+    let Some((parent, files)) = sample.parent_of(process).zip(process.files.as_ref()) else { return false };
+    let is_unpiped = files.outside_pipe && files.parent_pipe == Some(false);
+    (process.forked && role::is_python(process))
+        && (process.image.is_some() && process.image == parent.image)
+        && (is_unpiped || is_retitled(process, parent))
+}
+
+pub fn is_retitled(fork: &Process, parent: &Process) -> bool {
+    let has_own_command = fork.command.as_ref().zip(parent.command.as_ref()).is_some_and(|(a, b)| a != b);
+    has_own_command || (fork.name != parent.name && role::by_name(fork).is_some())
+}
+
+/// It is in its parent's session, and in the process group of a process that came between the two.
+pub fn is_in_a_third_group(process: &Process, parent: &Process) -> bool {
+    (process.session == parent.session && process.group != parent.group)
+        && (parent.pid < process.group && process.group < process.pid)
+}
+
 /// For a process that calls itself a Python worker.
 pub fn cannot_be_its_parent(sample: &Sample, worker: &Process) -> bool {
     // Without its executable, a parent with a title of its own may still be Python.

@@ -4,14 +4,15 @@
 //!
 //! 1. The kernel shows that its connection to whoever it worked for is dead: `evidence`, or for a
 //!    fork that keeps a dead process's memory, `family`.
-//! 2. Nothing suggests that it still serves anyone, nor does anything it is connected to: `peers`.
-//! 3. None of those processes has made progress between two looks.
+//! 2. Nothing suggests that it still serves anyone, nor does a descendant or anything it is connected to: `peers`.
+//! 3. Those processes and their descendants have been seen idle for long enough: `idle`.
 //!
 //! A name, a title or a variable (`role`) can raise a suspicion, and can say which connection matters.
 //! It never stands in for the first condition. `findings::orphan` puts the result into words.
 
 mod evidence;
 pub(super) mod family;
+mod idle;
 pub mod lineage;
 mod peers;
 mod plumbing;
@@ -29,7 +30,7 @@ use self::peers::Leftovers;
 pub(super) use self::plumbing::runs_collectives;
 use self::role::Role;
 pub use self::verdict::{Cause, Doubt, Loss, Orphans};
-use super::{LASTING_MS, Model, Row};
+use super::Model;
 use crate::monitor::sample::{Pid, Process, Sample};
 
 /// The processes whose connections the collector should trace for the verdict on this sample.
@@ -106,10 +107,15 @@ fn with_own_contexts(model: &Model, evidence: &Evidence, leftovers: &Leftovers) 
             Cause::Lost(loss) => match loss.role {
                 Role::Kernel => true,
                 // A daemon's process group is its session.
-                Role::Fork => lone.is_some_and(|fork| fork.group == fork.session),
+                Role::Fork => lone.is_some_and(|fork| {
+                    fork.group == fork.session && !lineage::may_be_under_a_subreaper(&model.sample, fork)
+                }),
                 // Whatever a rank starts with `setsid` has its variables too.
                 Role::Rank => lone.is_some_and(|rank| !evidence::has_closed_socket(rank) && !is_proven),
-                Role::Worker => matches!(doubt, Some(Doubt::LivingPeer { .. })),
+                Role::Worker => {
+                    matches!(doubt, Some(Doubt::LivingPeer { .. }))
+                        || lone.is_some_and(|worker| evidence.rests_on_title(worker))
+                }
             },
             _ => false,
         };
@@ -120,16 +126,12 @@ fn with_own_contexts(model: &Model, evidence: &Evidence, leftovers: &Leftovers) 
 
 /// The second and third conditions, for processes that meet the first.
 fn doubt_of_proven(model: &Model, leftovers: &Leftovers, pids: &[Pid]) -> Option<Doubt> {
-    let connected = match leftovers.connected_to(pids) {
-        Ok(connected) => connected,
-        Err(doubt) => return Some(doubt),
-    };
-    let may_compute =
-        |row: &Row| row.sm.is_none() && model.gpu(row.gpu).is_none_or(|gpu| gpu.utilization != Some(0));
-    let mut own_rows = connected.iter().flat_map(|&pid| model.rows_of(pid));
-    if own_rows.any(may_compute) {
-        Some(Doubt::UnknownUtilization)
-    } else {
-        connected.iter().any(|&pid| model.past(pid).still_ms < LASTING_MS).then_some(Doubt::Working)
+    match leftovers.connected_to(pids) {
+        Ok(connected) => idle::doubt(model, &connected),
+        // A child that has only just started is not traced yet, and its start is the better reason.
+        Err(untraced @ Doubt::Untraced(_)) => idle::doubt(model, &pids.iter().copied().collect())
+            .filter(|doubt| matches!(doubt, Doubt::Working { .. }))
+            .or(Some(untraced)),
+        Err(doubt) => Some(doubt),
     }
 }

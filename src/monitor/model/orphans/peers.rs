@@ -2,12 +2,12 @@
 //!
 //! Orphans are usually connected to each other, so this follows every connection from one to the next.
 //! It stops with a doubt at anything that is not itself a proven leftover, and at any socket that a
-//! stranger could connect to.
+//! stranger could connect to. A descendant's connections count as its ancestor's.
 
 use std::collections::BTreeSet;
 
 use super::Doubt;
-use super::evidence::Evidence;
+use super::evidence::{self, Evidence};
 use super::lineage::{self, Adoption};
 use super::plumbing;
 use super::role::{self, Role};
@@ -24,38 +24,83 @@ impl<'a> Leftovers<'a> {
         Self { model, evidence }
     }
 
-    /// These processes and all the leftovers that they are connected to, unless there is a doubt.
+    /// These processes and all the leftovers that they or their descendants are connected to, unless there is a doubt.
     pub fn connected_to(&self, pids: &[Pid]) -> Result<BTreeSet<Pid>, Doubt> {
         let sample = &self.model.sample;
         let (mut reached, mut waiting) = (BTreeSet::from_iter(pids.iter().copied()), pids.to_vec());
-        while let Some(pid) = waiting.pop() {
+        let mut descendants = BTreeSet::new();
+        let next_descendant = |reached: &BTreeSet<Pid>, descendants: &mut BTreeSet<Pid>| {
+            let is_next = |process: &&Process| {
+                !(process.exiting || process.has_ended() || reached.contains(&process.pid))
+                    && sample.descends_from(process, reached)
+                    && descendants.insert(process.pid)
+                    && !self.is_tracker(process.pid)
+            };
+            sample.processes.values().find(is_next).map(|process| process.pid)
+        };
+        while let Some(pid) = waiting.pop().or_else(|| next_descendant(&reached, &mut descendants)) {
             let process = sample
                 .process(pid)
                 .filter(|process| process.connections.is_some() || !sample.host.traces_connections);
             let process = process.ok_or(Doubt::Untraced(pid))?;
             for connection in process.connections().filter(|each| self.counts(process, each)) {
-                match connection.far_end {
-                    FarEnd::Listening => {
-                        return Err(Doubt::Listens { pid, on: address(&connection.endpoint) });
-                    }
-                    FarEnd::Unseen => return Err(Doubt::UnseenPeer(pid)),
-                    FarEnd::Held | FarEnd::Closed => {}
+                if reached.contains(&pid) || !self.is_handed_down(process, connection, &reached) {
+                    let leftovers = self.leftovers_on(process, connection, &reached)?;
+                    waiting.extend(leftovers.into_iter().filter(|&peer| reached.insert(peer)));
                 }
-                let peers = connection.peers.iter().copied().filter(|&peer| !self.is_tracker(peer));
-                let (leftovers, living): (Vec<Pid>, Vec<Pid>) =
-                    peers.partition(|&peer| reached.contains(&peer) || self.is_leftover(peer, process));
-                // A program that a rank starts inherits the rank's sockets to the others, and never uses them.
-                let is_between_ranks = connection.inheritable
-                    && !connection.is_pipe()
-                    && !leftovers.is_empty()
-                    && plumbing::runs_collectives(process);
-                if let Some(&peer) = living.first().filter(|_| !is_between_ranks) {
-                    return Err(Doubt::LivingPeer { pid, peer });
-                }
-                waiting.extend(leftovers.into_iter().filter(|&peer| reached.insert(peer)));
             }
         }
         Ok(reached)
+    }
+
+    /// The leftovers at the far end of a connection, unless anyone else is there or could be.
+    fn leftovers_on(
+        &self,
+        process: &Process,
+        connection: &Connection,
+        reached: &BTreeSet<Pid>,
+    ) -> Result<Vec<Pid>, Doubt> {
+        let pid = process.pid;
+        match connection.far_end {
+            FarEnd::Listening => return Err(Doubt::Listens { pid, on: address(&connection.endpoint) }),
+            FarEnd::Unseen => return Err(Doubt::UnseenPeer(pid)),
+            FarEnd::Held | FarEnd::Closed => {}
+        }
+        let peers =
+            connection.peers.iter().copied().chain(self.outside_writers(process, connection, reached));
+        let (leftovers, living): (Vec<Pid>, Vec<Pid>) = (peers.filter(|&peer| !self.is_tracker(peer)))
+            .partition(|&peer| reached.contains(&peer) || self.is_leftover(peer, process));
+        // A program that a rank starts inherits the rank's sockets to the others, and never uses them.
+        let is_between_ranks = connection.inheritable
+            && !connection.is_pipe()
+            && !leftovers.is_empty()
+            && plumbing::runs_collectives(process);
+        match living.first() {
+            Some(&peer) if !is_between_ranks => Err(Doubt::LivingPeer { pid, peer }),
+            _ => Ok(leftovers),
+        }
+    }
+
+    /// The processes whose output this one reads, apart from descendants, which are judged anyway.
+    fn outside_writers(&self, process: &Process, pipe: &Connection, reached: &BTreeSet<Pid>) -> Vec<Pid> {
+        let sample = &self.model.sample;
+        // It was the dead job that read this pipe, if several of its forks hold it and this one waits elsewhere.
+        let shares_it = |sibling: &Process| {
+            sibling.pid != process.pid && sibling.parent == process.parent && holds(sibling, pipe)
+        };
+        let mut forks = self.evidence.dead_jobs_forks.iter().filter_map(|&pid| sample.process(pid));
+        if pipe.writers.is_empty() || (plumbing::is_dormant_fork(process) && forks.any(shares_it)) {
+            return Vec::new();
+        }
+        let is_descendant = |writer: &Process| sample.descends_from(writer, reached);
+        pipe.writers.iter().copied().filter(|&pid| !sample.process(pid).is_some_and(is_descendant)).collect()
+    }
+
+    /// A program inherits what `exec` leaves open, such as a rank's sockets. Those are judged as the leftover's.
+    fn is_handed_down(&self, descendant: &Process, connection: &Connection, reached: &BTreeSet<Pid>) -> bool {
+        let mut ancestors = self.model.sample.ancestors_of(descendant);
+        connection.inheritable
+            && ancestors.any(|above| reached.contains(&above.pid) && holds(above, connection))
     }
 
     /// Whether a mere suspect is connected to a process that it may well be working for.
@@ -69,7 +114,14 @@ impl<'a> Leftovers<'a> {
         let mut peers = connections().flat_map(|each| &each.peers).map(|&pid| sample.process(pid));
         if role == Role::Fork {
             // The workers of a dead master still have clients. Only the program that forked them counts.
-            return peers.flatten().any(|peer| peer.image == process.image && is_independent(peer));
+            // A subreaper still holds its side of the pipes that it made for the dead parent.
+            let is_subreaper = |peer: &Process| {
+                peer.pid == process.parent
+                    && lineage::may_be_under_a_subreaper(sample, process)
+                    && evidence::has_dead_fork_sentinel(process)
+            };
+            let is_its_program = |peer: &Process| peer.image == process.image && !is_subreaper(peer);
+            return peers.flatten().any(|peer| is_its_program(peer) && is_independent(peer));
         }
         !process.connections().any(|each| each.far_end == FarEnd::Closed && !each.is_pipe())
             && (peers.any(|peer| peer.is_none_or(is_independent))
@@ -149,6 +201,11 @@ impl<'a> Leftovers<'a> {
             && connection.far_end != FarEnd::Held
             && family.members.iter().filter_map(|&pid| sample.process(pid)).any(shares_it)
     }
+}
+
+/// Whether it holds the same end of the same pipe or socket.
+fn holds(process: &Process, end: &Connection) -> bool {
+    process.connections().any(|each| each.inode == end.inode && each.endpoint == end.endpoint)
 }
 
 fn address(endpoint: &Endpoint) -> String {

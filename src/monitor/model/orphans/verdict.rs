@@ -53,8 +53,21 @@ pub enum Doubt {
     UnseenPeer(Pid),
     /// The driver cannot say who is computing on their GPU, which is busy.
     UnknownUtilization,
-    /// They, or something that they are connected to, made progress or have been seen only once.
-    Working,
+    /// This process has worked lately. It is one of them, a leftover connected to them, or a descendant.
+    Working {
+        pid: Pid,
+        ago_ms: u64,
+    },
+    /// By its own history this process works in bursts, and may be between two.
+    BetweenBursts {
+        pid: Pid,
+        idle_ms: u64,
+        pause_ms: u64,
+    },
+    /// They will be certain if they stay idle for this much longer.
+    Unwatched {
+        left_ms: u64,
+    },
 }
 
 /// What a helper has lost.

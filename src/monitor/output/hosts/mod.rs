@@ -2,6 +2,7 @@
 //!
 //! The screen and `--once` share these figures and words. Each host's own table and JSON are unchanged.
 
+pub mod aliases;
 pub mod totals;
 
 use std::collections::BTreeMap;
@@ -132,18 +133,31 @@ impl Widths {
     }
 }
 
-/// A host's summary and notes, or the reason that it has none.
-pub type Seen = Result<(Summary, Vec<String>), String>;
+/// What a host's line shows.
+pub enum Seen<'a> {
+    /// Its summary and notes.
+    Figures(Summary, Vec<String>),
+    SameAs(&'a Text),
+    /// The reason that it has no figures.
+    Missing(String),
+}
+
+impl Seen<'_> {
+    pub fn summary(&self) -> Option<&Summary> {
+        if let Self::Figures(summary, _) = self { Some(summary) } else { None }
+    }
+}
 
 /// The overview as plain text.
 pub fn overview(hosts: &[(&Text, Seen)], width: usize) -> Vec<String> {
-    let summaries = hosts.iter().map(|(target, seen)| (*target, seen.as_ref().ok().map(|seen| &seen.0)));
+    let summaries = hosts.iter().map(|(target, seen)| (*target, seen.summary()));
     let mut widths = Widths::fitting(summaries, width.min(120));
     widths.name = hosts.iter().map(|(target, _)| target.len()).fold(widths.name, usize::max);
     let line = |(target, seen): &(&Text, Seen)| {
         let (summary, notes) = match seen {
-            Ok(seen) => seen,
-            Err(why) => return format!("{}! {why}", widths.name(target)),
+            Seen::Figures(summary, notes) => (summary, notes),
+            Seen::SameAs(other) => return widths.name(target) + &aliases::sentence(other),
+            Seen::Missing(why) => return format!("{}! {why}", widths.name(target)),
         };
         let drawn = |slot: usize| match summary.bars.get(slot) {
             Some(Some((stack, total))) => {

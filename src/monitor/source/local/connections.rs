@@ -1,4 +1,4 @@
-//! Traces the pipes and sockets of suspected orphans to the processes at their other ends.
+//! Traces the pipes and sockets of suspected orphans and their descendants to the processes at their other ends.
 //!
 //! The kernel does not say who holds the other end of a pipe, so this reads the descriptors of every
 //! process on the host. That is costly: it is done only for the processes that the model suspects,
@@ -24,13 +24,21 @@ pub struct Tracer {
     /// When the suspects last changed.
     since: Instant,
     next: Instant,
-    traced: BTreeMap<Identity, Connections>,
+    traced: Traced,
+}
+
+#[derive(Default)]
+struct Traced {
+    /// The suspects and their peers.
+    pids: BTreeSet<Pid>,
+    /// Theirs and their descendants'.
+    connections: BTreeMap<Identity, Connections>,
 }
 
 impl Tracer {
     pub fn new(is_on: bool) -> Self {
         let now = Instant::now();
-        Self { is_on, suspects: BTreeSet::new(), since: now, next: now, traced: BTreeMap::new() }
+        Self { is_on, suspects: BTreeSet::new(), since: now, next: now, traced: Traced::default() }
     }
 
     /// Traces again if anything suggests a change, or if the result must be `fresh`.
@@ -46,18 +54,18 @@ impl Tracer {
         } else if !fresh && !one_has_ended && now < self.next {
             return;
         }
-        self.traced = if chosen.is_empty() { BTreeMap::new() } else { Host::read().trace(chosen) };
+        self.traced = if chosen.is_empty() { Traced::default() } else { Host::read().trace(chosen) };
         self.next = now + (now - self.since).min(LONGEST_REST);
     }
 
     /// The suspects and their peers.
     pub fn pids(&self) -> impl Iterator<Item = Pid> {
-        self.traced.keys().map(|identity| identity.pid)
+        self.traced.pids.iter().copied()
     }
 
     pub fn fill(&self, sample: &mut Sample) {
         for process in sample.processes.values_mut() {
-            process.connections = self.traced.get(&process.identity()).cloned();
+            process.connections = self.traced.connections.get(&process.identity()).cloned();
         }
     }
 }
@@ -70,13 +78,20 @@ struct Host {
     holders: HashMap<u64, Vec<Pid>>,
     /// The inodes that some process has as a standard stream.
     streams: BTreeSet<u64>,
+    /// By inode, the processes that have it as their standard output or error.
+    writers: HashMap<u64, BTreeSet<Pid>>,
+    children: HashMap<Pid, Vec<Pid>>,
     has_unreadable: bool,
 }
 
 impl Host {
     fn read() -> Self {
         let mut host = Self::default();
-        for (pid, own) in spread::map(&PROC.pids(), PER_THREAD, |&pid| (pid, PROC.descriptors(pid))) {
+        let read = |&pid: &Pid| (pid, PROC.stat(pid).map(|stat| stat.parent), PROC.descriptors(pid));
+        for (pid, parent, own) in spread::map(&PROC.pids(), PER_THREAD, read) {
+            if let Some(parent) = parent {
+                host.children.entry(parent).or_default().push(pid);
+            }
             let Some(own) = own else {
                 host.has_unreadable |= proc::exists(pid);
                 continue;
@@ -84,17 +99,26 @@ impl Host {
             for &inode in own.pipes.keys().chain(own.sockets.keys()) {
                 host.holders.entry(inode).or_default().push(pid);
             }
+            for &inode in &own.outputs {
+                host.writers.entry(inode).or_default().insert(pid);
+            }
             host.streams.extend(&own.streams);
             host.descriptors.insert(pid, own);
         }
         host
     }
 
-    fn trace(&self, mut wanted: BTreeSet<Pid>) -> BTreeMap<Identity, Connections> {
-        let (mut traced, mut done) = (BTreeMap::new(), BTreeSet::new());
+    fn trace(&self, mut wanted: BTreeSet<Pid>) -> Traced {
+        let (mut traced, mut done, mut roots) = (BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
         let mut tables: HashMap<Option<u64>, Option<Sockets>> = HashMap::new();
         for _ in 0..DEPTH {
-            for pid in std::mem::take(&mut wanted).into_iter().filter(|&pid| done.insert(pid)) {
+            roots.extend(wanted.iter().copied());
+            let mut waiting = Vec::from_iter(std::mem::take(&mut wanted));
+            while let Some(pid) = waiting.pop() {
+                if !done.insert(pid) {
+                    continue;
+                }
+                waiting.extend(self.children.get(&pid).into_iter().flatten());
                 let Some((own, stat)) = self.descriptors.get(&pid).zip(PROC.stat(pid)) else { continue };
                 let table = tables.entry(PROC.network_namespace(pid)).or_insert_with(|| {
                     sockets::read(pid)
@@ -111,7 +135,7 @@ impl Host {
                 // A service such as D-Bus would lead on to every process on the host, and is another user's.
                 let user = |pid: Pid| PROC.status(pid).map(|status| status.uid);
                 let peers: BTreeSet<Pid> =
-                    list.iter().flat_map(|connection| connection.peers.clone()).collect();
+                    list.iter().flat_map(|each| each.peers.iter().chain(&each.writers)).copied().collect();
                 wanted.extend(peers.into_iter().filter(|&peer| peer != 1 && user(peer) == user(pid)));
                 let [threads, waits] = ["comm", "wchan"].map(|file| PROC.of_threads(pid, file).collect());
                 traced.insert(
@@ -120,7 +144,8 @@ impl Host {
                 );
             }
         }
-        traced
+        let pids = traced.keys().map(|identity| identity.pid).filter(|pid| roots.contains(pid)).collect();
+        Traced { pids, connections: traced }
     }
 
     /// Whether every process here has it, because whatever started the container left it open.
@@ -163,12 +188,15 @@ impl Host {
                     FarEnd::Unseen
                 };
                 let endpoint = if writes { Endpoint::PipeWriter } else { Endpoint::PipeReader };
+                let writers = self.writers.get(&inode).filter(|_| !writes).into_iter().flatten();
                 found.push(Connection {
                     inode,
+                    descriptor: number,
                     endpoint,
                     inheritable: PROC.is_inheritable(pid, number),
                     far_end,
                     peers,
+                    writers: writers.copied().filter(|&writer| writer != pid).collect(),
                 });
             }
         }

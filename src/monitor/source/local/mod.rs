@@ -7,6 +7,7 @@
 mod activity;
 mod cgroup;
 mod connections;
+mod descendants;
 mod driver;
 mod jobs;
 mod kcmp;
@@ -34,6 +35,7 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use self::connections::Tracer;
+use self::descendants::Descendants;
 use self::driver::Driver;
 pub use self::driver::NoDriver;
 use self::load::Load;
@@ -73,6 +75,7 @@ pub struct Collector {
     last_search: Option<(Unexplained, Depth, Instant)>,
     without_step: BTreeSet<Pid>,
     tracer: Tracer,
+    descendants: Descendants,
     reports: Reports,
 }
 
@@ -93,10 +96,14 @@ impl Source for Collector {
         let without_step = slurm::without_step(&sample);
         let has_changed = std::mem::replace(&mut self.without_step, without_step) != self.without_step;
         self.tracer.update(&sample, scan == Scan::Thorough);
-        if has_changed || self.tracer.pids().any(|pid| !sample.processes.contains_key(&pid)) {
+        self.descendants.update(self.tracer.pids().collect(), scan == Scan::Thorough);
+        if has_changed || self.descendants.pids().any(|pid| !sample.processes.contains_key(&pid)) {
             sample = self.join(sample.gpus, scan);
         }
         self.tracer.fill(&mut sample);
+        for pid in self.descendants.pids() {
+            sample.processes.entry(pid).and_modify(|process| process.io_bytes = PROC.io_bytes(pid));
+        }
         self.reports.fill(&mut sample);
         Ok(sample)
     }
@@ -124,6 +131,9 @@ impl Collector {
             uid: rustix::process::geteuid().as_raw(),
             in_namespace: PROC.in_pid_namespace(),
             traces_connections: true,
+            visible_devices: std::env::var_os("CUDA_VISIBLE_DEVICES").map(Text::from_os),
+            device_order: std::env::var_os("CUDA_DEVICE_ORDER").map(Text::from_os),
+            idle_time_ms: Some(setup.idle_time.as_millis() as u64),
             ..Host::default()
         };
         Ok(Self {
@@ -136,6 +146,7 @@ impl Collector {
             last_search: None,
             without_step: BTreeSet::new(),
             tracer: Tracer::new(setup.traces),
+            descendants: Descendants::default(),
             reports: Reports::new(),
         })
     }
@@ -156,7 +167,7 @@ impl Collector {
         self.search(Unexplained { absent, memory, without_step: self.without_step.clone() }, scan);
         self.found.holders.retain(|&pid| self.processes.read(pid, Interest::Holder).is_some());
         self.found.steps.retain(|&pid| self.processes.read(pid, Interest::Ancestor).is_some());
-        for pid in self.tracer.pids() {
+        for pid in self.descendants.pids() {
             self.processes.read(pid, Interest::Ancestor);
         }
         self.processes.read_ancestors();

@@ -4,10 +4,12 @@
 //! block on a process's memory lock are read on the threads of `slow`, and may arrive a sample late.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::slow::Lookups;
 use super::{cgroup, jobs, pod, relations, spread};
+use crate::monitor::agent::bundle;
 use crate::monitor::proc::{Descriptors, Proc, Stat, Status};
 use crate::monitor::sample::{Files, HostId, Identity, Libraries, Pid, Pod, Process};
 use crate::monitor::text::Text;
@@ -19,12 +21,14 @@ const REFRESH: Duration = Duration::from_secs(15);
 const CPU_WINDOW_MS: u64 = 400;
 
 /// The only variables that are kept. Others may be secrets, and samples go into recordings.
-const VARIABLES: [&str; 10] = [
+const VARIABLES: [&str; 12] = [
     "CUDA_DEVICE_ORDER",
     "CUDA_VISIBLE_DEVICES",
     "LOCAL_RANK",
     "MASTER_ADDR",
     "MASTER_PORT",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
     "RANK",
     "SLURM_JOB_ID",
     "SLURM_PROCID",
@@ -46,8 +50,10 @@ pub enum Interest {
 #[derive(Default)]
 struct Details {
     command: Option<Text>,
+    arguments: Option<Arc<str>>,
     executable: Option<Text>,
     environment: BTreeMap<Text, Text>,
+    has_agent_on_path: bool,
     container: Option<Text>,
     pod: Option<Pod>,
     slurm_job: Option<Text>,
@@ -58,11 +64,17 @@ impl Details {
     /// Blocking.
     fn read(proc: Proc, pid: Pid) -> Self {
         let is_kept = |name: &str| VARIABLES.contains(&name) || name.starts_with("SLURM_JOB_ID_HET_GROUP_");
-        let environment = proc.environment(pid, is_kept).unwrap_or_default();
+        let of_run = ["PYTHONPATH", "VRAMSCOPE_ATTACH"];
+        let mut environment =
+            proc.environment(pid, |name| is_kept(name) || of_run.contains(&name)).unwrap_or_default();
+        let [path, switch] = of_run.map(|name| environment.remove(&name.into()).unwrap_or_default());
+        let has_agent_on_path = &*switch != "0" && bundle::is_on(&path, &proc.path(pid, "root"));
         let cgroups = proc.cgroups(pid);
         let slurm_cgroup = cgroup::slurm_job(&cgroups);
+        let arguments = proc.arguments(pid);
         Self {
-            command: proc.command(pid),
+            command: arguments.as_ref().map(|arguments| arguments.replace('\0', " ").into()),
+            arguments: arguments.map(Into::into),
             executable: proc.executable(pid),
             container: cgroup::container(&cgroups),
             pod: pod::of(&cgroups, pod::LOGS),
@@ -70,6 +82,7 @@ impl Details {
                 .or_else(|| environment.get(&"SLURM_JOB_ID".into()).cloned()),
             slurm_cgroup,
             environment,
+            has_agent_on_path,
         }
     }
 }
@@ -274,8 +287,10 @@ impl Processes {
         for process in processes.values_mut() {
             let entry = &self.entries[&process.identity()];
             process.command = entry.details.command.clone();
+            process.arguments = entry.details.arguments.clone();
             process.executable = entry.details.executable.clone();
             process.environment = entry.details.environment.clone();
+            process.has_agent_on_path = entry.details.has_agent_on_path;
             process.container = entry.details.container.clone();
             process.pod = entry.details.pod.clone();
             process.slurm_job = entry.details.slurm_job.clone();
@@ -337,6 +352,7 @@ impl Processes {
             state: stat.state,
             thread_count: stat.thread_count,
             cpu_ms: ms(stat.cpu_ticks),
+            reaped_faults: stat.reaped_faults,
             resident: stat
                 .resident_pages
                 .map(|pages| Bytes(pages.saturating_mul(rustix::param::page_size() as u64))),

@@ -14,7 +14,7 @@ use rustix::fs::{Mode, OFlags};
 use super::slow::Lookups;
 use crate::channel::layout::STATE;
 use crate::channel::mapping::View;
-use crate::channel::reports::{self, MOST_REPORTS};
+use crate::channel::reports::{self, MOST_FILES};
 use crate::channel::state::State;
 use crate::monitor::channel::descriptor::Channel;
 use crate::monitor::model::oom::{parse, parse_brief};
@@ -24,7 +24,6 @@ use crate::monitor::text::Text;
 
 /// Our writers keep to a quarter of this.
 const MOST_BYTES: u64 = 1 << 20;
-const MOST_IN_A_SAMPLE: usize = 32;
 
 /// A report's file, and its contents or why it cannot be read.
 pub type Stored = (PathBuf, Result<Report, String>);
@@ -44,7 +43,7 @@ fn files(directory: &Path) -> io::Result<impl Iterator<Item = (PathBuf, SystemTi
     let whole = reports::files(directory)?
         .into_iter()
         .filter(|(path, _)| path.extension().is_some_and(|end| end == "json"));
-    Ok(whole.take(10 * MOST_REPORTS))
+    Ok(whole.take(2 * MOST_FILES))
 }
 
 fn read(path: &Path) -> Result<Report, String> {
@@ -68,7 +67,7 @@ fn recent(mut before: Recent) -> Recent {
     let files = reports::directory().and_then(|directory| files(&directory).ok()).into_iter().flatten();
     let is_recent =
         |written: &SystemTime| written.elapsed().unwrap_or_default() < Duration::from_millis(Oom::RECENT_MS);
-    (files.take_while(|(_, written)| is_recent(written)).take(MOST_REPORTS))
+    (files.take_while(|(_, written)| is_recent(written)))
         .map(|(path, written)| {
             let known = before.remove(&path).filter(|(then, _)| *then == written);
             let entry = known.unwrap_or_else(|| (written, read(&path).ok().map(|report| report.oom)));
@@ -110,7 +109,9 @@ impl Reports {
         self.listen(sample);
         self.heard.retain(|_, oom| oom.is_recent(sample.time_ms));
         let mut ooms: Vec<Oom> = self.heard.values().cloned().collect();
-        for filed in self.files.values().filter_map(|(_, oom)| oom.as_ref()) {
+        // Nodes may share a home, and have the same PIDs.
+        let is_here = |oom: &Oom| sample.gpu_with(&oom.gpu_uuid).is_some();
+        for filed in self.files.values().filter_map(|(_, oom)| oom.as_ref()).filter(|oom| is_here(oom)) {
             // A job in a container knows itself by another PID.
             let is_same = |oom: &&mut Oom| {
                 oom.start == filed.start && (oom.pid == filed.pid || oom.time_ms == filed.time_ms)
@@ -123,10 +124,9 @@ impl Reports {
                 }
             }
         }
-        // Nodes may share a home.
-        ooms.retain(|oom| oom.is_recent(sample.time_ms) && sample.gpu_with(&oom.gpu_uuid).is_some());
+        ooms.retain(|oom| oom.is_recent(sample.time_ms) && is_here(oom));
         ooms.sort_by_key(|oom| std::cmp::Reverse(oom.time_ms));
-        ooms.truncate(MOST_IN_A_SAMPLE);
+        ooms.truncate(Sample::MOST_OOMS);
         sample.ooms = ooms;
     }
 

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::monitor::sample::IDLE_TIME_MS;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
     /// How long the driver may show no progress in starting.
@@ -14,6 +16,8 @@ pub struct Setup {
     pub sensors: bool,
     /// Whether to trace the connections of suspected orphans, which only a verdict on them needs.
     pub traces: bool,
+    /// How long an orphan must be seen idle before it is certain.
+    pub idle_time: Duration,
 }
 
 impl Default for Setup {
@@ -24,6 +28,7 @@ impl Default for Setup {
             peeks: true,
             sensors: true,
             traces: true,
+            idle_time: Duration::from_millis(IDLE_TIME_MS),
         }
     }
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use crossterm::event::{Event as Input, KeyEventKind, MouseButton, MouseEventKind};
 
 use crate::monitor::model::Look;
+use crate::monitor::output::hosts::aliases::{self, Machine};
 use crate::monitor::output::hosts::{self, Summary};
 use crate::monitor::output::selection::Selection;
 use crate::monitor::text::Text;
@@ -39,6 +40,10 @@ pub struct Host {
     /// The latest, even while its screen is paused. `None` while it is not connected, or late.
     pub latest: Option<(Arc<Look>, Summary)>,
     pub notes: Vec<String>,
+    /// Another name for the same GPUs, under which they are counted.
+    pub same_as: Option<Text>,
+    /// Its GPUs, for as long as it has figures.
+    machine: Machine,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +57,11 @@ impl Host {
     /// Why it has no figures.
     pub fn trouble(&self) -> Option<&str> {
         self.screen.connection.as_ref()?.trouble.as_deref()
+    }
+
+    /// Its figures, unless they are counted under another name.
+    pub fn counted(&self) -> Option<&(Arc<Look>, Summary)> {
+        self.latest.as_ref().filter(|_| self.same_as.is_none())
     }
 
     fn set_trouble(&mut self, trouble: Option<String>) {
@@ -70,7 +80,14 @@ impl Hosts {
             let access = if is_readonly { Access::ReadOnly } else { Access::Full };
             let connection = Some(Connection { target: target.clone(), trouble: None });
             let screen = State { connection, ..State::new(access, theme, selection.clone()) };
-            Host { target, screen, latest: None, notes: Vec::new() }
+            Host {
+                target,
+                screen,
+                latest: None,
+                notes: Vec::new(),
+                same_as: None,
+                machine: Machine::default(),
+            }
         };
         let (list, hits) = (targets.map(host).collect(), Hits::default());
         Self { theme, is_readonly, selection, list, tab: Tab::Hosts, cursor: 0, open: None, help: None, hits }
@@ -79,7 +96,7 @@ impl Hosts {
     /// The users' or the jobs' table, with its heading. Each line has the host that Enter opens, if any.
     pub fn table(&self) -> Vec<(String, Option<usize>)> {
         let latest =
-            self.list.iter().enumerate().filter_map(|(place, host)| Some((place, &*host.latest.as_ref()?.0)));
+            self.list.iter().enumerate().filter_map(|(place, host)| Some((place, &*host.counted()?.0)));
         let (looks, targets): (Vec<_>, Vec<_>) =
             (latest.collect(), self.list.iter().map(|host| &host.target).collect());
         match self.tab {
@@ -120,10 +137,26 @@ impl Hosts {
         if host.screen.look.is_some() {
             host.latest = None;
             host.set_trouble(Some(format!("slow: no answer for {}", span(time.as_millis() as u64))));
+            self.set_machine(place, Machine::default());
+        }
+    }
+
+    fn set_machine(&mut self, place: usize, machine: Machine) {
+        if self.list[place].machine != machine {
+            self.list[place].machine = machine;
+            let same_as = aliases::same_as(&Vec::from_iter(self.list.iter().map(|host| &host.machine)));
+            for (place, other) in same_as.into_iter().enumerate() {
+                self.list[place].same_as = other.map(|other| self.list[other].target.clone());
+            }
         }
     }
 
     fn hear(&mut self, place: usize, event: Event) -> Option<Effect> {
+        match &event {
+            Event::Look(look) => self.set_machine(place, Machine::of(&look.model.sample)),
+            Event::Lost(_) => self.set_machine(place, Machine::default()),
+            _ => {}
+        }
         let host = &mut self.list[place];
         match &event {
             Event::Look(look) => {

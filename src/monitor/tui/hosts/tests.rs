@@ -53,7 +53,11 @@ fn lab() -> Hosts {
             9 => scene.0.gpus[0].memory.as_mut().unwrap().used = Bytes::mib(30_000),
             _ => {}
         }
-        tell(&mut hosts, place as usize, Event::Look(Arc::new(scene.look())));
+        let mut look = scene.look();
+        for gpu in &mut look.model.sample.gpus {
+            gpu.uuid = Some(format!("GPU-{place}-{}", gpu.index).into());
+        }
+        tell(&mut hosts, place as usize, Event::Look(Arc::new(look)));
     }
     tell(&mut hosts, 8, Event::Notes(vec!["clock 3 min ahead".into()]));
     hosts.note_silence(12, std::time::Duration::from_secs(7));

@@ -6,7 +6,7 @@ use ratatui::widgets::Paragraph;
 use super::widgets::{flatten, scrolled, section, wrap};
 use super::{dialog, findings, gpus, help};
 use crate::monitor::model::Severity;
-use crate::monitor::output::hosts::{self, Widths};
+use crate::monitor::output::hosts::{self, Widths, aliases};
 use crate::monitor::text::{agree, clip, count};
 use crate::monitor::tui::hosts::state::{Host, Hosts, Tab};
 use crate::monitor::tui::keys::{HOSTS_BINDINGS, HostsCommand};
@@ -42,8 +42,9 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &Hosts) -> Hits {
 
 fn header(area: Rect, buffer: &mut Buffer, state: &Hosts) {
     let theme = state.theme;
-    let summaries: Vec<_> = state.list.iter().filter_map(|host| Some(&host.latest.as_ref()?.1)).collect();
-    let tally = Span::styled(hosts::tally(&summaries, state.list.len()), theme.ink(theme::MUTED));
+    let summaries: Vec<_> = state.list.iter().filter_map(|host| Some(&host.counted()?.1)).collect();
+    let machines = state.list.iter().filter(|host| host.same_as.is_none()).count();
+    let tally = Span::styled(hosts::tally(&summaries, machines), theme.ink(theme::MUTED));
     Line::from(vec![Span::styled("vramscope  ", theme.bold(theme::ACCENT)), tally]).render(area, buffer);
     if state.is_readonly {
         Line::from(Span::styled(" read-only ", theme.bold(theme::WARNING).reversed()))
@@ -88,8 +89,10 @@ fn line(theme: Theme, host: &Host, widths: Widths, width: usize, is_selected: bo
         Span::styled(name, if is_selected { theme.selected() } else { Style::new() }).bold(),
         " ".into(),
     ]);
-    let (words, style) = match (&host.latest, host.trouble()) {
-        (None, None) => ("connecting…".into(), theme.ink(theme::MUTED)),
+    let (words, style) = match (host.counted(), host.trouble()) {
+        (None, None) => {
+            (host.same_as.as_ref().map_or("connecting…".into(), aliases::sentence), theme.ink(theme::MUTED))
+        }
         (None, Some(why)) => (format!("! {why}"), theme.ink(theme::BAD)),
         (Some((_, summary)), _) => {
             for slot in 0..widths.slots {

@@ -92,9 +92,16 @@ class MemoryPool:
         return self.__pools[_device()].malloc(size)
 
 
+class Graph:
+    __slots__ = ()
+
+
 class Stream:
     def begin_capture(self):
         pass
+
+    def end_capture(self):
+        return Graph()
 
 
 def set_allocator(allocator=None):

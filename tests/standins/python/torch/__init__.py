@@ -24,7 +24,7 @@ class StorageBase:
 
     def _take(self, segment, sharers):
         self._segment, self._sharers = segment, sharers
-        self._impl = (ctypes.c_size_t * 6)(0, 0, segment["address"].value)
+        self._impl = (ctypes.c_size_t * 12)(0, 0, segment["address"].value, segment["total_size"])
         sharers.add(id(self))
 
     def __del__(self):
@@ -46,15 +46,21 @@ class StorageBase:
 
 
 class TensorBase:
-    __slots__ = ("_length",)
+    __slots__ = ("_impl", "_length")
     # Like the real ones, storages are kept where a walk of the job's objects does not look.
     __storages__ = {}  # noqa: RUF012
     grad = grad_fn = retains_grad = property(lambda _: None)
-    is_leaf = property(lambda _: True)
+    is_leaf = is_cuda = property(lambda _: True)
+    requires_grad = property(lambda _: False)
+    _cdata = property(lambda self: ctypes.addressof(self._impl))
 
     def __init__(self, size, device=None, viewing=None):
         self._length = size
-        self.__storages__[id(self)] = viewing.untyped_storage() if viewing else StorageBase(size, device)
+        self._use(viewing.untyped_storage() if viewing else StorageBase(size, device))
+
+    def _use(self, storage):
+        self.__storages__[id(self)] = storage
+        self._impl = (ctypes.c_size_t * 12)(0, 0, storage._cdata)
 
     def __del__(self):
         self.__storages__.pop(id(self), None)
@@ -80,9 +86,16 @@ class UntypedStorage(StorageBase):
     pass
 
 
+uint8 = "uint8"
+
+
+def empty(size, dtype, device):
+    return Tensor(size, device)
+
+
 def _lazy_clone(tensor):
     clone = Tensor(tensor.numel(), viewing=tensor)
-    Tensor.__storages__[id(clone)] = StorageBase(tensor.numel(), None, sharing=tensor.untyped_storage())
+    clone._use(StorageBase(tensor.numel(), None, sharing=tensor.untyped_storage()))
     return clone
 
 

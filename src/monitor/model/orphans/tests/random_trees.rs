@@ -139,10 +139,12 @@ impl Machine {
             };
             let list = ends.iter().map(|end| Connection {
                 inode: (2 * end.link + usize::from(end.side)) as u64,
+                descriptor: 0,
                 endpoint: end.endpoint.clone(),
                 inheritable: end.inheritable,
                 far_end: if holders(end).is_empty() { FarEnd::Closed } else { FarEnd::Held },
                 peers: holders(end).into_iter().filter(|&peer| peer != pid).collect(),
+                writers: Vec::new(),
             });
             let list: Vec<_> = list.collect();
             let process = self.scene.0.processes.get_mut(&pid).unwrap();

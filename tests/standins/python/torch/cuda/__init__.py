@@ -2,6 +2,7 @@
 context on the current device, and it frees even during a capture, as PyTorch 2.16 does."""
 
 import collections
+import contextlib
 import ctypes
 import itertools
 import threading
@@ -98,6 +99,19 @@ def _allocate(size, device):
     return segment
 
 
+def allocate_without_driver():
+    """For tests that need thousands of tensors, which the usual way takes too long over."""
+    global _allocate
+    _enter(0)
+    _call("cuMemAlloc_v2", ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(1 << 30))
+    addresses = itertools.count(1 << 50, 1 << 30)
+
+    def _allocate(size, _):
+        sizes = {"total_size": size, "allocated_size": size}
+        _segments.append({"device": 0, **sizes, "address": ctypes.c_uint64(next(addresses))})
+        return _segments[-1]
+
+
 def _require_room(size, device):
     """Unlike the real allocator this never releases its cache first, so all of that is stuck."""
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
@@ -159,7 +173,7 @@ def memory_stats_as_nested_dict(device):
             "freed": totals["freed"],
         },
         "segment": {"current": sum(segment["device"] == device for segment in _segments)},
-        "allocation": {"allocated": totals["allocations"]},
+        "allocation": {"allocated": totals["allocations"], "current": len(_segments)},
     }
     counts = {"num_alloc_retries": totals["retries"], "num_ooms": totals["ooms"]}
     return {**{name: {"all": group} for name, group in groups.items()}, **counts}
@@ -205,3 +219,29 @@ class CUDAGraph(_Graph):
     def capture_end(self):
         self.capture_end_pre()
         self.capture_end_post()
+
+
+class ExternalStream:
+    def __new__(cls, stream_ptr, device=None):
+        stream = super().__new__(cls)
+        stream.cuda_stream = stream_ptr
+        return stream
+
+
+class MemPool:
+    def __init__(self):
+        self.id = (0, next(_pool_numbers))
+        _Graph._pools.add(self.id)
+
+    def __del__(self):
+        _Graph._pools.discard(self.id)
+
+
+@contextlib.contextmanager
+def use_mem_pool(pool):
+    global _capture_pool
+    _capture_pool = pool.id
+    try:
+        yield
+    finally:
+        _capture_pool = (0, 0)

@@ -1,0 +1,73 @@
+"""Masks passwords, tokens and keys in what a report quotes: command lines, and the paths of holders.
+
+`src/channel/secrets.rs` reads the table from this file, and `tests/data/secrets.json` holds both to the same answers.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+_MASK = "***"
+# A line is a regular expression, or defines a `<PART>` of the other lines. The first group of a match is kept, and
+# the rest is masked, up to a second group. `\x00` separates the arguments of a command.
+# Most `tokens` are a model's. A value with one dash is told from a short option by its length.
+_TABLE = r"""
+<NAME> = (?i:token|secret|passw(?:or)?d|passphrase|[-_.]pass|pwd|key|auth|authorization|credentials?|cookie|<PLURAL>)
+<PLURAL> = (?i:(?:key|secret|password|passphrase|cookie|(?:api|auth|access|bearer|refresh|hf|hub)[-_.]?token)s)
+<QUOTED> = "[^"\x00]*"?|'[^'\x00]*'?
+(\x00[+-][\w.+-]*<NAME>=)[^\x00]+
+(\x00--?[\w.-]*<PLURAL>\x00)[^\x00-][^\x00]*(?:\x00[^\x00-][^\x00]*)*
+(\x00(?:--?[\w.-]*<NAME>|--pass)\x00)[^\x00-][^\x00]*
+((?:^|\s)(?:--?[\w.-]*<NAME>|--pass) +)(?:<QUOTED>|[^\s\x00-][^\s\x00]*)
+(\x00(?:--?[\w.-]*<NAME>|--pass)\x00)-[^\x00-][^\x00]{3,}
+((?:^|\s)(?:--?[\w.-]*<NAME>|--pass) +)-[^\s\x00-][^\s\x00]{3,}
+(<NAME> ?= ?)(?:<QUOTED>|[^\s\x00&;]+)
+(<NAME>["'] ?: ?)(?:<QUOTED>)
+((?i:bearer +|authorization: ?(?:bearer +|basic +|token +)?|api-key: ?))[^\s\x00"']+
+(://[^\s\x00/:@]*:)[^\s\x00/]+(@)
+(^|[^\w-])(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|gsk_|nvapi-|wandb_v1_)[\w-]{6,}
+(^|[^\w-])(?:hf_[A-Za-z0-9]{16,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w.-]+)
+(^|[^/A-Za-z0-9])[A-Za-z0-9]{32,128}\b
+"""
+# A dictionary's key in a path, as `repr` writes it.
+_KEY = re.compile(r"""\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]""")
+# A key is data, and may be a session's or a user's identity: an address, a UUID, or a long run of mixed characters.
+_IDENTITY = re.compile(r"\w@\w|[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-|(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16}")
+_RANDOM_LENGTH = 16
+# Names change from small letters or digits to capitals, and to or from digits, only now and then.
+_CHANGE = re.compile(r"(?=[a-z\d][A-Z]|[A-Za-z]\d|\d[a-z])")
+
+
+@functools.lru_cache(maxsize=None)
+def _rules() -> list[re.Pattern[str]]:
+    lines = _TABLE.strip().split("\n")
+    for part, _, pattern in (line.partition(" = ") for line in lines[:] if line.startswith("<")):
+        lines = [line.replace(part, pattern) for line in lines if not line.startswith(part)]
+    return [re.compile(line, re.ASCII) for line in lines]
+
+
+def mask(text: str) -> str:
+    for rule in _rules():
+        text = rule.sub(lambda found: found[1] + _MASK + "".join(found.groups()[1:]), text)
+    return text
+
+
+def mask_command(arguments: str) -> str:
+    """The arguments are separated as in `/proc/PID/cmdline`, and come back joined by spaces."""
+    return mask(arguments).replace("\0", " ").strip()
+
+
+def mask_names(value: Any) -> Any:
+    """A copy of plain data whose strings may quote the job's dictionary keys."""
+    if isinstance(value, str):
+        return mask(_KEY.sub(lambda found: f"['{_MASK}']" if _is_secret(found[1]) else found[0], value))
+    if isinstance(value, dict):
+        return {name: mask_names(each) for name, each in value.items()}
+    return [mask_names(each) for each in value] if isinstance(value, list) else value
+
+
+def _is_secret(key: str) -> bool:
+    is_random = len(key) > _RANDOM_LENGTH and len(_CHANGE.findall(key)) * 4 > len(key)
+    return is_random or bool(_IDENTITY.search(key)) or mask(key) != key

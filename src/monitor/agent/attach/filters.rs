@@ -1,0 +1,80 @@
+//! Decides whether the seccomp filters of the thread that is to be borrowed allow attaching.
+//!
+//! The new threads inherit them. Only root outside a container can read a filter, so others go by where it came from.
+
+use std::io;
+
+use super::refusal::Refusal;
+use super::tracee::Tracee;
+use crate::monitor::agent::seccomp;
+use crate::monitor::proc::Proc;
+use crate::monitor::sample::Pid;
+
+/// The parents that Docker, Kubernetes and podman give a container's processes. Their default filters only fail calls.
+const RUNTIMES: [&str; 2] = ["containerd-shim", "conmon"];
+const MOST_ANCESTORS: usize = 256;
+
+/// What anyone may know of a thread's filters. They are inherited and never removed, so a descendant with the same
+/// marks has the same filters.
+#[derive(Debug, PartialEq, Eq)]
+struct Marks {
+    /// Linux says this from 5.9 on.
+    count: Option<u32>,
+    /// A process without privileges must set this before it adds a filter.
+    no_new_privileges: bool,
+}
+
+impl Marks {
+    /// `None` if it has no filter.
+    fn of(proc: Proc, pid: Pid, thread: Pid) -> Option<Self> {
+        let line = |key| proc.status_line(pid, thread, key);
+        line("Seccomp:").filter(|mode| mode != "0").map(|_| Self {
+            count: line("Seccomp_filters:").and_then(|count| count.parse().ok()),
+            no_new_privileges: line("NoNewPrivs:").is_some_and(|value| value == "1"),
+        })
+    }
+}
+
+/// The thread is stopped, and nothing of it has been changed.
+pub fn check(proc: Proc, pid: Pid, thread: Pid, tracee: &Tracee) -> Result<(), Refusal> {
+    let Some(marks) = Marks::of(proc, pid, thread) else { return Ok(()) };
+    let verdict = |found: io::Result<Option<&'static str>>| match found {
+        Ok(call) => call.map_or(Ok(()), |call| Err(Refusal::Seccomp(call))),
+        Err(_) => Err(Refusal::UnknownSeccomp(pid)),
+    };
+    match tracee.seccomp_filters() {
+        Ok(filters) => filters.iter().try_for_each(|filter| verdict(seccomp::unsafe_call(Some(filter)))),
+        Err(_) if are_ours_too(proc, pid, &marks) => verdict(seccomp::unsafe_call(None)),
+        Err(_) if is_a_runtimes(proc, pid, &marks) => Ok(()),
+        Err(_) => Err(Refusal::UnknownSeccomp(pid)),
+    }
+}
+
+/// The process, and then its ancestors.
+fn lineage(proc: Proc, pid: Pid) -> Vec<Pid> {
+    let parent = |&child: &Pid| Some(proc.stat(child)?.parent).filter(|&parent| parent != 0);
+    std::iter::successors(Some(pid), parent).take(MOST_ANCESTORS).collect()
+}
+
+/// Whether both processes have their filters from one ancestor, or from the container that both were started in.
+fn are_ours_too(proc: Proc, pid: Pid, marks: &Marks) -> bool {
+    let has_them = |&other: &Pid| Marks::of(proc, other, other).as_ref() == Some(marks);
+    let (theirs, ours) = (lineage(proc, pid), lineage(proc, std::process::id()));
+    let have_them = |pids: &[Option<&Pid>]| pids.iter().all(|pid| pid.is_some_and(has_them));
+    match theirs.iter().find(|ancestor| ours.contains(ancestor)) {
+        Some(common) => have_them(&[ours.first(), Some(common)]),
+        // What `docker exec` starts has no parent in the container.
+        None => have_them(&[ours.first(), ours.last(), theirs.last(), Some(&1)]),
+    }
+}
+
+/// Whether it has just the one filter that its container was started with.
+fn is_a_runtimes(proc: Proc, pid: Pid, marks: &Marks) -> bool {
+    lineage(proc, pid).windows(2).any(|pair| {
+        let (first, runtime) = (pair[0], pair[1]);
+        let inherited = Marks::of(proc, runtime, runtime).and_then(|marks| marks.count).unwrap_or(0);
+        proc.stat(runtime).is_some_and(|stat| RUNTIMES.contains(&&*stat.name))
+            && Marks::of(proc, first, first).as_ref() == Some(marks)
+            && marks.count.is_none_or(|count| count == inherited + 1)
+    })
+}
