@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 /// The parts of the crate. Each may use only those before it.
-const ORDER: [&str; 18] = [
+const ORDER: [&str; 19] = [
     "channel",
     "allocator",
     "capi",
@@ -22,6 +22,7 @@ const ORDER: [&str; 18] = [
     "monitor::channel",
     "monitor::agent",
     "monitor::source",
+    "monitor::smi",
     "monitor::output",
     "monitor::action",
     "monitor::tui",
@@ -29,7 +30,7 @@ const ORDER: [&str; 18] = [
 ];
 
 /// nvidia-smi's interface is about this host by definition, and reads only what it was asked for.
-const SMI: &str = "monitor::output::smi";
+const SMI: &str = "monitor::smi";
 
 /// The code of each module, by its path, without tests and comments.
 fn modules() -> BTreeMap<String, String> {

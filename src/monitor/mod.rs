@@ -17,6 +17,7 @@ mod proc;
 mod sample;
 #[cfg(test)]
 mod scene;
+mod smi;
 mod source;
 mod text;
 mod tui;
@@ -27,5 +28,5 @@ pub fn main() -> std::process::ExitCode {
     if let Err(why) = debug_log::start() {
         eprintln!("vramscope: {why}");
     }
-    output::smi::main(&std::env::args_os().collect::<Vec<_>>()).unwrap_or_else(cli::main)
+    smi::main(&std::env::args_os().collect::<Vec<_>>()).unwrap_or_else(cli::main)
 }

@@ -1,6 +1,6 @@
 //! Outputs other than the screen, and the columns that they share with it.
 //!
-//! Each reads a `Look` and returns text, which `cli` prints. Only `smi` reads the driver for itself.
+//! Each reads a `Look` and returns text, which `cli` prints.
 
 pub mod ascii;
 pub mod bar;
@@ -13,5 +13,4 @@ pub mod metrics;
 pub mod oom;
 pub mod selection;
 pub mod serve;
-pub mod smi;
 pub mod table;
