@@ -7,13 +7,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 /// The parts of the crate. Each may use only those before it.
-const ORDER: [&str; 19] = [
+const ORDER: [&str; 20] = [
     "channel",
     "allocator",
     "capi",
     "monitor::text",
     "monitor::units",
     "monitor::debug_log",
+    "monitor::parallel",
     "monitor::sample",
     "monitor::model",
     "monitor::findings",

@@ -13,6 +13,7 @@ mod fuzz;
 mod model;
 mod nvml;
 mod output;
+mod parallel;
 mod proc;
 mod sample;
 #[cfg(test)]

@@ -3,76 +3,98 @@
 //! The kernel does not say who holds the other end of a pipe, so this reads the descriptors of every
 //! process on the host. That is costly: it is done only for the processes that the model suspects,
 //! and less often the longer they stay the same. What the result means is for `model::orphans` to say.
+//!
+//! Descendants are found for every sample, since their work counts as the suspect's.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use super::search::PER_THREAD;
+use super::search::every_process;
 use super::sockets::{self, Sockets};
-use super::spread;
 use crate::monitor::model::orphans;
 use crate::monitor::proc::{self, Descriptors, PROC};
-use crate::monitor::sample::{Connection, Connections, Endpoint, FarEnd, HostId, Identity, Pid, Sample};
+use crate::monitor::sample::{
+    Connection, Connections, Endpoint, FarEnd, HostId, Identity, Pid, Process, Sample,
+};
 
 /// A suspect's peers are traced too, and theirs, to this depth. Any beyond count as living.
 const DEPTH: usize = 4;
 const LONGEST_REST: Duration = Duration::from_secs(30);
 
-pub struct Tracer {
-    is_on: bool,
-    suspects: BTreeSet<Identity>,
-    /// When the suspects last changed.
-    since: Instant,
-    next: Instant,
-    traced: Traced,
-}
-
 #[derive(Default)]
-struct Traced {
+pub struct Tracer {
+    suspects: BTreeSet<Identity>,
+    /// When the suspects last changed, and when to trace them again.
+    schedule: Option<(Instant, Instant)>,
     /// The suspects and their peers.
-    pids: BTreeSet<Pid>,
-    /// Theirs and their descendants'.
-    connections: BTreeMap<Identity, Connections>,
+    roots: BTreeSet<Pid>,
+    /// The roots and their descendants.
+    pub pids: BTreeSet<Pid>,
+    connections: Traced,
+    /// Every process's parent. Not every kernel lists a process's children.
+    parents: HashMap<Pid, Pid>,
 }
 
 impl Tracer {
-    pub fn new(is_on: bool) -> Self {
-        let now = Instant::now();
-        Self { is_on, suspects: BTreeSet::new(), since: now, next: now, traced: Traced::default() }
-    }
-
     /// Traces again if anything suggests a change, or if the result must be `fresh`.
     pub fn update(&mut self, sample: &Sample, fresh: bool) {
-        let chosen = if self.is_on { orphans::suspects(sample) } else { BTreeSet::new() };
-        let suspects: BTreeSet<_> =
-            chosen.iter().filter_map(|&pid| Some(sample.process(pid)?.identity())).collect();
-        let now = Instant::now();
-        let one_has_ended =
-            self.pids().any(|pid| sample.process(pid).is_none_or(|process| process.has_ended()));
-        if suspects != self.suspects {
-            (self.suspects, self.since) = (suspects, now);
-        } else if !fresh && !one_has_ended && now < self.next {
-            return;
+        let chosen = orphans::suspects(sample);
+        if chosen.is_empty() {
+            return *self = Self::default();
         }
-        self.traced = if chosen.is_empty() { Traced::default() } else { Host::read().trace(chosen) };
-        self.next = now + (now - self.since).min(LONGEST_REST);
+        let suspects = chosen.iter().filter_map(|&pid| Some(sample.process(pid)?.identity())).collect();
+        let are_same = std::mem::replace(&mut self.suspects, suspects) == self.suspects;
+        let now = Instant::now();
+        let (since, next) = self.schedule.filter(|_| are_same).unwrap_or((now, now));
+        let one_has_ended = self.roots.iter().any(|&pid| sample.process(pid).is_none_or(Process::has_ended));
+        let ends = (fresh || one_has_ended || now >= next).then(OpenEnds::read);
+        self.read_parents(ends.is_some());
+        let mut children = Children::new();
+        self.parents.iter().for_each(|(&pid, &parent)| children.entry(parent).or_default().push(pid));
+        if let Some(ends) = ends {
+            (self.roots, self.connections) = ends.trace(chosen, &children);
+            self.schedule = Some((since, now + (now - since).min(LONGEST_REST)));
+        }
+        self.pids = with_descendants(&self.roots, &children);
     }
 
-    /// The suspects and their peers.
-    pub fn pids(&self) -> impl Iterator<Item = Pid> {
-        self.traced.pids.iter().copied()
+    /// Unless `all` are wanted, it reads only new processes, those in `pids`, and their children.
+    fn read_parents(&mut self, all: bool) {
+        // A process changes parents when its own exits, and a subreaper among the roots may adopt it.
+        let is_current =
+            |pid: Pid, parent: &Pid| !all && !self.pids.contains(&pid) && !self.pids.contains(parent);
+        let parent = |pid: Pid| {
+            let remembered = self.parents.get(&pid).copied().filter(|parent| is_current(pid, parent));
+            Some((pid, remembered.or_else(|| Some(PROC.stat(pid)?.parent))?))
+        };
+        self.parents = match all {
+            true => every_process(PROC, parent).into_iter().flatten().collect(),
+            false => PROC.pids().into_iter().filter_map(parent).collect(),
+        };
     }
 
     pub fn fill(&self, sample: &mut Sample) {
         for process in sample.processes.values_mut() {
-            process.connections = self.traced.connections.get(&process.identity()).cloned();
+            process.connections = self.connections.get(&process.identity()).cloned();
+            process.io_bytes = self.pids.get(&process.pid).and_then(|&pid| PROC.io_bytes(pid));
         }
     }
 }
 
+type Traced = BTreeMap<Identity, Connections>;
+type Children = HashMap<Pid, Vec<Pid>>;
+
+fn with_descendants(roots: &BTreeSet<Pid>, children: &Children) -> BTreeSet<Pid> {
+    let (mut found, mut waiting) = (roots.clone(), Vec::from_iter(roots));
+    while let Some(pid) = waiting.pop() {
+        waiting.extend(children.get(pid).into_iter().flatten().filter(|&&child| found.insert(child)));
+    }
+    found
+}
+
 /// Every pipe and socket that a process on the host can be seen to hold.
 #[derive(Default)]
-struct Host {
+struct OpenEnds {
     descriptors: HashMap<Pid, Descriptors>,
     /// By inode, the processes that have it other than as a standard stream.
     holders: HashMap<u64, Vec<Pid>>,
@@ -80,18 +102,13 @@ struct Host {
     streams: BTreeSet<u64>,
     /// By inode, the processes that have it as their standard output or error.
     writers: HashMap<u64, BTreeSet<Pid>>,
-    children: HashMap<Pid, Vec<Pid>>,
     has_unreadable: bool,
 }
 
-impl Host {
+impl OpenEnds {
     fn read() -> Self {
         let mut host = Self::default();
-        let read = |&pid: &Pid| (pid, PROC.stat(pid).map(|stat| stat.parent), PROC.descriptors(pid));
-        for (pid, parent, own) in spread::map(&PROC.pids(), PER_THREAD, read) {
-            if let Some(parent) = parent {
-                host.children.entry(parent).or_default().push(pid);
-            }
+        for (pid, own) in every_process(PROC, |pid| (pid, PROC.descriptors(pid))) {
             let Some(own) = own else {
                 host.has_unreadable |= proc::exists(pid);
                 continue;
@@ -108,17 +125,13 @@ impl Host {
         host
     }
 
-    fn trace(&self, mut wanted: BTreeSet<Pid>) -> Traced {
-        let (mut traced, mut done, mut roots) = (BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
+    /// Returns the suspects with their peers, and the connections of those and of their descendants.
+    fn trace(&self, mut roots: BTreeSet<Pid>, children: &Children) -> (BTreeSet<Pid>, Traced) {
+        let (mut traced, mut done, mut wanted) = (Traced::new(), BTreeSet::new(), BTreeSet::new());
         let mut tables: HashMap<Option<u64>, Option<Sockets>> = HashMap::new();
         for _ in 0..DEPTH {
-            roots.extend(wanted.iter().copied());
-            let mut waiting = Vec::from_iter(std::mem::take(&mut wanted));
-            while let Some(pid) = waiting.pop() {
-                if !done.insert(pid) {
-                    continue;
-                }
-                waiting.extend(self.children.get(&pid).into_iter().flatten());
+            roots.append(&mut wanted);
+            for pid in with_descendants(&roots, children).into_iter().filter(|&pid| done.insert(pid)) {
                 let Some((own, stat)) = self.descriptors.get(&pid).zip(PROC.stat(pid)) else { continue };
                 let table = tables.entry(PROC.network_namespace(pid)).or_insert_with(|| {
                     sockets::read(pid)
@@ -144,8 +157,7 @@ impl Host {
                 );
             }
         }
-        let pids = traced.keys().map(|identity| identity.pid).filter(|pid| roots.contains(pid)).collect();
-        Traced { pids, connections: traced }
+        (traced.keys().map(|identity| identity.pid).filter(|pid| roots.contains(pid)).collect(), traced)
     }
 
     /// Whether every process here has it, because whatever started the container left it open.

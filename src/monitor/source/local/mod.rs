@@ -7,7 +7,6 @@
 mod activity;
 mod cgroup;
 mod connections;
-mod descendants;
 mod driver;
 mod jobs;
 mod kcmp;
@@ -25,7 +24,6 @@ mod setup;
 pub mod signal;
 mod slow;
 mod sockets;
-mod spread;
 #[cfg(test)]
 mod tests;
 mod traffic;
@@ -35,7 +33,6 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use self::connections::Tracer;
-use self::descendants::Descendants;
 use self::driver::Driver;
 pub use self::driver::NoDriver;
 use self::load::Load;
@@ -75,7 +72,7 @@ pub struct Collector {
     last_search: Option<(Unexplained, Depth, Instant)>,
     without_step: BTreeSet<Pid>,
     tracer: Tracer,
-    descendants: Descendants,
+    traces: bool,
     reports: Reports,
 }
 
@@ -95,15 +92,13 @@ impl Source for Collector {
         // Whether a process is under a Slurm step shows only once its environment has been read.
         let without_step = slurm::without_step(&sample);
         let has_changed = std::mem::replace(&mut self.without_step, without_step) != self.without_step;
-        self.tracer.update(&sample, scan == Scan::Thorough);
-        self.descendants.update(self.tracer.pids().collect(), scan == Scan::Thorough);
-        if has_changed || self.descendants.pids().any(|pid| !sample.processes.contains_key(&pid)) {
+        if self.traces {
+            self.tracer.update(&sample, scan == Scan::Thorough);
+        }
+        if has_changed || self.tracer.pids.iter().any(|pid| !sample.processes.contains_key(pid)) {
             sample = self.join(sample.gpus, scan);
         }
         self.tracer.fill(&mut sample);
-        for pid in self.descendants.pids() {
-            sample.processes.entry(pid).and_modify(|process| process.io_bytes = PROC.io_bytes(pid));
-        }
         self.reports.fill(&mut sample);
         Ok(sample)
     }
@@ -145,8 +140,8 @@ impl Collector {
             found: Found::default(),
             last_search: None,
             without_step: BTreeSet::new(),
-            tracer: Tracer::new(setup.traces),
-            descendants: Descendants::default(),
+            tracer: Tracer::default(),
+            traces: setup.traces,
             reports: Reports::new(),
         })
     }
@@ -167,7 +162,7 @@ impl Collector {
         self.search(Unexplained { absent, memory, without_step: self.without_step.clone() }, scan);
         self.found.holders.retain(|&pid| self.processes.read(pid, Interest::Holder).is_some());
         self.found.steps.retain(|&pid| self.processes.read(pid, Interest::Ancestor).is_some());
-        for pid in self.descendants.pids() {
+        for &pid in &self.tracer.pids {
             self.processes.read(pid, Interest::Ancestor);
         }
         self.processes.read_ancestors();

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::peek::{Counters, Located, PeekError};
 use super::slow::Lookups;
-use super::spread;
+use crate::monitor::parallel;
 use crate::monitor::proc::PROC;
 use crate::monitor::sample::{Identity, Peek, PeekFailure, Pid, PoolStats, Process, Sample};
 use crate::monitor::text::Text;
@@ -65,7 +65,7 @@ impl Peeker {
             });
         }
         // Finding a new job's counters takes most of a millisecond.
-        self.lookups.start(spread::threads_for(self.subjects.len() - known, 1));
+        self.lookups.start(parallel::threads_for(self.subjects.len() - known, 1));
     }
 
     /// Peeks at the rest too: those whose channel turned out to be another process's.

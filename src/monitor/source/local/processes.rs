@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::slow::Lookups;
-use super::{cgroup, jobs, pod, relations, spread};
+use super::{cgroup, jobs, pod, relations};
 use crate::monitor::agent::bundle;
+use crate::monitor::parallel;
 use crate::monitor::proc::{Descriptors, Proc, Stat, Status};
 use crate::monitor::sample::{Files, HostId, Identity, Libraries, Pid, Pod, Process};
 use crate::monitor::text::Text;
@@ -219,10 +220,10 @@ impl Processes {
     pub fn read_all(&mut self, wanted: &[(Pid, Interest)]) -> Vec<Option<Pid>> {
         let (proc, entries) = (self.proc, &self.entries);
         // A job's hundreds of descriptors are read when it is first met, and later mostly its `stat` alone.
-        let each = if entries.is_empty() { 2 } else { 128 };
+        let threads = parallel::threads_for(wanted.len(), if entries.is_empty() { 2 } else { 128 });
         let readings =
-            spread::map(wanted, each, |&(id, interest)| Reading::take(proc, entries, id, interest));
-        let threads = spread::threads_for(wanted.len().saturating_sub(entries.len()), 32);
+            parallel::map_on(threads, wanted, |&(id, interest)| Reading::take(proc, entries, id, interest));
+        let threads = parallel::threads_for(wanted.len().saturating_sub(entries.len()), 32);
         let pids = readings.into_iter().map(|reading| self.add(reading?)).collect();
         self.lookups.start(threads);
         pids

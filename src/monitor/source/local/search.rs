@@ -1,12 +1,12 @@
 //! Searches every process on the host, for what the driver's lists leave out. This is costly, so
 //! the collector asks for it only when something is unexplained.
 
-use super::spread;
+use crate::monitor::parallel;
 use crate::monitor::proc::Proc;
 use crate::monitor::sample::Pid;
 
 /// A thread is worth starting for this many processes.
-pub const PER_THREAD: usize = 64;
+const PER_THREAD: usize = 64;
 
 /// Whose descriptors to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,43 +28,30 @@ pub struct Found {
     pub has_slurmd: bool,
 }
 
-#[derive(Default)]
-struct Marks {
-    is_holder: bool,
-    is_unreadable_fork: bool,
-    is_step: bool,
-    is_slurmd: bool,
+/// Reads something of every process, on several cores. It is nearly all kernel time.
+pub fn every_process<R: Send>(proc: Proc, read: impl Fn(Pid) -> R + Sync) -> Vec<R> {
+    let pids = proc.pids();
+    parallel::map_on(parallel::threads_for(pids.len(), PER_THREAD), &pids, |&pid| read(pid))
 }
 
 /// Slurm's processes may be left out unless it `wants_slurm`.
 pub fn search(proc: Proc, depth: Depth, wants_slurm: bool) -> Found {
-    let (own, mut pids) = (std::process::id(), proc.pids());
-    pids.retain(|&pid| pid != own);
-    let marks =
-        spread::map(&pids, PER_THREAD, |&pid| marks(proc, pid, depth, wants_slurm).unwrap_or_default());
-    let with = |has: fn(&Marks) -> bool| -> Vec<Pid> {
-        pids.iter().zip(&marks).filter(|(_, marks)| has(marks)).map(|(&pid, _)| pid).collect()
+    let (own, mut found) = (std::process::id(), Found::default());
+    let read = |pid: Pid| {
+        // Where everyone's descriptors are read, they alone rule most processes out.
+        let known = (depth == Depth::Everything).then(|| proc.holds_gpu(pid));
+        if pid == own || (known == Some(Some(false)) && !wants_slurm) {
+            return None;
+        }
+        let stat = proc.stat(pid).filter(|stat| !stat.kernel_thread && stat.state != 'Z')?;
+        let holds_gpu = known.or_else(|| (depth == Depth::Forks && stat.forked).then(|| proc.holds_gpu(pid)));
+        Some((pid, stat, holds_gpu))
     };
-    Found {
-        holders: with(|it| it.is_holder),
-        unreadable_forks: marks.iter().any(|it| it.is_unreadable_fork),
-        steps: with(|it| it.is_step),
-        has_slurmd: marks.iter().any(|it| it.is_slurmd),
+    for (pid, stat, holds_gpu) in every_process(proc, read).into_iter().flatten() {
+        found.holders.extend((holds_gpu == Some(Some(true))).then_some(pid));
+        found.unreadable_forks |= holds_gpu == Some(None) && stat.forked;
+        found.steps.extend(stat.name.starts_with("slurmstepd").then_some(pid));
+        found.has_slurmd |= &*stat.name == "slurmd";
     }
-}
-
-fn marks(proc: Proc, pid: Pid, depth: Depth, wants_slurm: bool) -> Option<Marks> {
-    // Where everyone's descriptors are read, they alone rule most processes out.
-    let known = (depth == Depth::Everything).then(|| proc.holds_gpu(pid));
-    if known == Some(Some(false)) && !wants_slurm {
-        return None;
-    }
-    let stat = proc.stat(pid).filter(|stat| !stat.kernel_thread && stat.state != 'Z')?;
-    let holds = known.or_else(|| (depth == Depth::Forks && stat.forked).then(|| proc.holds_gpu(pid)));
-    Some(Marks {
-        is_holder: holds == Some(Some(true)),
-        is_unreadable_fork: holds == Some(None) && stat.forked,
-        is_step: stat.name.starts_with("slurmstepd"),
-        is_slurmd: &*stat.name == "slurmd",
-    })
+    found
 }
