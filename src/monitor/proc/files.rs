@@ -11,6 +11,7 @@ use std::os::unix::fs::MetadataExt;
 
 use rustix::buffer::spare_capacity;
 
+use super::memory::MAPS_LIMIT;
 use crate::monitor::sample::{HostId, Identity, Libraries, Pid};
 use crate::monitor::text::Text;
 
@@ -22,7 +23,6 @@ const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 const COMMAND_LIMIT: usize = 16 << 10;
 const ENVIRONMENT_LIMIT: usize = 1 << 20;
-const MAPS_LIMIT: usize = 32 << 20;
 
 /// A proc file system, by the path of its root. Tests make small ones of their own.
 #[derive(Clone, Copy, Debug, Default)]

@@ -7,12 +7,15 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 
+use procfs_core::process::{MMPermissions, MemoryMap};
+
 use super::refusal::Refusal;
-use crate::monitor::proc::memory::{self, Map, Memory};
+use crate::monitor::proc::memory::{self, Map, Memory, file_name};
 use crate::monitor::proc::{Proc, symbols};
 use crate::monitor::sample::{Identity, Pid};
 
-const MAPS_LIMIT: usize = 32 << 20;
+/// Before glibc 2.34, threads had a library of their own.
+const LIBC_NAMES: [&str; 5] = ["libc.so", "libc-2.", "libpthread.so", "libpthread-2.", "ld-musl-"];
 /// `mov rax, 15; syscall`, to which the C library has every signal handler return.
 const SIGRETURN: &[u8] = b"\x48\xc7\xc0\x0f\0\0\0\x0f\x05";
 /// `syscall; ret`.
@@ -38,16 +41,7 @@ pub struct Target {
     pub functions: Vec<u64>,
     /// Whether its collector counts new objects in the place that `payload` knows.
     pub has_known_collector: bool,
-    regions: Vec<Region>,
-}
-
-/// A line of `maps`.
-struct Region {
-    range: Range<u64>,
-    permissions: String,
-    is_start_of_file: bool,
-    /// The file's name, without its directory.
-    name: String,
+    mappings: Vec<MemoryMap>,
 }
 
 impl Target {
@@ -67,14 +61,13 @@ impl Target {
         };
         check_environment(proc, pid).map_err(refusal)??;
         let file = File::options().read(true).write(true).open(proc.path(pid, "mem")).map_err(refusal)?;
-        let maps = proc.read(pid, "maps", MAPS_LIMIT).map_err(refusal)?;
-        let map = Map::parse(&maps);
-        let memory = memory::Process::open(&proc.path(pid, ""), &map).map_err(refusal)?;
-        let regions: Vec<Region> = String::from_utf8_lossy(&maps).lines().filter_map(Region::parse).collect();
+        let directory = proc.path(pid, "");
+        let mappings = memory::mappings(&directory).map_err(refusal)?;
+        let map = Map::new(&mappings);
+        let memory = memory::Process::open(&directory, &map).map_err(refusal)?;
 
         // Libraries are loaded downwards, so after the executable this is the order in which the loader looks.
-        let images =
-            regions.windows(3).filter(|next| next[0].starts_image(next)).map(|next| next[0].range.start);
+        let images = mappings.windows(3).filter(|next| starts_image(next)).map(|next| next[0].address.0);
         let mut images = images.clone().take(1).chain(images.rev());
         let python = images.find(|&image| symbols::find(&memory, image, MARK_OF_PYTHON).is_some());
         let in_python = |name: &str| symbols::find(&memory, python?, name);
@@ -87,16 +80,14 @@ impl Target {
         let has_known_collector = version.is_none_or(|version| version < FIRST_UNKNOWN_PYTHON)
             && in_python(MARK_OF_NO_GIL).is_none();
 
-        let libc = || regions.iter().filter(|region| region.is_of_libc());
+        let libc = || mappings.iter().filter(is_of_libc);
         let in_libc = |name: &str| {
-            let mut images = libc().filter(|region| region.is_start_of_file);
-            images
-                .find_map(|image| symbols::find(&memory, image.range.start, name))
-                .ok_or(Refusal::UnknownLibc)
+            let mut images = libc().filter(|mapping| mapping.offset == 0);
+            images.find_map(|image| symbols::find(&memory, image.address.0, name)).ok_or(Refusal::UnknownLibc)
         };
         let instructions = |bytes: &[u8]| {
-            let mut code = libc().filter(|region| region.permissions.contains('x'));
-            code.find_map(|region| search(&memory, &region.range, bytes)).ok_or(Refusal::UnknownLibc)
+            let mut code = libc().filter(|mapping| is_code(mapping));
+            code.find_map(|mapping| search(&memory, mapping.address, bytes)).ok_or(Refusal::UnknownLibc)
         };
         let mut functions = from_libc.iter().map(|name| in_libc(name)).collect::<Result<Vec<u64>, _>>()?;
         functions.extend(of_python.into_iter().chain([in_python(from_newer_python).unwrap_or(0)]));
@@ -112,7 +103,7 @@ impl Target {
             pthread_create,
             functions,
             has_known_collector,
-            regions,
+            mappings,
         };
         // Again, to show that all of this was read from the process that was meant.
         target.check_state().map(|()| target)
@@ -148,40 +139,30 @@ impl Target {
     }
 
     pub fn is_writable(&self, range: Range<u64>) -> bool {
-        let holds = |region: &Region| region.range.start <= range.start && range.end <= region.range.end;
-        self.regions.iter().any(|region| holds(region) && region.permissions.starts_with("rw"))
+        let holds = |mapping: &MemoryMap| mapping.address.0 <= range.start && range.end <= mapping.address.1;
+        let writable = MMPermissions::READ | MMPermissions::WRITE;
+        self.mappings.iter().any(|mapping| holds(mapping) && mapping.perms.contains(writable))
     }
 }
 
-impl Region {
-    fn parse(line: &str) -> Option<Self> {
-        let mut fields = line.splitn(6, ' ');
-        let (start, end) = fields.next()?.split_once('-')?;
-        let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
-        let (permissions, offset) = (fields.next()?.into(), fields.next()?);
-        let name = fields.nth(2).unwrap_or_default().rsplit_once('/').unwrap_or_default().1.to_owned();
-        let is_start_of_file = !name.is_empty() && offset.bytes().all(|digit| digit == b'0');
-        Some(Self { range, permissions, is_start_of_file, name })
-    }
-
-    /// A mapped data set has no code in the regions that follow.
-    fn starts_image(&self, next: &[Self]) -> bool {
-        self.is_start_of_file
-            && next.iter().any(|part| part.name == self.name && part.permissions.contains('x'))
-    }
-
-    /// Before glibc 2.34, threads had a library of their own.
-    fn is_of_libc(&self) -> bool {
-        ["libc.so", "libc-2.", "libpthread.so", "libpthread-2.", "ld-musl-"]
-            .iter()
-            .any(|name| self.name.starts_with(name))
-    }
+/// Whether the first of these begins a program or a library. A mapped data set has no code in those that follow.
+fn starts_image(next: &[MemoryMap]) -> bool {
+    let name = file_name(&next[0]).filter(|_| next[0].offset == 0);
+    name.is_some() && next.iter().any(|part| file_name(part) == name && is_code(part))
 }
 
-fn search(memory: &impl Memory, range: &Range<u64>, wanted: &[u8]) -> Option<u64> {
+fn is_code(mapping: &MemoryMap) -> bool {
+    mapping.perms.contains(MMPermissions::EXECUTE)
+}
+
+fn is_of_libc(mapping: &&MemoryMap) -> bool {
+    file_name(mapping).is_some_and(|name| LIBC_NAMES.iter().any(|start| name.starts_with(start)))
+}
+
+fn search(memory: &impl Memory, (first, end): (u64, u64), wanted: &[u8]) -> Option<u64> {
     const STEP: usize = 64 << 10;
-    range.clone().step_by(STEP).find_map(|start| {
-        let bytes = memory.bytes(start, (STEP + wanted.len()).min((range.end - start) as usize));
+    (first..end).step_by(STEP).find_map(|start| {
+        let bytes = memory.bytes(start, (STEP + wanted.len()).min((end - start) as usize));
         Some(start + memchr::memmem::find(&bytes, wanted)? as u64)
     })
 }

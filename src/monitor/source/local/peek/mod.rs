@@ -10,17 +10,16 @@ mod search;
 #[cfg(test)]
 mod tests;
 
-use std::io::{self, Read};
+use std::io;
 use std::time::Duration;
 
 pub use self::counters::Counters;
 use self::search::Layout;
 pub use self::search::PeekError;
-use crate::monitor::proc::memory::{Map, Memory, Process};
+use crate::monitor::proc::memory::{Map, Memory, Process, mappings};
 use crate::monitor::proc::symbols;
 
 const SYMBOL: &str = "_ZN3c104cuda20CUDACachingAllocator9allocatorE";
-const MAPS_LIMIT: u64 = 32 << 20;
 /// About one read in a hundred of a training job is torn. The longer pauses are for a job that
 /// lost the CPU in the middle of an update.
 const RETRY_PAUSES_US: [u64; 8] = [0, 0, 0, 0, 20, 100, 500, 2_000];
@@ -35,13 +34,6 @@ pub struct Located {
 
 fn refusal(error: io::Error) -> PeekError {
     if error.kind() == io::ErrorKind::PermissionDenied { PeekError::Refused } else { PeekError::NoPytorch }
-}
-
-fn read_map(directory: &str) -> Result<Map, PeekError> {
-    let mut maps = Vec::with_capacity(64 << 10);
-    let file = std::fs::File::open(format!("{directory}/maps")).map_err(refusal)?;
-    file.take(MAPS_LIMIT).read_to_end(&mut maps).map_err(refusal)?;
-    Ok(Map::parse(&maps))
 }
 
 /// Tries again for as long as the counters may only be in the middle of an update.
@@ -69,7 +61,7 @@ fn read_counters(memory: &impl Memory, layout: &Layout) -> Result<Vec<Counters>,
 impl Located {
     /// `directory` is the process's, in `/proc`. `used` is all that the driver charges the process, if it says.
     pub fn find(directory: String, used: Option<u64>) -> Result<Self, PeekError> {
-        let map = read_map(&directory)?;
+        let map = Map::new(&mappings(&directory).map_err(refusal)?);
         let library = match map.allocators[..] {
             [] => return Err(PeekError::NoPytorch),
             [library] => library,
