@@ -1,4 +1,4 @@
-//! Loads the CUDA driver, and makes sure that cudarc finds the same library.
+//! Loads shared libraries into the job, and makes sure that cudarc finds the same CUDA driver.
 //!
 //! The driver is `libcuda.so.1`, but cudarc asks for `libcuda.so` first and cannot be told otherwise.
 //! Where the toolkit's `stubs` directory is on the library path, that name is a stub whose every call
@@ -7,38 +7,48 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, c_int};
 use std::fs::File;
 use std::io::{self, Write};
+use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
 
+use libloading::os::unix::Library;
 use rustix::fs::MemfdFlags;
 
 use super::Error;
 
-const DRIVER: &CStr = c"libcuda.so.1";
-const LINK_NAME: &CStr = c"libcuda.so";
+const DRIVER: &str = "libcuda.so.1";
+const LINK_NAME: &str = "libcuda.so";
 
 /// Call this before cudarc, which panics for lack of a driver.
 pub fn load_driver() -> Result<(), Error> {
-    if !open(DRIVER, 0).unwrap_or(false) {
-        return Err(Error::NoDriver);
-    }
-    // The name leads to a file, and that file is not the driver that has just been loaded.
-    if open(LINK_NAME, libc::RTLD_NOLOAD) == Some(false) {
+    open(DRIVER, 0).map_err(|_| Error::NoDriver)?;
+    // A failure with no message means that the name leads to a file, and that file is not the driver just loaded.
+    if let Err(libloading::Error::DlOpenUnknown) = open(LINK_NAME, libc::RTLD_NOLOAD) {
         // Without the alias, cudarc's first call reports that it has met a stub.
         let _ = load_alias();
     }
     Ok(())
 }
 
-/// Whether the library is now loaded, for good. `None` if the loader reports an error.
-fn open(name: &CStr, flags: libc::c_int) -> Option<bool> {
-    // SAFETY: `name` is a C string. The only code that this can load and run is NVIDIA's driver.
-    unsafe {
-        let is_loaded = !libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | flags).is_null();
-        libc::dlerror().is_null().then_some(is_loaded)
-    }
+/// The library is never closed, so pointers into it stay valid.
+fn open(name: &str, flags: c_int) -> Result<ManuallyDrop<Library>, libloading::Error> {
+    // SAFETY: the only code that this crate loads, and so runs, is NVIDIA's libraries and libstdc++.
+    unsafe { Library::open(Some(name), libc::RTLD_LAZY | flags) }.map(ManuallyDrop::new)
+}
+
+/// A symbol of a library, which is loaded unless `flags` has `RTLD_NOLOAD`.
+///
+/// It is never inlined, so that a caller which throws a C++ exception has nothing to drop.
+///
+/// # Safety
+///
+/// `T` is the pointer type of the symbol.
+#[inline(never)]
+pub unsafe fn symbol<T: Copy>(library: &str, flags: c_int, name: &CStr) -> Option<T> {
+    // SAFETY: the library stays open, and the caller vouches for the type.
+    Some(*unsafe { open(library, flags).ok()?.get::<T>(name) }.ok()?)
 }
 
 fn load_alias() -> io::Result<()> {
@@ -46,8 +56,7 @@ fn load_alias() -> io::Result<()> {
     file.write_all(&alias())?;
     // The loader remembers this path. The dot keeps it apart from any that the job may load later.
     let path = format!("{}/./{}", std::fs::canonicalize("/proc/self/fd")?.display(), file.as_raw_fd());
-    open(&CString::new(path)?, 0);
-    Ok(())
+    open(&path, 0).map(drop).map_err(io::Error::other)
 }
 
 /// The alias as a 64-bit little-endian ELF file: a header, three segments, and the dynamic section
@@ -56,7 +65,7 @@ fn alias() -> Vec<u8> {
     const DYNAMIC_AT: u64 = 64 + 3 * 56;
     const SYMBOLS_AT: u64 = DYNAMIC_AT + 7 * 16;
     const NAMES_AT: u64 = SYMBOLS_AT + 24;
-    let names = [b"\0", DRIVER.to_bytes_with_nul(), LINK_NAME.to_bytes_with_nul()].concat();
+    let names = format!("\0{DRIVER}\0{LINK_NAME}\0").into_bytes();
     let machine = if cfg!(target_arch = "aarch64") { libc::EM_AARCH64 } else { libc::EM_X86_64 };
 
     let mut elf = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0".to_vec();
@@ -75,13 +84,13 @@ fn alias() -> Vec<u8> {
         elf.extend([start, start, start, size, size, alignment].map(u64::to_le_bytes).concat());
     }
     let dynamic = [
-        [1, 1],                                // DT_NEEDED
-        [14, 2 + DRIVER.count_bytes() as u64], // DT_SONAME
-        [5, NAMES_AT],                         // DT_STRTAB
-        [10, names.len() as u64],              // DT_STRSZ
-        [6, SYMBOLS_AT],                       // DT_SYMTAB
-        [11, NAMES_AT - SYMBOLS_AT],           // DT_SYMENT
-        [0, 0],                                // DT_NULL
+        [1, 1],                        // DT_NEEDED
+        [14, 2 + DRIVER.len() as u64], // DT_SONAME
+        [5, NAMES_AT],                 // DT_STRTAB
+        [10, names.len() as u64],      // DT_STRSZ
+        [6, SYMBOLS_AT],               // DT_SYMTAB
+        [11, NAMES_AT - SYMBOLS_AT],   // DT_SYMENT
+        [0, 0],                        // DT_NULL
     ];
     elf.extend(dynamic.into_iter().flatten().flat_map(u64::to_le_bytes));
     elf.resize(NAMES_AT as usize, 0);

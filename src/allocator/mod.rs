@@ -36,7 +36,7 @@ mod error;
 mod fork;
 mod graphs;
 mod handles;
-mod loader;
+pub(crate) mod loader;
 mod loans;
 pub(crate) mod oom;
 mod peers;

@@ -5,32 +5,12 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::NonNull;
+use std::ffi::{CStr, c_char, c_void};
 
-use libc::{RTLD_LAZY, RTLD_NOLOAD, dlopen, dlsym};
+use crate::allocator::loader::symbol;
 
 /// Room for a `c10::Error`, which takes under 200 bytes.
 const ERROR_BYTES: usize = 1024;
-
-/// Never closed: an exception in flight points into it.
-#[derive(Clone, Copy)]
-struct Library(NonNull<c_void>);
-
-impl Library {
-    fn open(name: &CStr, flags: c_int) -> Option<Self> {
-        // SAFETY: the name is a C string, and the only library that this may load is libstdc++.
-        NonNull::new(unsafe { dlopen(name.as_ptr(), flags) }).map(Self)
-    }
-
-    /// # Safety
-    ///
-    /// `T` is the pointer type of the symbol.
-    unsafe fn get<T: Copy>(self, name: &CStr) -> Option<T> {
-        // SAFETY: the handle is open, and the caller vouches for the type.
-        unsafe { NonNull::new(dlsym(self.0.as_ptr(), name.as_ptr())).map(|at| std::mem::transmute_copy(&at)) }
-    }
-}
 
 /// Throws `std::runtime_error`, which Python sees as `RuntimeError`.
 ///
@@ -41,10 +21,7 @@ pub unsafe fn throw_runtime_error(message: *const c_char) -> ! {
     type Throw = unsafe extern "C-unwind" fn(*const c_char) -> !;
     // SAFETY: this is `std::__throw_runtime_error(const char *)`, which copies the message.
     unsafe {
-        let runtime = Library::open(c"libstdc++.so.6", RTLD_LAZY);
-        if let Some(throw) =
-            runtime.and_then(|runtime| runtime.get::<Throw>(c"_ZSt21__throw_runtime_errorPKc"))
-        {
+        if let Some(throw) = symbol::<Throw>("libstdc++.so.6", 0, c"_ZSt21__throw_runtime_errorPKc") {
             throw(message);
         }
         give_up(CStr::from_ptr(message))
@@ -94,22 +71,30 @@ struct OutOfMemoryError {
     throw: unsafe extern "C-unwind" fn(*mut c_void, *const c_void, *const c_void) -> !,
 }
 
+/// A symbol of PyTorch's allocator library if that is loaded, or of libc10 or libstdc++, on which it depends.
+///
+/// # Safety
+///
+/// As for [`symbol`].
+unsafe fn of_c10<T: Copy>(name: &CStr) -> Option<T> {
+    // SAFETY: the caller vouches for the type.
+    unsafe { symbol("libc10_cuda.so", libc::RTLD_NOLOAD, name) }
+}
+
 impl OutOfMemoryError {
     fn find() -> Option<Self> {
-        // A lookup here also searches libc10 and libstdc++, on which this library depends.
-        let c10 = Library::open(c"libc10_cuda.so", RTLD_LAZY | RTLD_NOLOAD)?;
         // SAFETY: each mangled name spells out its field's type, and the last two are the C++ ABI's.
         unsafe {
             Some(Self {
-                type_info: c10.get(c"_ZTIN3c1016OutOfMemoryErrorE")?,
-                virtual_table: c10.get(c"_ZTVN3c1016OutOfMemoryErrorE")?,
-                construct_base: c10.get(
+                type_info: of_c10(c"_ZTIN3c1016OutOfMemoryErrorE")?,
+                virtual_table: of_c10(c"_ZTVN3c1016OutOfMemoryErrorE")?,
+                construct_base: of_c10(
                     c"_ZN3c105ErrorC2ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE",
                 )?,
-                construct_string: c10.get(c"_ZNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEC1EPKcRKS3_")?,
-                destroy_string: c10.get(c"_ZNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEED1Ev")?,
-                allocate: c10.get(c"__cxa_allocate_exception")?,
-                throw: c10.get(c"__cxa_throw")?,
+                construct_string: of_c10(c"_ZNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEC1EPKcRKS3_")?,
+                destroy_string: of_c10(c"_ZNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEED1Ev")?,
+                allocate: of_c10(c"__cxa_allocate_exception")?,
+                throw: of_c10(c"__cxa_throw")?,
             })
         }
     }

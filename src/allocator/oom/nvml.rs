@@ -3,10 +3,13 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
+use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 
 use uuid::Uuid;
 
+use crate::allocator::loader::symbol;
+
+const NVML: &str = "libnvidia-ml.so.1";
 const MOST_PROCESSES: usize = 1024;
 /// In words of eight bytes. Drivers 535.43 to 535.86 write the longer record.
 const RECORD_SIZES: [usize; 2] = [3, 4];
@@ -30,9 +33,10 @@ fn ask(device: Uuid) -> Option<Listing> {
     // SAFETY: the types are those of `nvml.h`, the library is never closed, and the buffer has room for
     // `count` of the longer record.
     unsafe {
-        let (init, shutdown) = (symbol::<Plain>(c"nvmlInit_v2")?, symbol::<Plain>(c"nvmlShutdown")?);
-        let find = symbol::<Find>(c"nvmlDeviceGetHandleByUUID")?;
-        let list = symbol::<List>(c"nvmlDeviceGetComputeRunningProcesses_v2")?;
+        let init: Plain = symbol(NVML, 0, c"nvmlInit_v2")?;
+        let shutdown: Plain = symbol(NVML, 0, c"nvmlShutdown")?;
+        let find: Find = symbol(NVML, 0, c"nvmlDeviceGetHandleByUUID")?;
+        let list: List = symbol(NVML, 0, c"nvmlDeviceGetComputeRunningProcesses_v2")?;
         if init() != 0 {
             return None;
         }
@@ -54,16 +58,4 @@ fn records(words: &[u64], count: usize) -> Option<Vec<(u32, u64)>> {
             .map(|(pid, used)| ((1..=MAX_PID).contains(&pid) && used != u64::MAX).then_some((pid, used)))
             .collect()
     })
-}
-
-/// # Safety
-///
-/// `T` is the pointer type of the symbol.
-unsafe fn symbol<T: Copy>(name: &CStr) -> Option<T> {
-    // SAFETY: the names are C strings, the library is NVIDIA's, and the caller vouches for the type.
-    unsafe {
-        let library = std::ptr::NonNull::new(libc::dlopen(c"libnvidia-ml.so.1".as_ptr(), libc::RTLD_LAZY))?;
-        std::ptr::NonNull::new(libc::dlsym(library.as_ptr(), name.as_ptr()))
-            .map(|at| std::mem::transmute_copy(&at))
-    }
 }
