@@ -9,11 +9,11 @@ mod look;
 pub mod oom;
 mod ordinals;
 pub mod orphans;
+pub mod pick;
 mod presence;
 mod row;
 mod split;
 mod stack;
-pub mod visible;
 mod watch;
 mod work;
 

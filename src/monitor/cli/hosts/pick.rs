@@ -1,16 +1,17 @@
 //! `pick` over several hosts: the one with the most room, and its GPUs.
 
 use std::cmp::Reverse;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 
 use super::group::{Answers, Document, Group};
 use crate::monitor::cli::args::{Options, Pick};
 use crate::monitor::cli::failure::{Done, Failure};
-use crate::monitor::cli::output::{complain, conclude, print, print_json, sleep_while_read};
-use crate::monitor::cli::pick::{Choice, Shortage, choose};
-use crate::monitor::source::{Scan, ticks};
+use crate::monitor::cli::output::{complain, conclude, print, print_json};
+use crate::monitor::cli::pick::{attempts, wanted};
+use crate::monitor::model::pick::{Choice, Shortage, choose};
+use crate::monitor::source::Scan;
 use crate::monitor::text::Text;
 
 #[derive(Serialize)]
@@ -32,13 +33,13 @@ fn is_plain(letter: char) -> bool {
 }
 
 pub fn pick(group: &Group, options: &Options, request: &Pick) -> Done {
-    let deadline = request.wait.flatten().map(|limit| Instant::now() + limit);
-    let left = || deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
     let mut reported = Vec::new();
-    for () in ticks(options.pace(), |rest| sleep_while_read(rest.min(left()))) {
+    for may_retry in attempts(options, request) {
         let looks = group.ask(Duration::ZERO, |_, host| host.monitor.next_look(Scan::Routine));
         let offers: Answers<Result<Choice, Shortage>> = (looks.iter())
-            .map(|look| look.as_ref().map(|look| choose(&look.model.sample, request)).map_err(String::clone))
+            .map(|look| {
+                look.as_ref().map(|look| choose(&look.model.sample, wanted(request))).map_err(String::clone)
+            })
             .collect();
         let choices = group
             .targets()
@@ -48,7 +49,7 @@ pub fn pick(group: &Group, options: &Options, request: &Pick) -> Done {
         // A host that is missing may come back.
         let is_hopeless =
             offers.iter().all(|offer| matches!(offer, Ok(Err(Shortage { is_hopeless: true, .. }))));
-        if best.is_none() && request.wait.is_some() && !is_hopeless && !left().is_zero() {
+        if best.is_none() && !is_hopeless && may_retry() {
             // Whoever waits for a misspelt host should hear of it now, and only once.
             let missing: Vec<bool> = offers.iter().map(Result::is_err).collect();
             if std::mem::replace(&mut reported, missing) != reported {
