@@ -42,7 +42,7 @@ impl Scene {
             driver: Some("580.178.04".into()),
             cuda: Some("13.0".into()),
             traces_connections: true,
-            idle_time_ms: Some(1_000),
+            idle_time_ms: 1_000,
             ..Host::default()
         };
         let mut scene = Self(Sample { host, gpus: (0..gpus).map(gpu).collect(), ..Sample::default() });

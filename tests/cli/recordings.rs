@@ -220,6 +220,15 @@ fn the_demo_needs_no_driver_and_shows_a_job_a_cache_leftovers_and_a_death() {
     assert!(run("--demo").ok().starts_with("This is a recording"));
 }
 
+/// Each process's GPU, source and state, and its used, live, cached and releasable MiB.
+fn figures(document: &Document) -> Value {
+    let figures = |process: &Value| {
+        let memory = ["used", "live", "cached", "releasable"].map(|name| process["memory"][name].as_u64());
+        json!([process["gpu"], process["source"], process["alive"], memory.map(|bytes| Some(bytes? / MIB))])
+    };
+    document.0["processes"].as_array().unwrap().iter().map(figures).collect()
+}
+
 #[test]
 fn a_recording_by_release_0_1_0_plays_with_its_figures() {
     let file = format!("{ROOT}/tests/data/recording-v1.jsonl");
@@ -227,13 +236,8 @@ fn a_recording_by_release_0_1_0_plays_with_its_figures() {
     assert_eq!(replay("--json --interval 1").ok().lines().count(), 3);
     assert!(replay("--once").ok().contains("two jobs and a dead one"));
     let document = Document(replay("--json").json());
-    let figures = |process: &Value| {
-        let memory = ["used", "live", "cached", "releasable"].map(|name| process["memory"][name].as_u64());
-        json!([process["gpu"], process["source"], process["alive"], memory.map(|bytes| Some(bytes? / MIB))])
-    };
-    let processes: Vec<Value> = document.0["processes"].as_array().unwrap().iter().map(figures).collect();
     assert_eq!(
-        json!(processes),
+        figures(&document),
         json!([
             [0, "agent", true, [918, 100, 300, 300]],
             [0, null, false, [4614, null, null, null]],
@@ -241,4 +245,24 @@ fn a_recording_by_release_0_1_0_plays_with_its_figures() {
         ])
     );
     assert_eq!(document.finding("orphan")["bytes"], 4614 * MIB);
+    // It has no connections and no idle time, and is too short for the default one.
+    assert_eq!(document.finding("orphan")["certain"], false);
+    says(&document.finding("orphan")["advice"], "Idle so far");
+}
+
+#[test]
+fn a_recording_with_connections_and_no_idle_time_plays_with_its_figures_and_verdicts() {
+    let file = format!("{ROOT}/tests/data/recording-v1-traced.jsonl.gz");
+    let document = Document(Ran::of(vramscope("--json").args(["replay", &file])).json());
+    assert_eq!(
+        figures(&document),
+        json!([
+            [0, "peek", true, [24730, 8187, 15760, 15464]],
+            [0, "agent", true, [13746, 1568, 11502, 11502]],
+            [0, "allocator", true, [858, 12, 326, 322]],
+            [0, null, false, [7778, null, null, null]],
+        ])
+    );
+    assert_eq!(document.finding("orphan")["certain"], true);
+    assert_eq!(document.finding("oom")["bytes"], 107_850_235_904_u64);
 }

@@ -1,6 +1,7 @@
 //! One raw look at the machine, before any interpretation. A recording is a series of these.
 //!
-//! Field names are the recording format: add fields with defaults, and rename none.
+//! Field names are the recording format: add fields with defaults, and rename none. Where a default would
+//! misread an older recording, `source::recording::upgrade` fills the field in.
 
 mod connections;
 pub mod oom;
@@ -84,10 +85,10 @@ pub struct Host {
     pub in_namespace: bool,
     /// The last search of the host met forks whose descriptors it was not allowed to read.
     pub unreadable_forks: bool,
-    /// The connections of suspected orphans are traced. Recordings of the first release have none.
+    /// Always true, except in a recording of the first release. Only `source::recording::upgrade` reads it.
     pub traces_connections: bool,
-    /// The value of `--idle`. `None` from a release that did not look at the descendants of orphans.
-    pub idle_time_ms: Option<u64>,
+    /// The value of `--idle`, which is never 0.
+    pub idle_time_ms: u64,
     /// The monitor's own `CUDA_VISIBLE_DEVICES` and `CUDA_DEVICE_ORDER`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub visible_devices: Option<Text>,
@@ -481,12 +482,6 @@ impl Sample {
     }
 }
 
-impl Host {
-    pub fn idle_time_ms(&self) -> u64 {
-        self.idle_time_ms.unwrap_or(IDLE_TIME_MS)
-    }
-}
-
 impl Memory {
     pub fn is_nearly_full(&self) -> bool {
         self.free.0 < self.total.0 / 10
@@ -500,14 +495,12 @@ impl Gpu {
 
     /// Whether its list of processes is there and fresh, so that a PID's absence from it means something.
     pub fn has_sound_listings(&self) -> bool {
-        self.why_unlisted().is_none()
+        self.listings.is_some() && self.why_unlisted().is_none()
     }
 
     /// Why it may have processes other than its listings.
     pub fn why_unlisted(&self) -> Option<&str> {
-        let reason = self.error.as_ref().or(self.list_error.as_ref().map(|error| &error.reason));
-        // Older recordings keep no reason.
-        reason.map(|reason| &**reason).or(self.listings.is_none().then_some("the driver did not list them"))
+        self.error.as_deref().or(self.list_error.as_ref().map(|error| &*error.reason))
     }
 
     /// Used memory that the driver charges to none of the processes that it lists.

@@ -24,7 +24,7 @@ impl Masker {
             let contexts = process.channels.iter_mut().flat_map(|channel| &mut channel.contexts);
             contexts.flat_map(|context| &mut context.made_at.call).for_each(|call| *call = mask(call).into());
         }
-        // A job under an older agent has masked nothing.
+        // A job wrote these, and is not trusted to have masked them.
         for oom in &mut sample.ooms {
             (oom.command, oom.advice) = (mask(&oom.command).into(), mask(&oom.advice).into());
         }

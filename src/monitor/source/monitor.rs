@@ -53,7 +53,7 @@ impl<S: Source> Monitor<S> {
         mut show: impl FnMut(Progress),
     ) -> Result<Look, S::End> {
         let mut look = self.next_settled_look()?;
-        let total = Duration::from_millis(look.model.sample.host.idle_time_ms());
+        let total = Duration::from_millis(look.model.sample.host.idle_time_ms);
         // An orphan that appears meanwhile does not prolong the watch.
         let deadline = Instant::now() + total + PACE;
         let progress = |look: &Look| {

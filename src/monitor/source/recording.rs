@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::gunzip::Gunzip;
 use super::{Scan, Source};
-use crate::monitor::sample::Sample;
+use crate::monitor::model::orphans;
+use crate::monitor::sample::{IDLE_TIME_MS, ListError, Pid, Process, Sample};
 use crate::monitor::text::Text;
 
 const VERSION: u32 = 1;
@@ -135,7 +136,7 @@ impl Reader {
                 Ok(sample) => {
                     return match sample.flaw() {
                         Some(why) => Err(RecordingError::Damaged(self.number, why.into())),
-                        None => Ok(Some(Sample { restarts, ..sample })),
+                        None => Ok(Some(upgrade(Sample { restarts, ..sample }))),
                     };
                 }
                 Err(fault) => self.begin(self.parse().map_err(|_| fault)?)?,
@@ -189,6 +190,29 @@ impl Reader {
             _ => RecordingError::Truncated(self.number),
         })
     }
+}
+
+/// Fills in what earlier releases did not record, so that nothing after this needs to know a sample's age.
+pub fn upgrade(mut sample: Sample) -> Sample {
+    if sample.host.idle_time_ms == 0 {
+        sample.host.idle_time_ms = IDLE_TIME_MS;
+    }
+    for gpu in sample.gpus.iter_mut().filter(|gpu| gpu.listings.is_none() && gpu.error.is_none()) {
+        gpu.list_error
+            .get_or_insert(ListError { reason: "the driver did not list them".into(), is_fault: false });
+    }
+    // The first release judged orphans without their connections, which is to take them as having none.
+    if !std::mem::replace(&mut sample.host.traces_connections, true) {
+        let suspects = orphans::suspects(&sample);
+        let is_traced =
+            |process: &&Process| suspects.contains(&process.pid) || sample.descends_from(process, &suspects);
+        let traced: Vec<Pid> =
+            sample.processes.values().filter(is_traced).map(|process| process.pid).collect();
+        for process in sample.processes.values_mut().filter(|process| traced.contains(&process.pid)) {
+            process.connections.get_or_insert_default();
+        }
+    }
+    sample
 }
 
 impl Source for Reader {

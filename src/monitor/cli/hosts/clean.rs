@@ -78,7 +78,7 @@ pub fn clean(group: &Group, options: &Options, request: &Clean) -> Done {
     let timeout = group.timeout + idle_time;
     let same_as = same_as(&looks);
     let mut surveys: Answers<Survey> = group.ask(idle_time, move |place, host| {
-        let sees_descendants = looks[place].as_ref()?.model.sample.host.idle_time_ms.is_some();
+        let sees_descendants = looks[place].as_ref()?.model.sample.host.idle_time_ms > 0;
         let survey = host.remote.act(Request::Clean(json!(Step::Survey)), timeout, || true);
         let survey: Survey = survey.map_err(|failed| failed.why)?;
         if sees_descendants || survey.victims.is_empty() {

@@ -17,7 +17,7 @@ pub fn doubt(model: &Model, pids: &BTreeSet<Pid>) -> Option<Doubt> {
     let is_included = |process: &&Process| pids.contains(&process.pid) || sample.descends_from(process, pids);
     let all = sample.processes.values().filter(is_included);
     let all: Vec<&Process> = all.filter(|process| !process.exiting && !process.has_ended()).collect();
-    let needed_ms = sample.host.idle_time_ms();
+    let needed_ms = sample.host.idle_time_ms;
 
     let working = || {
         let is_working = |process: &&&Process| {

@@ -41,8 +41,8 @@ impl<'a> Leftovers<'a> {
         while let Some(pid) = waiting.pop().or_else(|| next_descendant(&reached, &mut descendants)) {
             let process = sample
                 .process(pid)
-                .filter(|process| process.connections.is_some() || !sample.host.traces_connections);
-            let process = process.ok_or(Doubt::Untraced(pid))?;
+                .filter(|process| process.connections.is_some())
+                .ok_or(Doubt::Untraced(pid))?;
             for connection in process.connections().filter(|each| self.counts(process, each)) {
                 if reached.contains(&pid) || !self.is_handed_down(process, connection, &reached) {
                     let leftovers = self.leftovers_on(process, connection, &reached)?;

@@ -257,6 +257,7 @@ fn forks_whose_connections_were_not_traced_are_certain_only_in_an_old_recording(
     scene.actor(101).with(|fork| fork.connections = None);
     assert_eq!(orphans(&scene), [(vec![101, 102], 4_706, false)]);
     scene.0.host.traces_connections = false;
+    scene.0 = crate::monitor::source::recording::upgrade(scene.0);
     assert_eq!(orphans(&scene), [(vec![101, 102], 4_706, true)]);
 }
 

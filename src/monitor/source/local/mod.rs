@@ -128,7 +128,7 @@ impl Collector {
             traces_connections: true,
             visible_devices: std::env::var_os("CUDA_VISIBLE_DEVICES").map(Text::from_os),
             device_order: std::env::var_os("CUDA_DEVICE_ORDER").map(Text::from_os),
-            idle_time_ms: Some(setup.idle_time.as_millis() as u64),
+            idle_time_ms: setup.idle_time.as_millis() as u64,
             ..Host::default()
         };
         Ok(Self {
