@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use unicode_width::UnicodeWidthStr;
 
+use super::grid::{flush_left, flush_right};
 use crate::monitor::model::{Kind, Look, Row, Split, Unknown};
 use crate::monitor::sample::{Pid, Pod, Process, SplitSource};
 use crate::monitor::text::clip;
@@ -178,7 +179,7 @@ impl Column {
                     None => flush_left(findings, width),
                 }
             }
-            _ if self.spec().numeric => flush_right(text, width),
+            _ if self.spec().numeric => flush_right(&clip(text, width), width),
             _ => flush_left(text, width),
         }
     }
@@ -200,21 +201,6 @@ fn narrow_flags(look: &Look, subjects: &[Subject]) -> usize {
             .width()
     };
     subjects.iter().map(width).fold(Column::Flags.title().len(), usize::max)
-}
-
-/// Cuts or pads `text` to exactly `width` cells.
-pub fn flush_left(text: &str, width: usize) -> String {
-    let text = clip(text, width);
-    format!("{text}{}", padding(&text, width))
-}
-
-fn flush_right(text: &str, width: usize) -> String {
-    let text = clip(text, width);
-    padding(&text, width) + &text
-}
-
-fn padding(text: &str, width: usize) -> String {
-    " ".repeat(width.saturating_sub(text.width()))
 }
 
 /// The columns that fit in `width`, each with its own. The command takes what is left, and `kept` stays.

@@ -6,6 +6,7 @@ pub mod ascii;
 pub mod bar;
 pub mod columns;
 pub mod gpu;
+pub mod grid;
 pub mod holders;
 pub mod hosts;
 pub mod json;

@@ -1,5 +1,6 @@
 //! The text of `vramscope oom`: a list of reports, or one of them. A report's own lines were written with it.
 
+use super::grid::{self, Width};
 use crate::monitor::sample::Pid;
 use crate::monitor::sample::oom::Report;
 use crate::monitor::text::{Text, clip};
@@ -35,13 +36,8 @@ fn table(reports: &[Report], now_ms: u64) -> String {
         [oom.pid.to_string(), ago(report, now_ms), host, ended.into(), oom.errors.to_string(), cause, command]
     });
     let rows: Vec<[String; 7]> = std::iter::once(head).chain(rows).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: [usize; 7] = std::array::from_fn(width);
-    let line = |row: &[String; 7]| {
-        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        format!("{}\n", cells.trim_end())
-    };
-    rows.iter().map(line).collect()
+    let columns = std::array::from_fn(|place| (if place == 0 { 0 } else { 2 }, Width::Fit));
+    grid::lines(columns, &rows).join("\n") + "\n"
 }
 
 pub fn render(report: &Report, this_host: &Text, now_ms: u64) -> String {

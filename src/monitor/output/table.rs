@@ -9,7 +9,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::columns::{self, Column, GAP, Subject};
 use super::selection::Selection;
-use super::{bar, gpu};
+use super::{bar, gpu, grid};
 use crate::monitor::model::{Finding, Look, Model, Severity};
 use crate::monitor::sample::{Gpu, Pid};
 use crate::monitor::text::{count, list};
@@ -92,7 +92,7 @@ fn gpu_lines(model: &Model, each: &Gpu, name_width: usize) -> Vec<String> {
     let mut lines = vec![format!(
         "{:>3}  {}  {:>5} {:>5} {:>4}  {drawn}  {}",
         each.index,
-        columns::flush_left(gpu::name(each), name_width),
+        grid::flush_left(gpu::name(each), name_width),
         gpu::with_unit(each.temperature, "°C"),
         gpu::watts(each.power_mw),
         gpu::with_unit(each.utilization, "%"),

@@ -10,7 +10,9 @@ use std::collections::BTreeMap;
 use unicode_width::UnicodeWidthStr;
 
 use self::totals::{Looks, Sum, Totals, by_job, by_user, ranges};
-use super::columns::{UNKNOWN, flush_left};
+use super::columns::UNKNOWN;
+use super::grid::Width::{Fit, Left, Right};
+use super::grid::{self, flush_left};
 use super::selection::Selection;
 use super::{bar, gpu};
 use crate::monitor::model::{Look, Model, Severity, Stack};
@@ -180,43 +182,48 @@ pub fn remarks(summary: &Summary, notes: &[String]) -> String {
 
 /// A heading, and each user's total over all hosts.
 pub fn users(looks: &Looks, selection: &Selection) -> Vec<String> {
-    let line = |user: &str, cells: [&dyn ToString; 5]| {
-        flush_left(user, 16) + &cells.map(|cell| format!("{:>9}", cell.to_string())).concat()
-    };
-    let lines = by_user(looks, selection).into_iter().map(|(user, sum)| {
-        line(&user, [&sum.hosts.len(), &sum.gpus.len(), &sum.used, &sum.live, &sum.reclaimable])
-    });
-    std::iter::once(line("USER", [&"HOSTS", &"GPUS", &"USED", &"LIVE", &"RECLAIM"])).chain(lines).collect()
+    let mut rows = vec![["USER", "HOSTS", "GPUS", "USED", "LIVE", "RECLAIM"].map(String::from)];
+    for (user, Totals { hosts, gpus, used, live, reclaimable, .. }) in by_user(looks, selection) {
+        rows.push(
+            [&user as &dyn ToString, &hosts.len(), &gpus.len(), &used, &live, &reclaimable]
+                .map(ToString::to_string),
+        );
+    }
+    grid::lines(std::array::from_fn(|place| (0, if place == 0 { Left(16) } else { Right(9) })), &rows)
 }
 
 /// A heading, each job's total, and below that its part on each host. A part comes with its host's place.
 pub fn jobs(looks: &Looks, targets: &[&Text], selection: &Selection) -> Vec<(String, Option<usize>)> {
-    let line =
-        |name: &str, user: &str, ranks: &str, [gpus, used, reclaim]: [&dyn ToString; 3], rest: &str| {
-            let [name, user, ranks] =
-                [(name, 20), (user, 9), (ranks, 8)].map(|(text, width)| flush_left(text, width));
-            let [gpus, used, reclaim] = [gpus, used, reclaim].map(ToString::to_string);
-            format!("{name} {user} {ranks}{gpus:>4}{used:>8}{reclaim:>8}  {}", clip(rest, 200))
-        };
-    let of = |name: &str, user: &str, sum: &Totals, rest: &str| {
-        line(name, user, &ranges(&sum.ranks), [&sum.gpus.len(), &sum.used, &sum.reclaimable], rest)
+    let row = |name: &str, user: &str, sum: &Totals, command: &str| {
+        let [used, reclaim] = [sum.used, sum.reclaimable].map(|size| size.to_string());
+        [
+            name.into(),
+            user.into(),
+            ranges(&sum.ranks),
+            sum.gpus.len().to_string(),
+            used,
+            reclaim,
+            clip(command, 200),
+        ]
     };
     let mut parts: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for &(host, look) in looks {
         for (job, sum) in by_job(&[(host, look)], selection) {
-            let part = of(&format!("  {}", targets[host]), "", &sum, "");
+            let part = row(&format!("  {}", targets[host]), "", &sum, "");
             parts.entry(job).or_default().push((part, Some(host)));
         }
     }
-    let mut lines = vec![(line("JOB", "USER", "RANKS", [&"GPUS", &"USED", &"RECLAIM"], "COMMAND"), None)];
+    let mut rows =
+        vec![(["JOB", "USER", "RANKS", "GPUS", "USED", "RECLAIM", "COMMAND"].map(String::from), None)];
     for (job, sum) in by_job(looks, selection) {
-        lines.push((
-            of(&job.1, &job.0, &sum, sum.command.as_deref().unwrap_or_default()),
-            sum.hosts.first().copied(),
-        ));
-        lines.extend(parts.remove(&job).unwrap_or_default());
+        let command = sum.command.as_deref().unwrap_or_default();
+        rows.push((row(&job.1, &job.0, &sum, command), sum.hosts.first().copied()));
+        rows.extend(parts.remove(&job).unwrap_or_default());
     }
-    lines
+    let columns =
+        [(0, Left(20)), (1, Left(9)), (1, Left(8)), (0, Right(4)), (0, Right(8)), (0, Right(8)), (2, Fit)];
+    let (rows, hosts): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
+    grid::lines(columns, &rows).into_iter().zip(hosts).collect()
 }
 
 /// `15 of 16 hosts  37 of 120 GPUs vacant  4.1T free  ≥210G to reclaim`.

@@ -6,7 +6,8 @@ use unicode_width::UnicodeWidthStr;
 
 use super::widgets::{labelled, scrolled, section};
 use crate::monitor::model::{Look, Model, Stack};
-use crate::monitor::output::columns::{UNKNOWN, flush_left};
+use crate::monitor::output::columns::UNKNOWN;
+use crate::monitor::output::grid::flush_left;
 use crate::monitor::output::{bar, gpu};
 use crate::monitor::sample::{Gpu, MigInstance};
 use crate::monitor::tui::state::State;
