@@ -31,7 +31,7 @@ fn describe(model: &Model, orphans: &Orphans) -> Finding {
         ),
         Cause::Lost(loss) => {
             let has = if loss.is_proven { "has" } else { "seems to have" };
-            format!("held by {} whose {} {has} exited", who(loss.role.noun()), loss.noun)
+            format!("held by {} whose {} {has} exited", who(loss.role.noun()), loss.supervisor)
         }
         Cause::SlurmJobEnded { job, role } => {
             format!("held by {} whose Slurm job {job} has ended", who(role.map_or("process", Role::noun)))

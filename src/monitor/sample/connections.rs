@@ -4,6 +4,7 @@
 //! collector at the other end says nothing about whether a process is wanted.
 
 use std::collections::BTreeSet;
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
@@ -68,6 +69,19 @@ pub enum Endpoint {
     /// A socket whose table could not be read.
     #[default]
     Unknown,
+}
+
+/// Completes "listens on".
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Tcp { port, .. } => write!(f, "port {port}"),
+            Self::Udp { port } => write!(f, "UDP port {port}"),
+            Self::Unix { path: Some(path) } => f.write_str(path),
+            Self::NamedPipe => f.write_str("a named pipe"),
+            _ => f.write_str("a socket"),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -12,9 +12,11 @@ use std::collections::BTreeSet;
 use super::Loss;
 use super::lineage::{self, Adoption};
 use super::plumbing;
-use super::role::{self, Role};
+use super::role::{self, Role, Supervisor};
 use crate::monitor::model::Model;
 use crate::monitor::sample::{Connection, Endpoint, FarEnd, Pid, Process, Sample};
+
+const SUSPECTED_FORK: Loss = Loss { role: Role::Fork, supervisor: Supervisor::Parent, is_proven: false };
 
 pub struct Evidence<'a> {
     model: &'a Model,
@@ -82,7 +84,7 @@ impl<'a> Evidence<'a> {
     pub fn loss(&self, process: &Process) -> Option<Loss> {
         let above =
             helper_chain(&self.model.sample, process).skip(1).filter_map(|above| self.own_loss(above));
-        let inherited = above.map(|loss| Loss { role: Role::Worker, noun: "job", ..loss });
+        let inherited = above.map(|loss| Loss { role: Role::Worker, supervisor: Supervisor::Job, ..loss });
         self.own_loss(process).into_iter().chain(inherited).min_by_key(|loss| !loss.is_proven)
     }
 
@@ -170,8 +172,8 @@ impl<'a> Evidence<'a> {
             || (reads_queue && has_tracker))
             && (has_tracker || !was_meant_to_stay(process))
             && (parent.is_none() || self.is_adopted(server.unwrap_or(process)));
-        let noun = if server.is_some() { "job" } else { "parent" };
-        (is_proven || is_likely).then_some(Loss { role: Role::Worker, noun, is_proven })
+        let supervisor = if server.is_some() { Supervisor::Job } else { Supervisor::Parent };
+        (is_proven || is_likely).then_some(Loss { role: Role::Worker, supervisor, is_proven })
     }
 
     fn rank(&self, process: &Process) -> Option<Loss> {
@@ -213,7 +215,7 @@ impl<'a> Evidence<'a> {
         let is_likely = (is_named && has_lost_store)
             || (store.is_empty() && (has_lost_launcher || self.seems_torchruns(process, outermost)));
         let is_proven = is_named && store_port.is_some() && has_lost_store && adoption == Adoption::Yes;
-        is_likely.then_some(Loss { role: Role::Rank, noun: "launcher", is_proven })
+        is_likely.then_some(Loss { role: Role::Rank, supervisor: Supervisor::Launcher, is_proven })
     }
 
     /// A rank that has not joined its store. torchrun gives each rank a session, which `nohup` does not.
@@ -249,7 +251,7 @@ impl<'a> Evidence<'a> {
         (has_lost_sentinel
             || self.was_seen_adopted(process)
             || self.model.sample.processes.values().any(is_sibling))
-        .then_some(Loss { role: Role::Fork, noun: "parent", is_proven: false })
+        .then_some(SUSPECTED_FORK)
     }
 
     /// A fork whose parent was itself forked by a subreaper, and has died. The subreaper has the same memory
@@ -264,11 +266,7 @@ impl<'a> Evidence<'a> {
             && sample.process(process.group).is_none_or(Process::has_ended);
         // Otherwise the dead pipes may be those to a program that it ran.
         let may_be_its_childs = !is_retitled && process.reaped_faults > 0;
-        (has_lost_group || (has_dead_fork_sentinel(process) && !may_be_its_childs)).then_some(Loss {
-            role: Role::Fork,
-            noun: "parent",
-            is_proven: false,
-        })
+        (has_lost_group || (has_dead_fork_sentinel(process) && !may_be_its_childs)).then_some(SUSPECTED_FORK)
     }
 
     /// Only its title, and the lack of a pipe to its parent, suggest that this fork has lost anything.
@@ -281,12 +279,18 @@ impl<'a> Evidence<'a> {
     /// A process that calls itself a helper, under a parent that starts none.
     fn named(&self, process: &Process) -> Option<Loss> {
         let sample = &self.model.sample;
-        let (role, noun) = role::by_name(process)?;
-        let is_lost = match noun {
-            "parent" => lineage::cannot_be_its_parent(sample, process) || self.rests_on_title(process),
-            "raylet" if sample.ancestors_of(process).any(|ancestor| &*ancestor.name == "raylet") => false,
+        let (role, supervisor) = role::by_name(process)?;
+        let is_lost = match supervisor {
+            Supervisor::Parent => {
+                lineage::cannot_be_its_parent(sample, process) || self.rests_on_title(process)
+            }
+            Supervisor::Raylet
+                if sample.ancestors_of(process).any(|ancestor| &*ancestor.name == "raylet") =>
+            {
+                false
+            }
             _ => lineage::adoption(sample, process) == Adoption::Yes,
         };
-        (is_lost || self.was_seen_adopted(process)).then_some(Loss { role, noun, is_proven: false })
+        (is_lost || self.was_seen_adopted(process)).then_some(Loss { role, supervisor, is_proven: false })
     }
 }

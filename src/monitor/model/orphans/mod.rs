@@ -89,12 +89,9 @@ fn with_own_contexts(model: &Model, evidence: &Evidence, leftovers: &Leftovers) 
             _ => continue,
         };
         // Each rank may have a process group of its own, and all share a store or at least a command.
-        let job = match loss {
-            Some(Loss { role: Role::Rank, .. }) => {
-                Err(process.variable("MASTER_PORT").unwrap_or(process.title()))
-            }
-            _ => Ok(process.group),
-        };
+        let is_rank = loss.is_some_and(|loss| loss.role == Role::Rank);
+        let store = is_rank.then(|| process.variable("MASTER_PORT").unwrap_or(process.title()));
+        let job = (store, (!is_rank).then_some(process.group));
         let is_proven = loss.is_some_and(|loss| loss.is_proven);
         groups.entry((process.uid, cause, job, is_proven)).or_default().insert(process.pid);
     }

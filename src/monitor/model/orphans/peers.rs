@@ -62,7 +62,7 @@ impl<'a> Leftovers<'a> {
     ) -> Result<Vec<Pid>, Doubt> {
         let pid = process.pid;
         match connection.far_end {
-            FarEnd::Listening => return Err(Doubt::Listens { pid, on: address(&connection.endpoint) }),
+            FarEnd::Listening => return Err(Doubt::Listens { pid, on: connection.endpoint.clone() }),
             FarEnd::Unseen => return Err(Doubt::UnseenPeer(pid)),
             FarEnd::Held | FarEnd::Closed => {}
         }
@@ -206,14 +206,4 @@ impl<'a> Leftovers<'a> {
 /// Whether it holds the same end of the same pipe or socket.
 fn holds(process: &Process, end: &Connection) -> bool {
     process.connections().any(|each| each.inode == end.inode && each.endpoint == end.endpoint)
-}
-
-fn address(endpoint: &Endpoint) -> String {
-    match endpoint {
-        Endpoint::Tcp { port, .. } => format!("port {port}"),
-        Endpoint::Udp { port } => format!("UDP port {port}"),
-        Endpoint::Unix { path: Some(path) } => path.to_string(),
-        Endpoint::NamedPipe => "a named pipe".into(),
-        _ => "a socket".into(),
-    }
 }

@@ -67,8 +67,21 @@ impl Role {
     }
 }
 
+/// The process that a helper works for. Its name completes "whose ... has exited".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Supervisor {
+    /// An ancestor above its parent, which is itself a helper.
+    Job,
+    Launcher,
+    Parent,
+    Raylet,
+    /// A notebook's server.
+    Server,
+}
+
 /// The role that a Python process claims, and what it would work for.
-pub fn by_name(process: &Process) -> Option<(Role, &'static str)> {
+pub fn by_name(process: &Process) -> Option<(Role, Supervisor)> {
     let titled = |title: &str| process.name.starts_with(title) || process.title().starts_with(title);
     let runs = |code: &str| entry_point(process).starts_with(code);
     if !is_python(process) {
@@ -77,12 +90,12 @@ pub fn by_name(process: &Process) -> Option<(Role, &'static str)> {
         || runs("-c from multiprocessing.spawn ")
         || runs_loky(process)
     {
-        Some((Role::Worker, "parent"))
+        Some((Role::Worker, Supervisor::Parent))
     } else if titled("ray::") {
-        Some((Role::Worker, "raylet"))
+        Some((Role::Worker, Supervisor::Raylet))
     } else {
         // A debugger or a wrapper may stand before the module. A script's own arguments mean nothing.
-        (runs("-") && process.title().contains(" -m ipykernel")).then_some((Role::Kernel, "server"))
+        (runs("-") && process.title().contains(" -m ipykernel")).then_some((Role::Kernel, Supervisor::Server))
     }
 }
 

@@ -2,8 +2,8 @@
 //!
 //! These are only the types. The rest of this folder decides them, and `findings::orphan` gives them words.
 
-use super::role::Role;
-use crate::monitor::sample::Pid;
+use super::role::{Role, Supervisor};
+use crate::monitor::sample::{Endpoint, Pid};
 use crate::monitor::text::Text;
 
 /// Processes that one dead job left behind.
@@ -43,7 +43,7 @@ pub enum Doubt {
     Untraced(Pid),
     Listens {
         pid: Pid,
-        on: String,
+        on: Endpoint,
     },
     LivingPeer {
         pid: Pid,
@@ -70,11 +70,11 @@ pub enum Doubt {
     },
 }
 
-/// What a helper has lost.
+/// A helper's loss of its supervisor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Loss {
     pub role: Role,
-    /// Completes "whose ... has exited".
-    pub noun: &'static str,
+    pub supervisor: Supervisor,
+    /// The kernel shows that its connection to the supervisor is dead.
     pub is_proven: bool,
 }
