@@ -50,7 +50,7 @@ pub struct Past {
     /// Its parent when first seen, if it has had another since.
     pub lost_parent: Option<Pid>,
     /// How long it has been seen to do no work. Zero at first sight.
-    pub still_ms: u64,
+    pub idle_ms: u64,
     /// It was seen to work, or to start.
     pub has_worked: bool,
     /// The longest pause that it was seen to come back from, while it was a suspected orphan.

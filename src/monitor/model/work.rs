@@ -17,7 +17,7 @@ pub struct Work {
     last: Counters,
     /// CPU time of late that polling does not account for.
     excess_ms: u64,
-    still_since: u64,
+    idle_since: u64,
     has_worked: bool,
     pause_ms: u64,
 }
@@ -54,7 +54,7 @@ impl Work {
             first_parent: process.parent,
             last: Counters::of(process),
             excess_ms: 0,
-            still_since: now,
+            idle_since: now,
             has_worked: process.age_ms < elapsed_ms,
             pause_ms: 0,
         }
@@ -81,16 +81,16 @@ impl Work {
         if !works {
             return Self { last, excess_ms, ..self };
         }
-        let paused_ms = now.saturating_sub(self.still_since).saturating_sub(elapsed_ms);
+        let paused_ms = now.saturating_sub(self.idle_since).saturating_sub(elapsed_ms);
         let pause_ms = if before.is_suspect { self.pause_ms.max(paused_ms) } else { 0 };
         let excess_ms = excess_ms.min(TWO_TICKS_MS);
-        Self { last, excess_ms, still_since: now, has_worked: true, pause_ms, ..self }
+        Self { last, excess_ms, idle_since: now, has_worked: true, pause_ms, ..self }
     }
 
     pub fn past(&self, process: &Process, now: u64) -> Past {
         Past {
             lost_parent: Some(self.first_parent).filter(|&first| first != process.parent),
-            still_ms: now.saturating_sub(self.still_since),
+            idle_ms: now.saturating_sub(self.idle_since),
             has_worked: self.has_worked,
             pause_ms: self.pause_ms,
         }

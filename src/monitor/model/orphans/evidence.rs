@@ -1,17 +1,17 @@
-//! Whether a process with a context of its own has lost whoever it worked for.
+//! Whether a process with a CUDA context of its own has lost its supervisor.
 //!
 //! Two connections can prove that. `multiprocessing` and loky keep a pair of pipes, the sentinel,
 //! between a parent and each child. A rank keeps a TCP connection to its job's store, which lives in
 //! its launcher or in rank 0. Everything else here only raises a suspicion.
 //!
 //! A dead pipe or socket alone proves nothing, since a job that has run a subprocess or called a web
-//! server has those too. So each rule asks for the marks that only the helper's side can have.
+//! server has those too. So each rule looks for descriptors that only the helper's side can have.
 
 use std::collections::BTreeSet;
 
 use super::Loss;
+use super::internal;
 use super::lineage::{self, Adoption};
-use super::plumbing;
 use super::role::{self, Role, Supervisor};
 use crate::monitor::model::Model;
 use crate::monitor::sample::{Connection, Endpoint, FarEnd, Pid, Process, Sample};
@@ -36,23 +36,23 @@ pub fn helper_chain<'a>(sample: &'a Sample, process: &'a Process) -> impl Iterat
 }
 
 /// Whether any rule here could find something in this process's connections. Healthy jobs seldom pass.
-pub fn is_worth_tracing(sample: &Sample, process: &Process) -> bool {
+pub fn is_suspect(sample: &Sample, process: &Process) -> bool {
     let Some(files) = &process.files else { return false };
     let adoption = lineage::adoption(sample, process);
     (files.handed_pipe && files.parent_pipe != Some(true) && role::is_python(process))
-        || (role::by_name(process).is_some() && lineage::cannot_be_its_parent(sample, process))
+        || (role::by_name(process).is_some() && lineage::has_unrelated_parent(sample, process))
         || (role::has_rank_variables(process) && lineage::rank_adoption(sample, process) > Adoption::No)
         || (adoption == Adoption::Yes && process.forked && files.outside_pipe)
         || lineage::may_be_under_a_subreaper(sample, process)
-        || (adoption == Adoption::Yes && files.socket && !was_meant_to_stay(process))
+        || (adoption == Adoption::Yes && files.socket && !is_deliberately_detached(process))
 }
 
-/// A shell's job leads its own process group, and so does a service.
-fn was_meant_to_stay(process: &Process) -> bool {
+/// It leads its own process group, as a shell's job or a service does, or runs under `nohup`.
+fn is_deliberately_detached(process: &Process) -> bool {
     process.group == process.pid || process.ignores_hangup
 }
 
-/// One that it opened itself.
+/// Whether the peer has closed a socket that the process opened itself, and did not inherit.
 pub fn has_closed_socket(process: &Process) -> bool {
     process.connections().any(|each| each.far_end == FarEnd::Closed && !each.is_pipe() && !each.inheritable)
 }
@@ -80,15 +80,15 @@ impl<'a> Evidence<'a> {
         Self { model, dead_jobs_forks: linked.flat_map(|family| family.members.clone()).collect() }
     }
 
-    /// The process's own loss, or that of the helper above it, whichever is the better founded.
+    /// The process's own loss, or that of the helper above it, whichever is proven.
     pub fn loss(&self, process: &Process) -> Option<Loss> {
         let above =
-            helper_chain(&self.model.sample, process).skip(1).filter_map(|above| self.own_loss(above));
+            helper_chain(&self.model.sample, process).skip(1).filter_map(|above| self.direct_loss(above));
         let inherited = above.map(|loss| Loss { role: Role::Worker, supervisor: Supervisor::Job, ..loss });
-        self.own_loss(process).into_iter().chain(inherited).min_by_key(|loss| !loss.is_proven)
+        self.direct_loss(process).into_iter().chain(inherited).min_by_key(|loss| !loss.is_proven)
     }
 
-    fn own_loss(&self, process: &Process) -> Option<Loss> {
+    fn direct_loss(&self, process: &Process) -> Option<Loss> {
         if role::is_infrastructure(process) {
             return None;
         }
@@ -103,7 +103,7 @@ impl<'a> Evidence<'a> {
             || (!peers.is_empty() && peers.iter().all(|pid| self.dead_jobs_forks.contains(pid)))
     }
 
-    /// The dead ends of pipes that it holds no other end of.
+    /// Counts its pipe ends of one kind whose other end is closed, or is held only by a dead job's forks.
     fn count_dead(&self, process: &Process, endpoint: Endpoint, inheritable: bool) -> usize {
         let is_one_way = |end: &&Connection| {
             process.connections().filter(|each| each.inode == end.inode && each.endpoint != endpoint).count()
@@ -146,11 +146,11 @@ impl<'a> Evidence<'a> {
         let readers = handed(Endpoint::PipeWriter).flat_map(|pipe| &pipe.peers);
         let trackers: Vec<&Process> = readers
             .filter_map(|&pid| sample.process(pid))
-            .filter(|reader| plumbing::is_tracker(self.model, reader))
+            .filter(|reader| internal::is_tracker(self.model, reader))
             .collect();
         let has_tracker = !trackers.is_empty()
             || handed(Endpoint::PipeWriter).filter(|pipe| self.is_dead(pipe)).count() > 1;
-        // Then its parent started the tracker, and has merely let go of the sentinel.
+        // A parent that still writes to the tracker is the original one, and has only closed the sentinel.
         let shares_tracker_with_parent = server.is_none()
             && trackers
                 .iter()
@@ -159,7 +159,7 @@ impl<'a> Evidence<'a> {
 
         // Loky's child keeps no reading end, so a program that it starts holds all that it does.
         let reads_queue = handed(Endpoint::PipeReader).next().is_some();
-        // A finished child of its own leaves it a dead end of each kind.
+        // A finished child of its own leaves one closed reader and one closed writer, so only a surplus reader counts.
         let [reading, writing] =
             [Endpoint::PipeReader, Endpoint::PipeWriter].map(|end| self.count_dead(process, end, false));
         let has_sentinel = reading > writing || (reads_queue && role::runs_loky(process));
@@ -170,7 +170,7 @@ impl<'a> Evidence<'a> {
         let is_likely = (has_sentinel
             || self.has_dead(process, Endpoint::PipeReader, true)
             || (reads_queue && has_tracker))
-            && (has_tracker || !was_meant_to_stay(process))
+            && (has_tracker || !is_deliberately_detached(process))
             && (parent.is_none() || self.is_adopted(server.unwrap_or(process)));
         let supervisor = if server.is_some() { Supervisor::Job } else { Supervisor::Parent };
         (is_proven || is_likely).then_some(Loss { role: Role::Worker, supervisor, is_proven })
@@ -187,7 +187,7 @@ impl<'a> Evidence<'a> {
         if adoption == Adoption::No || process.forked {
             return None;
         }
-        // One that survives `exec` may have come from the rank that started this program.
+        // A socket without close-on-exec may have been inherited from the rank that started this program.
         let opened = || process.connections().filter(|each| !each.inheritable);
         let is_dead = |each: &Connection| self.is_dead(each);
         let to_port = |wanted: u16| {
@@ -199,40 +199,41 @@ impl<'a> Evidence<'a> {
             process.variable("MASTER_PORT").and_then(|port| port.parse().ok()).filter(|&port| port != 0);
         let store: Vec<_> = store_port.into_iter().flat_map(to_port).collect();
         // NCCL's watchdog goes on writing to a dead store, and the reset that comes back erases the ports.
-        let was_reset = plumbing::runs_collectives(process) && to_port(0).any(is_dead);
+        let was_reset = internal::runs_collectives(process) && to_port(0).any(is_dead);
         let has_lost_store = if store.is_empty() { was_reset } else { store.iter().copied().all(is_dead) };
 
         let is_named = role::has_rank_variables(process);
         // A launcher of the user's own may keep its store anywhere, and pass its address as an argument.
         let is_to_launcher = |each: &Connection| match each.endpoint {
             Endpoint::Tcp { server_is_gone, .. } => server_is_gone,
-            Endpoint::Unix { .. } => is_named && !plumbing::is_plumbing(process, each),
+            Endpoint::Unix { .. } => is_named && !internal::is_internal(process, each),
             _ => false,
         };
         let has_lost_launcher = (was_reset || opened().any(|each| is_dead(each) && is_to_launcher(each)))
             && adoption == Adoption::Yes
-            && if is_named { !process.ignores_hangup } else { !was_meant_to_stay(process) };
+            && if is_named { !process.ignores_hangup } else { !is_deliberately_detached(process) };
         let is_likely = (is_named && has_lost_store)
-            || (store.is_empty() && (has_lost_launcher || self.seems_torchruns(process, outermost)));
+            || (store.is_empty()
+                && (has_lost_launcher || self.is_unjoined_torchrun_rank(process, outermost)));
         let is_proven = is_named && store_port.is_some() && has_lost_store && adoption == Adoption::Yes;
         is_likely.then_some(Loss { role: Role::Rank, supervisor: Supervisor::Launcher, is_proven })
     }
 
-    /// A rank that has not joined its store. torchrun gives each rank a session, which `nohup` does not.
-    fn seems_torchruns(&self, process: &Process, outermost: &Process) -> bool {
+    /// A rank of a dead torchrun that has not yet connected to its store. torchrun gives each rank a session, which `nohup` does not.
+    fn is_unjoined_torchrun_rank(&self, process: &Process, outermost: &Process) -> bool {
         let run = |process: &Process| {
             ["TORCHELASTIC_RUN_ID", "MASTER_PORT"].map(|name| process.variable(name).cloned())
         };
-        let is_launched_kin = |other: &Process| {
+        let has_same_living_launcher = |other: &Process| {
             run(other) == run(process) && lineage::launcher(&self.model.sample, other).is_some()
         };
         process.variable("TORCHELASTIC_RUN_ID").is_some()
             && outermost.session == outermost.pid
-            && !self.model.sample.processes.values().any(is_launched_kin)
+            && !self.model.sample.processes.values().any(has_same_living_launcher)
     }
 
     /// A worker of a forking pool or a prefork server. A daemon is an adopted fork too, and can have
-    /// all the same descriptors, so this is never proof. But a daemon is an only child.
+    /// all the same descriptors, so this is never proof. But a daemon has no siblings.
     fn fork(&self, process: &Process) -> Option<Loss> {
         let is_adopted_fork = |fork: &Process| {
             fork.forked && fork.session != fork.pid && !fork.has_ended() && self.is_adopted(fork)
@@ -260,29 +261,29 @@ impl<'a> Evidence<'a> {
         let sample = &self.model.sample;
         let parent =
             sample.parent_of(process).filter(|_| lineage::may_be_under_a_subreaper(sample, process))?;
-        let is_retitled = lineage::is_retitled(process, parent);
-        let has_lost_group = is_retitled
-            && lineage::is_in_a_third_group(process, parent)
+        let has_own_title = lineage::has_own_title(process, parent);
+        let has_lost_group = has_own_title
+            && lineage::is_in_intermediate_group(process, parent)
             && sample.process(process.group).is_none_or(Process::has_ended);
         // Otherwise the dead pipes may be those to a program that it ran.
-        let may_be_its_childs = !is_retitled && process.reaped_faults > 0;
+        let may_be_its_childs = !has_own_title && process.reaped_faults > 0;
         (has_lost_group || (has_dead_fork_sentinel(process) && !may_be_its_childs)).then_some(SUSPECTED_FORK)
     }
 
     /// Only its title, and the lack of a pipe to its parent, suggest that this fork has lost anything.
-    pub fn rests_on_title(&self, process: &Process) -> bool {
+    pub fn is_suspected_by_title_only(&self, process: &Process) -> bool {
         lineage::may_be_under_a_subreaper(&self.model.sample, process)
             && !self.was_seen_adopted(process)
             && process.files.as_ref().is_some_and(|files| files.parent_pipe == Some(false))
     }
 
-    /// A process that calls itself a helper, under a parent that starts none.
+    /// A process whose name or command is a helper's, under a parent that cannot have started it.
     fn named(&self, process: &Process) -> Option<Loss> {
         let sample = &self.model.sample;
         let (role, supervisor) = role::by_name(process)?;
         let is_lost = match supervisor {
             Supervisor::Parent => {
-                lineage::cannot_be_its_parent(sample, process) || self.rests_on_title(process)
+                lineage::has_unrelated_parent(sample, process) || self.is_suspected_by_title_only(process)
             }
             Supervisor::Raylet
                 if sample.ancestors_of(process).any(|ancestor| &*ancestor.name == "raylet") =>

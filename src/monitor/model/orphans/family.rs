@@ -3,7 +3,7 @@
 //! A fork inherits the GPU's device files. The driver frees nothing until the last copy closes, goes
 //! on listing the dead parent, and never lists the forks. It does not say which forks are whose,
 //! so that is worked out from evidence. Where the evidence cannot tell two families apart they are
-//! reported as one, which keeps every figure true.
+//! reported as one, so that no memory is put down to the wrong one.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -17,12 +17,12 @@ pub struct Family {
     /// The dead PIDs whose memory they keep.
     pub dead: Vec<Pid>,
     /// The weakest link between a member and a dead PID.
-    pub link: Link,
+    pub link: Confidence,
 }
 
 /// How well forks are tied to a dead PID, from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Link {
+pub enum Confidence {
     /// They hold its GPU, and that is all.
     Possible,
     /// They are younger than it, in a session that is not.
@@ -35,37 +35,37 @@ pub enum Link {
 
 impl Family {
     pub fn is_linked(&self) -> bool {
-        self.link > Link::Possible
+        self.link > Confidence::Possible
     }
 }
 
 /// Forks of one process, and the dead PIDs that it may have been.
 struct Siblings<'a> {
     members: Vec<&'a Process>,
-    links: BTreeMap<Pid, Link>,
+    links: BTreeMap<Pid, Confidence>,
 }
 
 /// NVML opens a GPU's device file three times. A context takes many more.
 const NVML_DESCRIPTORS: u32 = 3;
 
 impl Siblings<'_> {
-    /// A living parent with their memory layout may have forked them, and they then opened the GPU
-    /// themselves. Or it is a subreaper that forked their creator, as a sweep forks a trial. That takes
-    /// direct evidence, or else a context that they cannot have made, having no CUDA threads.
-    fn doubt_if_parented(&mut self, sample: &Sample) {
-        let eldest = self.members[0];
+    /// A living parent with their image may be their real one, and they may have opened the GPU themselves.
+    /// It may also be a subreaper that forked their dead creator, as a hyperparameter sweep forks a trial. So a link
+    /// stays only if it is strong, or if they hold a CUDA context, which with no CUDA threads they cannot have made.
+    fn drop_links_if_parent_lives(&mut self, sample: &Sample) {
+        let oldest = self.members[0];
         let is_alike =
-            |parent: &&Process| !parent.has_ended() && parent.image.is_some() && parent.image == eldest.image;
-        let Some(parent) = sample.parent_of(eldest).filter(is_alike) else { return };
-        let has_context = eldest.libraries.is_some_and(|found| found.cuda)
-            && eldest
+            |parent: &&Process| !parent.has_ended() && parent.image.is_some() && parent.image == oldest.image;
+        let Some(parent) = sample.parent_of(oldest).filter(is_alike) else { return };
+        let has_context = oldest.libraries.is_some_and(|found| found.cuda)
+            && oldest
                 .files
                 .iter()
                 .flat_map(|files| files.devices.values())
                 .any(|&count| count > NVML_DESCRIPTORS);
         let was_between = |dead: Pid| parent.pid < dead && presence::driver_translates(sample);
         self.links.retain(|&dead, link| {
-            *link >= Link::Group || (*link == Link::Plausible && has_context && was_between(dead))
+            *link >= Confidence::Group || (*link == Confidence::Plausible && has_context && was_between(dead))
         });
     }
 }
@@ -84,18 +84,18 @@ pub fn find(sample: &Sample, rows: &[Row], images: &HashMap<Pid, u32>) -> Vec<Fa
     let mut groups: Vec<Siblings> = (parentless_forks(sample, &working).into_iter())
         .map(|members| Siblings { links: links(sample, &members, &dead, images), members })
         .collect();
-    groups.iter_mut().for_each(|group| group.doubt_if_parented(sample));
+    groups.iter_mut().for_each(|group| group.drop_links_if_parent_lives(sample));
     let possible: Vec<_> = groups.iter().map(|group| group.links.clone()).collect();
     keep_best_links(&mut groups);
-    eliminate(&mut groups);
-    dead.keys().for_each(|&pid| restore_if_unheld(&mut groups, &possible, pid));
+    drop_claimed_links(&mut groups);
+    dead.keys().for_each(|&pid| restore_dropped_links(&mut groups, &possible, pid));
     let mut families = merge(groups);
-    for family in families.iter_mut().filter(|family| family.link == Link::Plausible) {
+    for family in families.iter_mut().filter(|family| family.link == Confidence::Plausible) {
         // More origins than dead PIDs means that one of them is a bystander.
         let images: BTreeSet<_> =
             family.members.iter().map(|pid| sample.processes.get(pid).map(|fork| fork.image)).collect();
         if images.len() > family.dead.len() {
-            family.link = Link::Possible;
+            family.link = Confidence::Possible;
         }
     }
     families
@@ -107,8 +107,8 @@ pub fn parentless_forks<'a>(sample: &'a Sample, working: &BTreeSet<Pid>) -> Vec<
         let has_own_cuda = process.libraries.is_some_and(|found| found.cuda_threads);
         let is_monitor = process.libraries.is_some_and(|found| found.nvml && !found.cuda);
         let is_attached = process.channels.iter().any(|channel| channel.damage.is_none());
-        let is_inert = !(has_own_cuda || is_monitor || is_attached || role::is_infrastructure(process));
-        process.forked && process.holds(None) == Some(true) && !working.contains(&process.pid) && is_inert
+        let is_passive = !(has_own_cuda || is_monitor || is_attached || role::is_infrastructure(process));
+        process.forked && process.holds(None) == Some(true) && !working.contains(&process.pid) && is_passive
     };
     let could_have_forked = |parent: &Process, child: &Process| {
         let is_alike = parent.image.zip(child.image).is_none_or(|(a, b)| a == b);
@@ -119,17 +119,17 @@ pub fn parentless_forks<'a>(sample: &'a Sample, working: &BTreeSet<Pid>) -> Vec<
 
     let mut groups: BTreeMap<_, Vec<&Process>> = BTreeMap::new();
     'forks: for process in sample.processes.values().filter(|process| is_candidate(process)) {
-        let mut eldest = process;
+        let mut oldest = process;
         for parent in sample.ancestors_of(process) {
-            match (could_have_forked(parent, eldest), is_candidate(parent)) {
-                (true, true) => eldest = parent,
+            match (could_have_forked(parent, oldest), is_candidate(parent)) {
+                (true, true) => oldest = parent,
                 (true, false) => continue 'forks,
                 (false, _) => break,
             }
         }
         // A daemon that a living job forked off has no parent either.
-        if !living.iter().any(|job| shares_origin(job, eldest)) {
-            let origin = device_family(eldest).ok_or((eldest.image, eldest.group));
+        if !living.iter().any(|job| shares_origin(job, oldest)) {
+            let origin = device_family(oldest).ok_or((oldest.image, oldest.group));
             groups.entry(origin).or_default().push(process);
         }
     }
@@ -152,35 +152,35 @@ fn links(
     members: &[&Process],
     dead: &BTreeMap<Pid, Vec<Option<u32>>>,
     images: &HashMap<Pid, u32>,
-) -> BTreeMap<Pid, Link> {
-    let eldest = members[0];
-    let Some(files) = &eldest.files else { return BTreeMap::new() };
+) -> BTreeMap<Pid, Confidence> {
+    let oldest = members[0];
+    let Some(files) = &oldest.files else { return BTreeMap::new() };
     // CUDA opens every visible GPU, and one with a context about three times as often.
     let most = files.devices.values().copied().max().unwrap_or(0);
     let had_context = |minor: &Option<u32>| {
         minor.is_none_or(|minor| files.devices.get(&minor).is_some_and(|&n| n > most / 2))
     };
     // A worker's name raises a suspicion where the order of the PIDs would not, as after they wrap.
-    let is_worker = role::by_name(eldest).is_some();
+    let is_worker = role::by_name(oldest).is_some();
 
     let link = |pid: Pid, minors: &[Option<u32>]| {
-        let in_our_namespace = eldest.inner_pid == eldest.pid;
-        let has_its_image = eldest.image.is_some() && images.get(&pid).copied() == eldest.image;
-        if !minors.iter().all(|&minor| eldest.holds(minor) == Some(true)) {
+        let in_our_namespace = oldest.inner_pid == oldest.pid;
+        let has_its_image = oldest.image.is_some() && images.get(&pid).copied() == oldest.image;
+        if !minors.iter().all(|&minor| oldest.holds(minor) == Some(true)) {
             None
         } else if in_our_namespace && files.inherited_from.contains(&pid) {
-            Some(Link::Inherited)
+            Some(Confidence::Inherited)
         } else if !minors.iter().all(had_context) {
-            (!sample.host.in_namespace).then_some(Link::Possible)
+            (!sample.host.in_namespace).then_some(Confidence::Possible)
         } else if has_its_image {
-            Some(Link::Inherited)
-        } else if eldest.group == pid {
-            Some(Link::Group)
-        } else if pid < eldest.pid && eldest.session <= pid {
-            Some(Link::Plausible)
+            Some(Confidence::Inherited)
+        } else if oldest.group == pid {
+            Some(Confidence::Group)
+        } else if pid < oldest.pid && oldest.session <= pid {
+            Some(Confidence::Plausible)
         } else {
             // In a container the PID may not be dead at all, only the host's.
-            (is_worker || pid < eldest.pid || !sample.host.in_namespace).then_some(Link::Possible)
+            (is_worker || pid < oldest.pid || !sample.host.in_namespace).then_some(Confidence::Possible)
         }
     };
     dead.iter().filter_map(|(&pid, minors)| Some((pid, link(pid, minors)?))).collect()
@@ -188,7 +188,7 @@ fn links(
 
 /// A group keeps only its best links, and then a dead PID keeps only its best groups.
 fn keep_best_links(groups: &mut [Siblings]) {
-    let mut best_of_dead: BTreeMap<Pid, Link> = BTreeMap::new();
+    let mut best_of_dead: BTreeMap<Pid, Confidence> = BTreeMap::new();
     for group in groups.iter_mut() {
         let best = group.links.values().copied().max();
         group.links.retain(|_, link| Some(*link) == best);
@@ -201,8 +201,8 @@ fn keep_best_links(groups: &mut [Siblings]) {
     }
 }
 
-/// A dead PID that is one group's only choice is no other's, as long as the other has a choice left.
-fn eliminate(groups: &mut [Siblings]) {
+/// A group with one link claims that dead PID. Other groups lose their link to it, unless they would have none left.
+fn drop_claimed_links(groups: &mut [Siblings]) {
     for _ in 0..groups.len() {
         let taken: BTreeSet<Pid> = groups
             .iter()
@@ -215,20 +215,20 @@ fn eliminate(groups: &mut [Siblings]) {
     }
 }
 
-/// Something holds each dead PID's memory. If elimination left one with nobody, it was too hasty.
-fn restore_if_unheld(groups: &mut [Siblings], possible: &[BTreeMap<Pid, Link>], pid: Pid) {
+/// Some fork holds each dead PID's memory. If no group is linked to this one any more, its links are put back.
+fn restore_dropped_links(groups: &mut [Siblings], possible: &[BTreeMap<Pid, Confidence>], pid: Pid) {
     if groups.iter().any(|group| group.links.contains_key(&pid)) {
         return;
     }
     for (group, possible) in groups.iter_mut().zip(possible) {
-        let is_open = group.links.values().all(|&link| link < Link::Inherited);
-        if let Some(&link) = possible.get(&pid).filter(|&&link| is_open && link > Link::Possible) {
+        let is_open = group.links.values().all(|&link| link < Confidence::Inherited);
+        if let Some(&link) = possible.get(&pid).filter(|&&link| is_open && link > Confidence::Possible) {
             group.links.insert(pid, link);
         }
     }
 }
 
-/// Siblingss that share a dead PID become one family.
+/// Groups of siblings that share a dead PID become one family.
 fn merge(groups: Vec<Siblings>) -> Vec<Family> {
     let mut families: Vec<Family> = Vec::new();
     for group in groups {

@@ -22,15 +22,15 @@ pub fn doubt(model: &Model, pids: &BTreeSet<Pid>) -> Option<Doubt> {
     let working = || {
         let is_working = |process: &&&Process| {
             let past = model.past(process.pid);
-            past.has_worked && past.still_ms < needed_ms.max(wait_after(past.pause_ms))
+            past.has_worked && past.idle_ms < needed_ms.max(wait_after(past.pause_ms))
         };
-        let worker = all.iter().filter(is_working).min_by_key(|process| model.past(process.pid).still_ms)?;
-        Some(Doubt::Working { pid: worker.pid, ago_ms: model.past(worker.pid).still_ms })
+        let worker = all.iter().filter(is_working).min_by_key(|process| model.past(process.pid).idle_ms)?;
+        Some(Doubt::Working { pid: worker.pid, ago_ms: model.past(worker.pid).idle_ms })
     };
     let may_compute =
         |row: &Row| row.sm.is_none() && model.gpu(row.gpu).is_none_or(|gpu| gpu.utilization != Some(0));
     let mut rows = all.iter().flat_map(|process| model.rows_of(process.pid));
-    let watched_ms = all.iter().map(|process| model.past(process.pid).still_ms).min().unwrap_or(0);
+    let watched_ms = all.iter().map(|process| model.past(process.pid).idle_ms).min().unwrap_or(0);
     let left_ms = needed_ms.saturating_sub(watched_ms);
     working()
         .or_else(|| rows.any(may_compute).then_some(Doubt::UnknownUtilization))

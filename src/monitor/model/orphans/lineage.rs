@@ -42,22 +42,22 @@ pub fn may_be_under_a_subreaper(sample: &Sample, process: &Process) -> bool {
     let is_unpiped = files.outside_pipe && files.parent_pipe == Some(false);
     (process.forked && role::is_python(process))
         && (process.image.is_some() && process.image == parent.image)
-        && (is_unpiped || is_retitled(process, parent))
+        && (is_unpiped || has_own_title(process, parent))
 }
 
-pub fn is_retitled(fork: &Process, parent: &Process) -> bool {
+pub fn has_own_title(fork: &Process, parent: &Process) -> bool {
     let has_own_command = fork.command.as_ref().zip(parent.command.as_ref()).is_some_and(|(a, b)| a != b);
     has_own_command || (fork.name != parent.name && role::by_name(fork).is_some())
 }
 
 /// It is in its parent's session, and in the process group of a process that came between the two.
-pub fn is_in_a_third_group(process: &Process, parent: &Process) -> bool {
+pub fn is_in_intermediate_group(process: &Process, parent: &Process) -> bool {
     (process.session == parent.session && process.group != parent.group)
         && (parent.pid < process.group && process.group < process.pid)
 }
 
-/// For a process that calls itself a Python worker.
-pub fn cannot_be_its_parent(sample: &Sample, worker: &Process) -> bool {
+/// Whether the parent of a process that is named as a Python worker cannot be the one that started it.
+pub fn has_unrelated_parent(sample: &Sample, worker: &Process) -> bool {
     // Without its executable, a parent with a title of its own may still be Python.
     let is_foreign =
         |parent: &Process| parent.executable.is_some() && !role::is_python(parent) && !worker.forked;
@@ -82,12 +82,12 @@ pub fn launcher<'a>(sample: &'a Sample, rank: &'a Process) -> Option<&'a Process
 }
 
 /// A container's first process, when it is known not to be torchrun, whatever its command line says.
-fn is_mere_adopter(process: &Process) -> bool {
+fn is_init_without_torch(process: &Process) -> bool {
     role::is_adopter(process) && process.libraries.is_some_and(|found| !found.torch)
 }
 
 fn seems_launcher(process: &Process) -> bool {
-    role::is_named_launcher(process) && !is_mere_adopter(process)
+    role::is_named_launcher(process) && !is_init_without_torch(process)
 }
 
 pub fn rank_adoption(sample: &Sample, rank: &Process) -> Adoption {
@@ -99,7 +99,7 @@ pub fn rank_adoption(sample: &Sample, rank: &Process) -> Adoption {
     // A rank of torchrun has its own session, which hides whether a subreaper has taken it in.
     let is_hidden = rank.variable("TORCHELASTIC_RUN_ID").is_some() && outermost.session == outermost.pid;
     adoption(sample, outermost).max(match sample.parent_of(outermost) {
-        Some(parent) if is_hidden && is_mere_adopter(parent) => Adoption::Yes,
+        Some(parent) if is_hidden && is_init_without_torch(parent) => Adoption::Yes,
         _ if is_hidden => Adoption::Maybe,
         _ => Adoption::No,
     })

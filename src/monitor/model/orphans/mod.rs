@@ -2,20 +2,29 @@
 //!
 //! An orphan is certain when all of these hold. Any other is probable, and carries its `Doubt`.
 //!
-//! 1. The kernel shows that its connection to whoever it worked for is dead: `evidence`, or for a
-//!    fork that keeps a dead process's memory, `family`.
-//! 2. Nothing suggests that it still serves anyone, nor does a descendant or anything it is connected to: `peers`.
-//! 3. Those processes and their descendants have been seen idle for long enough: `idle`.
+//! 1. Its supervisor is proven dead. For a process with a CUDA context of its own, the kernel shows that the
+//!    connection between them is closed (`evidence`). A fork keeps the memory of a PID that has exited (`family`).
+//! 2. It serves nobody: every pipe and socket, its descendants' too, leads only to other orphans (`peers`).
+//! 3. All those processes have been seen idle for long enough (`idle_doubt`).
 //!
 //! A name, a title or a variable (`role`) can raise a suspicion, and can say which connection matters.
 //! It never stands in for the first condition. `findings::orphan` puts the result into words.
+//!
+//! The words of these rules:
+//!
+//! - A *helper* has no purpose without its *supervisor*: a worker and its parent, or a rank and its launcher.
+//! - A process is *adopted* when its parent has exited and the kernel has given it to init or to a subreaper.
+//! - A process's *image* is a digest of its memory layout. A fork has its creator's, and `exec` makes a new one.
+//! - The *sentinel* is the pair of pipes by which a `multiprocessing` parent and child see each other exit.
+//! - A *tracker* is `multiprocessing`'s resource tracker or fork server.
+//! - A *leftover* is any process that a dead job left behind, whether or not it holds GPU memory.
 
 mod evidence;
 pub(super) mod family;
 mod idle;
+mod internal;
 pub mod lineage;
 mod peers;
-mod plumbing;
 pub mod role;
 pub mod slurm;
 #[cfg(test)]
@@ -26,8 +35,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use self::evidence::Evidence;
 use self::family::Family;
-use self::peers::Leftovers;
-pub(super) use self::plumbing::runs_collectives;
+pub(super) use self::internal::runs_collectives;
+use self::peers::Peers;
 use self::role::Role;
 pub use self::verdict::{Cause, Doubt, Loss, Orphans};
 use super::Model;
@@ -42,7 +51,7 @@ pub fn suspects(sample: &Sample) -> BTreeSet<Pid> {
         .collect();
     let living = || processes.iter().flatten();
     let mut suspects: BTreeSet<Pid> = (living().flat_map(|process| evidence::helper_chain(sample, process)))
-        .filter(|process| evidence::is_worth_tracing(sample, process))
+        .filter(|process| evidence::is_suspect(sample, process))
         .map(|process| process.pid)
         .collect();
     if processes.iter().any(Option::is_none) || !sample.threads.is_empty() {
@@ -54,14 +63,14 @@ pub fn suspects(sample: &Sample) -> BTreeSet<Pid> {
 
 pub(super) fn find(model: &Model) -> Vec<Orphans> {
     let evidence = Evidence::new(model);
-    let leftovers = Leftovers::new(model, &evidence);
-    let forks = model.families.iter().map(|family| of_family(model, &leftovers, family));
-    let found: Vec<_> = forks.chain(with_own_contexts(model, &evidence, &leftovers)).collect();
+    let peers = Peers::new(model, &evidence);
+    let forks = model.families.iter().map(|family| of_family(model, &peers, family));
+    let found: Vec<_> = forks.chain(with_own_contexts(model, &evidence, &peers)).collect();
     found.iter().for_each(|orphans| log::debug!("{orphans:?}"));
     found
 }
 
-fn of_family(model: &Model, leftovers: &Leftovers, family: &Family) -> Orphans {
+fn of_family(model: &Model, peers: &Peers, family: &Family) -> Orphans {
     let pids = family.members.clone();
     let is_detached = |fork: &&Process| {
         fork.session == fork.pid
@@ -71,19 +80,19 @@ fn of_family(model: &Model, leftovers: &Leftovers, family: &Family) -> Orphans {
     let doubt = match detached {
         _ if !family.is_linked() => Some(Doubt::Unproven),
         Some(daemon) => Some(Doubt::Detached(daemon.pid)),
-        None => doubt_of_proven(model, leftovers, &pids),
+        None => remaining_doubt(model, peers, &pids),
     };
     let cause = Cause::Forks { dead: family.dead.clone(), is_linked: family.is_linked() };
     Orphans { pids, cause, doubt, may_be_healthy: false }
 }
 
-fn with_own_contexts(model: &Model, evidence: &Evidence, leftovers: &Leftovers) -> Vec<Orphans> {
+fn with_own_contexts(model: &Model, evidence: &Evidence, peers: &Peers) -> Vec<Orphans> {
     let mut groups: BTreeMap<_, BTreeSet<Pid>> = BTreeMap::new();
     for (_, process) in model.jobs() {
         let loss = evidence.loss(process);
         let cause = match (slurm::ended_job(&model.sample, process), loss) {
             (Some(job), _) => Cause::SlurmJobEnded { job, role: loss.map(|loss| loss.role) },
-            (None, Some(loss)) if loss.is_proven || !leftovers.is_attended(process, loss.role) => {
+            (None, Some(loss)) if loss.is_proven || !peers.may_serve_a_peer(process, loss.role) => {
                 Cause::Lost(loss)
             }
             _ => continue,
@@ -98,7 +107,7 @@ fn with_own_contexts(model: &Model, evidence: &Evidence, leftovers: &Leftovers) 
 
     let judge = |((_, cause, _, is_proven), pids): (_, BTreeSet<Pid>)| {
         let pids = Vec::from_iter(pids);
-        let doubt = if is_proven { doubt_of_proven(model, leftovers, &pids) } else { Some(Doubt::Unproven) };
+        let doubt = if is_proven { remaining_doubt(model, peers, &pids) } else { Some(Doubt::Unproven) };
         let lone = model.sample.process(pids[0]).filter(|_| pids.len() == 1);
         let may_be_healthy = match &cause {
             Cause::Lost(loss) => match loss.role {
@@ -111,7 +120,7 @@ fn with_own_contexts(model: &Model, evidence: &Evidence, leftovers: &Leftovers) 
                 Role::Rank => lone.is_some_and(|rank| !evidence::has_closed_socket(rank) && !is_proven),
                 Role::Worker => {
                     matches!(doubt, Some(Doubt::LivingPeer { .. }))
-                        || lone.is_some_and(|worker| evidence.rests_on_title(worker))
+                        || lone.is_some_and(|worker| evidence.is_suspected_by_title_only(worker))
                 }
             },
             _ => false,
@@ -122,8 +131,8 @@ fn with_own_contexts(model: &Model, evidence: &Evidence, leftovers: &Leftovers) 
 }
 
 /// The second and third conditions, for processes that meet the first.
-fn doubt_of_proven(model: &Model, leftovers: &Leftovers, pids: &[Pid]) -> Option<Doubt> {
-    match leftovers.connected_to(pids) {
+fn remaining_doubt(model: &Model, peers: &Peers, pids: &[Pid]) -> Option<Doubt> {
+    match peers.connected_to(pids) {
         Ok(connected) => idle::doubt(model, &connected),
         // A child that has only just started is not traced yet, and its start is the better reason.
         Err(untraced @ Doubt::Untraced(_)) => idle::doubt(model, &pids.iter().copied().collect())

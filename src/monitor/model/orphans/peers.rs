@@ -1,30 +1,31 @@
 //! Whether an orphan may still serve someone.
 //!
 //! Orphans are usually connected to each other, so this follows every connection from one to the next.
-//! It stops with a doubt at anything that is not itself a proven leftover, and at any socket that a
-//! stranger could connect to. A descendant's connections count as its ancestor's.
+//! It stops with a doubt at anything that is not itself a proven leftover, and at any socket that
+//! another process could connect to. A descendant's connections count as its ancestor's.
 
 use std::collections::BTreeSet;
 
 use super::Doubt;
 use super::evidence::{self, Evidence};
+use super::internal;
 use super::lineage::{self, Adoption};
-use super::plumbing;
 use super::role::{self, Role};
 use crate::monitor::model::Model;
 use crate::monitor::sample::{Connection, Endpoint, FarEnd, Pid, Process};
 
-pub struct Leftovers<'a> {
+pub struct Peers<'a> {
     model: &'a Model,
     evidence: &'a Evidence<'a>,
 }
 
-impl<'a> Leftovers<'a> {
+impl<'a> Peers<'a> {
     pub fn new(model: &'a Model, evidence: &'a Evidence<'a>) -> Self {
         Self { model, evidence }
     }
 
-    /// These processes and all the leftovers that they or their descendants are connected to, unless there is a doubt.
+    /// These processes and all the leftovers that they or their descendants are connected to.
+    /// The error is the first sign that one of them may serve someone.
     pub fn connected_to(&self, pids: &[Pid]) -> Result<BTreeSet<Pid>, Doubt> {
         let sample = &self.model.sample;
         let (mut reached, mut waiting) = (BTreeSet::from_iter(pids.iter().copied()), pids.to_vec());
@@ -43,8 +44,8 @@ impl<'a> Leftovers<'a> {
                 .process(pid)
                 .filter(|process| process.connections.is_some())
                 .ok_or(Doubt::Untraced(pid))?;
-            for connection in process.connections().filter(|each| self.counts(process, each)) {
-                if reached.contains(&pid) || !self.is_handed_down(process, connection, &reached) {
+            for connection in process.connections().filter(|each| self.may_reach_a_client(process, each)) {
+                if reached.contains(&pid) || !self.is_inherited_across_exec(process, connection, &reached) {
                     let leftovers = self.leftovers_on(process, connection, &reached)?;
                     waiting.extend(leftovers.into_iter().filter(|&peer| reached.insert(peer)));
                 }
@@ -74,7 +75,7 @@ impl<'a> Leftovers<'a> {
         let is_between_ranks = connection.inheritable
             && !connection.is_pipe()
             && !leftovers.is_empty()
-            && plumbing::runs_collectives(process);
+            && internal::runs_collectives(process);
         match living.first() {
             Some(&peer) if !is_between_ranks => Err(Doubt::LivingPeer { pid, peer }),
             _ => Ok(leftovers),
@@ -89,7 +90,7 @@ impl<'a> Leftovers<'a> {
             sibling.pid != process.pid && sibling.parent == process.parent && holds(sibling, pipe)
         };
         let mut forks = self.evidence.dead_jobs_forks.iter().filter_map(|&pid| sample.process(pid));
-        if pipe.writers.is_empty() || (plumbing::is_dormant_fork(process) && forks.any(shares_it)) {
+        if pipe.writers.is_empty() || (internal::is_dormant_fork(process) && forks.any(shares_it)) {
             return Vec::new();
         }
         let is_descendant = |writer: &Process| sample.descends_from(writer, reached);
@@ -97,20 +98,25 @@ impl<'a> Leftovers<'a> {
     }
 
     /// A program inherits what `exec` leaves open, such as a rank's sockets. Those are judged as the leftover's.
-    fn is_handed_down(&self, descendant: &Process, connection: &Connection, reached: &BTreeSet<Pid>) -> bool {
+    fn is_inherited_across_exec(
+        &self,
+        descendant: &Process,
+        connection: &Connection,
+        reached: &BTreeSet<Pid>,
+    ) -> bool {
         let mut ancestors = self.model.sample.ancestors_of(descendant);
         connection.inheritable
             && ancestors.any(|above| reached.contains(&above.pid) && holds(above, connection))
     }
 
-    /// Whether a mere suspect is connected to a process that it may well be working for.
-    pub fn is_attended(&self, process: &Process, role: Role) -> bool {
+    /// Whether an unproven suspect is connected to a process that it may well be working for.
+    pub fn may_serve_a_peer(&self, process: &Process, role: Role) -> bool {
         let sample = &self.model.sample;
         let is_independent = |peer: &Process| {
-            let is_its_own = sample.ancestors_of(peer).any(|above| above.pid == process.pid);
-            !is_its_own && !self.is_tracker(peer.pid) && self.evidence.loss(peer).is_none()
+            let is_descendant = sample.ancestors_of(peer).any(|above| above.pid == process.pid);
+            !is_descendant && !self.is_tracker(peer.pid) && self.evidence.loss(peer).is_none()
         };
-        let connections = || process.connections().filter(|each| self.counts(process, each));
+        let connections = || process.connections().filter(|each| self.may_reach_a_client(process, each));
         let mut peers = connections().flat_map(|each| &each.peers).map(|&pid| sample.process(pid));
         if role == Role::Fork {
             // The workers of a dead master still have clients. Only the program that forked them counts.
@@ -131,7 +137,7 @@ impl<'a> Leftovers<'a> {
     fn is_tracker(&self, pid: Pid) -> bool {
         let process =
             self.model.sample.process(pid).filter(|_| !self.evidence.dead_jobs_forks.contains(&pid));
-        process.is_some_and(|process| plumbing::is_tracker(self.model, process))
+        process.is_some_and(|process| internal::is_tracker(self.model, process))
     }
 
     /// Whether this peer of a leftover is one too.
@@ -154,13 +160,15 @@ impl<'a> Leftovers<'a> {
         is_proven(peer) || (has_no_gpu && (sample.ancestors_of(peer).any(is_proven) || is_earlier_fork()))
     }
 
-    fn counts(&self, process: &Process, connection: &Connection) -> bool {
-        let is_unused = || plumbing::is_dormant_fork(process) && self.was_the_dead_jobs(process, connection);
+    /// Whether a connection could lead to someone whom the process serves.
+    fn may_reach_a_client(&self, process: &Process, connection: &Connection) -> bool {
+        let is_unused =
+            || internal::is_dormant_fork(process) && self.is_inherited_from_dead_job(process, connection);
         // A rank's DataLoader workers hold copies of its sockets, and have none of the threads that explain them.
         let parent = self.model.sample.parent_of(process).filter(|_| process.forked);
         let original =
             parent.filter(|parent| parent.connections().any(|each| each.inode == connection.inode));
-        !plumbing::is_plumbing(original.unwrap_or(process), connection)
+        !internal::is_internal(original.unwrap_or(process), connection)
             && !self.is_output(process, connection)
             && !is_unused()
     }
@@ -177,7 +185,7 @@ impl<'a> Leftovers<'a> {
     }
 
     /// A fork inherits all that its job had open, such as the socket of a metrics server.
-    fn was_the_dead_jobs(&self, fork: &Process, connection: &Connection) -> bool {
+    fn is_inherited_from_dead_job(&self, fork: &Process, connection: &Connection) -> bool {
         let sample = &self.model.sample;
         let Some(family) = self.model.families.iter().find(|family| family.members.contains(&fork.pid))
         else {

@@ -27,13 +27,13 @@ pub fn ended_job(sample: &Sample, process: &Process) -> Option<Text> {
         names.any(|name| running.contains(name))
     };
     // A terminal multiplexer or an SSH login passes a stale job number on to work that is wanted.
-    let attends = |above: &Process| {
+    let passes_on_stale_job = |above: &Process| {
         ["tmux", "screen", "SCREEN", "sshd", "salloc", "srun", "slurmstepd"]
             .iter()
             .any(|name| above.name.starts_with(name))
     };
     let is_wanted = is_in_a_running_job(process)
-        || sample.ancestors_of(process).any(|above| attends(above) || is_in_a_running_job(above));
+        || sample.ancestors_of(process).any(|above| passes_on_stale_job(above) || is_in_a_running_job(above));
     (!is_wanted).then(|| job.clone())
 }
 

@@ -1,4 +1,4 @@
-//! The sockets and helpers that a framework makes for itself, and that serve nobody outside the job.
+//! A framework's internal sockets and helper processes, which serve nobody outside the job.
 //!
 //! Every CUDA process listens on a socket, and every rank on several. Taking those for a service would
 //! leave no orphan certain. One that is missing here errs on the safe side: its process stays probable.
@@ -7,7 +7,7 @@ use super::role;
 use crate::monitor::model::Model;
 use crate::monitor::sample::{Connection, Endpoint, FarEnd, Process};
 
-/// Parts of the paths of Unix sockets that a library listens on for its own kind.
+/// Parts of the paths of Unix sockets that a library listens on for its other instances.
 const LIBRARY_SOCKETS: [&str; 5] = ["@cuda-", "nccl-socket-", "/pymp-", "@listener-", "/torch-shm-dir-"];
 /// Parts of the paths of the services of PyTorch, the driver and the system, to which libraries stay connected.
 const SERVICES: [&str; 8] = [
@@ -31,12 +31,12 @@ pub fn runs_collectives(process: &Process) -> bool {
     threads.any(|name| COLLECTIVE_THREADS.iter().any(|start| name.starts_with(start)))
 }
 
-/// A resource tracker or a fork server that is only told things through pipes, and can ask for nothing.
+/// A resource tracker or a fork server that only reads from pipes, and so cannot give anyone work.
 pub fn is_tracker(model: &Model, process: &Process) -> bool {
     let is_harmless = |each: &Connection| match each.endpoint {
         Endpoint::PipeReader => each.inheritable || each.peers.is_empty(),
         Endpoint::PipeWriter => each.peers.is_empty() && each.far_end != FarEnd::Unseen,
-        _ => is_plumbing(process, each),
+        _ => is_internal(process, each),
     };
     role::is_tracker(process)
         && process.connections.is_some()
@@ -44,7 +44,7 @@ pub fn is_tracker(model: &Model, process: &Process) -> bool {
         && process.connections().all(is_harmless)
 }
 
-pub fn is_plumbing(process: &Process, connection: &Connection) -> bool {
+pub fn is_internal(process: &Process, connection: &Connection) -> bool {
     let has_part = |parts: &[&str]| matches!(&connection.endpoint, Endpoint::Unix { path: Some(path) } if parts.iter().any(|part| path.contains(part)));
     // Python closes its sockets on `exec`, and Gloo and NCCL do not.
     let is_collective = connection.inheritable && (runs_collectives(process) || is_dormant_fork(process));
