@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, DeviceRepr, ValidAsZeroBits};
 
+use super::accounting::SHARDS;
 use super::blocks::Block;
-use super::books::SHARDS;
 use super::devices::{Device, Devices};
 use super::handles::RawStream;
 use super::shared::{Handle, Shared};

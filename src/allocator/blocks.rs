@@ -17,7 +17,7 @@ pub use paging::Piece;
 
 /// Every block's size and offset is a multiple of this, which suits any CUDA type or library.
 pub const ALIGNMENT: u64 = 512;
-/// Blocks up to this size have arenas of their own, where long-lived ones strand little.
+/// Blocks up to this size have arenas of their own, so that a long-lived one cannot pin a large free range.
 pub const LARGEST_SMALL_BLOCK: u64 = 1 << 20;
 /// How many blocks of a class a hit compares. A miss looks at every block before it grows the pool.
 const CANDIDATES: usize = 8;
@@ -105,7 +105,7 @@ impl Node {
     }
 }
 
-/// The blocks that may stand in for one another.
+/// The blocks of one owner and size range, any of which may serve its requests.
 struct Lane {
     owner: Owner,
     small: bool,
@@ -144,7 +144,7 @@ impl Blocks {
             let rest = self.split(id, address + size);
             list(&mut self.nodes, &mut self.lanes[lane].bins, rest);
         }
-        Some(self.lend(id))
+        Some(self.hand_out(id))
     }
 
     #[inline]
@@ -199,7 +199,7 @@ impl Blocks {
     }
 
     #[inline]
-    fn lend(&mut self, id: NodeId) -> Block {
+    fn hand_out(&mut self, id: NodeId) -> Block {
         let node = self.node_mut(id);
         node.state = State::Taken;
         Block { address: node.address, size: node.size, node: id, shard: self.shard }
@@ -218,7 +218,7 @@ impl Blocks {
         upper
     }
 
-    /// Makes an unlisted node free or a hole, merged with its like on either side.
+    /// Makes an unlisted node free or a hole, merged with neighbours in the same state.
     #[inline(always)]
     fn put(&mut self, mut id: NodeId, state: State) {
         let nodes = &mut self.nodes[..];
@@ -243,7 +243,7 @@ impl Blocks {
         }
     }
 
-    /// Holes are in no class, so this and `unlist` pass them by.
+    /// Holes are in no class, so this and `unlist` ignore them.
     fn list(&mut self, id: NodeId) {
         if let Node { state: State::Free, lane, .. } = *self.node(id) {
             list(&mut self.nodes, &mut self.lanes[lane as usize].bins, id);

@@ -81,7 +81,7 @@ impl<T> Buffer<T> {
     }
 
     /// Orders a use on `stream`. Dropping the result marks its end.
-    pub(super) fn lend<'a>(&'a self, stream: &'a CudaStream, access: Access) -> SyncOnDrop<'a> {
+    pub(super) fn use_on<'a>(&'a self, stream: &'a CudaStream, access: Access) -> SyncOnDrop<'a> {
         let afterwards = self.begin_use(Some(RawStream::of(stream)), access);
         let may_be_a_copy = access == Access::Read && std::ptr::eq(stream, &*self.stream);
         if may_be_a_copy && self.block.is_some() && !self.allocator.is_inherited() {
@@ -150,13 +150,13 @@ impl<T> DeviceSlice<T> for Buffer<T> {
 
 impl<T> DevicePtr<T> for Buffer<T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        (self.address, self.lend(stream, Access::Read))
+        (self.address, self.use_on(stream, Access::Read))
     }
 }
 
 impl<T> DevicePtrMut<T> for Buffer<T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        (self.address, self.lend(stream, Access::Write))
+        (self.address, self.use_on(stream, Access::Write))
     }
 }
 

@@ -1,14 +1,14 @@
 //! One context's cache: when a block may be reused, when to grow, and when to release.
 //!
-//! Where blocks lie, and what they add up to, is in `books`. The lock that an allocation needs is never held across
+//! Where blocks lie, and what they add up to, is in `accounting`. The lock that an allocation needs is never held across
 //! a driver call, so a slow free on one thread does not stop cache hits on another.
 
 use std::sync::Mutex;
 
+use super::accounting::Accounting;
 use super::blocks::{ALIGNMENT, Arena, Block, Piece};
-use super::books::Books;
 use super::driver::{Driver, Owner, PAGE, PoolKey, StreamId};
-use super::stats::Traffic;
+use super::stats::DriverUse;
 use super::sync::lock;
 use super::{Error, Stats, sizing};
 
@@ -27,14 +27,14 @@ impl<E> Hold<E> {
 /// Dropped blocks, each with the events that it waits for.
 type Held<E> = Vec<(Block, Vec<E>)>;
 
-/// Locks are taken in the order `releasing`, `waiting`, `books`.
+/// Locks are taken in the order `releasing`, `waiting`, `accounting`.
 pub struct Cache<D: Driver> {
     driver: D,
     /// Held throughout a release, so that an allocation short of memory can wait for its end.
     releasing: Mutex<()>,
     waiting: Mutex<Held<D::Event>>,
     pinned: Mutex<Held<D::Event>>,
-    books: Books,
+    accounting: Accounting,
 }
 
 impl<D: Driver> Cache<D> {
@@ -44,7 +44,7 @@ impl<D: Driver> Cache<D> {
             releasing: Mutex::default(),
             waiting: Mutex::default(),
             pinned: Mutex::default(),
-            books: Books::new(),
+            accounting: Accounting::new(),
         }
     }
 
@@ -55,7 +55,7 @@ impl<D: Driver> Cache<D> {
     /// A block from the cache, with no driver call. `bytes` is from 1 to `isize::MAX`.
     #[inline]
     pub fn reuse(&self, owner: Owner, bytes: u64) -> Option<Block> {
-        self.books.take(owner, bytes.next_multiple_of(ALIGNMENT))
+        self.accounting.take(owner, bytes.next_multiple_of(ALIGNMENT))
     }
 
     /// A block from the cache or else the driver. `bytes` is from 1 to `isize::MAX`.
@@ -71,7 +71,7 @@ impl<D: Driver> Cache<D> {
         if let Some(block) = self.retry(owner, size)? {
             return Ok(block);
         }
-        self.books.totals().ooms += 1;
+        self.accounting.totals().ooms += 1;
         Err(Error::OutOfMemory { requested: bytes, stats: self.stats() })
     }
 
@@ -86,14 +86,14 @@ impl<D: Driver> Cache<D> {
     /// For a block that nothing holds back.
     #[inline]
     pub fn free_now(&self, block: Block) {
-        let mut shard = self.books.home(&block);
-        self.books.count_freed(&mut shard, block.size());
+        let mut shard = self.accounting.shard_holding(&block);
+        self.accounting.count_freed(&mut shard, block.size());
         shard.pool.give(block);
     }
 
     /// The first half of `free`, for a block whose events are not known yet. `hold` is the second.
     pub fn count_freed(&self, block: &Block) {
-        self.books.count_freed(&mut self.books.home(block), block.size());
+        self.accounting.count_freed(&mut self.accounting.shard_holding(block), block.size());
     }
 
     pub fn hold(&self, block: Block, hold: Hold<D::Event>) {
@@ -106,31 +106,31 @@ impl<D: Driver> Cache<D> {
     }
 
     pub fn stats(&self) -> Stats {
-        self.settle();
-        self.books.snapshot().stats()
+        self.collect_finished();
+        self.accounting.snapshot().stats()
     }
 
     /// Unlike `stats`, this makes no driver call.
     pub fn allocations(&self) -> u64 {
-        self.books.snapshot().allocations()
+        self.accounting.snapshot().allocations()
     }
 
     /// Whether any memory belongs to this stream.
     pub fn serves(&self, stream: StreamId) -> bool {
-        self.books.shard_of(stream).pool.serves(stream)
+        self.accounting.shard_of(stream).pool.serves(stream)
     }
 
-    pub fn traffic(&self) -> Traffic {
-        self.books.totals().traffic
+    pub fn traffic(&self) -> DriverUse {
+        self.accounting.totals().traffic
     }
 
     pub fn reset_peaks(&self) {
-        self.books.reset_peaks();
+        self.accounting.reset_peaks();
     }
 
     /// Makes a private pool's memory releasable, now that its graphs are gone.
     pub fn dissolve(&self, pool: PoolKey) {
-        self.books.shards().for_each(|mut shard| shard.pool.dissolve(pool));
+        self.accounting.shards().for_each(|mut shard| shard.pool.dissolve(pool));
     }
 
     pub fn await_release(&self) {
@@ -143,7 +143,7 @@ impl<D: Driver> Cache<D> {
     pub fn release(&self) -> Result<u64, Error> {
         let _releasing = lock(&self.releasing);
         let returned = self.release_chosen(|_| true, u64::MAX)?;
-        self.books.reset_budget();
+        self.accounting.reset_budget();
         Ok(returned)
     }
 
@@ -155,28 +155,29 @@ impl<D: Driver> Cache<D> {
 
     /// `wanted` applies to each shard, so limit it only when choosing one stream.
     fn release_chosen(&self, chosen: impl Fn(Owner) -> bool, wanted: u64) -> Result<u64, Error> {
-        self.settle();
+        self.collect_finished();
         if self.driver.is_capturing() {
             return Ok(0);
         }
         // Taken before the wait, so that no work queued after it can touch them.
         let mut pieces: Vec<_> =
-            self.books.shards().flat_map(|mut shard| shard.pool.claim_spare(&chosen, wanted)).collect();
-        let outcome = self.surrender(&mut pieces);
+            self.accounting.shards().flat_map(|mut shard| shard.pool.claim_spare(&chosen, wanted)).collect();
+        let outcome = self.free_pieces(&mut pieces);
         let returned = pieces.iter().map(Piece::unbacked).sum();
-        pieces.into_iter().for_each(|piece| self.books.home(&piece.block).pool.restore(piece));
-        let empty: Vec<_> = self.books.shards().flat_map(|mut shard| shard.pool.detach_empty()).collect();
-        self.books.totals().traffic.driver_calls += empty.len() as u64;
+        pieces.into_iter().for_each(|piece| self.accounting.shard_holding(&piece.block).pool.restore(piece));
+        let empty: Vec<_> =
+            self.accounting.shards().flat_map(|mut shard| shard.pool.detach_empty()).collect();
+        self.accounting.totals().traffic.driver_calls += empty.len() as u64;
         empty.into_iter().for_each(|arena| self.driver.unreserve(arena.base..arena.base + arena.size));
         outcome.map(|()| returned)
     }
 
     /// Frees the memory behind the pieces, and leaves in `backed` what it did not get to.
-    fn surrender(&self, pieces: &mut [Piece]) -> Result<(), Error> {
+    fn free_pieces(&self, pieces: &mut [Piece]) -> Result<(), Error> {
         let streams: Vec<_> =
             pieces.iter().filter(|piece| piece.paged).map(|piece| piece.owner.stream).collect();
         if !streams.is_empty() {
-            self.books.totals().traffic.driver_calls += 1;
+            self.accounting.totals().traffic.driver_calls += 1;
             if !self.driver.drain(&streams)? {
                 return Ok(());
             }
@@ -192,7 +193,7 @@ impl<D: Driver> Cache<D> {
                 let address = piece.block.address() + piece.backed - step;
                 if piece.paged { self.driver.unmap(address) } else { self.driver.free(address) }?;
                 piece.backed -= step;
-                let mut totals = self.books.totals();
+                let mut totals = self.accounting.totals();
                 totals.held -= step;
                 totals.traffic.driver_calls += 1;
             }
@@ -200,46 +201,46 @@ impl<D: Driver> Cache<D> {
         Ok(())
     }
 
-    /// `frugal` asks for the least arena that would do.
-    fn grow(&self, owner: Owner, size: u64, frugal: bool) -> Result<Option<Block>, Error> {
-        let Some(mut room) = self.find_room(owner, size, frugal)? else { return Ok(None) };
+    /// `minimal` asks for the smallest arena that holds the block.
+    fn grow(&self, owner: Owner, size: u64, minimal: bool) -> Result<Option<Block>, Error> {
+        let Some(mut room) = self.find_room(owner, size, minimal)? else { return Ok(None) };
         let outcome = self.back(owner, size, &mut room);
-        let mut shard = self.books.shard_of(owner.stream);
+        let mut shard = self.accounting.shard_of(owner.stream);
         if let Ok(true) = outcome {
             let block = shard.pool.occupy(&room, size);
-            self.books.count(shard, &block);
+            self.accounting.count(shard, &block);
             return Ok(Some(block));
         }
         room.into_iter().for_each(|piece| shard.pool.restore(piece));
         outcome.map(|_| None)
     }
 
-    fn find_room(&self, owner: Owner, size: u64, frugal: bool) -> Result<Option<Vec<Piece>>, Error> {
-        if let Some(room) = self.books.shard_of(owner.stream).pool.claim_room(owner, size) {
+    fn find_room(&self, owner: Owner, size: u64, minimal: bool) -> Result<Option<Vec<Piece>>, Error> {
+        if let Some(room) = self.accounting.shard_of(owner.stream).pool.claim_room(owner, size) {
             return Ok(Some(room));
         }
         // A graph's last launch may be on any stream. Freeing a segment waits for that by itself, while pages
         // would need the context synchronised, which breaks any other library's capture.
         let paged = owner.pool.is_none() && self.driver.has_paging(owner.stream);
-        let bytes = match (frugal, paged) {
+        let bytes = match (minimal, paged) {
             (true, _) => sizing::least(size),
             (false, true) => sizing::range(size),
             (false, false) => sizing::segment(size),
         };
         let base = if paged { self.driver.reserve(bytes) } else { self.driver.alloc(bytes) }?;
         let Some(base) = base else { return Ok(None) };
-        self.books.totals().gain(if paged { 0 } else { bytes }, 1);
-        let mut shard = self.books.shard_of(owner.stream);
+        self.accounting.totals().gain(if paged { 0 } else { bytes }, 1);
+        let mut shard = self.accounting.shard_of(owner.stream);
         shard.pool.attach(Arena { base, size: bytes, paged }, owner, size);
         Ok(shard.pool.claim_room(owner, size))
     }
 
     /// Maps what the room lacks. False if the device is full.
     fn back(&self, owner: Owner, size: u64, room: &mut [Piece]) -> Result<bool, Error> {
-        self.make_way(owner, size, room.iter().map(Piece::unbacked).sum())?;
+        self.trim_to_budget(owner, size, room.iter().map(Piece::unbacked).sum())?;
         for piece in room.iter_mut().filter(|piece| piece.backed == 0) {
             piece.backed = self.driver.map(piece.block.range())?;
-            self.books.totals().gain(piece.backed, piece.backed / PAGE);
+            self.accounting.totals().gain(piece.backed, piece.backed / PAGE);
             if piece.backed < piece.block.size() {
                 return Ok(false);
             }
@@ -248,11 +249,11 @@ impl<D: Driver> Cache<D> {
     }
 
     /// Gives up free pages elsewhere, as far as `growth` would take the pool over its budget.
-    fn make_way(&self, owner: Owner, size: u64, growth: u64) -> Result<(), Error> {
+    fn trim_to_budget(&self, owner: Owner, size: u64, growth: u64) -> Result<(), Error> {
         if growth == 0 {
             return Ok(());
         }
-        let all = self.books.snapshot();
+        let all = self.accounting.snapshot();
         let budget = sizing::budget(all.recent_peak().max(all.live + size), all.totals.recently_moved);
         let excess = (all.totals.held + growth).saturating_sub(budget).min(growth);
         drop(all);
@@ -263,7 +264,7 @@ impl<D: Driver> Cache<D> {
         // Another stream's pages, or a graph's, would mean waiting for work that may be waiting for ours.
         let moved =
             self.release_chosen(|other| other.stream == owner.stream && other.pool.is_none(), excess)?;
-        let mut totals = self.books.totals();
+        let mut totals = self.accounting.totals();
         totals.recently_moved += moved;
         totals.traffic.remapped += moved;
         Ok(())
@@ -271,14 +272,14 @@ impl<D: Driver> Cache<D> {
 
     /// The device is full: try each remedy, the cheapest first.
     fn retry(&self, owner: Owner, size: u64) -> Result<Option<Block>, Error> {
-        self.books.totals().retries += 1;
+        self.accounting.totals().retries += 1;
         self.await_events(|_| true);
         if let Some(block) = self.reuse(owner, size) {
             return Ok(Some(block));
         }
         self.release()?;
-        for frugal in [false, true] {
-            if let Some(block) = self.grow(owner, size, frugal)? {
+        for minimal in [false, true] {
+            if let Some(block) = self.grow(owner, size, minimal)? {
                 return Ok(Some(block));
             }
         }
@@ -287,13 +288,13 @@ impl<D: Driver> Cache<D> {
     }
 
     /// Frees the blocks that other streams have finished with.
-    fn settle(&self) {
+    fn collect_finished(&self) {
         lock(&self.waiting)
             .extract_if(.., |(_, events)| events.iter().all(|event| self.driver.is_done(event)))
-            .for_each(|(block, _events)| self.books.home(&block).pool.give(block));
+            .for_each(|(block, _events)| self.accounting.shard_holding(&block).pool.give(block));
     }
 
-    /// As `settle`, after waiting for the work that cannot be polled. Only the job's own threads call this.
+    /// As `collect_finished`, after waiting for the work that cannot be polled. Only the job's own threads call this.
     pub fn await_peers(&self) {
         self.await_events(|event| self.driver.needs_a_wait(event));
     }
@@ -305,7 +306,7 @@ impl<D: Driver> Cache<D> {
         let events = waiting.iter().flat_map(|(_, events)| events);
         events.filter(|event| chosen(event)).for_each(|event| self.driver.wait(event));
         lock(&self.waiting).extend(waiting);
-        self.settle();
+        self.collect_finished();
     }
 }
 

@@ -13,7 +13,7 @@ use cudarc::driver::sys::{self, CUdevice, CUmemPool_attribute as Attribute, CUme
 use cudarc::driver::{DriverError, result};
 
 use super::driver::PAGE;
-use super::fork::Origin;
+use super::fork::ForkGeneration;
 use super::handles::Entered;
 use super::sync::lock;
 use super::{Error, cuda, vmm};
@@ -21,7 +21,7 @@ use crate::channel::server::{Emptied, Publisher, Server};
 use crate::channel::state::Pool;
 
 static SERVER: Mutex<Option<Server>> = Mutex::new(None);
-static ORIGIN: OnceLock<Origin> = OnceLock::new();
+static ORIGIN: OnceLock<ForkGeneration> = OnceLock::new();
 
 /// Attaches a program that allocates through cudarc, as candle does, until the process ends.
 ///
@@ -34,7 +34,7 @@ static ORIGIN: OnceLock<Origin> = OnceLock::new();
 /// # Ok::<(), vramscope::allocator::Error>(())
 /// ```
 pub fn attach_driver_pool() -> Result<(), Error> {
-    if !ORIGIN.get_or_init(Origin::here).is_here() {
+    if !ORIGIN.get_or_init(ForkGeneration::here).is_here() {
         return Err(Error::Forked);
     }
     let mut server = lock(&SERVER);

@@ -13,11 +13,11 @@ extern "C" fn count_fork() {
     FORKS.fetch_add(1, Ordering::Relaxed);
 }
 
-/// The process in which something was made.
+/// The fork count of the process in which something was made. A forked child has a higher one.
 #[derive(Clone, Copy, Debug)]
-pub struct Origin(u32);
+pub struct ForkGeneration(u32);
 
-impl Origin {
+impl ForkGeneration {
     pub fn here() -> Self {
         static REGISTER: Once = Once::new();
         // SAFETY: the handler only adds to an atomic, which is allowed after a fork.

@@ -17,15 +17,15 @@
 //! A program that allocates through cudarc itself can call [`attach_driver_pool`] instead.
 //! `docs/allocator.md` gives the rules for streams, graphs and forks.
 
-// From the bottom up: `blocks` is bookkeeping on addresses; `books` shards and counts it; `cache` adds
+// From the bottom up: `blocks` cuts address ranges into blocks; `accounting` shards and counts them; `cache` adds
 // waiting and retrying over the `driver` trait; `cuda` implements that trait with `loader`, `handles`,
-// `streams` and `vmm`; `devices` holds one cache per context; `publish` faces the monitor and `oom` leaves
-// reports; `shared` starts those; and `buffer`, `view`, `api` and `raw` face the job. `driver_pool` uses
+// `streams` and `vmm`; `devices` holds one cache per context; `publish` answers the monitor and `oom` writes
+// reports; `shared` starts those; and `buffer`, `view`, `api` and `raw` are what the job calls. `driver_pool` uses
 // no cache of ours.
+mod accounting;
 mod api;
 mod bins;
 mod blocks;
-mod books;
 mod buffer;
 mod cache;
 mod cuda;

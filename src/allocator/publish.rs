@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::devices::Devices;
-use super::oom::Recorder;
+use super::oom::OomRecorder;
 use super::{Error, Stats};
 use crate::channel::server::{Emptied, Publisher};
 use crate::channel::state::Pool;
@@ -24,9 +24,9 @@ fn may_release() -> bool {
     !KEEP_CACHE.load(Ordering::SeqCst)
 }
 
-pub struct Reporter(pub Arc<Devices>, pub Arc<Recorder>);
+pub struct CachePublisher(pub Arc<Devices>, pub Arc<OomRecorder>);
 
-impl Publisher for Reporter {
+impl Publisher for CachePublisher {
     fn pools(&mut self) -> Vec<Pool> {
         // A device with several contexts still has one record.
         let mut totals = BTreeMap::new();

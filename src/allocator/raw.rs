@@ -17,7 +17,7 @@ use super::devices::Device;
 use super::driver::{Owner, PoolKey, StreamId};
 use super::graphs::{GraphPools, PoolId};
 use super::handles::{Event, RawStream, keeping_context};
-use super::loans::{Loan, Loans};
+use super::loans::{Allocation, Allocations};
 use super::shared::Shared;
 use super::sync::lock;
 use super::{Error, Stats};
@@ -25,40 +25,40 @@ use super::{Error, Stats};
 const MAX_DEVICES: usize = 64;
 
 pub(crate) struct Raw {
-    ledgers: [OnceLock<Ledger>; MAX_DEVICES],
+    states: [OnceLock<DeviceState>; MAX_DEVICES],
     shared: Shared,
 }
 
-/// What has been lent on one device.
-struct Ledger {
+/// One device's live allocations and graph pools.
+struct DeviceState {
     device: Arc<Device>,
-    loans: Loans,
+    allocations: Allocations,
     graphs: Mutex<GraphPools>,
     /// Mirrors `graphs`, to spare ordinary allocations its lock.
     pool_is_open: AtomicBool,
-    /// Freed while a visitor was capturing, when no event could be recorded.
-    deferred: Mutex<Vec<Loan>>,
+    /// Freed while one of their extra streams was capturing, when no event could be recorded.
+    deferred: Mutex<Vec<Allocation>>,
     /// Freed during the capture into a pool, and not the pool's own. Its graph may point at them.
-    parked: Mutex<Vec<(PoolKey, Loan)>>,
+    parked: Mutex<Vec<(PoolKey, Allocation)>>,
 }
 
 impl Raw {
     /// Loads the driver and opens the channel to the monitor. It creates no context.
     pub fn new() -> Result<Self, Error> {
-        Ok(Self { ledgers: [const { OnceLock::new() }; MAX_DEVICES], shared: Shared::start()? })
+        Ok(Self { states: [const { OnceLock::new() }; MAX_DEVICES], shared: Shared::start()? })
     }
 
     /// The address of `size` bytes, ready for work on `stream`. Size 0 gives address 0.
     #[inline]
     pub fn alloc(&self, size: usize, ordinal: usize, stream: CUstream) -> Result<u64, Error> {
-        if let Some(ledger) = self.ledger(ordinal)
+        if let Some(state) = self.state(ordinal)
             && (1..=isize::MAX as usize).contains(&size)
-            && !ledger.pool_is_open.load(Ordering::Acquire)
-            && let stream = ledger.stream(stream)
+            && !state.pool_is_open.load(Ordering::Acquire)
+            && let stream = state.stream(stream)
             && !stream.is_per_thread()
-            && let Some(block) = ledger.device.cache.reuse(stream.id.into(), size as u64)
+            && let Some(block) = state.device.cache.reuse(stream.id.into(), size as u64)
         {
-            return Ok(ledger.lend(block, stream.id.into()));
+            return Ok(state.register(block, stream.id.into()));
         }
         self.alloc_slowly(size, ordinal, stream)
     }
@@ -70,50 +70,50 @@ impl Raw {
             return Ok(0);
         }
         isize::try_from(size).map_err(|_| Error::TooLong)?;
-        let ledger = self.ledger_or_add(ordinal)?;
-        let stream = ledger.stream(stream);
+        let state = self.state_or_add(ordinal)?;
+        let stream = state.stream(stream);
         if stream.is_per_thread() {
             return Err(Error::PerThreadStream);
         }
         let mut owner = Owner::from(stream.id);
-        if ledger.pool_is_open.load(Ordering::Acquire) && stream.is_capturing()? {
-            owner.pool = lock(&ledger.graphs).current();
+        if state.pool_is_open.load(Ordering::Acquire) && stream.is_capturing()? {
+            owner.pool = lock(&state.graphs).current();
         }
-        let block = match ledger.device.cache.reuse(owner, size as u64) {
+        let block = match state.device.cache.reuse(owner, size as u64) {
             Some(block) => block,
             None => {
-                ledger.device.streams.remember_borrowed(stream);
-                ledger.retry_deferred();
-                let block = ledger.device.cache.allocate(owner, size as u64);
-                block.inspect_err(|error| self.shared.report(&ledger.device, error, None))?
+                state.device.streams.remember_borrowed(stream);
+                state.retry_deferred();
+                let block = state.device.cache.allocate(owner, size as u64);
+                block.inspect_err(|error| self.shared.report(&state.device, error, None))?
             }
         };
-        Ok(ledger.lend(block, owner))
+        Ok(state.register(block, owner))
     }
 
     /// Ignores 0, and any other address that is not a live allocation of this device.
     #[inline]
     pub fn free(&self, address: u64, ordinal: usize) {
-        let Some(ledger) = self.ledger(ordinal) else { return };
-        let Some(loan) = ledger.loans.table(address).remove(&address) else { return };
-        match (ledger.open_pool().filter(|_| !loan.is_private), &loan.visitors) {
-            (None, None) => ledger.device.cache.free_now(loan.block),
-            (pool, _) => ledger.free_later(loan, pool),
+        let Some(state) = self.state(ordinal) else { return };
+        let Some(allocation) = state.allocations.table(address).remove(&address) else { return };
+        match (state.open_pool().filter(|_| !allocation.is_private), &allocation.extra_streams) {
+            (None, None) => state.device.cache.free_now(allocation.block),
+            (pool, _) => state.free_later(allocation, pool),
         }
     }
 
     /// Once freed, the allocation around `address` is not reused until `stream` has done the work
     /// that it had by then. Foreign addresses are ignored.
     pub fn record_stream(&self, address: u64, stream: CUstream) {
-        self.with_loan(address, |ledger, loan| {
-            let own = RawStream { id: loan.stream, ..ledger.stream(stream) };
+        self.with_allocation(address, |state, allocation| {
+            let own = RawStream { id: allocation.stream, ..state.stream(stream) };
             // The default stream's handle does not say whose it is, so every device's counts.
-            let is_default = ledger.stream(stream).is_legacy();
-            let others = is_default.then(|| self.ledgers()).into_iter().flatten();
-            for each in others.chain([ledger]) {
-                let visitor = each.stream(stream).at_home();
-                if visitor != own && !loan.visitors().contains(&visitor) {
-                    loan.visitors.get_or_insert_default().push(visitor);
+            let is_default = state.stream(stream).is_legacy();
+            let others = is_default.then(|| self.states()).into_iter().flatten();
+            for each in others.chain([state]) {
+                let extra = each.stream(stream).at_home();
+                if extra != own && !allocation.extra_streams().contains(&extra) {
+                    allocation.extra_streams.get_or_insert_default().push(extra);
                 }
             }
         });
@@ -127,90 +127,96 @@ impl Raw {
 
     /// Returns every device's releasable memory to the driver, and gives the number of bytes.
     pub fn empty_cache(&self) -> Result<u64, Error> {
-        self.ledgers().for_each(Ledger::retry_deferred);
+        self.states().for_each(DeviceState::retry_deferred);
         self.shared.devices()?.empty_cache()
     }
 
     pub fn stats(&self, ordinal: usize) -> Stats {
-        self.ledger(ordinal).map(|ledger| ledger.device.cache.stats()).unwrap_or_default()
+        self.state(ordinal).map(|state| state.device.cache.stats()).unwrap_or_default()
     }
 
     pub fn reset_peaks(&self, ordinal: usize) {
-        if let Some(ledger) = self.ledger(ordinal) {
-            ledger.device.cache.reset_peaks();
+        if let Some(state) = self.state(ordinal) {
+            state.device.cache.reset_peaks();
         }
     }
 
     /// The address and rounded size of the live allocation around `address`.
     pub fn base_allocation(&self, address: u64) -> Option<(u64, u64)> {
-        self.with_loan(address, |_, loan| (loan.block.address(), loan.block.size()))
+        self.with_allocation(address, |_, allocation| (allocation.block.address(), allocation.block.size()))
     }
 
     /// Until `end_pool`, capturing streams allocate from this pool, and nothing is released.
     /// Each call takes a reference, which `release_pool` gives back.
     pub fn begin_pool(&self, ordinal: usize, pool_id: PoolId) -> Result<(), Error> {
-        let ledger = self.ledger_or_add(ordinal)?;
-        ledger.change_pools(|graphs| graphs.begin(pool_id));
+        let state = self.state_or_add(ordinal)?;
+        state.change_pools(|graphs| graphs.begin(pool_id));
         // A release that began earlier must not run on into the capture.
-        ledger.device.cache.await_release();
+        state.device.cache.await_release();
         Ok(())
     }
 
     pub fn end_pool(&self, ordinal: usize, pool_id: PoolId) {
-        if let Some(ledger) = self.ledger(ordinal) {
-            ledger.change_pools(|graphs| graphs.end(pool_id));
-            ledger.retry_deferred();
+        if let Some(state) = self.state(ordinal) {
+            state.change_pools(|graphs| graphs.end(pool_id));
+            state.retry_deferred();
         }
     }
 
     /// With the last reference, the pool's free memory becomes releasable.
     pub fn release_pool(&self, ordinal: usize, pool_id: PoolId) {
-        if let Some(ledger) = self.ledger(ordinal)
-            && let Some(pool) = ledger.change_pools(|graphs| graphs.release(pool_id))
+        if let Some(state) = self.state(ordinal)
+            && let Some(pool) = state.change_pools(|graphs| graphs.release(pool_id))
         {
-            ledger.device.cache.dissolve(pool);
-            let unparked: Vec<_> = lock(&ledger.parked).extract_if(.., |(key, _)| *key == pool).collect();
-            unparked.into_iter().for_each(|(_, loan)| ledger.await_visitors(loan));
+            state.device.cache.dissolve(pool);
+            let unparked: Vec<_> = lock(&state.parked).extract_if(.., |(key, _)| *key == pool).collect();
+            unparked.into_iter().for_each(|(_, allocation)| state.await_extra_streams(allocation));
         }
     }
 
     /// A forked child has none: its locks may belong to threads that it lacks.
     #[inline]
-    fn ledger(&self, ordinal: usize) -> Option<&Ledger> {
-        self.ledgers.get(ordinal)?.get().filter(|_| !self.shared.is_inherited())
+    fn state(&self, ordinal: usize) -> Option<&DeviceState> {
+        self.states.get(ordinal)?.get().filter(|_| !self.shared.is_inherited())
     }
 
-    fn ledgers(&self) -> impl Iterator<Item = &Ledger> {
-        (0..MAX_DEVICES).filter_map(|ordinal| self.ledger(ordinal))
+    fn states(&self) -> impl Iterator<Item = &DeviceState> {
+        (0..MAX_DEVICES).filter_map(|ordinal| self.state(ordinal))
     }
 
-    fn ledger_or_add(&self, ordinal: usize) -> Result<&Ledger, Error> {
-        if let Some(ledger) = self.ledger(ordinal) {
-            return Ok(ledger);
+    fn state_or_add(&self, ordinal: usize) -> Result<&DeviceState, Error> {
+        if let Some(state) = self.state(ordinal) {
+            return Ok(state);
         }
         let devices = self.shared.devices()?;
-        let place = self.ledgers.get(ordinal).ok_or(DriverError(CUresult::CUDA_ERROR_INVALID_DEVICE))?;
+        let place = self.states.get(ordinal).ok_or(DriverError(CUresult::CUDA_ERROR_INVALID_DEVICE))?;
         let device = keeping_context(|| {
             let context = CudaContext::new(ordinal)?;
             devices.get_or_add(&context).cloned()
         })?;
-        Ok(place.get_or_init(|| Ledger::new(device)))
+        Ok(place.get_or_init(|| DeviceState::new(device)))
     }
 
-    fn with_loan<T>(&self, address: u64, action: impl Fn(&Ledger, &mut Loan) -> T) -> Option<T> {
-        let exact =
-            |ledger: &Ledger| ledger.loans.table(address).get_mut(&address).map(|loan| action(ledger, loan));
+    fn with_allocation<T>(
+        &self,
+        address: u64,
+        action: impl Fn(&DeviceState, &mut Allocation) -> T,
+    ) -> Option<T> {
+        let exact = |state: &DeviceState| {
+            state.allocations.table(address).get_mut(&address).map(|allocation| action(state, allocation))
+        };
         // Callers nearly always give an allocation's start, so the rest can afford a search.
-        let interior = |ledger: &Ledger| ledger.loans.around(address, |loan| action(ledger, loan));
-        self.ledgers().find_map(exact).or_else(|| self.ledgers().find_map(interior))
+        let interior =
+            |state: &DeviceState| state.allocations.around(address, |allocation| action(state, allocation));
+        self.states().find_map(exact).or_else(|| self.states().find_map(interior))
     }
 }
 
-impl Ledger {
+impl DeviceState {
     fn new(device: Arc<Device>) -> Self {
         Self {
             device,
-            loans: Loans::new(),
+            allocations: Allocations::new(),
             graphs: Mutex::default(),
             pool_is_open: AtomicBool::new(false),
             deferred: Mutex::default(),
@@ -223,20 +229,21 @@ impl Ledger {
     }
 
     #[inline]
-    fn lend(&self, block: Block, owner: Owner) -> u64 {
+    fn register(&self, block: Block, owner: Owner) -> u64 {
         let address = block.address();
-        let loan = Loan { block, stream: owner.stream, is_private: owner.pool.is_some(), visitors: None };
-        self.loans.table(address).insert(address, loan);
+        let allocation =
+            Allocation { block, stream: owner.stream, is_private: owner.pool.is_some(), extra_streams: None };
+        self.allocations.table(address).insert(address, allocation);
         address
     }
 
-    /// For a loan that has visitors, or that the graph being captured into `pool` may point at.
+    /// For an allocation that has extra streams, or that the graph being captured into `pool` may point at.
     #[cold]
-    fn free_later(&self, loan: Loan, pool: Option<PoolKey>) {
-        self.device.cache.count_freed(&loan.block);
+    fn free_later(&self, allocation: Allocation, pool: Option<PoolKey>) {
+        self.device.cache.count_freed(&allocation.block);
         match pool {
-            Some(pool) => lock(&self.parked).push((pool, loan)),
-            None => self.await_visitors(loan),
+            Some(pool) => lock(&self.parked).push((pool, allocation)),
+            None => self.await_extra_streams(allocation),
         }
     }
 
@@ -256,17 +263,20 @@ impl Ledger {
         outcome
     }
 
-    fn await_visitors(&self, loan: Loan) {
-        let events: Result<Option<Vec<_>>, _> =
-            loan.visitors().iter().map(|&visitor| Ok(Event::after(visitor)?.map(Signal::Event))).collect();
+    fn await_extra_streams(&self, allocation: Allocation) {
+        let events: Result<Option<Vec<_>>, _> = allocation
+            .extra_streams()
+            .iter()
+            .map(|&extra| Ok(Event::after(extra)?.map(Signal::Event)))
+            .collect();
         match events {
-            Ok(Some(events)) => self.device.cache.hold(loan.block, Hold { events, pinned: false }),
-            Ok(None) | Err(DriverError(_)) => lock(&self.deferred).push(loan),
+            Ok(Some(events)) => self.device.cache.hold(allocation.block, Hold { events, pinned: false }),
+            Ok(None) | Err(DriverError(_)) => lock(&self.deferred).push(allocation),
         }
     }
 
     fn retry_deferred(&self) {
         let deferred = std::mem::take(&mut *lock(&self.deferred));
-        deferred.into_iter().for_each(|loan| self.await_visitors(loan));
+        deferred.into_iter().for_each(|allocation| self.await_extra_streams(allocation));
     }
 }

@@ -13,7 +13,7 @@ use super::driver::{Driver, PAGE, StreamId};
 use super::shared::Shared;
 use super::{Error, Stats};
 
-pub use super::stats::Traffic;
+pub use super::stats::DriverUse;
 
 /// Serves a trace's allocations.
 pub struct Replay(Target);
@@ -66,7 +66,7 @@ impl Replay {
     }
 
     /// The figures so far.
-    pub fn figures(&self) -> (Stats, Traffic) {
+    pub fn figures(&self) -> (Stats, DriverUse) {
         match &self.0 {
             Target::Simulated(cache) => (cache.stats(), cache.traffic()),
             Target::Gpu { device, .. } => (device.cache.stats(), device.cache.traffic()),

@@ -4,9 +4,9 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::devices::{Device, Devices};
-use super::fork::Origin;
-use super::oom::Recorder;
-use super::publish::Reporter;
+use super::fork::ForkGeneration;
+use super::oom::OomRecorder;
+use super::publish::CachePublisher;
 use super::sync::Padded;
 use super::{Error, cuda};
 use crate::channel::server::Server;
@@ -18,9 +18,9 @@ pub type Handle = Arc<Padded<Arc<Shared>>>;
 pub struct Shared {
     /// Its thread shares `devices`. A forked child lacks that thread, so there they are never dropped.
     server: Server,
-    recorder: Arc<Recorder>,
+    recorder: Arc<OomRecorder>,
     devices: Arc<Devices>,
-    origin: Origin,
+    origin: ForkGeneration,
 }
 
 impl Shared {
@@ -28,10 +28,10 @@ impl Shared {
     pub fn start() -> Result<Self, Error> {
         cuda::init()?;
         let devices = Arc::new(Devices::default());
-        let recorder = Arc::new(Recorder::new());
-        let server =
-            Server::start(Reporter(Arc::clone(&devices), Arc::clone(&recorder))).map_err(Error::Channel)?;
-        Ok(Self { server, recorder, devices, origin: Origin::here() })
+        let recorder = Arc::new(OomRecorder::new());
+        let server = Server::start(CachePublisher(Arc::clone(&devices), Arc::clone(&recorder)))
+            .map_err(Error::Channel)?;
+        Ok(Self { server, recorder, devices, origin: ForkGeneration::here() })
     }
 
     /// Leaves a report, if the error is for lack of memory. Call it with no lock held.

@@ -8,7 +8,7 @@ const GIB: u64 = 1 << 30;
 /// Large blocks of under half this size share a segment; bigger ones get their own.
 const SHARED_SEGMENT: u64 = 20 * MIB;
 
-/// The least arena that holds a block.
+/// The smallest arena that holds a block.
 pub fn least(block_size: u64) -> u64 {
     block_size.next_multiple_of(PAGE)
 }
@@ -24,11 +24,11 @@ pub fn range(block_size: u64) -> u64 {
     least(block_size).max(if block_size <= LARGEST_SMALL_BLOCK { GIB } else { 128 * GIB })
 }
 
-/// The most to hold before growth is paid for with free pages from elsewhere.
+/// The most to hold. Beyond it, free pages elsewhere are unmapped before new ones are mapped.
 ///
-/// Moving pages takes time, so each move buys slack, and much more once the pool has been moved
-/// twice over. A loop that keeps moving pages therefore earns the room that it needs, and stops.
+/// Moving pages takes time, so the budget grows with the bytes moved, and much faster once those are twice
+/// the peak. A loop that keeps moving pages therefore gets the room that it needs, and stops.
 pub fn budget(peak_live: u64, moved: u64) -> u64 {
-    let earned = moved / 128 + moved.saturating_sub(peak_live.saturating_mul(2)) / 8;
-    peak_live + (peak_live / 64).max(32 * MIB) + earned
+    let slack = moved / 128 + moved.saturating_sub(peak_live.saturating_mul(2)) / 8;
+    peak_live + (peak_live / 64).max(32 * MIB) + slack
 }

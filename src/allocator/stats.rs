@@ -40,8 +40,8 @@ impl Stats {
 
 /// What the cache has asked of the driver.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Traffic {
-    /// Bytes unmapped in one place to pay for growth in another.
+pub struct DriverUse {
+    /// Bytes unmapped in one place so that they could be mapped in another.
     pub remapped: u64,
     /// One for each page mapped or unmapped, range or segment taken or returned, and wait.
     pub driver_calls: u64,

@@ -228,7 +228,7 @@ proptest! {
 #[test]
 fn streams_beyond_the_shards_share_them_and_not_their_blocks() {
     let mut model = Model::new(true);
-    for stream in (0..2 * super::books::SHARDS + 3).chain(0..9) {
+    for stream in (0..2 * super::accounting::SHARDS + 3).chain(0..9) {
         model.apply(Step::Allocate { stream: stream * 16, bytes: 1 + stream as u64 * 512 });
         if stream % 8 != 0 {
             model.apply(Step::Free { which: model.live.len() - 1, events: 0, pinned: false });

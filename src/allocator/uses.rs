@@ -1,9 +1,9 @@
 //! Orders the uses of one buffer across streams, and decides when its block may be reused.
 //!
-//! The stream that allocated the buffer is its owner, and needs no events of its own. Any other is
-//! a visitor: it follows the owner's earlier work, and leaves a marker after each use. The marker is
-//! recorded then, and not at the drop, because by the drop the visitor may have been destroyed.
-//! A stream of another device can leave no marker, and `peers` stands in.
+//! The stream that allocated the buffer is its owner, and needs no events of its own. Any other is an extra
+//! stream: it waits for the owner's earlier work, and records an event, its marker, after each use. The marker is
+//! recorded then, and not at the drop, because by the drop that stream may have been destroyed.
+//! A stream of another device cannot record a marker, so `peers` waits for that device instead.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -35,8 +35,8 @@ pub enum Afterwards<'a> {
 
 #[derive(Default)]
 pub struct Uses {
-    /// A list that only grows, so that markers can be lent out through a shared reference.
-    visits: OnceLock<Box<Visit>>,
+    /// A list that only grows, so that markers can be borrowed through a shared reference.
+    extra_streams: OnceLock<Box<StreamUse>>,
     pinned: AtomicBool,
     /// Boxed, since few buffers have any and every buffer is moved.
     peers: OnceLock<Box<Mutex<Vec<PeerUse>>>>,
@@ -49,11 +49,12 @@ struct PeerUse {
     wrote: bool,
 }
 
-struct Visit {
-    visitor: (RawStream, Option<ThreadId>),
+struct StreamUse {
+    /// The stream, with its thread if it is the per-thread one.
+    key: (RawStream, Option<ThreadId>),
     marker: Marker,
     wrote: AtomicBool,
-    next: OnceLock<Box<Visit>>,
+    next: OnceLock<Box<StreamUse>>,
 }
 
 impl Uses {
@@ -76,28 +77,28 @@ impl Uses {
             return Ok(Afterwards::Nothing);
         }
         self.await_peers(cuda, user, access)?;
-        let visitor = (user, user.is_per_thread().then(|| std::thread::current().id()));
-        for visit in self.visits() {
-            // A visitor waits on its own marker too. That costs nothing, unless the handle has
+        let key = (user, user.is_per_thread().then(|| std::thread::current().id()));
+        for extra in self.extra_streams() {
+            // A stream waits on its own marker too. That costs nothing, unless the handle has
             // passed to a new stream: then recording again would lose the old stream's work.
-            if access == Access::Write || visit.wrote.load(Ordering::Relaxed) || visit.visitor == visitor {
-                user.wait(&visit.marker)?;
+            if access == Access::Write || extra.wrote.load(Ordering::Relaxed) || extra.key == key {
+                user.wait(&extra.marker)?;
             }
         }
         let raw_owner = RawStream::of(owner);
         if user == raw_owner {
             return Ok(Afterwards::Nothing);
         }
-        // Following a capturing stream would draw the visitor into its capture.
+        // Following a capturing stream would draw this one into its capture.
         if !raw_owner.is_capturing()? {
             user.follow(owner)?;
         }
         if user.context != raw_owner.context {
             return Ok(Afterwards::Untracked);
         }
-        let visit = self.find_or_add(visitor, || cuda.marker(range.clone()))?;
-        visit.wrote.fetch_or(access == Access::Write, Ordering::Relaxed);
-        Ok(Afterwards::Record(&visit.marker))
+        let extra = self.find_or_add(key, || cuda.marker(range.clone()))?;
+        extra.wrote.fetch_or(access == Access::Write, Ordering::Relaxed);
+        Ok(Afterwards::Record(&extra.marker))
     }
 
     /// Notes a use by another device, which cannot be followed by an event.
@@ -155,16 +156,16 @@ impl Uses {
     /// Whether the block may be reused at once.
     #[inline]
     pub fn hold_nothing(&mut self) -> bool {
-        self.visits.get().is_none() && self.peers.get().is_none() && !*self.pinned.get_mut()
+        self.extra_streams.get().is_none() && self.peers.get().is_none() && !*self.pinned.get_mut()
     }
 
     #[cold]
     pub fn finish(self) -> Hold<Signal> {
         let mut markers = Vec::new();
-        let mut next = self.visits.into_inner();
-        while let Some(visit) = next {
-            markers.push(Signal::Marker(Box::new(visit.marker)));
-            next = visit.next.into_inner();
+        let mut next = self.extra_streams.into_inner();
+        while let Some(extra) = next {
+            markers.push(Signal::Marker(Box::new(extra.marker)));
+            next = extra.next.into_inner();
         }
         if let Some(peers) = self.peers.get() {
             markers.extend(lock(peers).drain(..).map(|peer| Signal::Peer(peer.work)));
@@ -172,25 +173,25 @@ impl Uses {
         Hold { events: markers, pinned: self.pinned.into_inner() }
     }
 
-    fn visits(&self) -> impl Iterator<Item = &Visit> {
-        std::iter::successors(self.visits.get(), |visit| visit.next.get()).map(Box::as_ref)
+    fn extra_streams(&self) -> impl Iterator<Item = &StreamUse> {
+        std::iter::successors(self.extra_streams.get(), |extra| extra.next.get()).map(Box::as_ref)
     }
 
     fn find_or_add(
         &self,
-        visitor: (RawStream, Option<ThreadId>),
+        key: (RawStream, Option<ThreadId>),
         marker: impl Fn() -> Result<Marker, DriverError>,
-    ) -> Result<&Visit, DriverError> {
-        let mut link = &self.visits;
+    ) -> Result<&StreamUse, DriverError> {
+        let mut link = &self.extra_streams;
         loop {
             match link.get() {
-                Some(visit) if visit.visitor == visitor => return Ok(visit),
-                Some(visit) => link = &visit.next,
+                Some(extra) if extra.key == key => return Ok(extra),
+                Some(extra) => link = &extra.next,
                 None => {
-                    let visit =
-                        Visit { visitor, marker: marker()?, wrote: false.into(), next: OnceLock::new() };
-                    // If another thread got there first, the next turn looks at its visit.
-                    let _ = link.set(Box::new(visit));
+                    let extra =
+                        StreamUse { key, marker: marker()?, wrote: false.into(), next: OnceLock::new() };
+                    // If another thread got there first, the next turn looks at its entry.
+                    let _ = link.set(Box::new(extra));
                 }
             }
         }

@@ -39,7 +39,7 @@ pub struct View<'a, T> {
 /// ```
 pub struct ViewMut<'a, T>(View<'a, T>, PhantomData<&'a mut Buffer<T>>);
 
-/// A visitor's marker, moved to the view's address. A launch borrows its arguments, so the view
+/// An extra stream's marker, moved to the view's address. A launch borrows its arguments, so the view
 /// keeps these in a list that only grows, one for each stream that has launched on it.
 struct Alias {
     marker: usize,
@@ -113,7 +113,7 @@ impl<'a, T> View<'a, T> {
         loop {
             let alias = link.get_or_init(|| {
                 let view = marker.slice().slice(offset..offset);
-                // SAFETY: the marker lives for `'a`, the alias is lent out for no longer, and dropping
+                // SAFETY: the marker lives for `'a`, the alias is borrowed for no longer, and dropping
                 // it reads nothing. Storing `'a` itself would make views invariant in their lifetime.
                 let view = unsafe { std::mem::transmute::<CudaView<'a, u8>, CudaView<'static, u8>>(view) };
                 Box::new(Alias { marker: key, view, next: OnceLock::new() })
@@ -168,7 +168,7 @@ impl<T> DeviceSlice<T> for ViewMut<'_, T> {
 
 impl<T> DevicePtr<T> for View<'_, T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        (self.address, self.buffer.lend(stream, Access::Read))
+        (self.address, self.buffer.use_on(stream, Access::Read))
     }
 }
 
@@ -180,7 +180,7 @@ impl<T> DevicePtr<T> for ViewMut<'_, T> {
 
 impl<T> DevicePtrMut<T> for ViewMut<'_, T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        (self.0.address, self.0.buffer.lend(stream, Access::Write))
+        (self.0.address, self.0.buffer.use_on(stream, Access::Write))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Keeps the lowest value of each period, at three scales.
 //!
-//! A leak shows in the floor of a job's memory, while its sawtooth hides in the rest.
+//! A leak shows in the floor of a job's memory, and the rise and fall of each step does not.
 
 use std::collections::VecDeque;
 

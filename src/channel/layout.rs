@@ -16,7 +16,7 @@ pub const REQUEST: Frame = Frame::between(64, 4 << 10);
 pub const STATE: Frame = Frame::between(4 << 10, 256 << 10);
 pub const REPLY: Frame = Frame::between(256 << 10, SIZE);
 
-/// Why a channel's bytes cannot be believed.
+/// Why a channel's bytes are invalid.
 #[derive(Debug, thiserror::Error)]
 pub enum Damage {
     #[error("its channel is corrupt ({0})")]
@@ -98,7 +98,7 @@ impl Header {
 
 /// A region that holds a length, a CRC-32 and a payload.
 ///
-/// The checksum stands in for memory ordering: a reader that overlaps a write sees a mismatch and
+/// The checksum replaces locks and memory ordering: a reader that overlaps a write sees a mismatch and
 /// tries again, on any architecture, and the writer never waits.
 #[derive(Clone, Copy, Debug)]
 pub struct Frame {

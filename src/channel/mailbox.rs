@@ -12,9 +12,9 @@ pub enum Ask {
     EmptyCache = 2,
     /// What keeps live memory alive?
     Holders = 3,
-    /// What grows between two looks?
+    /// What grows between two heap scans?
     Growth = 4,
-    /// Holders, from the quickest look alone.
+    /// Holders by kind only, from the quickest scan.
     Kinds = 5,
     /// What would tidy drop?
     PlanTidy = 6,

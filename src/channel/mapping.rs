@@ -1,4 +1,4 @@
-//! A channel mapped into memory: a job's own, or one that a monitor wants to outlast its job.
+//! A channel mapped into memory: a job's own, or one that a monitor must still read after its job has exited.
 //!
 //! A write through a mapping cannot land in a file that has taken over the channel's descriptor.
 
@@ -41,9 +41,9 @@ impl FileExt for Mapping {
 }
 
 /// Another process's channel, which stays readable after that process has ended and takes no descriptor.
-pub struct View(MmapRaw);
+pub struct ReadOnlyMapping(MmapRaw);
 
-impl View {
+impl ReadOnlyMapping {
     /// `file` is a verified channel, and so is long enough and sealed against shrinking.
     pub fn new(file: &File) -> io::Result<Self> {
         // A hole in a file of huge pages can raise SIGBUS, where one in an ordinary memfd reads as zeros.
@@ -54,7 +54,7 @@ impl View {
     }
 }
 
-impl FileExt for View {
+impl FileExt for ReadOnlyMapping {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         // SAFETY: the mapping has this length and lives as long as `self`. Its writer may change it at any
         // moment, which atomics allow, and relaxed loads of bytes are allowed on read-only memory.

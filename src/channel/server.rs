@@ -24,7 +24,7 @@ use super::signals::Blocked;
 use super::state::{History, Pool, State};
 use super::unix_ms;
 
-/// How often an unwatched job publishes, which is also how finely it sees its floor.
+/// How often an unwatched job publishes, which is also how often it samples its floor.
 const TICK: Duration = Duration::from_millis(250);
 
 /// A shorter time without allocations is not published as a pause.

@@ -39,7 +39,7 @@ pub struct State {
     pub pools: Vec<Pool>,
     pub history: Vec<History>,
     pub contexts: Vec<Context>,
-    /// Why the writer has no figures. A job stays silent; the monitor shows this.
+    /// Why the writer has no figures. The job prints nothing, so the monitor shows this.
     pub fault: Option<String>,
     /// The JSON of its latest out-of-memory error.
     pub oom: Option<String>,

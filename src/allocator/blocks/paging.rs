@@ -79,7 +79,7 @@ impl Blocks {
             let rest = self.split(id, self.node(id).address + size);
             self.put(rest, State::Free);
         }
-        self.lend(id)
+        self.hand_out(id)
     }
 
     /// Takes releasable memory of the chosen owners, until it has `wanted` bytes.
@@ -168,7 +168,7 @@ impl Blocks {
             let upper = self.split(id, range.end);
             self.list(upper);
         }
-        let block = self.lend(id);
+        let block = self.hand_out(id);
         let backed = if node.state == State::Free { block.size } else { 0 };
         Piece { block, owner: self.lanes[node.lane as usize].owner, paged: node.paged, backed }
     }

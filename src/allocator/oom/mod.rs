@@ -34,20 +34,20 @@ const PACE: Duration = Duration::from_millis(250);
 const MOST_NEIGHBOURS: usize = 8;
 
 /// A process has one report, however many allocators it has.
-static LATEST: Mutex<Option<Latest>> = Mutex::new(None);
+static LATEST: Mutex<Option<LastError>> = Mutex::new(None);
 
-struct Latest {
+struct LastError {
     report: Value,
     errors: u64,
     device: Weak<Device>,
     /// The device's count of allocations at the error. `None` once the job is known to have gone on.
     allocations: Option<u64>,
-    listing: nvml::Listing,
+    listing: nvml::GpuProcesses,
     saved: Instant,
     is_saved: bool,
 }
 
-impl Latest {
+impl LastError {
     fn note_progress(&mut self) {
         if let Some(device) = self.device.upgrade() {
             self.allocations = self.allocations.filter(|&then| then == device.cache.allocations());
@@ -64,17 +64,17 @@ impl Latest {
 }
 
 /// One allocator's part: the floors of its devices, from which a report's trend comes.
-pub struct Recorder {
+pub struct OomRecorder {
     started: Instant,
     floors: Mutex<BTreeMap<Uuid, Floors>>,
 }
 
-impl Recorder {
+impl OomRecorder {
     pub fn new() -> Self {
         Self { started: Instant::now(), floors: Mutex::default() }
     }
 
-    /// For the channel's thread, at each beat. Returns the report to publish.
+    /// For the channel's thread, each time it publishes. Returns the report to publish.
     pub fn beat(&self, pools: &[Pool]) -> Option<String> {
         let now = self.started.elapsed().as_millis() as u64;
         pools.iter().for_each(|pool| lock(&self.floors).entry(pool.device).or_default().note(now, pool.live));
@@ -95,7 +95,7 @@ impl Recorder {
         let mut latest = lock(&LATEST);
         let errors = latest.as_ref().map_or(0, |latest| latest.errors) + 1;
         let is_recent =
-            |last: &Latest| last.saved.elapsed() < PACE && last.device.as_ptr() == Arc::as_ptr(device);
+            |last: &LastError| last.saved.elapsed() < PACE && last.device.as_ptr() == Arc::as_ptr(device);
         let recent = latest.take().filter(is_recent).map(|last| (last.listing, last.saved));
         let is_due = recent.is_none();
         let (listing, saved) = recent.unwrap_or_else(|| (nvml::list(device.uuid), Instant::now()));
@@ -124,7 +124,7 @@ impl Recorder {
         });
         let (device, allocations) = (Arc::downgrade(device), Some(stats.allocations));
         let latest =
-            latest.insert(Latest { report, errors, device, allocations, listing, saved, is_saved: false });
+            latest.insert(LastError { report, errors, device, allocations, listing, saved, is_saved: false });
         if is_due {
             latest.save();
         }
@@ -144,7 +144,7 @@ fn conclude(status: i32) {
 }
 
 /// What the driver charges this process beyond its allocator, and the others, largest first.
-fn divide(listing: &nvml::Listing, stats: Stats) -> Option<(u64, Vec<Value>)> {
+fn divide(listing: &nvml::GpuProcesses, stats: Stats) -> Option<(u64, Vec<Value>)> {
     let mut processes = listing.processes.clone()?;
     let own = processes.iter().position(|&(pid, _)| pid == std::process::id())?;
     let other = processes.swap_remove(own).1.saturating_sub(stats.live + stats.cached);

@@ -15,18 +15,18 @@ const MOST_PROCESSES: usize = 1024;
 const RECORD_SIZES: [usize; 2] = [3, 4];
 const MAX_PID: u32 = 1 << 22;
 
-pub struct Listing {
+pub struct GpuProcesses {
     /// With its prefix, `GPU-` or `MIG-`.
     pub uuid: String,
     /// Each PID with what the driver charges it. `None` if it gives no list, or no figures in it.
     pub processes: Option<Vec<(u32, u64)>>,
 }
 
-pub fn list(device: Uuid) -> Listing {
-    ask(device).unwrap_or_else(|| Listing { uuid: format!("GPU-{device}"), processes: None })
+pub fn list(device: Uuid) -> GpuProcesses {
+    ask(device).unwrap_or_else(|| GpuProcesses { uuid: format!("GPU-{device}"), processes: None })
 }
 
-fn ask(device: Uuid) -> Option<Listing> {
+fn ask(device: Uuid) -> Option<GpuProcesses> {
     type Plain = unsafe extern "C" fn() -> c_int;
     type Find = unsafe extern "C" fn(*const c_char, *mut *mut c_void) -> c_int;
     type List = unsafe extern "C" fn(*mut c_void, *mut c_uint, *mut u64) -> c_int;
@@ -47,7 +47,7 @@ fn ask(device: Uuid) -> Option<Listing> {
         let (mut count, mut words) = (MOST_PROCESSES as c_uint, vec![0; MOST_PROCESSES * RECORD_SIZES[1]]);
         let is_listed = uuid.is_some() && list(handle, &mut count, words.as_mut_ptr()) == 0;
         shutdown();
-        Some(Listing { uuid: uuid?, processes: records(&words, count as usize).filter(|_| is_listed) })
+        Some(GpuProcesses { uuid: uuid?, processes: records(&words, count as usize).filter(|_| is_listed) })
     }
 }
 

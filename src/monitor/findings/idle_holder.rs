@@ -23,7 +23,7 @@ pub fn find(model: &Model) -> Vec<Finding> {
         finding.evidence = format!(
             "{pid} holds {} and has shown no GPU{} activity for {}.",
             finding.size_and_place(),
-            if model.past(pid).still_ms >= idle_ms { " or CPU" } else { "" },
+            if model.past(pid).idle_ms >= idle_ms { " or CPU" } else { "" },
             span(idle_ms)
         );
         finding.advice = format!(

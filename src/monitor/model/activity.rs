@@ -10,14 +10,14 @@ pub struct Follower {
     first_seen: Option<u64>,
     last_active: Option<u64>,
     stuck_since: Option<u64>,
-    counters: Counters,
+    counters: Usage,
     live: Rings,
     other: Rings,
     used: Rings,
 }
 
 /// Used, live and the count of allocations: a change in any is work.
-type Counters = (Option<Bytes>, Option<(Bytes, u64)>);
+type Usage = (Option<Bytes>, Option<(Bytes, u64)>);
 
 impl Follower {
     pub fn follow(&mut self, now: u64, gpu: &Gpu, row: &Row) -> Activity {

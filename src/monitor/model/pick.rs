@@ -150,7 +150,7 @@ enum Unclear {
     Mig,
 }
 
-enum Entry<'a> {
+enum Named<'a> {
     Index(usize),
     /// A GPU, or one MIG instance of it.
     Device(&'a Gpu, Option<&'a Text>),
@@ -163,8 +163,8 @@ fn visible(sample: &Sample, list: &str) -> Result<Vec<Gpu>, Unclear> {
     let mut devices = Vec::new();
     for text in list.split(',').map(str::trim) {
         match entry(&permitted, text)? {
-            Some(Entry::Index(index)) => indices.push(index),
-            Some(Entry::Device(gpu, instance)) => devices.push((gpu.index, instance)),
+            Some(Named::Index(index)) => indices.push(index),
+            Some(Named::Device(gpu, instance)) => devices.push((gpu.index, instance)),
             None => break,
         }
     }
@@ -185,7 +185,7 @@ fn visible(sample: &Sample, list: &str) -> Result<Vec<Gpu>, Unclear> {
     Ok(permitted.into_iter().filter_map(narrowed).collect())
 }
 
-fn entry<'a>(permitted: &[&'a Gpu], text: &str) -> Result<Option<Entry<'a>>, Unclear> {
+fn entry<'a>(permitted: &[&'a Gpu], text: &str) -> Result<Option<Named<'a>>, Unclear> {
     if text.starts_with("MIG-GPU-") {
         // The old form names an instance by numbers that a sample does not have.
         return Err(Unclear::Mig);
@@ -194,7 +194,7 @@ fn entry<'a>(permitted: &[&'a Gpu], text: &str) -> Result<Option<Entry<'a>>, Unc
         // CUDA reads the digits, and ignores whatever follows them.
         let digits = text.trim_start_matches('+').split(|letter: char| !letter.is_ascii_digit()).next();
         let index = digits.and_then(|digits| digits.parse().ok());
-        return Ok(index.filter(|&index| index < permitted.len()).map(Entry::Index));
+        return Ok(index.filter(|&index| index < permitted.len()).map(Named::Index));
     }
     let is_named = |uuid: &Option<Text>| {
         uuid.as_ref()
@@ -203,8 +203,8 @@ fn entry<'a>(permitted: &[&'a Gpu], text: &str) -> Result<Option<Entry<'a>>, Unc
     };
     let mut named = permitted.iter().flat_map(|&gpu| {
         let instances = gpu.mig.iter().filter(|instance| is_named(&instance.uuid));
-        let instances = instances.map(move |instance| Entry::Device(gpu, instance.uuid.as_ref()));
-        instances.chain(is_named(&gpu.uuid).then_some(Entry::Device(gpu, None)))
+        let instances = instances.map(move |instance| Named::Device(gpu, instance.uuid.as_ref()));
+        instances.chain(is_named(&gpu.uuid).then_some(Named::Device(gpu, None)))
     });
     // The start of a UUID will do, if only one begins so.
     Ok(named.next().filter(|_| named.next().is_none()))

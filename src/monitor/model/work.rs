@@ -14,7 +14,7 @@ const BUSY_BYTES: u64 = 1_000;
 #[derive(Clone, Copy, Debug)]
 pub struct Work {
     first_parent: Pid,
-    last: Counters,
+    last: Progress,
     /// CPU time of late that polling does not account for.
     excess_ms: u64,
     idle_since: u64,
@@ -23,7 +23,7 @@ pub struct Work {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Counters {
+struct Progress {
     cpu_ms: u64,
     io_bytes: Option<u64>,
     reaped_faults: u64,
@@ -33,7 +33,7 @@ struct Counters {
     is_suspect: bool,
 }
 
-impl Counters {
+impl Progress {
     fn of(process: &Process) -> Self {
         let pools = process.channels.iter().flat_map(|channel| &channel.pools);
         Self {
@@ -52,7 +52,7 @@ impl Work {
     pub fn first(process: &Process, now: u64, elapsed_ms: u64) -> Self {
         Self {
             first_parent: process.parent,
-            last: Counters::of(process),
+            last: Progress::of(process),
             excess_ms: 0,
             idle_since: now,
             has_worked: process.age_ms < elapsed_ms,
@@ -61,7 +61,7 @@ impl Work {
     }
 
     pub fn next(self, process: &Process, computes: bool, now: u64, elapsed_ms: u64) -> Self {
-        let (before, last) = (self.last, Counters::of(process));
+        let (before, last) = (self.last, Progress::of(process));
         // Idle time earns no credit, or an hour's rest would excuse a burst of work.
         let excess_ms = (self.excess_ms.saturating_add(last.cpu_ms.abs_diff(before.cpu_ms)))
             .saturating_sub(elapsed_ms.div_ceil(IDLE_SHARE));

@@ -39,14 +39,14 @@ pub struct Ends {
     pub write: Option<i32>,
 }
 
-struct Link<'a> {
+struct FdLink<'a> {
     number: i32,
     target: &'a str,
     directory: BorrowedFd<'a>,
     name: &'a CStr,
 }
 
-impl Link<'_> {
+impl FdLink<'_> {
     /// A link's own mode is that in which the file was opened.
     fn is_for_writing(&self) -> bool {
         let link = rustix::fs::statat(self.directory, self.name, AtFlags::SYMLINK_NOFOLLOW);
@@ -63,7 +63,7 @@ impl Proc {
     /// `None` when the process is gone or is not ours to inspect.
     pub fn descriptors(self, pid: Pid) -> Option<Descriptors> {
         let mut found = Descriptors::default();
-        let add = |link: Link| {
+        let add = |link: FdLink| {
             found.add(link.number, link.target, || link.is_for_writing());
             ControlFlow::Continue(())
         };
@@ -73,7 +73,7 @@ impl Proc {
     /// Whether it has a GPU's device file or a channel, which is quicker to tell than all its `descriptors`.
     /// The driver opens each GPU several times, so the standard streams need not be read.
     pub fn holds_gpu(self, pid: Pid) -> Option<bool> {
-        let look = |link: Link| match minor_of(link.target).is_some() || is_channel(link.target) {
+        let look = |link: FdLink| match minor_of(link.target).is_some() || is_channel(link.target) {
             true => ControlFlow::Break(()),
             false => ControlFlow::Continue(()),
         };
@@ -85,7 +85,7 @@ impl Proc {
         self,
         pid: Pid,
         first: i32,
-        mut visit: impl FnMut(Link) -> ControlFlow<()>,
+        mut visit: impl FnMut(FdLink) -> ControlFlow<()>,
     ) -> Option<ControlFlow<()>> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let directory = rustix::fs::open(self.path(pid, "fd"), flags, Mode::empty()).ok()?;
@@ -100,7 +100,7 @@ impl Proc {
                 Ok(length) => {
                     let target = String::from_utf8_lossy(&target[..length]);
                     let target = target.strip_suffix(" (deleted)").unwrap_or(&target);
-                    if visit(Link { number, target, directory: directory.as_fd(), name }).is_break() {
+                    if visit(FdLink { number, target, directory: directory.as_fd(), name }).is_break() {
                         return Some(ControlFlow::Break(()));
                     }
                 }

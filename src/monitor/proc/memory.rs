@@ -110,18 +110,18 @@ impl Map {
 }
 
 /// `/proc/PID/mem`, opened for reading. The process is neither stopped nor traced.
-pub struct Process<'a> {
+pub struct ProcessMemory<'a> {
     file: File,
     map: &'a Map,
 }
 
-impl<'a> Process<'a> {
+impl<'a> ProcessMemory<'a> {
     pub fn open(directory: &str, map: &'a Map) -> io::Result<Self> {
         Ok(Self { file: File::open(format!("{directory}/mem"))?, map })
     }
 }
 
-impl Memory for Process<'_> {
+impl Memory for ProcessMemory<'_> {
     fn read(&self, address: u64, bytes: &mut [u8]) -> usize {
         match self.map.readable_from(address).min(bytes.len() as u64) as usize {
             0 => 0,

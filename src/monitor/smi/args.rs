@@ -138,7 +138,7 @@ impl<'a> Flag<'a, '_> {
 
 /// The flags that choose a report and shape it.
 #[derive(Default)]
-struct Choice {
+struct ReportFlags {
     /// Each flag that names a report, with its value.
     reports: Vec<(Text, String)>,
     format: Option<String>,
@@ -161,7 +161,7 @@ pub fn parse(arguments: &[OsString]) -> Result<Request, Exit> {
     }
     let every = matches!(command, "dmon" | "pmon").then_some(Duration::from_secs(1));
     let mut request = Request { report: Report::Table, ids: None, file: None, every, count: None, peeks };
-    let mut choice = Choice::default();
+    let mut flags = ReportFlags::default();
     while let Some(argument) = rest.next() {
         let (name, joined) = divide(argument);
         let mut flag = Flag { name: &name, joined, rest: &mut rest };
@@ -176,35 +176,35 @@ pub fn parse(arguments: &[OsString]) -> Result<Request, Exit> {
             ("" | "dmon" | "pmon", "-f" | "--filename") => request.file = Some(flag.value()?.into()),
             ("dmon" | "pmon", "-c" | "--count") => request.count = Some(flag.number()?),
             ("dmon" | "pmon", "-d" | "--delay") => request.every = Some(Duration::from_secs(flag.number()?)),
-            ("dmon" | "pmon", "-s" | "--select") => choice.groups = Some(flag.text()?),
-            ("dmon" | "pmon", "-o" | "--options") => choice.options = flag.text()?,
-            ("", "--format") => choice.format = Some(flag.text()?),
-            ("", "-d" | "--display") => choice.display = Some(flag.text()?),
-            ("", "-x" | "--xml-format") => choice.xml = true,
-            ("", "-u" | "--unit") => choice.units = true,
+            ("dmon" | "pmon", "-s" | "--select") => flags.groups = Some(flag.text()?),
+            ("dmon" | "pmon", "-o" | "--options") => flags.options = flag.text()?,
+            ("", "--format") => flags.format = Some(flag.text()?),
+            ("", "-d" | "--display") => flags.display = Some(flag.text()?),
+            ("", "-x" | "--xml-format") => flags.xml = true,
+            ("", "-u" | "--unit") => flags.units = true,
             ("", "-l" | "--loop") => {
                 request.every = Some(Duration::from_secs(if flag.has_value() { flag.number()? } else { 5 }));
             }
             ("", "-lms" | "--loop-ms") => request.every = Some(Duration::from_millis(flag.number()?)),
             ("", "--query-gpu" | "--query-compute-apps" | "--query-remapped-rows") => {
-                choice.reports.push((name.clone(), flag.text()?));
+                flags.reports.push((name.clone(), flag.text()?));
             }
             ("", "-L" | "--list-gpus" | "-q" | "--query" | "-a" | "--version")
             | ("topo", "-m" | "--matrix" | "-mp" | "--matrix_pci")
             | ("nvlink", "-s" | "--status" | "-e" | "--errorcounters") => {
-                choice.reports.push((name.clone(), String::new()));
+                flags.reports.push((name.clone(), String::new()));
             }
             _ => return Err(refuse(command, &name)),
         }
     }
-    request.report = choice.report(command)?;
+    request.report = flags.report(command)?;
     if matches!(request.report, Report::Units(_)) && request.ids.is_some() {
         return Err(Exit::lacking("`-i` with `-u`"));
     }
     Ok(request)
 }
 
-impl Choice {
+impl ReportFlags {
     fn report(&self, command: &str) -> Result<Report, Exit> {
         let reports: Vec<(&str, &str)> =
             self.reports.iter().map(|(flag, value)| (&**flag, &**value)).collect();

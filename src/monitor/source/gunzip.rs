@@ -7,16 +7,16 @@ use flate2::bufread::GzDecoder;
 /// JSON never holds the first of these bytes, so it can only start a compressed part.
 const MAGIC: [u8; 2] = [0x1f, 0x8b];
 
-pub struct Gunzip<R>(Option<Part<R>>);
+pub struct Gunzip<R>(Option<Member<R>>);
 
-enum Part<R> {
+enum Member<R> {
     Plain(R),
     Gzip(Box<GzDecoder<R>>),
 }
 
 impl<R: BufRead> Gunzip<R> {
     pub fn new(input: R) -> Self {
-        Self(Some(Part::Plain(input)))
+        Self(Some(Member::Plain(input)))
     }
 }
 
@@ -24,11 +24,11 @@ impl<R: BufRead> Read for Gunzip<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while let Some(part) = self.0.as_mut().filter(|_| !buffer.is_empty()) {
             match part {
-                Part::Gzip(decoder) => match decoder.read(buffer)? {
+                Member::Gzip(decoder) => match decoder.read(buffer)? {
                     0 => {}
                     length => return Ok(length),
                 },
-                Part::Plain(input) => {
+                Member::Plain(input) => {
                     let ahead = input.fill_buf()?;
                     // The input's buffer may end between the two bytes.
                     if !ahead.starts_with(&MAGIC) && ahead != &MAGIC[..1] {
@@ -39,8 +39,8 @@ impl<R: BufRead> Read for Gunzip<R> {
                 }
             }
             self.0 = self.0.take().map(|part| match part {
-                Part::Plain(input) => Part::Gzip(Box::new(GzDecoder::new(input))),
-                Part::Gzip(decoder) => Part::Plain(decoder.into_inner()),
+                Member::Plain(input) => Member::Gzip(Box::new(GzDecoder::new(input))),
+                Member::Gzip(decoder) => Member::Plain(decoder.into_inner()),
             });
         }
         Ok(0)

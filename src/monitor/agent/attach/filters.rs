@@ -15,16 +15,16 @@ const RUNTIMES: [&str; 2] = ["containerd-shim", "conmon"];
 const MOST_ANCESTORS: usize = 256;
 
 /// What anyone may know of a thread's filters. They are inherited and never removed, so a descendant with the same
-/// marks has the same filters.
+/// `FilterState` has the same filters.
 #[derive(Debug, PartialEq, Eq)]
-struct Marks {
+struct FilterState {
     /// Linux says this from 5.9 on.
     count: Option<u32>,
     /// A process without privileges must set this before it adds a filter.
     no_new_privileges: bool,
 }
 
-impl Marks {
+impl FilterState {
     /// `None` if it has no filter.
     fn of(proc: Proc, pid: Pid, thread: Pid) -> Option<Self> {
         let line = |key| proc.status_line(pid, thread, key);
@@ -37,15 +37,15 @@ impl Marks {
 
 /// The thread is stopped, and nothing of it has been changed.
 pub fn check(proc: Proc, pid: Pid, thread: Pid, tracee: &Tracee) -> Result<(), Refusal> {
-    let Some(marks) = Marks::of(proc, pid, thread) else { return Ok(()) };
+    let Some(state) = FilterState::of(proc, pid, thread) else { return Ok(()) };
     let verdict = |found: io::Result<Option<&'static str>>| match found {
         Ok(call) => call.map_or(Ok(()), |call| Err(Refusal::Seccomp(call))),
         Err(_) => Err(Refusal::UnknownSeccomp(pid)),
     };
     match tracee.seccomp_filters() {
         Ok(filters) => filters.iter().try_for_each(|filter| verdict(seccomp::unsafe_call(Some(filter)))),
-        Err(_) if are_ours_too(proc, pid, &marks) => verdict(seccomp::unsafe_call(None)),
-        Err(_) if is_a_runtimes(proc, pid, &marks) => Ok(()),
+        Err(_) if are_ours_too(proc, pid, &state) => verdict(seccomp::unsafe_call(None)),
+        Err(_) if is_from_container_runtime(proc, pid, &state) => Ok(()),
         Err(_) => Err(Refusal::UnknownSeccomp(pid)),
     }
 }
@@ -57,8 +57,8 @@ fn lineage(proc: Proc, pid: Pid) -> Vec<Pid> {
 }
 
 /// Whether both processes have their filters from one ancestor, or from the container that both were started in.
-fn are_ours_too(proc: Proc, pid: Pid, marks: &Marks) -> bool {
-    let has_them = |&other: &Pid| Marks::of(proc, other, other).as_ref() == Some(marks);
+fn are_ours_too(proc: Proc, pid: Pid, state: &FilterState) -> bool {
+    let has_them = |&other: &Pid| FilterState::of(proc, other, other).as_ref() == Some(state);
     let (theirs, ours) = (lineage(proc, pid), lineage(proc, std::process::id()));
     let have_them = |pids: &[Option<&Pid>]| pids.iter().all(|pid| pid.is_some_and(has_them));
     match theirs.iter().find(|ancestor| ours.contains(ancestor)) {
@@ -69,12 +69,12 @@ fn are_ours_too(proc: Proc, pid: Pid, marks: &Marks) -> bool {
 }
 
 /// Whether it has just the one filter that its container was started with.
-fn is_a_runtimes(proc: Proc, pid: Pid, marks: &Marks) -> bool {
+fn is_from_container_runtime(proc: Proc, pid: Pid, state: &FilterState) -> bool {
     lineage(proc, pid).windows(2).any(|pair| {
         let (first, runtime) = (pair[0], pair[1]);
-        let inherited = Marks::of(proc, runtime, runtime).and_then(|marks| marks.count).unwrap_or(0);
+        let inherited = FilterState::of(proc, runtime, runtime).and_then(|state| state.count).unwrap_or(0);
         proc.stat(runtime).is_some_and(|stat| RUNTIMES.contains(&&*stat.name))
-            && Marks::of(proc, first, first).as_ref() == Some(marks)
-            && marks.count.is_none_or(|count| count == inherited + 1)
+            && FilterState::of(proc, first, first).as_ref() == Some(state)
+            && state.count.is_none_or(|count| count == inherited + 1)
     })
 }

@@ -64,7 +64,7 @@ impl Target {
         let directory = proc.path(pid, "");
         let mappings = memory::mappings(&directory).map_err(refusal)?;
         let map = Map::new(&mappings);
-        let memory = memory::Process::open(&directory, &map).map_err(refusal)?;
+        let memory = memory::ProcessMemory::open(&directory, &map).map_err(refusal)?;
 
         // Libraries are loaded downwards, so after the executable this is the order in which the loader looks.
         let images = mappings.windows(3).filter(|next| starts_image(next)).map(|next| next[0].address.0);

@@ -67,10 +67,10 @@ pub fn ratio(percent: Option<u32>) -> Option<f64> {
 }
 
 #[derive(Default)]
-pub struct Page(BTreeMap<&'static str, Family>);
+pub struct Page(BTreeMap<&'static str, SeriesSet>);
 
 #[derive(Default)]
-struct Family {
+struct SeriesSet {
     help: &'static str,
     series: BTreeMap<Labels, f64>,
 }
@@ -79,7 +79,7 @@ impl Page {
     /// Adds to a series, if the value is known. A name that ends in `_total` is a counter's.
     pub fn add(&mut self, name: &'static str, help: &'static str, labels: &Labels, value: impl Value) {
         if let Some(value) = value.known() {
-            let family = self.0.entry(name).or_insert(Family { help, ..Family::default() });
+            let family = self.0.entry(name).or_insert(SeriesSet { help, ..SeriesSet::default() });
             *family.series.entry(labels.clone()).or_default() += value;
         }
     }
@@ -90,7 +90,7 @@ impl Page {
     }
 }
 
-impl Family {
+impl SeriesSet {
     fn named(self, name: &str) -> MetricFamily {
         let mut family = MetricFamily::default();
         family.set_name(format!("vramscope_{name}"));

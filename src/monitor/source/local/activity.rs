@@ -14,12 +14,12 @@ const EVERY: Duration = Duration::from_millis(4_500);
 const ALWAYS_FRESH: u32 = 4;
 
 #[derive(Default)]
-pub struct Activity {
+pub struct SmShares {
     queries: u32,
     last: Option<(Instant, BTreeMap<Pid, Option<u32>>)>,
 }
 
-impl Activity {
+impl SmShares {
     pub fn fill(&mut self, device: &Device, gpu: &mut Gpu) {
         let pids: Vec<Pid> = gpu.listings().iter().map(|listing| listing.pid).collect();
         // An idle GPU answers for everyone.

@@ -1,4 +1,4 @@
-//! Starts the driver for the collector, and has a `Reader` read each GPU, all at once.
+//! Starts the driver for the collector, and has a `GpuReader` read each GPU, all at once.
 //!
 //! Each GPU has one `nvml::Worker`. A GPU whose worker is stuck keeps its last reading, with its age, and
 //! is not asked again until it answers, so the others go on and no threads pile up.
@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use super::Setup;
-use super::reader::Reader;
+use super::reader::GpuReader;
 use crate::monitor::nvml::{LIBRARY, Library, NvmlError, Worker};
 use crate::monitor::proc;
 use crate::monitor::sample::Gpu;
@@ -22,7 +22,7 @@ const FIRST_TIMEOUT: Duration = Duration::from_secs(3);
 #[error("{0}. To see vramscope without a GPU, run `vramscope --demo`")]
 pub struct NoDriver(pub String);
 
-pub struct Driver {
+pub struct GpuPoller {
     pub version: Option<Text>,
     pub cuda: Option<Text>,
     reading_timeout: Duration,
@@ -31,7 +31,7 @@ pub struct Driver {
 }
 
 #[derive(Clone, Copy)]
-pub struct Question {
+pub struct Round {
     asked: Instant,
     deadline: Instant,
 }
@@ -44,13 +44,13 @@ struct Slot {
     asked: Instant,
 }
 
-impl Driver {
+impl GpuPoller {
     /// Waits for the driver to start, for as long as it shows progress within the setup's timeout.
     pub fn start(setup: Setup) -> Result<Self, NoDriver> {
         let (library, [version, cuda]) = load(setup.start_timeout).map_err(NoDriver)?;
         let (mut gpus, (listed, first_lists)) = (Vec::new(), mpsc::channel());
         for index in 0..library.count {
-            let mut reader = Reader::new(library, index, setup.sensors, listed.clone());
+            let mut reader = GpuReader::new(library, index, setup.sensors, listed.clone());
             let worker = Worker::spawn(move |answer| {
                 answer(reader.read());
                 reader.between_readings();
@@ -68,9 +68,9 @@ impl Driver {
         })
     }
 
-    pub fn ask(&mut self) -> Question {
+    pub fn ask(&mut self) -> Round {
         let now = Instant::now();
-        // A late answer is as old as its question, so it is set aside and the GPU asked again.
+        // A late answer is as old as its request, so it is set aside and the GPU asked again.
         self.gpus.iter_mut().for_each(|slot| slot.receive(now));
         let mut deadline = now + self.reading_timeout;
         for slot in self.gpus.iter_mut().filter(|slot| !slot.busy) {
@@ -79,20 +79,20 @@ impl Driver {
                 deadline = deadline.max(now + FIRST_TIMEOUT);
             }
         }
-        Question { asked: now, deadline }
+        Round { asked: now, deadline }
     }
 
-    /// For the first question only: every GPU with its memory and processes, ahead of its sensors. Unless one
+    /// For the first round only: every GPU with its memory and processes, ahead of its sensors. Unless one
     /// then fails, the `answers` list the same processes.
-    pub fn first_lists(&mut self, question: Question) -> Option<Vec<Gpu>> {
+    pub fn first_lists(&mut self, round: Round) -> Option<Vec<Gpu>> {
         let lists = self.first_lists.take()?;
-        let next = |_| lists.recv_timeout(question.deadline.saturating_duration_since(Instant::now())).ok();
+        let next = |_| lists.recv_timeout(round.deadline.saturating_duration_since(Instant::now())).ok();
         let mut gpus: Vec<Gpu> = self.gpus.iter().map(next).collect::<Option<_>>()?;
         gpus.sort_by_key(|gpu| gpu.index);
         Some(gpus)
     }
 
-    pub fn answers(&mut self, Question { asked, deadline }: Question) -> Vec<Gpu> {
+    pub fn answers(&mut self, Round { asked, deadline }: Round) -> Vec<Gpu> {
         self.gpus.iter_mut().filter(|slot| slot.asked == asked).for_each(|slot| slot.receive(deadline));
         self.gpus.iter().map(|slot| slot.reading(asked)).collect()
     }

@@ -33,7 +33,7 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use self::connections::Tracer;
-use self::driver::Driver;
+use self::driver::GpuPoller;
 pub use self::driver::NoDriver;
 use self::load::Load;
 use self::peeker::Peeker;
@@ -63,7 +63,7 @@ struct Unexplained {
 }
 
 pub struct Collector {
-    driver: Driver,
+    driver: GpuPoller,
     processes: Processes,
     peeker: Option<Peeker>,
     host: Host,
@@ -81,10 +81,10 @@ impl Source for Collector {
 
     fn sample(&mut self, scan: Scan) -> Result<Sample, Infallible> {
         self.reports.begin();
-        let question = self.driver.ask();
+        let round = self.driver.ask();
         // A GPU's first sensor readings are slow, so its processes are read meanwhile.
-        let early = self.driver.first_lists(question).map(|gpus| self.join(gpus, scan));
-        let gpus = self.driver.answers(question);
+        let early = self.driver.first_lists(round).map(|gpus| self.join(gpus, scan));
+        let gpus = self.driver.answers(round);
         let mut sample = match early {
             Some(early) if gpus.iter().all(|gpu| gpu.error.is_none()) => Sample { gpus, ..early },
             _ => self.join(gpus, scan),
@@ -117,7 +117,7 @@ pub fn environment(process: Identity) -> Option<std::io::Result<BTreeMap<Text, T
 
 impl Collector {
     pub fn start(setup: Setup) -> Result<Self, NoDriver> {
-        let driver = Driver::start(setup)?;
+        let driver = GpuPoller::start(setup)?;
         let host = Host {
             id: HostId::Local,
             name: sysinfo::System::host_name().unwrap_or_default().into(),

@@ -19,10 +19,10 @@ const SOON: Duration = Duration::from_secs(2);
 const LATER: Duration = Duration::from_secs(15);
 
 /// A process, and the program that it is running.
-type Key = (Identity, Option<u32>);
+type Program = (Identity, Option<u32>);
 
 #[derive(Default)]
-struct Subject {
+struct PeekState {
     located: Option<Located>,
     variables: Option<BTreeMap<Text, Text>>,
     has_read_variables: bool,
@@ -31,12 +31,12 @@ struct Subject {
 
 #[derive(Default)]
 pub struct Peeker {
-    /// A subject is away, and `None` here, while a thread works on it.
-    subjects: HashMap<Key, Option<Subject>>,
+    /// A state is `None` here while a thread works on it.
+    states: HashMap<Program, Option<PeekState>>,
     /// Those that the sample in progress wants.
-    wanted: HashSet<Key>,
+    wanted: HashSet<Program>,
     round: u64,
-    lookups: Lookups<(Key, Subject, u64, Peek)>,
+    lookups: Lookups<(Program, PeekState, u64, Peek)>,
 }
 
 impl Peeker {
@@ -46,7 +46,7 @@ impl Peeker {
         for listing in sample.gpus.iter().flat_map(|gpu| gpu.listings()).filter(|listing| listing.compute) {
             listed.entry(sample.pid_of(listing.pid)).or_default().push(listing.used);
         }
-        let (round, known) = (self.round, self.subjects.len());
+        let (round, known) = (self.round, self.states.len());
         for (pid, sizes) in listed {
             // Only a process that is known to hold a GPU has its memory read.
             let Some(process) = unattached(pid).filter(|job| job.holds(None) == Some(true)) else { continue };
@@ -54,29 +54,28 @@ impl Peeker {
             if !self.wanted.insert(key) {
                 continue;
             }
-            let Some(mut subject) = self.subjects.insert(key, None).unwrap_or(Some(Subject::default()))
-            else {
+            let Some(mut state) = self.states.insert(key, None).unwrap_or(Some(PeekState::default())) else {
                 log_once!("{pid}: a read of its memory has not returned");
                 continue;
             };
             self.lookups.add(move || {
-                let peek = subject.peek(pid, &sizes);
-                (key, subject, round, peek)
+                let peek = state.peek(pid, &sizes);
+                (key, state, round, peek)
             });
         }
         // Finding a new job's counters takes most of a millisecond.
-        self.lookups.start(parallel::threads_for(self.subjects.len() - known, 1));
+        self.lookups.start(parallel::threads_for(self.states.len() - known, 1));
     }
 
     /// Peeks at the rest too: those whose channel turned out to be another process's.
     pub fn fill(&mut self, sample: &mut Sample) {
         self.begin(sample, |pid| sample.processes.get(&pid).filter(|job| job.channels.is_empty()));
         let mut peeks = HashMap::new();
-        for (key, subject, round, peek) in self.lookups.finish() {
-            self.subjects.insert(key, Some(subject));
+        for (key, state, round, peek) in self.lookups.finish() {
+            self.states.insert(key, Some(state));
             peeks.extend((round == self.round).then_some((key, peek)));
         }
-        self.subjects.retain(|key, _| self.wanted.contains(key));
+        self.states.retain(|key, _| self.wanted.contains(key));
         for key in self.wanted.drain() {
             let peek = peeks.remove(&key).unwrap_or(Peek::Failed(PeekFailure::Blocked));
             sample.processes.entry(key.0.pid).and_modify(|process| process.peek = Some(peek));
@@ -85,7 +84,7 @@ impl Peeker {
     }
 }
 
-impl Subject {
+impl PeekState {
     fn peek(&mut self, pid: Pid, sizes: &[Option<Bytes>]) -> Peek {
         match self.counters(pid, sizes.iter().copied().sum()) {
             Err(failure) => {

@@ -88,7 +88,7 @@ impl Details {
     }
 }
 
-enum Answer {
+enum Lookup {
     Details(Identity, Details),
     Libraries(Identity, Option<Libraries>),
     User(u32, Option<Text>),
@@ -102,7 +102,7 @@ fn signature(stat: &Stat, interest: Interest) -> Signature {
 }
 
 /// The files of one process that never block. Any thread can read them.
-struct Reading {
+struct QuickFiles {
     identity: Identity,
     stat: Stat,
     interest: Interest,
@@ -117,12 +117,12 @@ struct Fresh {
     has_handed_pipe: bool,
 }
 
-impl Reading {
+impl QuickFiles {
     /// If `id` is a thread's, this is of its process.
-    fn take(proc: Proc, known: &HashMap<Identity, Entry>, id: Pid, interest: Interest) -> Option<Self> {
+    fn take(proc: Proc, known: &HashMap<Identity, Cached>, id: Pid, interest: Interest) -> Option<Self> {
         let stat = proc.stat(id)?;
         let identity = Identity { host: HostId::Local, pid: id, start: stat.start };
-        let still_holds = |entry: &Entry| {
+        let still_holds = |entry: &Cached| {
             entry.signature == signature(&stat, interest)
                 && entry.read.is_some_and(|read| read.elapsed() < REFRESH)
         };
@@ -144,7 +144,7 @@ impl Reading {
 
 /// What is remembered of one process.
 #[derive(Default)]
-struct Entry {
+struct Cached {
     signature: Signature,
     /// `None` asks for it to be read again.
     read: Option<Instant>,
@@ -182,9 +182,9 @@ impl CpuUse {
 #[derive(Default)]
 pub struct Processes {
     proc: Proc,
-    entries: HashMap<Identity, Entry>,
+    entries: HashMap<Identity, Cached>,
     users: HashMap<u32, Option<Text>>,
-    lookups: Lookups<Answer>,
+    lookups: Lookups<Lookup>,
     /// The sample in progress.
     current: BTreeMap<Pid, Process>,
     uptime_ms: u64,
@@ -213,7 +213,7 @@ impl Processes {
         if self.current.contains_key(&id) {
             return Some(id);
         }
-        self.add(Reading::take(self.proc, &self.entries, id, interest)?)
+        self.add(QuickFiles::take(self.proc, &self.entries, id, interest)?)
     }
 
     /// The same for many at once.
@@ -221,15 +221,16 @@ impl Processes {
         let (proc, entries) = (self.proc, &self.entries);
         // A job's hundreds of descriptors are read when it is first met, and later mostly its `stat` alone.
         let threads = parallel::threads_for(wanted.len(), if entries.is_empty() { 2 } else { 128 });
-        let readings =
-            parallel::map_on(threads, wanted, |&(id, interest)| Reading::take(proc, entries, id, interest));
+        let readings = parallel::map_on(threads, wanted, |&(id, interest)| {
+            QuickFiles::take(proc, entries, id, interest)
+        });
         let threads = parallel::threads_for(wanted.len().saturating_sub(entries.len()), 32);
         let pids = readings.into_iter().map(|reading| self.add(reading?)).collect();
         self.lookups.start(threads);
         pids
     }
 
-    fn add(&mut self, Reading { identity, stat, interest, fresh }: Reading) -> Option<Pid> {
+    fn add(&mut self, QuickFiles { identity, stat, interest, fresh }: QuickFiles) -> Option<Pid> {
         if self.current.contains_key(&identity.pid) {
             return Some(identity.pid);
         }
@@ -306,15 +307,15 @@ impl Processes {
         let Fresh { status, descriptors, descriptor_count, has_handed_pipe } = fresh;
         let (proc, pid, uid) = (self.proc, identity.pid, status.uid);
         let old = self.entries.remove(&identity).unwrap_or_default();
-        let mut entry = Entry { signature, status, descriptor_count, has_handed_pipe, descriptors, ..old };
+        let mut entry = Cached { signature, status, descriptor_count, has_handed_pipe, descriptors, ..old };
         (entry.read, entry.libraries_asked) = (Some(Instant::now()), false);
         if entry.lookups_out == 0 {
             entry.lookups_out += 1;
-            self.lookups.add(move || Answer::Details(identity, Details::read(proc, pid)));
+            self.lookups.add(move || Lookup::Details(identity, Details::read(proc, pid)));
         }
         self.users.entry(uid).or_insert_with(|| {
             self.lookups.add(move || {
-                Answer::User(uid, uzers::get_user_by_uid(uid).map(|user| Text::from_os(user.name())))
+                Lookup::User(uid, uzers::get_user_by_uid(uid).map(|user| Text::from_os(user.name())))
             });
             None
         });
@@ -381,7 +382,7 @@ impl Processes {
             let Some(entry) = self.entries.get_mut(&identity) else { continue };
             if !entry.libraries_asked && entry.lookups_out == 0 {
                 (entry.libraries_asked, entry.lookups_out) = (true, 1);
-                self.lookups.add(move || Answer::Libraries(identity, proc.libraries(identity.pid)));
+                self.lookups.add(move || Lookup::Libraries(identity, proc.libraries(identity.pid)));
             }
         }
     }
@@ -389,8 +390,8 @@ impl Processes {
     fn take_answers(&mut self) {
         for answer in self.lookups.finish() {
             let identity = match answer {
-                Answer::Details(identity, _) | Answer::Libraries(identity, _) => identity,
-                Answer::User(uid, name) => {
+                Lookup::Details(identity, _) | Lookup::Libraries(identity, _) => identity,
+                Lookup::User(uid, name) => {
                     self.users.insert(uid, name);
                     continue;
                 }
@@ -399,19 +400,19 @@ impl Processes {
             entry.lookups_out = entry.lookups_out.saturating_sub(1);
             match answer {
                 // An exiting process has no command line left, and the one it had still names it.
-                Answer::Details(_, details)
+                Lookup::Details(_, details)
                     if details.command.is_some() || entry.details.command.is_none() =>
                 {
                     entry.details = details;
                 }
-                Answer::Libraries(_, libraries) => entry.libraries = libraries,
+                Lookup::Libraries(_, libraries) => entry.libraries = libraries,
                 _ => {}
             }
         }
     }
 }
 
-impl Entry {
+impl Cached {
     fn interest(&self) -> Interest {
         self.signature.3
     }

@@ -1,13 +1,13 @@
 //! Turns one GPU's readings from `nvml` into a sample's `Gpu`, and spares the driver those that seldom change.
 //!
-//! Any reading can block for ever, so `driver` runs each `Reader` on a thread of its own. The lesser readings
+//! Any reading can block for ever, so `driver` runs each `GpuReader` on a thread of its own. The lesser readings
 //! are left to `sensors`, `traffic` and `activity`.
 
 use std::collections::BTreeMap;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use super::activity::Activity;
+use super::activity::SmShares;
 use super::sensors;
 use super::traffic::Meter;
 use crate::monitor::nvml::{self, ComputeMode, Device, Library, List, Listed, NvmlError, Reading, optional};
@@ -19,13 +19,13 @@ const UNEXPLAINED: Bytes = Bytes::mib(64);
 const SELDOM: Duration = Duration::from_secs(10);
 
 /// Reads one GPU, and remembers what does not change.
-pub struct Reader {
+pub struct GpuReader {
     library: Library,
     device: Option<Device>,
     fixed: Gpu,
     /// `None` when the lesser sensors are not wanted.
     meter: Option<Meter>,
-    activity: Activity,
+    activity: SmShares,
     is_partitioned: bool,
     /// The PIDs at the last reading of every list, if the compute list then had them all to itself.
     only_compute: Option<Vec<Pid>>,
@@ -36,14 +36,14 @@ pub struct Reader {
     first_lists: Option<Sender<Gpu>>,
 }
 
-impl Reader {
+impl GpuReader {
     pub fn new(library: Library, index: u32, sensors: bool, first_lists: Sender<Gpu>) -> Self {
         Self {
             library,
             device: None,
             fixed: Gpu { index, ..Gpu::default() },
             meter: sensors.then(Meter::new),
-            activity: Activity::default(),
+            activity: SmShares::default(),
             is_partitioned: false,
             only_compute: None,
             compute_mode: None,

@@ -13,7 +13,7 @@ use rustix::fs::{Mode, OFlags};
 
 use super::slow::Lookups;
 use crate::channel::layout::STATE;
-use crate::channel::mapping::View;
+use crate::channel::mapping::ReadOnlyMapping;
 use crate::channel::reports::{self, MOST_FILES};
 use crate::channel::state::State;
 use crate::monitor::channel::descriptor::Channel;
@@ -83,7 +83,7 @@ pub struct Reports {
     files: Recent,
     user: Option<Text>,
     /// By process and descriptor, with the process's user.
-    channels: BTreeMap<(Identity, i32), (View, Text)>,
+    channels: BTreeMap<(Identity, i32), (ReadOnlyMapping, Text)>,
     heard: BTreeMap<Identity, Oom>,
 }
 
@@ -142,7 +142,8 @@ impl Reports {
             let identity = Identity { host, pid: process.pid, start: process.start };
             for place in 0..process.channels.len() {
                 let key = (identity, process.channels[place].descriptor);
-                let view = || View::new(&Channel::open(process, key.1, OFlags::RDONLY).ok()?.file).ok();
+                let view =
+                    || ReadOnlyMapping::new(&Channel::open(process, key.1, OFlags::RDONLY).ok()?.file).ok();
                 let kept = gone.remove(&key).or_else(|| Some((view()?, process.user_name())));
                 self.channels.extend(kept.map(|kept| (key, kept)));
                 if let Some(oom) = process.channels[place].oom.take() {

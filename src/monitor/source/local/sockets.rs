@@ -29,7 +29,7 @@ const SYSTEM: ExplicitSystemInfo = ExplicitSystemInfo {
     is_little_endian: cfg!(target_endian = "little"),
 };
 
-type Outcome<T> = Result<T, Box<dyn Error + Send + Sync>>;
+type Fallible<T> = Result<T, Box<dyn Error + Send + Sync>>;
 
 #[derive(Clone, Debug)]
 pub struct Socket {
@@ -43,7 +43,7 @@ pub struct Socket {
 pub type Sockets = HashMap<u64, Socket>;
 
 /// The sockets in this process's network namespace.
-pub fn read(pid: Pid) -> Outcome<Sockets> {
+pub fn read(pid: Pid) -> Fallible<Sockets> {
     // A table that changes while it is read can skip an entry, which would then look like a reset.
     let mut sockets = tcp(pid)?;
     sockets.extend(tcp(pid)?);
@@ -53,12 +53,12 @@ pub fn read(pid: Pid) -> Outcome<Sockets> {
 }
 
 /// A kernel without IPv6 has no such tables.
-fn both_families(pid: Pid, name: &str) -> Outcome<[Vec<u8>; 2]> {
+fn both_families(pid: Pid, name: &str) -> Fallible<[Vec<u8>; 2]> {
     let table = |suffix: &str| PROC.read(pid, &format!("net/{name}{suffix}"), TABLE_LIMIT);
     Ok([table("")?, table("6").unwrap_or_default()])
 }
 
-fn tcp(pid: Pid) -> Outcome<Sockets> {
+fn tcp(pid: Pid) -> Fallible<Sockets> {
     let mut entries = Vec::new();
     for table in both_families(pid, "tcp")? {
         entries.extend(TcpNetEntries::from_buf_read(&*table, &SYSTEM)?.0);
@@ -94,7 +94,7 @@ fn tcp(pid: Pid) -> Outcome<Sockets> {
 }
 
 /// Those that take datagrams from anyone.
-fn udp(pid: Pid) -> Outcome<Sockets> {
+fn udp(pid: Pid) -> Fallible<Sockets> {
     let mut sockets = Sockets::new();
     for table in both_families(pid, "udp")? {
         let entries = UdpNetEntries::from_buf_read(&*table, &SYSTEM)?.0;
@@ -106,7 +106,7 @@ fn udp(pid: Pid) -> Outcome<Sockets> {
     Ok(sockets)
 }
 
-fn unix(pid: Pid) -> Outcome<Sockets> {
+fn unix(pid: Pid) -> Fallible<Sockets> {
     let table = PROC.read(pid, "net/unix", TABLE_LIMIT)?;
     let entries = UnixNetEntries::from_buf_read(String::from_utf8_lossy(&table).as_bytes())?.0;
     let paths: HashMap<u64, Text> =
@@ -140,7 +140,7 @@ fn unix(pid: Pid) -> Outcome<Sockets> {
 }
 
 /// The inode of each connected Unix socket's peer, which is 0 once nobody holds it.
-fn unix_peers(pid: Pid) -> Outcome<HashMap<u64, u64>> {
+fn unix_peers(pid: Pid) -> Fallible<HashMap<u64, u64>> {
     let namespace = PROC.other_network_namespace(pid)?;
     // A socket stays in the namespace where it was made, so only a short-lived thread has to go there.
     let open = move || {

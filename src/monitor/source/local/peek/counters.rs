@@ -15,7 +15,7 @@ pub const LENGTH: usize = 9 * GROUP + GAPS[GAPS.len() - 1] + TAIL;
 const MIB: u64 = 1 << 20;
 const BLOCK: u64 = 512;
 const LARGEST_SIZE: u64 = 1 << 48;
-/// In the releases that we know, how many words after the last group the largest splittable size is.
+/// In the releases that we know, how many words after the last group `max_split_size` is.
 const KNOWN_TAILS: [usize; 3] = [10, 13, 14];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,14 +28,14 @@ pub struct Counters {
     pub peak_held: u64,
     pub allocations: u64,
     pub expandable: bool,
-    /// Retries and out-of-memory errors. They obey no invariant, so they need a familiar tail.
+    /// Retries and out-of-memory errors. No invariant checks them, so they are read only in a known layout.
     pub failures: Option<(u64, u64)>,
-    /// How many words after the last group the largest splittable size is, if that can be seen.
-    pub landmark: Option<usize>,
+    /// How many words after the last group `max_split_size` is, if it can be recognised.
+    pub split_limit_at: Option<usize>,
     /// A job that has never freed reads `X X X 0`, and one that has freed and released it all reads
-    /// `0 X X X`: each is the other, a word along. Resets make more such twins. Counters that
-    /// show both a free and memory held have none.
-    pub has_twin: bool,
+    /// `0 X X X`: each looks like the other when read one word off. Resets make more such cases.
+    /// Counters that show both a free and memory held fit at only one offset.
+    pub is_ambiguous: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -84,10 +84,10 @@ impl Counters {
             return None;
         }
         let tail = &words[9 * GROUP + gap..];
-        // That size is all ones, or what the user chose. The counts before it are small.
-        let is_landmark =
+        // `max_split_size` is all ones, or what the user chose. The counts before it are small.
+        let is_split_limit =
             |&word: &u64| word >= i64::MAX as u64 - MIB || (word >= 20 * MIB && word.is_multiple_of(MIB));
-        let landmark = tail.iter().take(TAIL).position(is_landmark);
+        let split_limit_at = tail.iter().take(TAIL).position(is_split_limit);
         let cached = held.current - live.current;
         Some(Self {
             live: live.current,
@@ -98,9 +98,9 @@ impl Counters {
             peak_held: held.peak,
             allocations: blocks.total_in,
             expandable: held.current > 0 && segments.current == 0,
-            failures: landmark.filter(|place| KNOWN_TAILS.contains(place)).map(|_| (tail[0], tail[1])),
-            landmark,
-            has_twin: held.current == 0 || live.total_out == 0,
+            failures: split_limit_at.filter(|place| KNOWN_TAILS.contains(place)).map(|_| (tail[0], tail[1])),
+            split_limit_at,
+            is_ambiguous: held.current == 0 || live.total_out == 0,
         })
     }
 }

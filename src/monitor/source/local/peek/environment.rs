@@ -11,7 +11,7 @@ const LONGEST_VALUE: usize = 4096;
 
 /// Those of `NAMES` that are set. Of any other variable, only its first five bytes are read.
 pub fn read(memory: &impl Memory, map: &Map) -> Option<Vec<(String, String)>> {
-    // An executable that mentions `environ` has the one true copy of it.
+    // An executable that mentions `environ` has the copy that libc uses too.
     let mut images = [map.executable, map.libc].into_iter().flatten();
     let symbol = images.find_map(|image| {
         ["environ", "__environ"].into_iter().find_map(|name| symbols::find(memory, image, name))

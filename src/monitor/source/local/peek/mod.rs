@@ -16,7 +16,7 @@ use std::time::Duration;
 pub use self::counters::Counters;
 use self::search::Layout;
 pub use self::search::PeekError;
-use crate::monitor::proc::memory::{Map, Memory, Process, mappings};
+use crate::monitor::proc::memory::{Map, Memory, ProcessMemory, mappings};
 use crate::monitor::proc::symbols;
 
 const SYMBOL: &str = "_ZN3c104cuda20CUDACachingAllocator9allocatorE";
@@ -67,7 +67,7 @@ impl Located {
             [library] => library,
             _ => return Err(PeekError::Ambiguous),
         };
-        let memory = Process::open(&directory, &map).map_err(refusal)?;
+        let memory = ProcessMemory::open(&directory, &map).map_err(refusal)?;
         let symbol = symbols::find(&memory, library, SYMBOL).ok_or(PeekError::Unrecognised)?;
         let layout = with_retries(|| search::locate(&memory, symbol, used))?;
         Ok(Self { directory, map, layout })
@@ -75,11 +75,11 @@ impl Located {
 
     /// The counters of each CUDA ordinal.
     pub fn read(&self) -> Result<Vec<Counters>, PeekError> {
-        read_counters(&Process::open(&self.directory, &self.map).map_err(refusal)?, &self.layout)
+        read_counters(&ProcessMemory::open(&self.directory, &self.map).map_err(refusal)?, &self.layout)
     }
 
     /// Those of the variables that order its GPUs which are set now.
     pub fn device_variables(&self) -> Option<Vec<(String, String)>> {
-        environment::read(&Process::open(&self.directory, &self.map).ok()?, &self.map)
+        environment::read(&ProcessMemory::open(&self.directory, &self.map).ok()?, &self.map)
     }
 }

@@ -6,7 +6,7 @@
 use super::counters::{Counters, GAPS, LENGTH};
 use crate::monitor::proc::memory::Memory;
 
-/// Where a search meets several of these, it gives the last.
+/// Of several that apply, a search reports the one that is listed last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PeekError {
     /// The kernel will not let this user read the process.
@@ -18,7 +18,7 @@ pub enum PeekError {
     /// PyTorch has not allocated, and counters that are all zero cannot be recognised.
     NothingYet,
     Ambiguous,
-    /// The counters that were found no longer hold together.
+    /// The counters that were found no longer satisfy the invariants.
     Torn,
 }
 
@@ -27,10 +27,10 @@ const ALLOCATOR_REACH: usize = 8 << 10;
 const DEVICE_REACH: usize = 128;
 const MOST_DEVICES: u64 = 64;
 const MOST_VECTORS: usize = 64;
-/// The offset, gap and landmark of PyTorch 2.1, 2.3, 2.12, 2.13 and 2.16, and so of those between.
-/// These only ever vouch for counters that have a twin.
+/// The offset, gap and `split_limit_at` of PyTorch 2.1, 2.3, 2.12, 2.13 and 2.16, and so of those between.
+/// They are used only to confirm an ambiguous offset.
 pub const KNOWN: [(usize, usize, usize); 5] = [(5, 0, 10), (5, 0, 13), (5, 0, 14), (5, 4, 14), (8, 4, 14)];
-const BEYOND_ANY_CONTEXT: u64 = 2 << 30;
+const MAX_CONTEXT_BYTES: u64 = 2 << 30;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
@@ -69,14 +69,14 @@ pub fn locate(memory: &impl Memory, symbol: u64, used: Option<u64>) -> Result<La
             // Two gaps fit only while everything after them is zero, and then they say the same.
             let fitting = GAPS.into_iter().filter_map(|gap| Some((gap, parse(gap)?)));
             let Some((gap, counters)) =
-                fitting.min_by_key(|(gap, counters)| !is_believable(counters, (offset, *gap), used))
+                fitting.min_by_key(|(gap, counters)| !is_confirmed(counters, (offset, *gap), used))
             else {
                 continue;
             };
             // Zeros fit anywhere, and prove nothing.
             if counters.iter().all(|each| each.peak_held == 0 && each.allocations == 0) {
                 failure = failure.max(PeekError::NothingYet);
-            } else if is_believable(&counters, (offset, gap), used) {
+            } else if is_confirmed(&counters, (offset, gap), used) {
                 found.push(Layout {
                     devices: objects.iter().map(|object| object + 8 * offset as u64).collect(),
                     gap,
@@ -114,14 +114,14 @@ fn vectors(memory: &impl Memory, allocator: u64) -> Vec<Vec<u64>> {
     vectors
 }
 
-/// Counters that have a twin need a witness: a release that we know, or the driver.
-fn is_believable(counters: &[Counters], place: (usize, usize), used: Option<u64>) -> bool {
+/// An ambiguous offset needs a known layout, or NVML's confirmation.
+fn is_confirmed(counters: &[Counters], place: (usize, usize), used: Option<u64>) -> bool {
     let held: u64 = counters.iter().map(|each| each.held).sum();
-    let is_known = KNOWN.iter().any(|&(offset, gap, landmark)| {
-        (offset, gap) == place && counters[0].landmark.map_or(held > 0, |found| found == landmark)
+    let is_known = KNOWN.iter().any(|&(offset, gap, split_limit_at)| {
+        (offset, gap) == place && counters[0].split_limit_at.map_or(held > 0, |found| found == split_limit_at)
     });
     // Nothing else in a job would happen to be as large as this, and most of what it uses.
     let rest = used.and_then(|used| used.checked_sub(held));
-    let is_borne_out = held >= BEYOND_ANY_CONTEXT && rest.is_some_and(|rest| rest < BEYOND_ANY_CONTEXT);
-    is_known || is_borne_out || counters.iter().any(|each| !each.has_twin)
+    let matches_nvml = held >= MAX_CONTEXT_BYTES && rest.is_some_and(|rest| rest < MAX_CONTEXT_BYTES);
+    is_known || matches_nvml || counters.iter().any(|each| !each.is_ambiguous)
 }

@@ -102,7 +102,7 @@ impl Device {
     }
 }
 
-/// In words: the vector's place, the counters' place, the gap, and the landmark's place in the tail.
+/// In words: the vector's place, the counters' place, the gap, and the place of `max_split_size` in the tail.
 type Shape = (usize, usize, usize, usize);
 
 const RELEASES: [Shape; 4] =
@@ -110,7 +110,7 @@ const RELEASES: [Shape; 4] =
 const ALLOCATOR: usize = 32;
 const OBJECTS: usize = 3_200;
 
-fn build(backend: &str, (vector, offset, gap, landmark): Shape, devices: &[Device]) -> Built {
+fn build(backend: &str, (vector, offset, gap, split_limit_at): Shape, devices: &[Device]) -> Built {
     let at = |place: usize| BASE + 8 * place as u64;
     let mut words = vec![0; OBJECTS + 400 * devices.len()];
     // The symbol, a type_info, the slot before a vtable, and the name.
@@ -129,7 +129,7 @@ fn build(backend: &str, (vector, offset, gap, landmark): Shape, devices: &[Devic
         for (place, &word) in device.groups.as_flattened().as_flattened().iter().enumerate() {
             words[object + offset + place + if place < 72 { 0 } else { gap }] = word;
         }
-        words[object + offset + 108 + gap + landmark] = u64::MAX;
+        words[object + offset + 108 + gap + split_limit_at] = u64::MAX;
     }
     Built(words)
 }
@@ -223,8 +223,8 @@ proptest! {
     fn no_layout_gives_a_wrong_figure(devices in histories(), shape in (1..3_000usize, 0..12usize, 0..5usize, 2..20usize)) {
         let shape = (shape.0, shape.1, 4 * shape.2, shape.3);
         // A layout that is a known one word for word, only further along, cannot be told from it.
-        let is_twin = |&(offset, gap, landmark): &(usize, usize, usize)| offset != shape.1 && offset + gap + landmark == shape.1 + shape.2 + shape.3;
-        prop_assume!(!search::KNOWN.iter().any(is_twin));
+        let is_shifted_copy = |&(offset, gap, split_limit_at): &(usize, usize, usize)| offset != shape.1 && offset + gap + split_limit_at == shape.1 + shape.2 + shape.3;
+        prop_assume!(!search::KNOWN.iter().any(is_shifted_copy));
         if let Ok(found) = figures(&build(NATIVE, shape, &devices), &devices) {
             prop_assert_eq!(found, truth(&devices));
         }

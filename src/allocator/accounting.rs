@@ -12,7 +12,7 @@ use std::sync::{Mutex, MutexGuard};
 use super::Stats;
 use super::blocks::{Block, Blocks};
 use super::driver::{Owner, StreamId};
-use super::stats::Traffic;
+use super::stats::DriverUse;
 use super::sync::{Padded, QuickGuard, QuickLock, lock};
 
 /// The first streams get a shard each, and later ones share those.
@@ -21,7 +21,7 @@ pub const SHARDS: usize = 32;
 const LEAST_LIMIT: u64 = 32 << 20;
 
 /// `totals` is locked before any shard, and shards in their order.
-pub struct Books {
+pub struct Accounting {
     /// The stream that first used each shard. Entries below `used` never change.
     streams: [AtomicUsize; SHARDS],
     /// It rises only while `totals` is locked.
@@ -48,7 +48,7 @@ pub struct Totals {
     pub held: u64,
     pub retries: u64,
     pub ooms: u64,
-    pub traffic: Traffic,
+    pub traffic: DriverUse,
     /// This and `recent_peak` are what `sizing::budget` goes by. Both start afresh when the cache is emptied.
     pub recently_moved: u64,
     recent_peak: u64,
@@ -64,7 +64,7 @@ impl Totals {
     }
 }
 
-/// All the books at one moment.
+/// All the counters at one moment, with every lock held.
 pub struct Snapshot<'a> {
     shards: Vec<QuickGuard<'a, Shard>>,
     pub totals: MutexGuard<'a, Totals>,
@@ -88,7 +88,7 @@ impl Snapshot<'_> {
     }
 }
 
-impl Books {
+impl Accounting {
     pub fn new() -> Self {
         let shard =
             |place| Shard { pool: Blocks::new(place as u32), live: 0, allocations: 0, credit: 0, limit: 0 };
@@ -111,7 +111,7 @@ impl Books {
     }
 
     #[inline]
-    pub fn home(&self, block: &Block) -> QuickGuard<'_, Shard> {
+    pub fn shard_holding(&self, block: &Block) -> QuickGuard<'_, Shard> {
         self.shards[block.shard() % SHARDS].lock()
     }
 
@@ -161,13 +161,13 @@ impl Books {
     pub fn reset_peaks(&self) {
         let mut all = self.snapshot();
         (all.totals.peak_live, all.totals.peak_held) = (all.live, all.totals.held);
-        self.recall_credit(all);
+        self.reclaim_credit(all);
     }
 
     pub fn reset_budget(&self) {
         let mut all = self.snapshot();
         (all.totals.recent_peak, all.totals.recently_moved) = (all.live, 0);
-        self.recall_credit(all);
+        self.reclaim_credit(all);
     }
 
     #[inline]
@@ -189,7 +189,7 @@ impl Books {
         });
         drop(totals);
         // The limits depend on the number of shards.
-        self.recall_credit(self.snapshot());
+        self.reclaim_credit(self.snapshot());
         place
     }
 
@@ -212,10 +212,10 @@ impl Books {
         all.live += size;
         all.totals.peak_live = all.totals.peak_live.max(all.live);
         all.totals.recent_peak = all.totals.recent_peak.max(all.live);
-        self.recall_credit(all);
+        self.reclaim_credit(all);
     }
 
-    fn recall_credit(&self, mut all: Snapshot<'_>) {
+    fn reclaim_credit(&self, mut all: Snapshot<'_>) {
         let peak = all.totals.peak_live.min(all.totals.recent_peak);
         self.spare.store(peak - all.live, Ordering::Relaxed);
         // Together the shards keep up to an eighth of the peak. A lone one has nobody to share with.
