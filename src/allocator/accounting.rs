@@ -49,7 +49,7 @@ pub struct Totals {
     pub retries: u64,
     pub ooms: u64,
     pub traffic: DriverUse,
-    /// This and `recent_peak` are what `sizing::budget` goes by. Both start afresh when the cache is emptied.
+    /// This and `recent_peak` are what `cache::budget` goes by. Both start afresh when the cache is emptied.
     pub recently_moved: u64,
     recent_peak: u64,
     peak_live: u64,

@@ -6,11 +6,11 @@
 use std::sync::Mutex;
 
 use super::accounting::Accounting;
-use super::blocks::{ALIGNMENT, Arena, Block, Piece};
+use super::blocks::{ALIGNMENT, Arena, Block, LARGEST_SMALL_BLOCK, Piece};
 use super::driver::{Driver, Owner, PAGE, PoolKey, StreamId};
 use super::stats::DriverUse;
 use super::sync::lock;
-use super::{Error, Stats, sizing};
+use super::{Error, Stats};
 
 /// What must happen before a dropped buffer's block is reused.
 pub struct Hold<E> {
@@ -223,9 +223,9 @@ impl<D: Driver> Cache<D> {
         // would need the context synchronised, which breaks any other library's capture.
         let paged = owner.pool.is_none() && self.driver.has_paging(owner.stream);
         let bytes = match (minimal, paged) {
-            (true, _) => sizing::least(size),
-            (false, true) => sizing::range(size),
-            (false, false) => sizing::segment(size),
+            (true, _) => smallest_arena(size),
+            (false, true) => reservation_size(size),
+            (false, false) => segment_size(size),
         };
         let base = if paged { self.driver.reserve(bytes) } else { self.driver.alloc(bytes) }?;
         let Some(base) = base else { return Ok(None) };
@@ -254,7 +254,7 @@ impl<D: Driver> Cache<D> {
             return Ok(());
         }
         let all = self.accounting.snapshot();
-        let budget = sizing::budget(all.recent_peak().max(all.live + size), all.totals.recently_moved);
+        let budget = budget(all.recent_peak().max(all.live + size), all.totals.recently_moved);
         let excess = (all.totals.held + growth).saturating_sub(budget).min(growth);
         drop(all);
         if excess == 0 {
@@ -317,4 +317,34 @@ impl<D: Driver> Drop for Cache<D> {
         // Nobody is left to tell, and the context's end frees whatever remains.
         let _ = self.release();
     }
+}
+
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+/// Large blocks of under half this size share a segment; bigger ones get their own.
+const SHARED_SEGMENT: u64 = 20 * MIB;
+
+/// The smallest arena that holds a block.
+fn smallest_arena(block_size: u64) -> u64 {
+    block_size.next_multiple_of(PAGE)
+}
+
+/// The plain segment to ask for when no free block fits.
+fn segment_size(block_size: u64) -> u64 {
+    let shares = block_size > LARGEST_SMALL_BLOCK && block_size < SHARED_SEGMENT / 2;
+    if shares { SHARED_SEGMENT } else { smallest_arena(block_size) }
+}
+
+/// The addresses to reserve. They cost no memory, and blocks merge only within one range.
+fn reservation_size(block_size: u64) -> u64 {
+    smallest_arena(block_size).max(if block_size <= LARGEST_SMALL_BLOCK { GIB } else { 128 * GIB })
+}
+
+/// The most to hold. Beyond it, free pages elsewhere are unmapped before new ones are mapped.
+///
+/// Moving pages takes time, so the budget grows with the bytes moved, and much faster once those are twice
+/// the peak. A loop that keeps moving pages therefore gets the room that it needs, and stops.
+fn budget(peak_live: u64, moved: u64) -> u64 {
+    let slack = moved / 128 + moved.saturating_sub(peak_live.saturating_mul(2)) / 8;
+    peak_live + (peak_live / 64).max(32 * MIB) + slack
 }

@@ -34,10 +34,8 @@ mod driver;
 mod driver_pool;
 mod error;
 mod fork;
-mod graphs;
 mod handles;
 pub(crate) mod loader;
-mod loans;
 pub(crate) mod oom;
 mod peers;
 pub(crate) mod publish;
@@ -45,7 +43,6 @@ pub(crate) mod raw;
 #[doc(hidden)]
 pub mod replay;
 mod shared;
-mod sizing;
 mod stats;
 mod streams;
 mod sync;

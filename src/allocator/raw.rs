@@ -4,22 +4,23 @@
 //! A stream that is passed here must outlive the allocator, which has no way to keep it alive, unless it
 //! was first declared external.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{self, ThreadId};
 
 use cudarc::driver::sys::{CUresult, CUstream};
 use cudarc::driver::{CudaContext, DriverError};
+use rustc_hash::FxHashMap;
 
 use super::blocks::Block;
 use super::cache::Hold;
 use super::cuda::Signal;
 use super::devices::Device;
 use super::driver::{Owner, PoolKey, StreamId};
-use super::graphs::{GraphPools, PoolId};
 use super::handles::{Event, RawStream, keeping_context};
-use super::loans::{Allocation, Allocations};
 use super::shared::Shared;
-use super::sync::lock;
+use super::sync::{QuickGuard, QuickLock, lock};
 use super::{Error, Stats};
 
 const MAX_DEVICES: usize = 64;
@@ -278,5 +279,94 @@ impl DeviceState {
     fn retry_deferred(&self) {
         let deferred = std::mem::take(&mut *lock(&self.deferred));
         deferred.into_iter().for_each(|allocation| self.await_extra_streams(allocation));
+    }
+}
+
+const TABLE_BITS: u32 = 8;
+
+struct Allocation {
+    block: Block,
+    stream: StreamId,
+    /// It came from a graph's pool.
+    is_private: bool,
+    /// The other streams that use it. Few allocations have any.
+    #[expect(
+        clippy::box_collection,
+        reason = "this is moved twice for each allocation, so it is kept small"
+    )]
+    extra_streams: Option<Box<Vec<RawStream>>>,
+}
+
+impl Allocation {
+    fn extra_streams(&self) -> &[RawStream] {
+        self.extra_streams.as_deref().map_or(&[], Vec::as_slice)
+    }
+}
+
+/// One device's live allocations by address, which is all that a caller gives back.
+struct Allocations(Box<[QuickLock<FxHashMap<u64, Allocation>>]>);
+
+impl Allocations {
+    fn new() -> Self {
+        Self((0..1 << TABLE_BITS).map(|_| QuickLock::default()).collect())
+    }
+
+    /// The table for an allocation that starts here. Streams have gibibytes of addresses to themselves, so
+    /// choosing by the gibibyte mostly keeps their threads apart.
+    #[inline]
+    fn table(&self, address: u64) -> QuickGuard<'_, FxHashMap<u64, Allocation>> {
+        const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+        self.0[((address >> 30).wrapping_mul(GOLDEN_RATIO) >> (64 - TABLE_BITS)) as usize].lock()
+    }
+
+    /// Searches every allocation for the one that holds this address.
+    fn around<T>(&self, address: u64, action: impl Fn(&mut Allocation) -> T) -> Option<T> {
+        let holds = |allocation: &&mut Allocation| allocation.block.range().contains(&address);
+        self.0.iter().find_map(|table| table.lock().values_mut().find(holds).map(&action))
+    }
+}
+
+/// The caller's name for a pool. It may be used again once that pool is gone.
+pub type PoolId = (u64, u64);
+
+/// Which private pools exist on one device, and which one a capture allocates from.
+#[derive(Default)]
+struct GraphPools {
+    /// Each pool's key and reference count.
+    pools: BTreeMap<PoolId, (PoolKey, usize)>,
+    open: Vec<(PoolId, ThreadId)>,
+    made: u64,
+}
+
+impl GraphPools {
+    fn begin(&mut self, id: PoolId) {
+        self.made += 1;
+        self.pools.entry(id).or_insert((PoolKey(self.made), 0)).1 += 1;
+        self.open.push((id, thread::current().id()));
+    }
+
+    fn end(&mut self, id: PoolId) {
+        if let Some(place) = self.open.iter().rposition(|&(open, _)| open == id) {
+            self.open.remove(place);
+        }
+    }
+
+    /// Gives the pool's key if this was its last reference.
+    fn release(&mut self, id: PoolId) -> Option<PoolKey> {
+        let (_, references) = self.pools.get_mut(&id)?;
+        *references -= 1;
+        if *references > 0 {
+            return None;
+        }
+        // A capture that failed may never have been ended.
+        self.open.retain(|&(open, _)| open != id);
+        self.pools.remove(&id).map(|(key, _)| key)
+    }
+
+    /// The pool that this thread opened last, or else any thread: a backward pass has its own.
+    fn current(&self) -> Option<PoolKey> {
+        let own = self.open.iter().rfind(|(_, opener)| *opener == thread::current().id());
+        let (id, _) = own.or(self.open.last())?;
+        self.pools.get(id).map(|&(key, _)| key)
     }
 }

@@ -7,7 +7,6 @@
 #![cfg_attr(not(feature = "monitor"), allow(dead_code))]
 
 mod descriptor;
-mod doorbell;
 pub mod floors;
 pub mod layout;
 pub mod mailbox;

@@ -4,18 +4,20 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, Mode, SealFlags};
+use rustix::pipe::PipeFlags;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::descriptor::Descriptor;
-use super::doorbell::Pipe;
 use super::floors::Floors;
 use super::layout::{self, Doorbell, Header, REPLY, REQUEST, STATE, Writer};
 use super::mailbox::{Ask, Reply, Request};
@@ -221,5 +223,49 @@ impl<P: Publisher> Service<P> {
     fn reply(&self, request: Request, body: Value) {
         // A monitor that gets no reply reports that at its deadline.
         let _ = REPLY.write(&self.memory, &Reply { id: request.id, body }.encode());
+    }
+}
+
+/// The job's side of the doorbell: a pipe that lets the channel's thread sleep until it is wanted.
+#[derive(Debug)]
+struct Pipe {
+    /// Where monitors find it.
+    address: Doorbell,
+    reader: Descriptor,
+    writer: Descriptor,
+}
+
+impl Pipe {
+    fn new() -> io::Result<Self> {
+        let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        // So that an exporter can ring without the right to write everything. `/proc` guards the way here.
+        let _ = rustix::fs::fchmod(&reader, Mode::from_raw_mode(0o622));
+        let descriptor = reader.as_raw_fd();
+        let (reader, writer) = (Descriptor::new(reader.into())?, Descriptor::new(writer.into())?);
+        Ok(Self { address: Doorbell { descriptor, inode: reader.inode }, reader, writer })
+    }
+
+    /// Both ends or neither. Without its reader a write would raise SIGPIPE in the job, and without
+    /// its writer a wait would return at once, for ever.
+    fn ends(&self) -> Option<(&File, &File)> {
+        self.reader.get().zip(self.writer.get())
+    }
+
+    /// Sleeps until the bell rings or the time is up.
+    fn wait(&self, timeout: Duration) {
+        let Some((reader, _)) = self.ends() else { return std::thread::sleep(timeout) };
+        let rang = poll(&mut [PollFd::new(reader, PollFlags::IN)], Timespec::try_from(timeout).ok().as_ref());
+        // The job may have taken the number during the wait.
+        if let (Ok(1..), Some(mut reader)) = (rang, self.reader.get()) {
+            // A failed read only means an early tick.
+            let _ = reader.read(&mut [0; 4096]);
+        }
+    }
+
+    fn ring(&self) {
+        if let Some((_, mut writer)) = self.ends() {
+            // A pipe that is full has been rung already.
+            let _ = writer.write(&[0]);
+        }
     }
 }

@@ -9,8 +9,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use super::args::{Options, Record};
 use super::{Done, Failure, complain};
 use crate::monitor::source::local::Collector;
-use crate::monitor::source::masker::Masker;
-use crate::monitor::source::recording::{STANDARD_STREAM, Writer};
+use crate::monitor::source::recording::{Masker, STANDARD_STREAM, Writer};
 use crate::monitor::source::{Scan, Source, ticks};
 use crate::monitor::text::{Text, count};
 

@@ -3,7 +3,6 @@
 //! `Watch` takes a series of samples and yields a `Model` for each, so a replay and a test get the same
 //! answers as the live screen. `findings` then makes a `Look` of it. A figure that is not known is `None`.
 
-mod activity;
 mod build;
 mod look;
 pub mod oom;

@@ -1,10 +1,11 @@
-//! A GPU or a MIG instance, with the readings that the wrapper gets right. The rest are in `raw`, and the
+//! The driver's library, and a GPU or a MIG instance with the readings that the wrapper gets right. The rest are in `raw`, and the
 //! process lists in `processes`.
 //!
 //! Only the methods named here are passed on, so no user can reach those of the wrapper that change a setting.
 
 use std::fmt::Display;
 
+use nvml_wrapper::Nvml;
 use nvml_wrapper::enum_wrappers::device::*;
 use nvml_wrapper::enums::device::{DeviceArchitecture, SampleValue};
 use nvml_wrapper::error::NvmlError;
@@ -119,7 +120,7 @@ impl Device {
     }
 }
 
-pub(super) fn logged<T>(of: impl Display, call: impl Display, reading: Reading<T>) -> Reading<T> {
+fn logged<T>(of: impl Display, call: impl Display, reading: Reading<T>) -> Reading<T> {
     reading.inspect_err(|error| {
         crate::monitor::debug_log::once("vramscope::nvml", format_args!("{of}: {call}: {error}"))
     })
@@ -140,5 +141,47 @@ pub fn optional<T>(reading: Reading<T>) -> Reading<Option<T>> {
     match reading {
         Err(error) if is_fatal(&error) => Err(error),
         other => Ok(other.ok()),
+    }
+}
+
+pub const LIBRARY: &str = "libnvidia-ml.so.1";
+
+/// The driver's library. It is never shut down: a thread that is stuck in a call may hold it until the process ends.
+#[derive(Clone, Copy)]
+pub struct Library {
+    nvml: &'static Nvml,
+    pub count: u32,
+}
+
+impl Library {
+    /// Opens no GPU yet, as each takes milliseconds.
+    pub fn start() -> Reading<Self> {
+        let nvml = logged("the driver", "init", Nvml::builder().lib_path(LIBRARY.as_ref()).init())?;
+        let nvml = Box::leak(Box::new(nvml));
+        Ok(Self { count: logged("the driver", "device_count", nvml.device_count())?, nvml })
+    }
+
+    pub fn driver_version(self) -> Reading<String> {
+        logged("the driver", "version", self.nvml.sys_driver_version())
+    }
+
+    /// `13.0`.
+    pub fn cuda_version(self) -> Reading<String> {
+        let version = logged("the driver", "cuda_version", self.nvml.sys_cuda_driver_version())?;
+        Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
+    }
+
+    /// How many S-class enclosures and interface cards for them there are.
+    pub fn enclosure_parts(self) -> u32 {
+        [self.nvml.unit_count(), self.nvml.hic_count()].into_iter().flatten().sum()
+    }
+
+    pub fn has_mixed_vgpus(self) -> Reading<bool> {
+        Ok(logged("the driver", "vgpu_capabilities", self.nvml.vgpu_driver_capabilities(0))? != 0)
+    }
+
+    pub fn device(self, index: u32) -> Reading<Device> {
+        let inner = logged(format_args!("GPU {index}"), "handle", self.nvml.device_by_index(index))?;
+        Ok(Device { inner, index })
     }
 }

@@ -6,7 +6,6 @@
 //! they are all made on a `Worker`.
 
 mod device;
-mod library;
 mod links;
 mod processes;
 mod raw;
@@ -21,8 +20,7 @@ pub use nvml_wrapper::error::NvmlError;
 pub use nvml_wrapper::struct_wrappers::device::ProcessUtilizationSample;
 pub use nvml_wrapper::sys_exports::field_id;
 
-pub use self::device::{Device, Reading, is_fatal, is_refusal, optional};
-pub use self::library::{LIBRARY, Library};
+pub use self::device::{Device, LIBRARY, Library, Reading, is_fatal, is_refusal, optional};
 pub use self::links::Peer;
 pub use self::processes::{List, Listed, Process};
 pub use self::states::*;

@@ -5,14 +5,12 @@
 
 mod connections;
 pub mod oom;
-mod pod;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 pub use self::connections::{Connection, Connections, Endpoint, FarEnd};
-pub use self::pod::Pod;
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
 
@@ -571,5 +569,25 @@ impl Process {
     /// It is on its way out, and its descriptors no longer say anything.
     pub fn is_leaving(&self) -> bool {
         self.exiting || self.state == 'Z'
+    }
+}
+
+/// The Kubernetes pod that a process runs in. Its serialised form is also part of the JSON contract.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub uid: Text,
+    /// These two are unknown where the kubelet's logs cannot be listed.
+    pub namespace: Option<Text>,
+    pub name: Option<Text>,
+}
+
+impl Pod {
+    /// `pod research/train-0`, or the start of its UID.
+    pub fn title(&self) -> String {
+        match self.namespace.as_ref().zip(self.name.as_ref()) {
+            Some((namespace, name)) => format!("pod {namespace}/{name}"),
+            None => format!("pod {:.8}", self.uid),
+        }
     }
 }

@@ -14,7 +14,6 @@ mod fields;
 mod gpu;
 mod groups;
 mod health;
-mod help;
 mod layout;
 mod lists;
 mod log;

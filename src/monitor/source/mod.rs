@@ -4,9 +4,7 @@
 //! `ticks` sets the pace for every command that keeps looking. A recording accepts no actions, and
 //! another host carries out its own.
 
-mod gunzip;
 pub mod local;
-pub mod masker;
 pub mod monitor;
 pub mod recording;
 pub mod remote;

@@ -1,18 +1,21 @@
 //! Recordings: a header line, then one JSON sample a line, optionally gzipped. Several may be joined.
 //! `docs/recordings.md` describes the format.
 
+use std::collections::HashMap;
 use std::fs::{File, OpenOptions, Permissions};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use flate2::Compression;
+use flate2::bufread::GzDecoder;
 use flate2::write::GzEncoder;
 use serde::{Deserialize, Serialize};
 
-use super::gunzip::Gunzip;
 use super::{Scan, Source};
+use crate::channel::secrets::{mask, mask_command};
 use crate::monitor::model::orphans;
 use crate::monitor::sample::{IDLE_TIME_MS, ListError, Pid, Process, Sample};
 use crate::monitor::text::Text;
@@ -281,6 +284,76 @@ impl Writer {
         match self {
             Self::Plain(_) => Ok(()),
             Self::Gzip(encoder) => encoder.finish().map(drop),
+        }
+    }
+}
+
+/// JSON never holds the first of these bytes, so it can only start a compressed part.
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+
+/// Reads text of which any parts are gzipped, as `cat night.jsonl.gz day.jsonl` makes it.
+struct Gunzip<R>(Option<Member<R>>);
+
+enum Member<R> {
+    Plain(R),
+    Gzip(Box<GzDecoder<R>>),
+}
+
+impl<R: BufRead> Gunzip<R> {
+    fn new(input: R) -> Self {
+        Self(Some(Member::Plain(input)))
+    }
+}
+
+impl<R: BufRead> Read for Gunzip<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while let Some(part) = self.0.as_mut().filter(|_| !buffer.is_empty()) {
+            match part {
+                Member::Gzip(decoder) => match decoder.read(buffer)? {
+                    0 => {}
+                    length => return Ok(length),
+                },
+                Member::Plain(input) => {
+                    let ahead = input.fill_buf()?;
+                    // The input's buffer may end between the two bytes.
+                    if !ahead.starts_with(&GZIP_MAGIC) && ahead != &GZIP_MAGIC[..1] {
+                        let rest = ahead.iter().take(buffer.len()).skip(1);
+                        let length = 1 + rest.take_while(|&&byte| byte != GZIP_MAGIC[0]).count();
+                        return input.read(&mut buffer[..length]);
+                    }
+                }
+            }
+            self.0 = self.0.take().map(|part| match part {
+                Member::Plain(input) => Member::Gzip(Box::new(GzDecoder::new(input))),
+                Member::Gzip(decoder) => Member::Plain(decoder.into_inner()),
+            });
+        }
+        Ok(0)
+    }
+}
+
+/// Masks the secrets in a sample that is to be recorded, since recordings are sent to other people.
+///
+/// It remembers the last sample's commands, since masking a long one takes milliseconds.
+#[derive(Default)]
+pub struct Masker(HashMap<Arc<str>, Text>);
+
+impl Masker {
+    pub fn apply(&mut self, sample: &mut Sample) {
+        let mut before = std::mem::take(&mut self.0);
+        for process in sample.processes.values_mut() {
+            process.command = process.arguments.take().map(|arguments| {
+                let masked = self.0.entry(arguments).or_insert_with_key(|arguments| {
+                    before.remove(arguments).unwrap_or_else(|| mask_command(arguments).into())
+                });
+                masked.clone()
+            });
+            let contexts = process.channels.iter_mut().flat_map(|channel| &mut channel.contexts);
+            contexts.flat_map(|context| &mut context.made_at.call).for_each(|call| *call = mask(call).into());
+        }
+        // A job wrote these, and is not trusted to have masked them.
+        for oom in &mut sample.ooms {
+            (oom.command, oom.advice) = (mask(&oom.command).into(), mask(&oom.advice).into());
         }
     }
 }

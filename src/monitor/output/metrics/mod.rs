@@ -3,15 +3,17 @@
 //! A figure that is unknown or no longer fresh has no series. No command line or free text from a
 //! finding goes on the page, since anyone who can reach the port may read it.
 
-mod findings;
 mod gpus;
 mod page;
-mod processes;
 #[cfg(test)]
 mod tests;
 
-use self::page::{Labels, Page};
-use crate::monitor::model::Look;
+use strum::VariantArray;
+
+use self::page::{Labels, Page, ratio};
+use crate::monitor::findings::reclaim::reclaimable;
+use crate::monitor::model::{Finding, Kind, Look, Model, Presence, Row, Severity};
+use crate::monitor::units::Bytes;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -29,8 +31,91 @@ pub fn page(look: Option<&Look>) -> String {
             none.maybe("driver", sample.host.driver.as_ref()).maybe("cuda", sample.host.cuda.as_ref());
         page.add("driver_info", "The driver's version, and the newest CUDA that it runs.", &versions, 1);
         gpus::add(&mut page, &look.model);
-        processes::add(&mut page, &look.model);
-        findings::add(&mut page, look);
+        add_processes(&mut page, &look.model);
+        add_findings(&mut page, look);
     }
     page.text()
+}
+
+/// Where a row's memory is and whose it is. A dead PID's is its holders'.
+fn owner_labels(model: &Model, row: &Row) -> Labels {
+    let place =
+        model.gpu(row.gpu).map(gpus::labels).unwrap_or_default().maybe("mig_uuid", row.mig_uuid.as_ref());
+    let Some(process) = model.named_process(row) else { return place };
+    let pod = process.pod.as_ref();
+    place
+        .with("user", process.user_name())
+        .maybe("container", process.container.as_ref())
+        .maybe("pod", pod.and_then(|pod| pod.name.as_ref()))
+        .maybe("namespace", pod.and_then(|pod| pod.namespace.as_ref()))
+        .maybe("pod_uid", pod.map(|pod| &pod.uid))
+        .maybe("slurm_job", process.slurm_job.as_ref())
+}
+
+/// A dead PID never appears in a label. Its first holder stands for it, if one is known.
+fn process_labels(model: &Model, row: &Row) -> Labels {
+    let pid = if row.presence == Presence::Dead { row.held_by.first().copied() } else { Some(row.pid) };
+    owner_labels(model, row).maybe("pid", pid)
+}
+
+/// The series about one process on one GPU.
+fn add_processes(page: &mut Page, model: &Model) {
+    for row in model.sound_rows().filter(|row| row.presence != Presence::Dead) {
+        let labels = process_labels(model, row);
+        page.add("process_memory_used_bytes", "What the driver charges the process.", &labels, row.used);
+        let busy = ratio(row.sm);
+        page.add("process_utilization_ratio", "The share of time in which its kernels ran.", &labels, busy);
+        let Some(split) = row.fresh_split() else { continue };
+        page.add("process_info", "Where its split comes from.", &labels.with("source", split.source), 1);
+        let mut add = |name, help, size| page.add(name, help, &labels, size);
+        let releasable = row.releasable();
+        add("process_memory_live_bytes", "Held by tensors or buffers.", Some(split.live));
+        add("process_memory_cached_bytes", "Kept by the allocator for reuse.", Some(split.cached));
+        add("process_memory_releasable_bytes", "The part of cached that emptying would return.", releasable);
+        add("process_memory_other_bytes", "Outside the allocator: context, kernels, NCCL.", row.other());
+        let is_exact = row.releasable().map(|_| split.releasable_exact);
+        page.add("process_memory_releasable_exact", "0 if releasable is an upper bound.", &labels, is_exact);
+        let (retries, ooms) = split.failures().unzip();
+        let help = "Allocations tried again after emptying the cache.";
+        page.add("process_allocation_retries_total", help, &labels, retries);
+        page.add("process_ooms_total", "Out-of-memory errors.", &labels, ooms);
+    }
+}
+
+/// The series about findings, and about the memory that could be reclaimed.
+fn add_findings(page: &mut Page, look: &Look) {
+    for &kind in Kind::VARIANTS {
+        for &severity in Severity::VARIANTS {
+            let found = look.findings.iter().filter(|each| (each.kind, each.severity) == (kind, severity));
+            let labels = Labels::default().with("kind", kind).with("severity", severity);
+            page.add("findings", "The number of findings.", &labels, found.count() as u64);
+        }
+    }
+    for row in look.model.sound_rows() {
+        for finding in look.findings_on(row) {
+            add_share(page, &process_labels(&look.model, row), finding, row);
+        }
+        if let Some((reason, size, is_exact)) = reclaimable(look, row) {
+            let labels = owner_labels(&look.model, row).with("reason", reason).with("exact", is_exact);
+            page.add("reclaimable_bytes", "What could be had back. No byte is in two series.", &labels, size);
+        }
+    }
+}
+
+/// One row's share of a finding.
+fn add_share(page: &mut Page, process: &Labels, finding: &Finding, row: &Row) {
+    let labels = process
+        .with("kind", finding.kind)
+        .with("severity", finding.severity)
+        .maybe("certain", finding.certain)
+        .maybe("part", finding.growth.map(|growth| growth.part));
+    if let Some(growth) = finding.growth {
+        let part = process.with("part", growth.part);
+        let rate = Bytes(growth.bytes_per_minute.0 / 60);
+        page.add("process_memory_growth_bytes_per_second", "How fast a floor is rising.", &part, rate);
+        let help = "At that rate, the time until the GPU is full.";
+        page.add("process_memory_until_full_seconds", help, &part, growth.seconds_until_full);
+    }
+    let size = if matches!(finding.kind, Kind::IdleCache | Kind::Crowded) { finding.bytes } else { row.used };
+    page.add("finding_bytes", "The memory that a finding is about, by process and GPU.", &labels, size);
 }

@@ -4,13 +4,10 @@
 //! on other threads with a deadline, and the whole host is searched only when something is unexplained.
 //! Actions reach this host's processes through `signal`, `exists` and `environment`.
 
-mod activity;
 mod cgroup;
 mod connections;
 mod driver;
 mod jobs;
-mod kcmp;
-mod load;
 mod peek;
 mod peeker;
 mod pod;
@@ -20,33 +17,34 @@ mod relations;
 pub mod reports;
 mod search;
 mod sensors;
-mod setup;
 pub mod signal;
 mod slow;
 mod sockets;
 #[cfg(test)]
 mod tests;
-mod traffic;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
+use sysinfo::{MINIMUM_CPU_UPDATE_INTERVAL, MemoryRefreshKind, System};
+
 use self::connections::Tracer;
 use self::driver::GpuPoller;
 pub use self::driver::NoDriver;
-use self::load::Load;
 use self::peeker::Peeker;
 use self::processes::{Interest, Processes};
 use self::reports::Reports;
 use self::search::{Depth, Found};
-pub use self::setup::Setup;
 use super::{Scan, Source};
 use crate::channel::unix_ms;
 use crate::monitor::model::orphans::slurm;
 use crate::monitor::proc::{self, PROC};
-use crate::monitor::sample::{Gpu, Host, HostId, Identity, Pid, Sample, UNSEEN_PROCESS};
+use crate::monitor::sample::{
+    Gpu, Host, HostId, IDLE_TIME_MS, Identity, Memory, Pid, Sample, UNSEEN_PROCESS,
+};
 use crate::monitor::text::Text;
+use crate::monitor::units::Bytes;
 
 /// While a listed PID stays absent, the host is searched this often.
 const SEARCH_AGAIN: Duration = Duration::from_secs(30);
@@ -238,6 +236,65 @@ impl Collector {
         if !is_known || scan == Scan::Thorough {
             self.found = search::search(PROC, depth, !unexplained.without_step.is_empty());
             self.last_search = Some((unexplained, depth, Instant::now()));
+        }
+    }
+}
+
+/// The host's own CPU and memory use.
+#[derive(Default)]
+struct Load {
+    system: Option<System>,
+    samples: u64,
+    cpu_read: Option<Instant>,
+    cpu: Option<u32>,
+}
+
+impl Load {
+    fn fill(&mut self, host: &mut Host) {
+        self.system = self.system.take().or_else(|| System::new().ok());
+        let Some(system) = &mut self.system else { return };
+        system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+        let (total, free) = (Bytes(system.total_memory()), Bytes(system.available_memory()));
+        host.memory = (total > Bytes::ZERO).then_some(Memory { total, used: total - free, free });
+
+        // CPU use is a rate, which a command that looks once has no time for.
+        self.samples += 1;
+        if self.samples > 1 && self.cpu_read.is_none_or(|then| then.elapsed() >= MINIMUM_CPU_UPDATE_INTERVAL)
+        {
+            system.refresh_cpu_usage();
+            self.cpu =
+                self.cpu_read.replace(Instant::now()).map(|_| system.global_cpu_usage().round() as u32);
+        }
+        host.cpu_percent = self.cpu;
+    }
+}
+
+/// How long the collector waits, and which of its costlier readings a command wants.
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    /// How long the driver may show no progress in starting.
+    pub start_timeout: Duration,
+    /// How long a sample waits for a GPU's reading.
+    pub reading_timeout: Duration,
+    /// Whether other processes' memory may be read.
+    pub peeks: bool,
+    /// Whether to read the lesser sensors, whose first reading costs several milliseconds.
+    pub sensors: bool,
+    /// Whether to trace the connections of suspected orphans, which only a verdict on them needs.
+    pub traces: bool,
+    /// How long an orphan must be seen idle before it is certain.
+    pub idle_time: Duration,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            start_timeout: Duration::from_secs(4),
+            reading_timeout: Duration::from_secs(1),
+            peeks: true,
+            sensors: true,
+            traces: true,
+            idle_time: Duration::from_millis(IDLE_TIME_MS),
         }
     }
 }

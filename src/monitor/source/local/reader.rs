@@ -1,15 +1,13 @@
 //! Turns one GPU's readings from `nvml` into a sample's `Gpu`, and spares the driver those that seldom change.
 //!
 //! Any reading can block for ever, so `driver` runs each `GpuReader` on a thread of its own. The lesser readings
-//! are left to `sensors`, `traffic` and `activity`.
+//! are left to `sensors`.
 
 use std::collections::BTreeMap;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use super::activity::SmShares;
-use super::sensors;
-use super::traffic::Meter;
+use super::sensors::{self, Meter, SmShares};
 use crate::monitor::nvml::{self, ComputeMode, Device, Library, List, Listed, NvmlError, Reading, optional};
 use crate::monitor::sample::{Gpu, ListError, Listing, MigInstance, Pid, Sensors};
 use crate::monitor::units::Bytes;
@@ -25,7 +23,7 @@ pub struct GpuReader {
     fixed: Gpu,
     /// `None` when the lesser sensors are not wanted.
     meter: Option<Meter>,
-    activity: SmShares,
+    shares: SmShares,
     is_partitioned: bool,
     /// The PIDs at the last reading of every list, if the compute list then had them all to itself.
     only_compute: Option<Vec<Pid>>,
@@ -43,7 +41,7 @@ impl GpuReader {
             device: None,
             fixed: Gpu { index, ..Gpu::default() },
             meter: sensors.then(Meter::new),
-            activity: SmShares::default(),
+            shares: SmShares::default(),
             is_partitioned: false,
             only_compute: None,
             compute_mode: None,
@@ -128,7 +126,7 @@ impl GpuReader {
         gpu.power_limit_mw = self.fixed.power_limit_mw;
         gpu.sensors = sensors::read(device, &self.fixed.sensors, self.meter.as_ref());
         if !self.is_partitioned {
-            self.activity.fill(device, &mut gpu);
+            self.shares.fill(device, &mut gpu);
         }
         gpu.is_closed = match self.compute_mode {
             _ if self.is_partitioned => gpu.mig.is_empty(),
