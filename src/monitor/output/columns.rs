@@ -84,16 +84,13 @@ impl<'a> Subject<'a> {
 
 /// A sort key, in the order that people expect first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub enum Rank {
+pub enum SortKey {
     SmallestFirst(Option<u64>),
     LargestFirst(Reverse<Option<u64>>),
     Alphabetical(String),
 }
 
 pub const UNKNOWN: &str = "-";
-/// The flags that say where a row's figures come from.
-pub const ATTACHED: &str = "attached";
-pub const PEEKED: &str = "peeked";
 const GROWING: &str = "growing";
 pub const GAP: usize = 2;
 /// The command gets this much before the columns that matter most, and more before the others.
@@ -153,7 +150,7 @@ impl Column {
             (Self::Ram, _) => value.map(|value| Bytes(value).short()),
             (_, None) => Some(String::new()),
             (Self::Type, Some(row)) => Some(<&str>::from(row.kind).into()),
-            (Self::Flags, Some(row)) => Some(flags(look, row).join(", ")),
+            (Self::Flags, Some(row)) => Some(Flags::of(look, row).within(usize::MAX)),
             (Self::Releasable, Some(row)) if row.split().is_some_and(|split| !split.releasable_exact) => {
                 value.map(|value| format!("≤{}", Bytes(value).short()))
             }
@@ -162,45 +159,26 @@ impl Column {
         cell.unwrap_or_else(|| UNKNOWN.into())
     }
 
-    pub fn rank(self, look: &Look, subject: Subject) -> Rank {
+    pub fn rank(self, look: &Look, subject: Subject) -> SortKey {
         match self {
-            Self::Gpu | Self::Pid => Rank::SmallestFirst(self.value(subject)),
-            _ if self.spec().numeric => Rank::LargestFirst(Reverse(self.value(subject))),
-            _ => Rank::Alphabetical(self.cell(look, subject)),
+            Self::Gpu | Self::Pid => SortKey::SmallestFirst(self.value(subject)),
+            _ if self.spec().numeric => SortKey::LargestFirst(Reverse(self.value(subject))),
+            _ => SortKey::Alphabetical(self.cell(look, subject)),
         }
     }
 
     /// Exactly `width` cells of `text`, aligned as this column is.
     pub fn fit(self, text: &str, width: usize) -> String {
-        match divide_flags(text) {
-            Some((findings, source)) if self == Self::Flags && text.width() > width => {
-                match width.checked_sub(source.len() + 2).filter(|&room| room >= GROWING.len()) {
-                    Some(room) => flush_left(&format!("{}, {source}", clip(findings, room)), width),
-                    None => flush_left(findings, width),
-                }
-            }
-            _ if self.spec().numeric => flush_right(&clip(text, width), width),
-            _ => flush_left(text, width),
+        if self.spec().numeric { flush_right(&clip(text, width), width) } else { flush_left(text, width) }
+    }
+
+    /// The cell for a column of this width. Only the flags have a shorter form.
+    pub fn cell_within(self, look: &Look, subject: Subject, width: usize) -> String {
+        match subject.row.filter(|_| self == Self::Flags) {
+            Some(row) => Flags::of(look, row).within(width),
+            None => self.cell(look, subject),
         }
     }
-}
-
-/// Divides `stopped, attached` into the findings and the source of the figures.
-fn divide_flags(text: &str) -> Option<(&str, &str)> {
-    text.rsplit_once(", ").filter(|(_, last)| [ATTACHED, PEEKED].contains(last))
-}
-
-/// The width of the flags where room is short. A source then shows only beside `growing`, which
-/// may last for a job's whole life, and whose cause only an attached job can name.
-fn narrow_flags(look: &Look, subjects: &[Subject]) -> usize {
-    let width = |&subject: &Subject| {
-        let text = Column::Flags.cell(look, subject);
-        divide_flags(&text)
-            .filter(|_| !text.contains(GROWING))
-            .map_or(&*text, |(findings, _)| findings)
-            .width()
-    };
-    subjects.iter().map(width).fold(Column::Flags.title().len(), usize::max)
 }
 
 /// The columns that fit in `width`, each with its own. The command takes what is left, and `kept` stays.
@@ -224,7 +202,9 @@ pub fn layout(look: &Look, subjects: &[Subject], width: usize, kept: Option<Colu
         let counts_as = if kept == Some(column) { Column::Gpu } else { column };
         counts_as.spec().matters
     };
-    let narrow_flags = narrow_flags(look, subjects);
+    let rows = subjects.iter().filter_map(|subject| subject.row);
+    let narrow_flags =
+        rows.map(|row| Flags::of(look, row).narrow_width()).fold(Column::Flags.title().len(), usize::max);
     while columns.len() > LEAST_COLUMNS
         && let Some(least) = (0..columns.len()).min_by_key(|&place| matters(columns[place].0))
     {
@@ -266,42 +246,75 @@ fn job(process: &Process) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
-/// A few words on a row's state, the most pressing first.
-fn flags(look: &Look, row: &Row) -> Vec<String> {
-    let mut flags: Vec<String> = (look.findings_on(row))
-        .map(|finding| match finding.kind {
-            Kind::Orphan if row.held_by.len() > 1 => format!("orphan ×{}", row.held_by.len()),
-            Kind::Orphan => "orphan".into(),
-            Kind::StrayContext => "stray ctx".into(),
-            Kind::Oom => "oom".into(),
-            Kind::Crowded => "crowding".into(),
-            Kind::Growing => GROWING.into(),
-            Kind::Fragmented => "fragmented".into(),
-            Kind::IdleCache => "idle cache".into(),
-            Kind::IdleHolder => "idle".into(),
-            Kind::Stopped => "stopped".into(),
-            Kind::GpuError => "gpu error".into(),
-        })
-        .collect();
-    // Live and other may both be growing.
-    flags.dedup();
-    let state = match &row.split {
-        _ if row.disagreement().is_some() => Some("disagrees".into()),
-        Ok(Split { stale_ms: Some(ms), .. }) => Some(format!("{} old", span(*ms.max(&1_000)))),
-        // The finding on a dead process already says that it has exited.
-        Err(Unknown::Dead) if !flags.is_empty() => None,
-        Ok(Split { source: SplitSource::Peek, .. }) => Some(PEEKED.into()),
-        Ok(_) => Some(ATTACHED.into()),
-        Err(Unknown::Dead) => Some("exited".into()),
-        Err(Unknown::Contradicted { .. }) => Some("disagrees".into()),
-        Err(Unknown::Hidden) => Some("hidden".into()),
-        Err(Unknown::Unresolved) => Some("unresolved".into()),
-        Err(Unknown::Damaged(_)) => Some("bad channel".into()),
-        Err(Unknown::Fault(_)) => Some("agent failed".into()),
-        Err(_) => None,
-    };
-    flags.extend(state);
-    flags
+/// A few words on a row's state.
+pub struct Flags {
+    /// Its findings and what is wrong with its figures, the most pressing first.
+    pub warnings: String,
+    /// Where its figures come from, if they are sound.
+    source: Option<&'static str>,
+    is_growing: bool,
+}
+
+impl Flags {
+    pub fn of(look: &Look, row: &Row) -> Self {
+        let mut flags: Vec<String> = (look.findings_on(row))
+            .map(|finding| match finding.kind {
+                Kind::Orphan if row.held_by.len() > 1 => format!("orphan ×{}", row.held_by.len()),
+                Kind::Orphan => "orphan".into(),
+                Kind::StrayContext => "stray ctx".into(),
+                Kind::Oom => "oom".into(),
+                Kind::Crowded => "crowding".into(),
+                Kind::Growing => GROWING.into(),
+                Kind::Fragmented => "fragmented".into(),
+                Kind::IdleCache => "idle cache".into(),
+                Kind::IdleHolder => "idle".into(),
+                Kind::Stopped => "stopped".into(),
+                Kind::GpuError => "gpu error".into(),
+            })
+            .collect();
+        // Live and other may both be growing.
+        flags.dedup();
+        let state = match &row.split {
+            _ if row.disagreement().is_some() => Some("disagrees".into()),
+            Ok(Split { stale_ms: Some(ms), .. }) => Some(format!("{} old", span(*ms.max(&1_000)))),
+            // The finding on a dead process already says that it has exited.
+            Err(Unknown::Dead) if !flags.is_empty() => None,
+            Err(Unknown::Dead) => Some("exited".into()),
+            Err(Unknown::Contradicted { .. }) => Some("disagrees".into()),
+            Err(Unknown::Hidden) => Some("hidden".into()),
+            Err(Unknown::Unresolved) => Some("unresolved".into()),
+            Err(Unknown::Damaged(_)) => Some("bad channel".into()),
+            Err(Unknown::Fault(_)) => Some("agent failed".into()),
+            _ => None,
+        };
+        let sound = row.split.as_ref().ok().filter(|_| state.is_none());
+        let source = sound.map(|split| if split.source == SplitSource::Peek { "peeked" } else { "attached" });
+        flags.extend(state);
+        let is_growing = look.findings_on(row).any(|finding| finding.kind == Kind::Growing);
+        Self { warnings: flags.join(", "), source, is_growing }
+    }
+
+    /// In too little room the source stays, unless it would hide the first warning.
+    fn within(&self, width: usize) -> String {
+        let Self { warnings, source, .. } = self;
+        match source.map(|source| (source, width.saturating_sub(source.len() + 2))) {
+            Some((source, _)) if warnings.is_empty() => source.into(),
+            Some((source, room)) if room >= warnings.width().min(GROWING.len()) => {
+                format!("{}, {source}", clip(warnings, room))
+            }
+            _ => warnings.clone(),
+        }
+    }
+
+    /// The width where room is short. A source then shows only alone or beside `growing`, which
+    /// may last for a job's whole life, and whose cause only an attached job can name.
+    fn narrow_width(&self) -> usize {
+        if self.is_growing || self.warnings.is_empty() {
+            self.within(usize::MAX).width()
+        } else {
+            self.warnings.width()
+        }
+    }
 }
 
 #[cfg(test)]
@@ -310,8 +323,10 @@ mod tests {
 
     #[test]
     fn flags_that_do_not_fit_keep_the_source_unless_it_would_hide_the_finding() {
-        assert_eq!(Column::Flags.fit("stray ctx, attached", 9), "stray ctx");
-        assert_eq!(Column::Flags.fit("growing, fragmented, attached", 24), "growing, frag…, attached");
+        let attached =
+            |warnings: &str| Flags { warnings: warnings.into(), source: Some("attached"), is_growing: false };
+        assert_eq!(attached("stray ctx").within(9), "stray ctx");
+        assert_eq!(attached("growing, fragmented").within(24), "growing, frag…, attached");
     }
 
     #[test]

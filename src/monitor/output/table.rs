@@ -29,13 +29,15 @@ pub fn render(look: &Look, selection: &Selection, width: usize) -> String {
         lines.push(if has_gpus { gpu::no_processes(look, selection) } else { gpu::NO_GPUS.into() });
     } else {
         let layout = columns::layout(look, &subjects, width, None);
-        let line = |cell: &dyn Fn(Column) -> String| {
+        let line = |cell: &dyn Fn(Column, usize) -> String| {
             let cells: Vec<String> =
-                layout.iter().map(|&(column, width)| column.fit(&cell(column), width)).collect();
+                layout.iter().map(|&(column, width)| column.fit(&cell(column, width), width)).collect();
             cells.join(&" ".repeat(GAP))
         };
-        lines.push(line(&|column| column.title().into()));
-        lines.extend(subjects.iter().map(|&subject| line(&|column| column.cell(look, subject))));
+        lines.push(line(&|column, _| column.title().into()));
+        lines.extend(
+            subjects.iter().map(|&subject| line(&|column, width| column.cell_within(look, subject, width))),
+        );
     }
     let findings: Vec<String> = selection.findings(look).map(finding).collect();
     for block in [findings, unknowns(look, selection)] {

@@ -112,12 +112,12 @@ impl Gpu<'_> {
     }
 
     pub fn compute_mode(&self) -> Cell {
-        text(match self.device.compute_mode()? {
-            ComputeMode::Default => "Default",
-            ComputeMode::ExclusiveThread => "Exclusive_Thread",
-            ComputeMode::Prohibited => "Prohibited",
-            ComputeMode::ExclusiveProcess => "Exclusive_Process",
-        })
+        match self.device.compute_mode()? {
+            ComputeMode::Default => text("Default"),
+            ComputeMode::ExclusiveThread => Ok(Value::Abbreviated("Exclusive_Thread", "E. Thread")),
+            ComputeMode::Prohibited => text("Prohibited"),
+            ComputeMode::ExclusiveProcess => Ok(Value::Abbreviated("Exclusive_Process", "E. Process")),
+        }
     }
 
     pub fn is_mig(&self) -> bool {

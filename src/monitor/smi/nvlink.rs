@@ -73,7 +73,9 @@ pub fn report(question: Question, gpus: &[Gpu]) -> String {
 fn errors(device: &Device, link: u32) -> String {
     let line = |label: &str, id| {
         // An error rate has its mantissa in the second byte, and its negative exponent in the first.
-        let figure = device.counter(id, link).map(|bits| match label.ends_with("BER") {
+        let is_rate =
+            matches!(id, NVML_FI_DEV_NVLINK_COUNT_EFFECTIVE_BER | NVML_FI_DEV_NVLINK_COUNT_SYMBOL_BER);
+        let figure = device.counter(id, link).map(|bits| match is_rate {
             true => format!("{}e-{}", bits >> 8 & 0xF, bits & 0xFF),
             false => bits.to_string(),
         });

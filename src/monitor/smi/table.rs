@@ -113,7 +113,7 @@ fn gpu_rows(gpu: &Gpu) -> String {
     let (fan, heat, state) = (read("fan.speed", "%"), read("temperature.gpu", "C"), read("pstate", ""));
     let [draw, cap] = ["power.draw", "enforced.power.limit"].map(|field| read(field, "W"));
     let memory = format!("{:>10} /{:>10}", read("memory.used", "MiB"), read("memory.total", "MiB"));
-    let (busy, mode) = (read("utilization.gpu", "%"), read("compute_mode", "").replace("Exclusive_", "E. "));
+    let (busy, mode) = (read("utilization.gpu", "%"), read("compute_mode", ""));
     format!(
         "|{index:>4}  {name:<31}{persistent:<4}|{bus:>19} {display:>3} |{ecc:>21} |\n\
          |{fan:>4}{heat:>6}{state:>6}{draw:>16} /{cap:>6} | {memory} |{busy:>8}{mode:>13} |\n\

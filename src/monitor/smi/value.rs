@@ -30,6 +30,8 @@ pub enum Value {
     WholeWatts(f64),
     /// A state, and the words for true and false.
     Flag(bool, [&'static str; 2]),
+    /// A word, and the shorter one that the table has for it.
+    Abbreviated(&'static str, &'static str),
     Text(Text),
 }
 
@@ -92,6 +94,7 @@ impl fmt::Display for Value {
                 f.write_str(Self::Milliwatts(power).to_string().split('.').next().unwrap_or_default())
             }
             Self::Flag(state, [yes, no]) => f.write_str(if state { yes } else { no }),
+            Self::Abbreviated(word, _) => f.write_str(word),
             Self::Text(ref text) => f.write_str(text),
         }
     }
@@ -142,6 +145,7 @@ pub fn brief(value: Value) -> Value {
     match value {
         Value::Milliwatts(power) => Value::WholeWatts(power),
         Value::Flag(state, _) => Value::Flag(state, ["On", "Off"]),
+        Value::Abbreviated(_, short) => Value::Text(short.into()),
         other => other,
     }
 }

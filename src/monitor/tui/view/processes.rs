@@ -5,7 +5,7 @@ use ratatui::widgets::Paragraph;
 
 use super::widgets::{scrolled, wrap};
 use crate::monitor::model::{Look, Severity};
-use crate::monitor::output::columns::{self, ATTACHED, Column, GAP, PEEKED, Subject, UNKNOWN};
+use crate::monitor::output::columns::{self, Column, Flags, GAP, Subject, UNKNOWN};
 use crate::monitor::output::gpu;
 use crate::monitor::tui::line;
 use crate::monitor::tui::state::{Hits, State};
@@ -22,15 +22,15 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) -> Hits
     let subjects: Vec<Subject> = visible.clone().map(|line| line.subject(look)).collect();
     let layout =
         columns::layout(look, &subjects, usize::from(area.width).saturating_sub(MARKER), Some(table.sort));
-    let draw_line = |marker: Span<'static>, cell: &dyn Fn(Column) -> (String, Style)| -> Line {
+    let draw_line = |marker: Span<'static>, cell: &dyn Fn(Column, usize) -> (String, Style)| -> Line {
         let cells = layout.iter().flat_map(|&(column, width)| {
-            let (text, style) = cell(column);
+            let (text, style) = cell(column, width);
             [Span::styled(column.fit(&text, width), style), " ".repeat(GAP).into()]
         });
         [marker].into_iter().chain(cells).collect()
     };
 
-    let title = |column: Column| {
+    let title = |column: Column, _| {
         let style = theme.bold(color_of(column).unwrap_or(theme::MUTED));
         (column.title().to_owned(), if column == table.sort { style.underlined() } else { style })
     };
@@ -38,8 +38,8 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) -> Hits
     for (place, line) in (first..).zip(visible) {
         let (is_selected, is_tagged) = (place == table.cursor, table.tagged.contains(&line.tag(look)));
         let marker = format!("{}{}", if is_selected { '▸' } else { ' ' }, if is_tagged { '●' } else { ' ' });
-        let cell = |column| {
-            let text = text_of(look, line, column, table.shift);
+        let cell = |column, width| {
+            let text = text_of(look, line, column, width, table.shift);
             let style = if is_selected {
                 Style::new()
             } else {
@@ -72,8 +72,8 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) -> Hits
     Hits { table: area, first, column_ends: ends.collect(), most_scroll: 0 }
 }
 
-fn text_of(look: &Look, line: &line::Line, column: Column, shift: usize) -> String {
-    let text = column.cell(look, line.subject(look));
+fn text_of(look: &Look, line: &line::Line, column: Column, width: usize, shift: usize) -> String {
+    let text = column.cell_within(look, line.subject(look), width);
     match column {
         Column::Command => line.branches.chars().chain(text.chars()).skip(shift).collect(),
         _ => text,
@@ -97,7 +97,7 @@ fn style_of(theme: Theme, look: &Look, subject: Subject, column: Column, text: &
         Column::Used => Style::new().bold(),
         Column::Flags => match look.findings_on(row).next().map(|finding| finding.severity) {
             Some(Severity::Problem) => theme.bold(theme::BAD),
-            None if text == ATTACHED || text == PEEKED => theme.ink(theme::MUTED),
+            None if Flags::of(look, row).warnings.is_empty() => theme.ink(theme::MUTED),
             _ => theme.ink(theme::WARNING),
         },
         _ => color_of(column).map(|color| theme.ink(color)).unwrap_or_default(),
