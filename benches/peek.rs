@@ -6,9 +6,19 @@ mod memory;
 #[path = "../src/monitor/source/local/peek/mod.rs"]
 #[allow(dead_code, unused_imports)]
 mod peek;
+#[path = "../src/monitor/sample/mod.rs"]
+#[allow(dead_code, unused_imports)]
+mod sample;
 #[path = "../src/monitor/proc/symbols.rs"]
 mod symbols;
+#[path = "../src/monitor/text.rs"]
+#[allow(dead_code, unused_imports)]
+mod text;
+#[path = "../src/monitor/units.rs"]
+#[allow(dead_code, unused_imports)]
+mod units;
 mod monitor {
+    pub(crate) use crate::{sample, text, units};
     pub mod proc {
         pub(crate) use crate::{memory, symbols};
     }

@@ -3,6 +3,7 @@
 /// One device's figures. Sizes are bytes, and a buffer counts as its length rounded up to 512.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[repr(C)]
 pub struct Stats {
     /// Held by buffers.
     pub live: u64,

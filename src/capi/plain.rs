@@ -10,6 +10,7 @@ use cudarc::driver::sys::CUstream;
 
 use super::status::{self, CallError, Status, guarded};
 use super::{ALLOCATOR, ordinal, started};
+use crate::allocator::Stats;
 use crate::allocator::raw::Raw;
 
 /// A pointer through which to give a result. It may be null.
@@ -17,17 +18,8 @@ pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
 const NULL_RESULT: CallError = CallError::Invalid("a pointer for a result is null");
 
-#[repr(C)]
-pub struct Stats {
-    live: u64,
-    cached: u64,
-    releasable: u64,
-    peak_live: u64,
-    peak_held: u64,
-    allocations: u64,
-    retries: u64,
-    ooms: u64,
-}
+// `Stats` is the header's `vramscope_stats`. A new field would need a new structure there.
+const _: () = assert!(size_of::<Stats>() == size_of::<[u64; 8]>());
 
 /// For calls that have nothing to do before the first allocation.
 pub fn on_device(device: c_int, work: impl FnOnce(&Raw, usize)) -> Status {
@@ -111,16 +103,7 @@ pub extern "C" fn vramscope_get_stats(device: c_int, stats: Out<Stats>) -> Statu
     guarded(|| {
         let ordinal = ordinal(device)?;
         let found = ALLOCATOR.get().map(|allocator| allocator.stats(ordinal)).unwrap_or_default();
-        stats.ok_or(NULL_RESULT)?.write(Stats {
-            live: found.live,
-            cached: found.cached,
-            releasable: found.releasable,
-            peak_live: found.peak_live,
-            peak_held: found.peak_held,
-            allocations: found.allocations,
-            retries: found.retries,
-            ooms: found.ooms,
-        });
+        stats.ok_or(NULL_RESULT)?.write(found);
         Ok(())
     })
 }

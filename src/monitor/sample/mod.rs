@@ -283,12 +283,14 @@ pub enum Peek {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PeekFailure {
+    /// The kernel will not let this user read the process.
     Refused,
     /// The read has not returned.
     Blocked,
     NoPytorch,
     AsyncBackend,
     OtherBackend,
+    /// PyTorch has not allocated, and counters that are all zero cannot be recognised.
     NothingYet,
     Ambiguous,
     #[serde(other)]

@@ -5,7 +5,8 @@
 use super::gpu::Gpu;
 use super::pci::{self, Place};
 use super::value::shown;
-use crate::monitor::nvml::{Device, LinkState, Peer, Reading, TopologyLevel};
+use crate::monitor::nvml::{Device, LinkState, Peer, TopologyLevel};
+use crate::monitor::text::ranges;
 
 const LEGEND: &str = "
 Legend:
@@ -43,7 +44,9 @@ pub fn matrix(gpus: &[Gpu], with_nvlink: bool) -> String {
     for end in &ends {
         let paths: String = ends.iter().map(|other| end.path_to(other) + "\t").collect();
         let [processors, nodes, own_node] = end.gpu.map_or_else(Default::default, |gpu| {
-            [ranges(gpu.near_processors()), ranges(gpu.near_memory_nodes()), shown(gpu.numa_node_id(), "")]
+            let own_node = gpu.numa_node_id().map(|node| node.to_string());
+            [gpu.near_processors().map(ranges), gpu.near_memory_nodes().map(ranges), own_node]
+                .map(|it| shown(it, ""))
         });
         text += &format!("{}\t{paths}{processors}\t{nodes}\t\t{own_node}\n", end.name);
     }
@@ -93,15 +96,4 @@ impl<'a> End<'a> {
         }
         .into()
     }
-}
-
-/// `0-31,64-95`.
-fn ranges(members: Reading<Vec<usize>>) -> String {
-    let run = |run: &[usize]| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    };
-    let join =
-        |members: Vec<usize>| members.chunk_by(|a, b| a + 1 == *b).map(run).collect::<Vec<_>>().join(",");
-    shown(members.map(join), "")
 }

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use unicode_width::UnicodeWidthStr;
 
-use self::totals::{Looks, Sum, Totals, by_job, by_user, ranges};
+use self::totals::{Looks, Sum, Totals, by_job, by_user};
 use super::columns::UNKNOWN;
 use super::grid::Width::{Fit, Left, Right};
 use super::grid::{self, flush_left};
@@ -17,7 +17,7 @@ use super::selection::Selection;
 use super::{bar, gpu};
 use crate::monitor::model::{Look, Model, Severity, Stack};
 use crate::monitor::sample::{Gpu, UNSEEN_PROCESS};
-use crate::monitor::text::{Text, clip, count};
+use crate::monitor::text::{Text, clip, count, ranges};
 use crate::monitor::units::Bytes;
 
 const LONGEST_NAME: usize = 24;
@@ -199,7 +199,7 @@ pub fn jobs(looks: &Looks, targets: &[&Text], selection: &Selection) -> Vec<(Str
         [
             name.into(),
             user.into(),
-            ranges(&sum.ranks),
+            ranges(sum.ranks.iter().map(|&rank| rank as usize)),
             sum.gpus.len().to_string(),
             used,
             reclaim,

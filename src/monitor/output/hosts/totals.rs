@@ -126,13 +126,3 @@ fn job_name(process: &Process) -> Option<String> {
     let slurm = process.slurm_job.as_ref().map(|job| format!("slurm {job}"));
     slurm.or(store.map(|(host, port)| format!("{host}:{port}")))
 }
-
-/// `0-7,12`.
-pub fn ranges(numbers: &BTreeSet<u32>) -> String {
-    let numbers = Vec::from_iter(numbers.iter().copied());
-    let run = |run: &[u32]| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    };
-    numbers.chunk_by(|a, b| b - a == 1).map(run).collect::<Vec<_>>().join(",")
-}

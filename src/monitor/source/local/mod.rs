@@ -140,7 +140,7 @@ impl Collector {
             without_step: BTreeSet::new(),
             tracer: Tracer::default(),
             traces: setup.traces,
-            reports: Reports::new(),
+            reports: Reports::default(),
         })
     }
 

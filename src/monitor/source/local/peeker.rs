@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use super::peek::{Counters, Located, PeekError};
+use super::peek::{Counters, Located};
 use super::slow::Lookups;
 use crate::monitor::parallel;
 use crate::monitor::proc::PROC;
@@ -26,7 +26,7 @@ struct PeekState {
     located: Option<Located>,
     variables: Option<BTreeMap<Text, Text>>,
     has_read_variables: bool,
-    failed: Option<(PeekError, Instant)>,
+    failed: Option<(PeekFailure, Instant)>,
 }
 
 #[derive(Default)]
@@ -89,7 +89,7 @@ impl PeekState {
         match self.counters(pid, sizes.iter().copied().sum()) {
             Err(failure) => {
                 log_once!("{pid}: its counters cannot be read: {failure:?}");
-                Peek::Failed(reason(failure))
+                Peek::Failed(failure)
             }
             Ok(counters) => {
                 // On one GPU there is nothing to work out, so the variables are not needed.
@@ -105,7 +105,7 @@ impl PeekState {
         }
     }
 
-    fn counters(&mut self, pid: Pid, used: Option<Bytes>) -> Result<Vec<Counters>, PeekError> {
+    fn counters(&mut self, pid: Pid, used: Option<Bytes>) -> Result<Vec<Counters>, PeekFailure> {
         if let Some(Ok(counters)) = self.located.as_ref().map(Located::read) {
             return Ok(counters);
         }
@@ -116,22 +116,12 @@ impl PeekState {
         let outcome = Located::find(PROC.path(pid, ""), used.map(|used| used.0))
             .and_then(|located| self.located.insert(located).read());
         self.failed = outcome.as_ref().err().map(|&failure| {
-            let may_pass = matches!(failure, PeekError::NothingYet | PeekError::Ambiguous | PeekError::Torn);
+            // Counters that were found and then could not be read were caught in the middle of an update.
+            let may_pass =
+                matches!(failure, PeekFailure::NothingYet | PeekFailure::Ambiguous) || self.located.is_some();
             (failure, Instant::now() + if may_pass { SOON } else { LATER })
         });
         outcome
-    }
-}
-
-fn reason(failure: PeekError) -> PeekFailure {
-    match failure {
-        PeekError::Refused => PeekFailure::Refused,
-        PeekError::NoPytorch => PeekFailure::NoPytorch,
-        PeekError::AsyncBackend => PeekFailure::AsyncBackend,
-        PeekError::OtherBackend => PeekFailure::OtherBackend,
-        PeekError::NothingYet => PeekFailure::NothingYet,
-        PeekError::Ambiguous => PeekFailure::Ambiguous,
-        PeekError::Unrecognised | PeekError::Torn => PeekFailure::Unrecognised,
     }
 }
 

@@ -107,10 +107,11 @@ struct QuickFiles {
     stat: Stat,
     interest: Interest,
     /// `None` where what is remembered still holds.
-    fresh: Option<Fresh>,
+    fresh: Option<StatusAndFds>,
 }
 
-struct Fresh {
+#[derive(Default)]
+struct StatusAndFds {
     status: Status,
     descriptors: Option<Descriptors>,
     descriptor_count: u64,
@@ -137,7 +138,7 @@ impl QuickFiles {
         let pipes = descriptors.iter().flat_map(|found| found.pipes.values());
         let mut only_written = pipes.filter(|ends| ends.read.is_none()).filter_map(|ends| ends.write);
         let has_handed_pipe = only_written.any(|descriptor| proc.is_inheritable(id, descriptor));
-        let fresh = Some(Fresh { status, descriptors, descriptor_count, has_handed_pipe });
+        let fresh = Some(StatusAndFds { status, descriptors, descriptor_count, has_handed_pipe });
         Some(Self { identity, stat, interest, fresh })
     }
 }
@@ -148,10 +149,7 @@ struct Cached {
     signature: Signature,
     /// `None` asks for it to be read again.
     read: Option<Instant>,
-    status: Status,
-    descriptors: Option<Descriptors>,
-    descriptor_count: u64,
-    has_handed_pipe: bool,
+    files: StatusAndFds,
     details: Details,
     libraries: Option<Libraries>,
     /// A look-up that has not come back is not started again.
@@ -249,7 +247,9 @@ impl Processes {
     /// Whether any of a process's descriptors reads like a channel.
     pub fn may_have_channel(&self, process: &Process) -> bool {
         let entry = self.entries.get(&process.identity());
-        entry.and_then(|entry| entry.descriptors.as_ref()).is_some_and(|found| !found.channels.is_empty())
+        entry
+            .and_then(|entry| entry.files.descriptors.as_ref())
+            .is_some_and(|found| !found.channels.is_empty())
     }
 
     pub fn read_ancestors(&mut self) {
@@ -269,7 +269,7 @@ impl Processes {
         let mut jobs: Vec<_> = (processes.values_mut())
             .filter_map(|process| {
                 let entry = self.entries.get(&process.identity())?;
-                let channels = entry.descriptors.as_ref()?.channels.as_slice();
+                let channels = entry.files.descriptors.as_ref()?.channels.as_slice();
                 (entry.interest() != Interest::Ancestor && !channels.is_empty())
                     .then_some((process, channels))
             })
@@ -283,7 +283,7 @@ impl Processes {
         let descriptors = self
             .entries
             .iter()
-            .filter_map(|(identity, entry)| Some((identity.pid, entry.descriptors.as_ref()?)));
+            .filter_map(|(identity, entry)| Some((identity.pid, entry.files.descriptors.as_ref()?)));
         let any_holder = self.entries.values().any(|entry| entry.interest() == Interest::Holder);
         relations::relate(&mut processes, &descriptors.collect(), any_holder);
         for process in processes.values_mut() {
@@ -303,11 +303,10 @@ impl Processes {
         processes
     }
 
-    fn refresh(&mut self, identity: Identity, signature: Signature, fresh: Fresh) {
-        let Fresh { status, descriptors, descriptor_count, has_handed_pipe } = fresh;
-        let (proc, pid, uid) = (self.proc, identity.pid, status.uid);
-        let old = self.entries.remove(&identity).unwrap_or_default();
-        let mut entry = Cached { signature, status, descriptor_count, has_handed_pipe, descriptors, ..old };
+    fn refresh(&mut self, identity: Identity, signature: Signature, fresh: StatusAndFds) {
+        let (proc, pid, uid) = (self.proc, identity.pid, fresh.status.uid);
+        let entry = self.entries.entry(identity).or_default();
+        (entry.signature, entry.files) = (signature, fresh);
         (entry.read, entry.libraries_asked) = (Some(Instant::now()), false);
         if entry.lookups_out == 0 {
             entry.lookups_out += 1;
@@ -319,13 +318,12 @@ impl Processes {
             });
             None
         });
-        self.entries.insert(identity, entry);
     }
 
     fn describe(&self, identity: Identity, stat: Stat) -> Process {
         let entry = &self.entries[&identity];
         let ms = |ticks: u64| ticks.saturating_mul(1000) / rustix::param::clock_ticks_per_second();
-        let files = entry.descriptors.as_ref().map(|found| {
+        let files = entry.files.descriptors.as_ref().map(|found| {
             let mut devices = BTreeMap::new();
             found.devices.iter().for_each(|&(_, minor)| *devices.entry(minor).or_default() += 1);
             let pipes = || found.pipes.values();
@@ -334,7 +332,7 @@ impl Processes {
                 dxg: found.dxg,
                 outside_pipe: pipes().any(|ends| ends.read.is_none())
                     && pipes().any(|ends| ends.write.is_none()),
-                handed_pipe: entry.has_handed_pipe,
+                handed_pipe: entry.files.has_handed_pipe,
                 socket: !found.sockets.is_empty(),
                 ..Files::default()
             }
@@ -347,9 +345,9 @@ impl Processes {
             parent: stat.parent,
             group: stat.group,
             session: stat.session,
-            inner_pid: entry.status.inner_pid,
-            uid: entry.status.uid,
-            ignores_hangup: entry.status.ignores_hangup,
+            inner_pid: entry.files.status.inner_pid,
+            uid: entry.files.status.uid,
+            ignores_hangup: entry.files.status.ignores_hangup,
             name: stat.name,
             state: stat.state,
             thread_count: stat.thread_count,
@@ -419,11 +417,11 @@ impl Cached {
 
     /// A job may attach, or open its GPU, at any time.
     fn look_for_a_new_channel(&mut self, proc: Proc, pid: Pid, interest: Interest) {
-        let lacks_one = self.descriptors.as_ref().is_some_and(|found| found.channels.is_empty());
+        let lacks_one = self.files.descriptors.as_ref().is_some_and(|found| found.channels.is_empty());
         if lacks_one && interest != Interest::Ancestor {
             let count = proc.descriptor_count(pid);
-            if std::mem::replace(&mut self.descriptor_count, count) != count {
-                self.descriptors = proc.descriptors(pid);
+            if std::mem::replace(&mut self.files.descriptor_count, count) != count {
+                self.files.descriptors = proc.descriptors(pid);
             }
         }
     }

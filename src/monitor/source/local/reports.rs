@@ -76,6 +76,7 @@ fn recent(mut before: Recent) -> Recent {
         .collect()
 }
 
+#[derive(Default)]
 pub struct Reports {
     /// A home may be on a network file system that has stopped answering.
     lookups: Lookups<Recent>,
@@ -88,11 +89,6 @@ pub struct Reports {
 }
 
 impl Reports {
-    pub fn new() -> Self {
-        let (files, channels, heard) = Default::default();
-        Self { lookups: Lookups::default(), is_reading: false, files, user: None, channels, heard }
-    }
-
     /// Starts on the files, so that they are read while the rest of a sample is.
     pub fn begin(&mut self) {
         if !std::mem::replace(&mut self.is_reading, true) {

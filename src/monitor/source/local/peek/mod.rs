@@ -1,8 +1,8 @@
 //! Reads PyTorch's allocator counters from outside a job: no stopping, no injection, no writes.
 //!
-//! A wrong figure is the one unacceptable outcome, so every doubt ends in a `PeekError`. Any call may
-//! block on the job's memory lock. Of the crate it uses only `proc::memory` and `proc::symbols`, so that
-//! the benchmark can include it.
+//! A wrong figure is the one unacceptable outcome, so every doubt ends in a `PeekFailure`. Any call may
+//! block on the job's memory lock. Of the crate it uses only `proc::memory`, `proc::symbols` and `sample`,
+//! so that the benchmark can include it.
 
 mod counters;
 mod search;
@@ -14,9 +14,9 @@ use std::time::Duration;
 
 pub use self::counters::Counters;
 use self::search::Layout;
-pub use self::search::PeekError;
 use crate::monitor::proc::memory::{Map, Memory, ProcessMemory, mappings};
 use crate::monitor::proc::symbols;
+use crate::monitor::sample::PeekFailure;
 
 const SYMBOL: &str = "_ZN3c104cuda20CUDACachingAllocator9allocatorE";
 /// About one read in a hundred of a training job is torn. The longer pauses are for a job that
@@ -31,27 +31,32 @@ pub struct Located {
     layout: Layout,
 }
 
-fn refusal(error: io::Error) -> PeekError {
-    if error.kind() == io::ErrorKind::PermissionDenied { PeekError::Refused } else { PeekError::NoPytorch }
+fn refusal(error: io::Error) -> PeekFailure {
+    if error.kind() == io::ErrorKind::PermissionDenied {
+        PeekFailure::Refused
+    } else {
+        PeekFailure::NoPytorch
+    }
 }
 
 /// Tries again for as long as the counters may only be in the middle of an update.
-fn with_retries<T>(mut attempt: impl FnMut() -> Result<T, PeekError>) -> Result<T, PeekError> {
-    let mut outcome = Err(PeekError::Torn);
+fn with_retries<T>(mut attempt: impl FnMut() -> Result<T, PeekFailure>) -> Result<T, PeekFailure> {
+    let mut outcome = Err(PeekFailure::Unrecognised);
     for pause in RETRY_PAUSES_US {
         std::thread::sleep(Duration::from_micros(pause));
         outcome = attempt();
-        if !matches!(outcome, Err(PeekError::Torn | PeekError::Unrecognised | PeekError::NothingYet)) {
+        if !matches!(outcome, Err(PeekFailure::Unrecognised | PeekFailure::NothingYet)) {
             break;
         }
     }
     outcome
 }
 
-fn read_counters(memory: &impl Memory, layout: &Layout) -> Result<Vec<Counters>, PeekError> {
+fn read_counters(memory: &impl Memory, layout: &Layout) -> Result<Vec<Counters>, PeekFailure> {
     let read = |&address: &u64| {
         with_retries(|| {
-            Counters::parse(&memory.words(address, counters::LENGTH), layout.gap).ok_or(PeekError::Torn)
+            Counters::parse(&memory.words(address, counters::LENGTH), layout.gap)
+                .ok_or(PeekFailure::Unrecognised)
         })
     };
     layout.devices.iter().map(read).collect()
@@ -59,21 +64,21 @@ fn read_counters(memory: &impl Memory, layout: &Layout) -> Result<Vec<Counters>,
 
 impl Located {
     /// `directory` is the process's, in `/proc`. `used` is all that the driver charges the process, if it says.
-    pub fn find(directory: String, used: Option<u64>) -> Result<Self, PeekError> {
+    pub fn find(directory: String, used: Option<u64>) -> Result<Self, PeekFailure> {
         let map = Map::new(&mappings(&directory).map_err(refusal)?);
         let library = match map.allocators[..] {
-            [] => return Err(PeekError::NoPytorch),
+            [] => return Err(PeekFailure::NoPytorch),
             [library] => library,
-            _ => return Err(PeekError::Ambiguous),
+            _ => return Err(PeekFailure::Ambiguous),
         };
         let memory = ProcessMemory::open(&directory, &map).map_err(refusal)?;
-        let symbol = symbols::find(&memory, library, SYMBOL).ok_or(PeekError::Unrecognised)?;
+        let symbol = symbols::find(&memory, library, SYMBOL).ok_or(PeekFailure::Unrecognised)?;
         let layout = with_retries(|| search::locate(&memory, symbol, used))?;
         Ok(Self { directory, map, layout })
     }
 
     /// The counters of each CUDA ordinal.
-    pub fn read(&self) -> Result<Vec<Counters>, PeekError> {
+    pub fn read(&self) -> Result<Vec<Counters>, PeekFailure> {
         read_counters(&ProcessMemory::open(&self.directory, &self.map).map_err(refusal)?, &self.layout)
     }
 

@@ -5,22 +5,7 @@
 
 use super::counters::{Counters, GAPS, LENGTH};
 use crate::monitor::proc::memory::Memory;
-
-/// Of several that apply, a search reports the one that is listed last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum PeekError {
-    /// The kernel will not let this user read the process.
-    Refused,
-    NoPytorch,
-    AsyncBackend,
-    OtherBackend,
-    Unrecognised,
-    /// PyTorch has not allocated, and counters that are all zero cannot be recognised.
-    NothingYet,
-    Ambiguous,
-    /// The counters that were found no longer satisfy the invariants.
-    Torn,
-}
+use crate::monitor::sample::PeekFailure;
 
 /// How far into the allocator, and into a device's object, to look. Both are in words.
 const ALLOCATOR_REACH: usize = 8 << 10;
@@ -47,15 +32,15 @@ fn backend(memory: &impl Memory, symbol: u64) -> Option<(String, u64)> {
 }
 
 /// `used` is all that the driver charges the process, if it says.
-pub fn locate(memory: &impl Memory, symbol: u64, used: Option<u64>) -> Result<Layout, PeekError> {
-    let (name, allocator) = backend(memory, symbol).ok_or(PeekError::Unrecognised)?;
+pub fn locate(memory: &impl Memory, symbol: u64, used: Option<u64>) -> Result<Layout, PeekFailure> {
+    let (name, allocator) = backend(memory, symbol).ok_or(PeekFailure::Unrecognised)?;
     match name {
         _ if name.contains("NativeCachingAllocator") => {}
-        _ if name.contains("MallocAsync") => return Err(PeekError::AsyncBackend),
-        _ => return Err(PeekError::OtherBackend),
+        _ if name.contains("MallocAsync") => return Err(PeekFailure::AsyncBackend),
+        _ => return Err(PeekFailure::OtherBackend),
     }
     let (vectors, mut found) = (vectors(memory, allocator), Vec::new());
-    let mut failure = if vectors.is_empty() { PeekError::NothingYet } else { PeekError::Unrecognised };
+    let mut failure = if vectors.is_empty() { PeekFailure::NothingYet } else { PeekFailure::Unrecognised };
     for objects in &vectors {
         let words: Vec<Vec<u64>> =
             objects.iter().map(|&object| memory.words(object, DEVICE_REACH + LENGTH)).collect();
@@ -75,21 +60,21 @@ pub fn locate(memory: &impl Memory, symbol: u64, used: Option<u64>) -> Result<La
             };
             // Zeros fit anywhere, and prove nothing.
             if counters.iter().all(|each| each.peak_held == 0 && each.allocations == 0) {
-                failure = failure.max(PeekError::NothingYet);
+                failure = if failure == PeekFailure::Ambiguous { failure } else { PeekFailure::NothingYet };
             } else if is_confirmed(&counters, (offset, gap), used) {
                 found.push(Layout {
                     devices: objects.iter().map(|object| object + 8 * offset as u64).collect(),
                     gap,
                 });
             } else {
-                failure = PeekError::Ambiguous;
+                failure = PeekFailure::Ambiguous;
             }
         }
     }
     match found.len() {
         0 => Err(failure),
         1 => Ok(found.remove(0)),
-        _ => Err(PeekError::Ambiguous),
+        _ => Err(PeekFailure::Ambiguous),
     }
 }
 

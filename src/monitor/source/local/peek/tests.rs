@@ -136,7 +136,7 @@ fn build(backend: &str, (vector, offset, gap, split_limit_at): Shape, devices: &
 
 const NATIVE: &str = "N3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocatorE";
 
-fn figures(memory: &Built, devices: &[Device]) -> Result<Vec<(u64, u64)>, PeekError> {
+fn figures(memory: &Built, devices: &[Device]) -> Result<Vec<(u64, u64)>, PeekFailure> {
     let used = CONTEXT + devices.iter().map(|device| device.truth().1).sum::<u64>();
     let layout = search::locate(memory, BASE, Some(used))?;
     Ok(read_counters(memory, &layout)?.iter().map(|counters| (counters.live, counters.held)).collect())
@@ -174,7 +174,7 @@ fn an_unknown_release_is_read_once_its_counters_or_the_driver_settle_the_place()
         let devices = [Device::after(history)];
         figures(&build(NATIVE, (999, 17, 8, 16), &devices), &devices).map(|found| found == truth(&devices))
     };
-    assert_eq!(read(&[Step::Allocate(MIB)]), Err(PeekError::Ambiguous));
+    assert_eq!(read(&[Step::Allocate(MIB)]), Err(PeekFailure::Ambiguous));
     assert_eq!(read(&[Step::Allocate(MIB), Step::Allocate(MIB), Step::Free(0)]), Ok(true));
     assert_eq!(read(&[Step::Allocate(9_000 * MIB)]), Ok(true));
 }
@@ -184,12 +184,12 @@ fn other_backends_and_blank_counters_give_their_reasons() {
     let failure = |backend, history: &[Step]| {
         figures(&build(backend, RELEASES[2], &[Device::after(history)]), &[]).unwrap_err()
     };
-    assert_eq!(failure(NATIVE, &[]), PeekError::NothingYet);
+    assert_eq!(failure(NATIVE, &[]), PeekFailure::NothingYet);
     assert_eq!(
         failure("N15CudaMallocAsync24CudaMallocAsyncAllocatorE", &[Step::Allocate(1)]),
-        PeekError::AsyncBackend
+        PeekFailure::AsyncBackend
     );
-    assert_eq!(failure("N22CUDAPluggableAllocatorE", &[Step::Allocate(1)]), PeekError::OtherBackend);
+    assert_eq!(failure("N22CUDAPluggableAllocatorE", &[Step::Allocate(1)]), PeekFailure::OtherBackend);
 }
 
 fn histories() -> impl Strategy<Value = Vec<Device>> {
