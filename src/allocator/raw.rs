@@ -33,7 +33,7 @@ pub(crate) struct Raw {
 /// One device's live allocations and graph pools.
 struct DeviceState {
     device: Arc<Device>,
-    allocations: Allocations,
+    live: Allocations,
     graphs: Mutex<GraphPools>,
     /// Mirrors `graphs`, to spare ordinary allocations its lock.
     pool_is_open: AtomicBool,
@@ -96,7 +96,7 @@ impl Raw {
     #[inline]
     pub fn free(&self, address: u64, ordinal: usize) {
         let Some(state) = self.state(ordinal) else { return };
-        let Some(allocation) = state.allocations.table(address).remove(&address) else { return };
+        let Some(allocation) = state.live.table(address).remove(&address) else { return };
         match (state.open_pool().filter(|_| !allocation.is_private), &allocation.extra_streams) {
             (None, None) => state.device.cache.free_now(allocation.block),
             (pool, _) => state.free_later(allocation, pool),
@@ -106,7 +106,7 @@ impl Raw {
     /// Once freed, the allocation around `address` is not reused until `stream` has done the work
     /// that it had by then. Foreign addresses are ignored.
     pub fn record_stream(&self, address: u64, stream: CUstream) {
-        self.with_allocation(address, |state, allocation| {
+        self.find_live(address, |state, allocation| {
             let own = RawStream { id: allocation.stream, ..state.stream(stream) };
             // The default stream's handle does not say whose it is, so every device's counts.
             let is_default = state.stream(stream).is_legacy();
@@ -144,7 +144,7 @@ impl Raw {
 
     /// The address and rounded size of the live allocation around `address`.
     pub fn base_allocation(&self, address: u64) -> Option<(u64, u64)> {
-        self.with_allocation(address, |_, allocation| (allocation.block.address(), allocation.block.size()))
+        self.find_live(address, |_, allocation| (allocation.block.address(), allocation.block.size()))
     }
 
     /// Until `end_pool`, capturing streams allocate from this pool, and nothing is released.
@@ -198,17 +198,12 @@ impl Raw {
         Ok(place.get_or_init(|| DeviceState::new(device)))
     }
 
-    fn with_allocation<T>(
-        &self,
-        address: u64,
-        action: impl Fn(&DeviceState, &mut Allocation) -> T,
-    ) -> Option<T> {
+    fn find_live<T>(&self, address: u64, action: impl Fn(&DeviceState, &mut Allocation) -> T) -> Option<T> {
         let exact = |state: &DeviceState| {
-            state.allocations.table(address).get_mut(&address).map(|allocation| action(state, allocation))
+            state.live.table(address).get_mut(&address).map(|found| action(state, found))
         };
         // Callers nearly always give an allocation's start, so the rest can afford a search.
-        let interior =
-            |state: &DeviceState| state.allocations.around(address, |allocation| action(state, allocation));
+        let interior = |state: &DeviceState| state.live.around(address, |found| action(state, found));
         self.states().find_map(exact).or_else(|| self.states().find_map(interior))
     }
 }
@@ -217,7 +212,7 @@ impl DeviceState {
     fn new(device: Arc<Device>) -> Self {
         Self {
             device,
-            allocations: Allocations::new(),
+            live: Allocations::new(),
             graphs: Mutex::default(),
             pool_is_open: AtomicBool::new(false),
             deferred: Mutex::default(),
@@ -234,7 +229,7 @@ impl DeviceState {
         let address = block.address();
         let allocation =
             Allocation { block, stream: owner.stream, is_private: owner.pool.is_some(), extra_streams: None };
-        self.allocations.table(address).insert(address, allocation);
+        self.live.table(address).insert(address, allocation);
         address
     }
 
@@ -265,12 +260,8 @@ impl DeviceState {
     }
 
     fn await_extra_streams(&self, allocation: Allocation) {
-        let events: Result<Option<Vec<_>>, _> = allocation
-            .extra_streams()
-            .iter()
-            .map(|&extra| Ok(Event::after(extra)?.map(Signal::Event)))
-            .collect();
-        match events {
+        let event_after = |&stream| Ok(Event::after(stream)?.map(Signal::Event));
+        match allocation.extra_streams().iter().map(event_after).collect() {
             Ok(Some(events)) => self.device.cache.hold(allocation.block, Hold { events, pinned: false }),
             Ok(None) | Err(DriverError(_)) => lock(&self.deferred).push(allocation),
         }
@@ -290,10 +281,7 @@ struct Allocation {
     /// It came from a graph's pool.
     is_private: bool,
     /// The other streams that use it. Few allocations have any.
-    #[expect(
-        clippy::box_collection,
-        reason = "this is moved twice for each allocation, so it is kept small"
-    )]
+    #[expect(clippy::box_collection, reason = "this is moved twice for each allocation, so it stays small")]
     extra_streams: Option<Box<Vec<RawStream>>>,
 }
 

@@ -14,7 +14,7 @@ pub mod mapping;
 pub mod reports;
 pub mod secrets;
 pub mod server;
-mod signals;
+pub mod signals;
 pub mod state;
 #[cfg(all(test, feature = "monitor"))]
 mod tests;

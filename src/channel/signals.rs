@@ -10,7 +10,7 @@ use std::mem::MaybeUninit;
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
 
 /// A thread raises these itself. If they were blocked, a crash would bypass the job's handlers.
-const FAULTS: [libc::c_int; 7] = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP];
+pub const FAULTS: [libc::c_int; 7] = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP];
 
 /// Blocks signals in this thread until it is dropped. A thread started meanwhile inherits the mask,
 /// and so has no moment at which it could take one.

@@ -14,17 +14,37 @@ pub enum Width {
     Right(usize),
 }
 
-/// A line for each row. Each column is given as the gap before it and its width.
-pub fn lines<const N: usize>(columns: [(usize, Width); N], rows: &[[String; N]]) -> Vec<String> {
-    let widest: [usize; N] =
-        std::array::from_fn(|place| rows.iter().map(|row| row[place].width()).fold(0, usize::max));
-    let cell = |place: usize, text: &str| match columns[place] {
-        (gap, Width::Fit) => " ".repeat(gap) + &flush_left(text, widest[place]),
-        (gap, Width::Left(width)) => " ".repeat(gap) + &flush_left(text, width),
-        (gap, Width::Right(width)) => " ".repeat(gap) + &flush_right(text, width),
-    };
-    let line = |row: &[String; N]| (0..N).map(|place| cell(place, &row[place])).collect::<String>();
-    rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
+pub struct Grid<const N: usize> {
+    /// The gap before each column, and its width.
+    columns: [(usize, Width); N],
+    rows: Vec<[String; N]>,
+}
+
+impl<const N: usize> Grid<N> {
+    pub fn new(columns: [(usize, Width); N], titles: [&str; N]) -> Self {
+        Self { columns, rows: vec![titles.map(String::from)] }
+    }
+
+    pub fn add(&mut self, cells: [&dyn ToString; N]) {
+        self.rows.push(cells.map(ToString::to_string));
+    }
+
+    /// The titles, and then a line for each row.
+    pub fn lines(&self) -> Vec<String> {
+        let mut lines = vec![String::new(); self.rows.len()];
+        for (place, (gap, width)) in self.columns.into_iter().enumerate() {
+            let widest = self.rows.iter().map(|row| row[place].width()).fold(0, usize::max);
+            for (line, row) in lines.iter_mut().zip(&self.rows) {
+                *line += &" ".repeat(gap);
+                *line += &match width {
+                    Width::Fit => flush_left(&row[place], widest),
+                    Width::Left(width) => flush_left(&row[place], width),
+                    Width::Right(width) => flush_right(&row[place], width),
+                };
+            }
+        }
+        lines.iter().map(|line| line.trim_end().to_owned()).collect()
+    }
 }
 
 /// Cuts or pads `text` to exactly `width` cells.
@@ -44,8 +64,9 @@ mod tests {
 
     #[test]
     fn wide_letters_line_up_and_only_words_are_cut() {
-        let rows = [["日本", "abcdef", "12345"], ["x", "y", "7"]].map(|row| row.map(String::from));
-        let columns = [(0, Width::Fit), (2, Width::Left(4)), (1, Width::Right(3))];
-        assert_eq!(lines(columns, &rows), ["日本  abc… 12345", "x     y      7"]);
+        let mut grid =
+            Grid::new([(0, Width::Fit), (2, Width::Left(4)), (1, Width::Right(3))], ["A", "B", "C"]);
+        grid.add([&"日本", &"abcdef", &12_345]);
+        assert_eq!(grid.lines(), ["A     B      C", "日本  abc… 12345"]);
     }
 }

@@ -1,6 +1,6 @@
 //! The text of `vramscope oom`: a list of reports, or one of them. A report's own lines were written with it.
 
-use super::grid::{self, Width};
+use super::grid::{Grid, Width};
 use crate::monitor::sample::Pid;
 use crate::monitor::sample::oom::Report;
 use crate::monitor::text::{Text, clip};
@@ -27,17 +27,15 @@ pub fn list_of_hosts(pid: Pid, reports: &[Report], now_ms: u64) -> String {
 }
 
 fn table(reports: &[Report], now_ms: u64) -> String {
-    let head = ["PID", "WHEN", "HOST", "FATAL", "ERRORS", "CAUSE", "COMMAND"].map(String::from);
-    let rows = reports.iter().map(|report| {
-        let oom = &report.oom;
-        let ended = if oom.fatal { "yes" } else { "no" };
+    let columns = [0, 2, 2, 2, 2, 2, 2].map(|gap| (gap, Width::Fit));
+    let mut grid = Grid::new(columns, ["PID", "WHEN", "HOST", "FATAL", "ERRORS", "CAUSE", "COMMAND"]);
+    for report @ Report { oom, host, .. } in reports {
         let (host, cause, command) =
-            (clip(&report.host, 64), clip(&oom.cause, 12), clip(&oom.command, COMMAND_WIDTH));
-        [oom.pid.to_string(), ago(report, now_ms), host, ended.into(), oom.errors.to_string(), cause, command]
-    });
-    let rows: Vec<[String; 7]> = std::iter::once(head).chain(rows).collect();
-    let columns = std::array::from_fn(|place| (if place == 0 { 0 } else { 2 }, Width::Fit));
-    grid::lines(columns, &rows).join("\n") + "\n"
+            (clip(host, 64), clip(&oom.cause, 12), clip(&oom.command, COMMAND_WIDTH));
+        let fatal = if oom.fatal { "yes" } else { "no" };
+        grid.add([&oom.pid, &ago(report, now_ms), &host, &fatal, &oom.errors, &cause, &command]);
+    }
+    grid.lines().join("\n") + "\n"
 }
 
 pub fn render(report: &Report, this_host: &Text, now_ms: u64) -> String {

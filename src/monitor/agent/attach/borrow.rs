@@ -16,6 +16,7 @@ use std::os::unix::fs::FileExt;
 use super::payload::{PAGE, Payload};
 use super::target::Target;
 use super::tracee::{Registers, Tracee};
+use crate::channel::signals::FAULTS;
 
 /// Below the stack pointer, a function may use this much without saying so.
 const RED_ZONE: u64 = 128;
@@ -27,18 +28,8 @@ const ERESTART_RESTARTBLOCK: i64 = -516;
 const ERESTARTNOHAND: i64 = -514;
 /// A system call's results from here up are errors.
 const FIRST_ERROR: u64 = -4095i64 as u64;
-/// Faults go to the thread at fault, and glibc's own two must reach every thread.
-const NEVER_BLOCKED: [i32; 9] = [
-    libc::SIGABRT,
-    libc::SIGBUS,
-    libc::SIGFPE,
-    libc::SIGILL,
-    libc::SIGSEGV,
-    libc::SIGSYS,
-    libc::SIGTRAP,
-    32,
-    33,
-];
+/// glibc's own two signals must reach every thread.
+const OF_GLIBC: [i32; 2] = [32, 33];
 
 /// Takes a thread that is stopped. Returns the address of the payload's mapping, once its thread exists.
 ///
@@ -99,8 +90,8 @@ impl<'a> Borrowed<'a> {
         self.tracee.set_registers(&call)?;
         // Only now, when the frame is sure to restore the mask. Signals go to the job's own threads meanwhile,
         // and the new thread inherits the mask.
-        self.tracee
-            .block_signals(NEVER_BLOCKED.iter().fold(u64::MAX, |mask, signal| mask & !(1 << (signal - 1))))
+        let never_blocked = FAULTS.iter().chain(&OF_GLIBC);
+        self.tracee.block_signals(never_blocked.fold(u64::MAX, |mask, signal| mask & !(1 << (signal - 1))))
     }
 
     /// Leaves the thread stopped just after the call, where it can be given another.

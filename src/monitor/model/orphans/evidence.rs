@@ -213,14 +213,13 @@ impl<'a> Evidence<'a> {
             && adoption == Adoption::Yes
             && if is_named { !process.ignores_hangup } else { !is_deliberately_detached(process) };
         let is_likely = (is_named && has_lost_store)
-            || (store.is_empty()
-                && (has_lost_launcher || self.is_unjoined_torchrun_rank(process, outermost)));
+            || (store.is_empty() && (has_lost_launcher || self.is_unjoined_rank(process, outermost)));
         let is_proven = is_named && store_port.is_some() && has_lost_store && adoption == Adoption::Yes;
         is_likely.then_some(Loss { role: Role::Rank, supervisor: Supervisor::Launcher, is_proven })
     }
 
     /// A rank of a dead torchrun that has not yet connected to its store. torchrun gives each rank a session, which `nohup` does not.
-    fn is_unjoined_torchrun_rank(&self, process: &Process, outermost: &Process) -> bool {
+    fn is_unjoined_rank(&self, process: &Process, outermost: &Process) -> bool {
         let run = |process: &Process| {
             ["TORCHELASTIC_RUN_ID", "MASTER_PORT"].map(|name| process.variable(name).cloned())
         };
@@ -271,7 +270,7 @@ impl<'a> Evidence<'a> {
     }
 
     /// Only its title, and the lack of a pipe to its parent, suggest that this fork has lost anything.
-    pub fn is_suspected_by_title_only(&self, process: &Process) -> bool {
+    pub fn has_only_title_evidence(&self, process: &Process) -> bool {
         lineage::may_be_under_a_subreaper(&self.model.sample, process)
             && !self.was_seen_adopted(process)
             && process.files.as_ref().is_some_and(|files| files.parent_pipe == Some(false))
@@ -281,15 +280,12 @@ impl<'a> Evidence<'a> {
     fn named(&self, process: &Process) -> Option<Loss> {
         let sample = &self.model.sample;
         let (role, supervisor) = role::by_name(process)?;
+        let is_raylet = |ancestor: &Process| &*ancestor.name == "raylet";
         let is_lost = match supervisor {
             Supervisor::Parent => {
-                lineage::has_unrelated_parent(sample, process) || self.is_suspected_by_title_only(process)
+                lineage::has_unrelated_parent(sample, process) || self.has_only_title_evidence(process)
             }
-            Supervisor::Raylet
-                if sample.ancestors_of(process).any(|ancestor| &*ancestor.name == "raylet") =>
-            {
-                false
-            }
+            Supervisor::Raylet if sample.ancestors_of(process).any(is_raylet) => false,
             _ => lineage::adoption(sample, process) == Adoption::Yes,
         };
         (is_lost || self.was_seen_adopted(process)).then_some(Loss { role, supervisor, is_proven: false })

@@ -119,7 +119,7 @@ fn with_own_contexts(model: &Model, evidence: &Evidence, peers: &Peers) -> Vec<O
                 Role::Rank => lone.is_some_and(|rank| !evidence::has_closed_socket(rank) && !is_proven),
                 Role::Worker => {
                     matches!(doubt, Some(Doubt::LivingPeer { .. }))
-                        || lone.is_some_and(|worker| evidence.is_suspected_by_title_only(worker))
+                        || lone.is_some_and(|worker| evidence.has_only_title_evidence(worker))
                 }
             },
             _ => false,

@@ -12,7 +12,7 @@ use unicode_width::UnicodeWidthStr;
 use self::totals::{Looks, Sum, Totals, by_job, by_user};
 use super::columns::UNKNOWN;
 use super::grid::Width::{Fit, Left, Right};
-use super::grid::{self, flush_left};
+use super::grid::{Grid, flush_left};
 use super::selection::Selection;
 use super::{bar, gpu};
 use crate::monitor::model::{Look, Model, Severity, Stack};
@@ -182,48 +182,38 @@ pub fn remarks(summary: &Summary, notes: &[String]) -> String {
 
 /// A heading, and each user's total over all hosts.
 pub fn users(looks: &Looks, selection: &Selection) -> Vec<String> {
-    let mut rows = vec![["USER", "HOSTS", "GPUS", "USED", "LIVE", "RECLAIM"].map(String::from)];
-    for (user, Totals { hosts, gpus, used, live, reclaimable, .. }) in by_user(looks, selection) {
-        rows.push(
-            [&user as &dyn ToString, &hosts.len(), &gpus.len(), &used, &live, &reclaimable]
-                .map(ToString::to_string),
-        );
+    let columns = [Left(16), Right(9), Right(9), Right(9), Right(9), Right(9)].map(|width| (0, width));
+    let mut grid = Grid::new(columns, ["USER", "HOSTS", "GPUS", "USED", "LIVE", "RECLAIM"]);
+    for (user, sum) in by_user(looks, selection) {
+        grid.add([&user, &sum.hosts.len(), &sum.gpus.len(), &sum.used, &sum.live, &sum.reclaimable]);
     }
-    grid::lines(std::array::from_fn(|place| (0, if place == 0 { Left(16) } else { Right(9) })), &rows)
+    grid.lines()
 }
 
 /// A heading, each job's total, and below that its part on each host. A part comes with its host's place.
 pub fn jobs(looks: &Looks, targets: &[&Text], selection: &Selection) -> Vec<(String, Option<usize>)> {
-    let row = |name: &str, user: &str, sum: &Totals, command: &str| {
-        let [used, reclaim] = [sum.used, sum.reclaimable].map(|size| size.to_string());
-        [
-            name.into(),
-            user.into(),
-            ranges(sum.ranks.iter().map(|&rank| rank as usize)),
-            sum.gpus.len().to_string(),
-            used,
-            reclaim,
-            clip(command, 200),
-        ]
+    let columns =
+        [(0, Left(20)), (1, Left(9)), (1, Left(8)), (0, Right(4)), (0, Right(8)), (0, Right(8)), (2, Fit)];
+    let mut grid = Grid::new(columns, ["JOB", "USER", "RANKS", "GPUS", "USED", "RECLAIM", "COMMAND"]);
+    let mut hosts = vec![None];
+    let mut add = |name: &str, user: &str, sum: &Totals, command: &str| {
+        let ranks = ranges(sum.ranks.iter().map(|&rank| rank as usize));
+        grid.add([&name, &user, &ranks, &sum.gpus.len(), &sum.used, &sum.reclaimable, &clip(command, 200)]);
+        hosts.push(sum.hosts.first().copied());
     };
     let mut parts: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for &(host, look) in looks {
         for (job, sum) in by_job(&[(host, look)], selection) {
-            let part = row(&format!("  {}", targets[host]), "", &sum, "");
-            parts.entry(job).or_default().push((part, Some(host)));
+            parts.entry(job).or_default().push((host, sum));
         }
     }
-    let mut rows =
-        vec![(["JOB", "USER", "RANKS", "GPUS", "USED", "RECLAIM", "COMMAND"].map(String::from), None)];
     for (job, sum) in by_job(looks, selection) {
-        let command = sum.command.as_deref().unwrap_or_default();
-        rows.push((row(&job.1, &job.0, &sum, command), sum.hosts.first().copied()));
-        rows.extend(parts.remove(&job).unwrap_or_default());
+        add(&job.1, &job.0, &sum, sum.command.as_deref().unwrap_or_default());
+        for (host, part) in parts.remove(&job).unwrap_or_default() {
+            add(&format!("  {}", targets[host]), "", &part, "");
+        }
     }
-    let columns =
-        [(0, Left(20)), (1, Left(9)), (1, Left(8)), (0, Right(4)), (0, Right(8)), (0, Right(8)), (2, Fit)];
-    let (rows, hosts): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
-    grid::lines(columns, &rows).into_iter().zip(hosts).collect()
+    grid.lines().into_iter().zip(hosts).collect()
 }
 
 /// `15 of 16 hosts  37 of 120 GPUs vacant  4.1T free  ≥210G to reclaim`.

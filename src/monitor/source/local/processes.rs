@@ -247,9 +247,7 @@ impl Processes {
     /// Whether any of a process's descriptors reads like a channel.
     pub fn may_have_channel(&self, process: &Process) -> bool {
         let entry = self.entries.get(&process.identity());
-        entry
-            .and_then(|entry| entry.files.descriptors.as_ref())
-            .is_some_and(|found| !found.channels.is_empty())
+        entry.and_then(Cached::descriptors).is_some_and(|found| !found.channels.is_empty())
     }
 
     pub fn read_ancestors(&mut self) {
@@ -269,7 +267,7 @@ impl Processes {
         let mut jobs: Vec<_> = (processes.values_mut())
             .filter_map(|process| {
                 let entry = self.entries.get(&process.identity())?;
-                let channels = entry.files.descriptors.as_ref()?.channels.as_slice();
+                let channels = entry.descriptors()?.channels.as_slice();
                 (entry.interest() != Interest::Ancestor && !channels.is_empty())
                     .then_some((process, channels))
             })
@@ -280,10 +278,8 @@ impl Processes {
         self.take_answers();
         self.ask_for_libraries(&processes);
         self.take_answers();
-        let descriptors = self
-            .entries
-            .iter()
-            .filter_map(|(identity, entry)| Some((identity.pid, entry.files.descriptors.as_ref()?)));
+        let descriptors =
+            self.entries.iter().filter_map(|(identity, entry)| Some((identity.pid, entry.descriptors()?)));
         let any_holder = self.entries.values().any(|entry| entry.interest() == Interest::Holder);
         relations::relate(&mut processes, &descriptors.collect(), any_holder);
         for process in processes.values_mut() {
@@ -323,7 +319,7 @@ impl Processes {
     fn describe(&self, identity: Identity, stat: Stat) -> Process {
         let entry = &self.entries[&identity];
         let ms = |ticks: u64| ticks.saturating_mul(1000) / rustix::param::clock_ticks_per_second();
-        let files = entry.files.descriptors.as_ref().map(|found| {
+        let files = entry.descriptors().map(|found| {
             let mut devices = BTreeMap::new();
             found.devices.iter().for_each(|&(_, minor)| *devices.entry(minor).or_default() += 1);
             let pipes = || found.pipes.values();
@@ -411,13 +407,17 @@ impl Processes {
 }
 
 impl Cached {
+    fn descriptors(&self) -> Option<&Descriptors> {
+        self.files.descriptors.as_ref()
+    }
+
     fn interest(&self) -> Interest {
         self.signature.3
     }
 
     /// A job may attach, or open its GPU, at any time.
     fn look_for_a_new_channel(&mut self, proc: Proc, pid: Pid, interest: Interest) {
-        let lacks_one = self.files.descriptors.as_ref().is_some_and(|found| found.channels.is_empty());
+        let lacks_one = self.descriptors().is_some_and(|found| found.channels.is_empty());
         if lacks_one && interest != Interest::Ancestor {
             let count = proc.descriptor_count(pid);
             if std::mem::replace(&mut self.files.descriptor_count, count) != count {
