@@ -1,6 +1,8 @@
 //! The `vramscope` executable. `docs/architecture.md` describes its parts, and `tests/layers.rs` orders them.
 
 #[macro_use]
+mod advice;
+#[macro_use]
 mod debug_log;
 
 mod action;

@@ -11,7 +11,6 @@ const MOST_BUSY_THREADS: usize = 8;
 static CORES: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
 
 /// For work that may block, such as a request to a job. Up to 64 items run at once, so none waits for another.
-#[cfg_attr(not(test), allow(dead_code))]
 pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     map_on(items.len().min(MOST_BLOCKING_THREADS), items, work)
 }

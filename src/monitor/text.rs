@@ -100,6 +100,11 @@ pub fn ranges(numbers: impl IntoIterator<Item = usize>) -> String {
     Vec::from_iter(numbers).chunk_by(|a, b| a + 1 == *b).map(run).collect::<Vec<_>>().join(",")
 }
 
+/// The subject of a sentence: `7`, or with `each` before it, `Each of 7, 8`.
+pub fn each_of(pids: &[u32], each: &str) -> String {
+    if pids.len() == 1 { list(pids) } else { format!("{each} of {}", list(pids)) }
+}
+
 /// `1 worker`, `2 workers`, `2 processes`.
 pub fn count(number: usize, noun: &str) -> String {
     let ending = if noun.ends_with('s') { "es" } else { "s" };
@@ -108,12 +113,6 @@ pub fn count(number: usize, noun: &str) -> String {
 
 pub fn agree<'a>(number: usize, singular: &'a str, plural: &'a str) -> &'a str {
     if number == 1 { singular } else { plural }
-}
-
-/// The command that ends all of these, in backquotes.
-pub fn kill_command(pids: &[u32]) -> String {
-    let pids: Vec<String> = pids.iter().map(u32::to_string).collect();
-    format!("`vramscope kill {}`", pids.join(" "))
 }
 
 /// `GPU 0`, `GPUs 0, 1`.

@@ -19,17 +19,18 @@ case $2 in
     down) [ -e mended ] || { echo "ssh: connect to host down port 22: No route to host" >&2; exit 255; };;
     hung) sleep 600 & echo $$ $! >hung.new; mv hung.new hung; wait;;
     chatty) exec yes;;
-    endless) echo vramscope stream 1; exec cat /dev/zero;;
-    newer) echo vramscope stream 2; exec cat;;
-    unasked) echo vramscope stream 1; exec yes '{"id":99,"body":{"done":1}}';;
-    forged) echo vramscope stream 1; read request; cat forged; exec sleep 600;;
+    endless) echo vramscope stream 2; exec cat /dev/zero;;
+    newer) echo vramscope stream 3; exec cat;;
+    older) echo vramscope stream 1; exec cat;;
+    unasked) echo vramscope stream 2; exec yes '{"id":99,"body":{"done":1}}';;
+    forged) echo vramscope stream 2; read request; cat forged; exec sleep 600;;
     rude) printf 'a\033[2Jb\n' >&2; exit 1;;
 esac
 exec sh -c "$3"
 "#;
 
 /// The command line with the stand-in on its PATH, for a shell.
-fn line(world: &World, arguments: &str) -> String {
+pub fn line(world: &World, arguments: &str) -> String {
     let ssh = world.directory.join("bin/ssh");
     if !ssh.exists() {
         fs::set_permissions(world.write("bin/ssh", SSH), fs::Permissions::from_mode(0o755)).unwrap();
@@ -71,13 +72,15 @@ fn what_a_host_sends_is_bounded_and_stays_text() {
             json!({"name": "a\u{1b}[2Jb", "uuid": "$(reboot)", "memory": {"total": 9, "used": 0, "free": 9}});
         let sample = json!({"time_ms": 0, "uptime_ms": 0, "host": {}, "gpus": [gpu], "processes": {}});
         world.write("forged", &format!("{}\n", json!({"id": 1, "body": {"sample": sample}})));
-        let ran = run_over(world, "--once --timeout 25 --hosts a,chatty,endless,newer,unasked,rude,forged");
+        let ran =
+            run_over(world, "--once --timeout 25 --hosts a,chatty,endless,newer,older,unasked,rude,forged");
         assert!(ran.code == 1 && !(ran.out.clone() + &ran.err).contains('\x1b'), "{ran:?}");
-        assert!(ran.out.contains("2 of 7 hosts") && ran.out.contains("a\\u{1b}[2Jb"), "{ran:?}");
+        assert!(ran.out.contains("2 of 8 hosts") && ran.out.contains("a\\u{1b}[2Jb"), "{ran:?}");
         for words in [
             "chatty: its login prints more than 256 KiB",
             "endless: it sent a line of more than 16 MiB",
-            "newer: its vramscope is too new",
+            "newer: its vramscope is too new for this one; upgrade this one",
+            "older: its vramscope is too old for this one; upgrade it there",
             "unasked: it sent what is not a reply",
             "rude: vramscope did not start there (a\\u{1b}[2Jb)",
         ] {
@@ -182,19 +185,24 @@ fn a_host_refuses_a_pid_that_has_another_start_time() {
     within("two-gpus", |_| {
         let (_, workers) = dead_family(Job::plain);
         let mut host = Job::start(&mut vramscope("stream"));
-        let victims = json!([{"pid": workers[0], "start": 1}]);
-        let grace = json!({"secs": 0, "nanos": 0});
         let mut input = host.child.stdin.take().unwrap();
-        assert_eq!([host.line(), host.line()], ["\n", "vramscope stream 1\n"]);
-        for (body, words) in [
-            (json!({"task": {"plan_kill": [victims, null]}}), "has exited already"),
-            (json!({"clean": {"end": {"victims": victims, "grace": grace}}}), "the orphans have changed"),
-            (json!({"task": {"accept": 1}}), "nothing was done"),
-            (json!({"from_a_later_release": 1}), "too old"),
-        ] {
+        assert_eq!([host.line(), host.line()], ["\n", "vramscope stream 2\n"]);
+        let mut send = |body: Value| {
             writeln!(input, "{}", json!({"id": 1, "body": body})).unwrap();
-            says(&host.read()["body"]["refused"], words);
-        }
+            host.read()["body"].take()
+        };
+        let plan = json!({
+            "action": {"Kill": {"End": {"secs": 0, "nanos": 0}}},
+            "targets": {"Seen": [{"pid": workers[0], "start": 1}]},
+            "consent": "Given",
+            "may_offer_attach": false,
+        });
+        assert_eq!(
+            send(json!({"action": {"Plan": plan}}))["done"]["Err"],
+            json!({"pid": workers[0], "why": "Exited"})
+        );
+        assert_eq!(send(json!({"action": {"Commit": 1}}))["done"]["Err"]["why"], "Expired");
+        says(&send(json!({"from_a_later_release": 1}))["refused"], "unknown variant");
         drop(input);
         assert!(host.child.wait().unwrap().success() && workers.into_iter().all(is_running));
     });

@@ -8,6 +8,7 @@ mod standins;
 mod terminal;
 mod world;
 
+mod actions;
 mod advice;
 mod agent;
 mod attach;

@@ -1,177 +1,137 @@
 //! Attaches jobs that are already running, and reports the figures that they then give.
 //!
-//! A `Plan` only reads, and is what the question shows. `agent::attach` does the work in the job.
+//! Planning only reads. `agent::attach` does the work in the job.
 
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::gpu_process;
-use super::ranks::in_parallel;
+use super::jobs::{Answers, Jobs, Listed};
+use super::pipeline::{Context, Next};
+use super::refusal::{Refusal, Refused};
+use super::{Consent, Outcome, Proposal};
 use crate::monitor::agent::attach;
 use crate::monitor::model::orphans::role;
-use crate::monitor::model::{Look, Row, Unknown};
-use crate::monitor::sample::{Pid, Process, SplitSource};
+use crate::monitor::model::{Row, Unknown};
+use crate::monitor::sample::{Process, SplitSource};
 use crate::monitor::source::Scan;
-use crate::monitor::source::monitor::Monitor;
-use crate::monitor::text::{agree, list};
 use crate::monitor::units::Bytes;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// An agent that has started publishes as soon as it has the interpreter.
 const FIGURES_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub const WHAT_IT_DOES: &str = "Attaching runs vramscope's agent inside the job, on one more thread, until the job ends. \
-    It is put there with ptrace, through an idle thread of the CUDA driver. None of the job's own threads is stopped.";
-
-#[derive(Clone, Debug, Default)]
-pub struct Plan {
-    pub targets: Vec<Process>,
-    /// Those that are attached already, or cannot be.
-    pub settled: Vec<Outcome>,
-}
-
-/// Its serialised form is part of the JSON contract.
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct Outcome {
-    pub pid: Pid,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Attached {
     pub attached: bool,
     pub already: bool,
     /// On all of its GPUs.
     pub live: Option<Bytes>,
     pub cached: Option<Bytes>,
-    pub error: Option<String>,
+}
+
+pub(super) fn plan(context: &Context, jobs: Jobs, consent: Consent) -> Next {
+    let is_wanted = |process: &Process| !has_agent(process);
+    let chosen = choose(&jobs, is_wanted, consent != Consent::Given);
+    let commit = |context: &Context, mut jobs, chosen| {
+        Next::Done(Outcome::Attached(inject(context, &mut jobs, &chosen)))
+    };
+    match listing(&jobs, &chosen) {
+        listed if listed.is_empty() || consent == Consent::Given => commit(context, jobs, chosen),
+        listed => Next::propose(Proposal::Attach(listed, chosen.clone()), true, move |context| {
+            Ok(commit(context, jobs, chosen))
+        }),
+    }
+}
+
+/// Proposes to attach those jobs that are Pythons with no agent. `then` follows, without any that could not be.
+pub(super) fn offer(
+    context: &Context,
+    mut jobs: Jobs,
+    then: impl FnOnce(&Context, Jobs) -> Result<Next, Refused> + Send + 'static,
+) -> Result<Next, Refused> {
+    let is_wanted = |job: &Process| {
+        let is_on_gpu = jobs.look.model.rows_of(job.pid).next().is_some();
+        is_on_gpu && job.channels.is_empty() && job.files.is_some() && role::is_python(job)
+    };
+    let chosen = choose(&jobs, is_wanted, true);
+    let listed = listing(&jobs, &chosen);
+    jobs.drop_refused(&chosen);
+    if listed.is_empty() {
+        return then(context, jobs);
+    }
+    Ok(Next::propose(Proposal::Attach(listed, chosen.clone()), true, move |context| {
+        inject(context, &mut jobs, &chosen);
+        then(context, jobs)
+    }))
 }
 
 fn has_agent(process: &Process) -> bool {
     process.channels.iter().any(|channel| channel.source == SplitSource::Agent)
 }
 
-impl Plan {
-    pub fn new(look: &Look, pids: &[Pid]) -> Self {
-        let mut plan = Self::default();
-        for &pid in pids {
-            match gpu_process(look, pid) {
-                Ok(process) if has_agent(process) => {
-                    plan.settled.push(Outcome { already: true, ..Outcome::seen(look, pid) })
-                }
-                Ok(process) => plan.targets.push(process.clone()),
-                Err(why) => plan.settled.push(Outcome::failed(pid, why)),
-            }
+/// Whether each job is to be attached. If someone will be asked, it is checked first, so that nobody is asked in vain.
+fn choose(jobs: &Jobs, is_wanted: impl Fn(&Process) -> bool + Sync, will_ask: bool) -> Answers<bool> {
+    jobs.ask(|job, is_chosen| {
+        if is_wanted(job) && will_ask {
+            attach::check(job.identity()).map_err(|why| refusal(job, why))?;
         }
-        plan
-    }
+        *is_chosen = is_wanted(job);
+        Ok(())
+    })
+}
 
-    /// Settles the targets that would be refused, so that nobody is asked in vain.
-    pub fn checked(mut self) -> Self {
-        self.targets.retain(|job| {
-            let refusal = attach::check(job.identity()).err();
-            self.settled.extend(refusal.as_ref().map(|why| Outcome::refused(job, why)));
-            refusal.is_none()
-        });
-        self
-    }
+fn listing(jobs: &Jobs, chosen: &Answers<bool>) -> Vec<Listed> {
+    let pids = chosen.each.iter().filter(|answer| answer.value).map(|answer| answer.pid);
+    pids.filter_map(|pid| jobs.look.model.sample.process(pid).map(Listed::of)).collect()
+}
 
-    /// For a request that needs an agent: those of these jobs that are Pythons without one.
-    pub fn for_request(look: &Look, pids: &[Pid]) -> Self {
-        let lacks_one = |pid: &Pid| {
-            let mut processes = look.model.rows_of(*pid).filter_map(|row| look.model.process(row));
-            processes.any(|process| {
-                process.channels.is_empty() && process.files.is_some() && role::is_python(process)
-            })
-        };
-        Self::new(look, &pids.iter().copied().filter(lacks_one).collect::<Vec<Pid>>()).checked()
-    }
-
-    pub fn target_lines(&self) -> impl Iterator<Item = String> {
-        self.targets.iter().map(|job| format!("{:>7}  {}  {}", job.pid, job.user_name(), job.title()))
-    }
-
-    pub fn question(&self) -> String {
-        let pids: Vec<Pid> = self.targets.iter().map(|job| job.pid).collect();
-        format!(
-            "{} {} not attached. Attach {} now?",
-            list(&pids),
-            agree(pids.len(), "is", "are"),
-            agree(pids.len(), "it", "them")
-        )
-    }
-
-    /// One outcome for each target.
-    pub fn execute(&self, monitor: &Monitor, timeout: Option<Duration>) -> Vec<Outcome> {
-        if self.targets.is_empty() {
-            return Vec::new();
-        }
-        let results =
-            in_parallel(&self.targets, |job| attach::inject(job.identity(), timeout.unwrap_or(TIMEOUT)));
-        let outcomes = |look: &Look| -> Vec<Outcome> {
-            let outcome = |(job, result): (&Process, &Result<(), attach::Refusal>)| match result {
-                Err(why) => Outcome::refused(job, why),
-                Ok(())
-                    if look.model.sample.processes.get(&job.pid).map(Process::identity)
-                        != Some(job.identity()) =>
-                {
-                    Outcome::failed(job.pid, attach::Refusal::Exiting.to_string())
-                }
-                Ok(()) => Outcome::seen(look, job.pid),
-            };
-            self.targets.iter().zip(&results).map(outcome).collect()
-        };
-        let started = Instant::now();
-        loop {
-            let outcomes = outcomes(&monitor.look(Scan::Thorough));
-            let is_awaited =
-                |(outcome, result): (&Outcome, &Result<_, _>)| result.is_ok() && outcome.live.is_none();
-            if !outcomes.iter().zip(&results).any(is_awaited) || started.elapsed() > FIGURES_TIMEOUT {
-                return outcomes;
-            }
-            std::thread::sleep(Duration::from_millis(5));
-        }
+/// A job that is under `run` already is not told to use it.
+fn refusal(job: &Process, why: attach::Refusal) -> Refusal {
+    if job.is_under_run() && why.advises_run() {
+        Refusal::Unknown(Unknown::SilentUnderRun)
+    } else {
+        Refusal::Attach(why)
     }
 }
 
-impl Outcome {
-    fn failed(pid: Pid, why: String) -> Self {
-        Self { pid, error: Some(why), ..Self::default() }
-    }
-
-    fn refused(job: &Process, refusal: &attach::Refusal) -> Self {
-        let is_circular = job.is_under_run() && refusal.advises_run();
-        Self::failed(
-            job.pid,
-            if is_circular { Unknown::SilentUnderRun.to_string() } else { refusal.to_string() },
-        )
-    }
-
-    fn seen(look: &Look, pid: Pid) -> Self {
-        let Some(process) = look.model.sample.processes.get(&pid).filter(|process| has_agent(process)) else {
-            let why = "no channel has appeared, as when a job has closed the one it had; keep it from closing \
-                       descriptors that it did not open, and restart it";
-            return Self::failed(pid, why.into());
-        };
-        let splits = || look.model.rows_of(pid).filter_map(Row::split);
-        let fault =
-            process.channels.iter().find_map(|channel| channel.fault.as_ref().or(channel.damage.as_ref()));
-        Self {
-            pid,
-            attached: true,
-            already: false,
-            live: splits().map(|split| split.live).reduce(|sum, live| sum + live),
-            cached: splits().map(|split| split.cached).reduce(|sum, cached| sum + cached),
-            error: fault.map(|fault| format!("its agent runs, but has no figures: {fault}")),
+/// Afterwards `jobs` has a look with the new agents' figures, and lacks the jobs that refused.
+fn inject(context: &Context, jobs: &mut Jobs, chosen: &Answers<bool>) -> Answers<Attached> {
+    let is_new = |job: &Process| chosen.each.iter().any(|answer| answer.pid == job.pid && answer.value);
+    jobs.drop_refused(chosen);
+    let injected: Answers<()> = jobs.ask(|job, ()| match is_new(job) {
+        true => attach::inject(job.identity(), context.timeout.unwrap_or(TIMEOUT))
+            .map_err(|why| refusal(job, why)),
+        false => Ok(()),
+    });
+    jobs.drop_refused(&injected);
+    let deadline = Instant::now() + FIGURES_TIMEOUT;
+    loop {
+        let answers = jobs.ask(|job, attached| figures(jobs, job, is_new(job), attached));
+        let mut new = answers.each.iter().zip(&injected.each).zip(&chosen.each);
+        let is_awaited = new.any(|((now, injected), chosen)| {
+            chosen.value && injected.refusal.is_none() && now.value.live.is_none()
+        });
+        if !is_awaited || Instant::now() > deadline {
+            jobs.drop_refused(&answers);
+            return answers;
         }
+        std::thread::sleep(Duration::from_millis(2));
+        jobs.renew(context.monitor.look(Scan::Thorough));
     }
+}
 
-    pub fn refusal(&self) -> Option<String> {
-        Some(format!("cannot attach {}: {}", self.pid, self.error.as_ref()?))
+fn figures(jobs: &Jobs, job: &Process, is_new: bool, attached: &mut Attached) -> Result<(), Refusal> {
+    if !has_agent(job) {
+        return if is_new { Err(Refusal::Attach(attach::Refusal::NoChannel)) } else { Ok(()) };
     }
-
-    pub fn sentence(&self) -> Option<String> {
-        let state = if self.already { "was attached already" } else { "is attached" };
-        let figures = match self.live.zip(self.cached) {
-            Some((live, cached)) => format!(": {live} live, {cached} cached"),
-            None => ", and has no figures yet".into(),
-        };
-        self.error.is_none().then(|| format!("{} {state}{figures}.", self.pid))
-    }
+    let splits = || jobs.look.model.rows_of(job.pid).filter_map(Row::split);
+    *attached = Attached {
+        attached: true,
+        already: !is_new,
+        live: splits().map(|split| split.live).reduce(|sum, live| sum + live),
+        cached: splits().map(|split| split.cached).reduce(|sum, cached| sum + cached),
+    };
+    let fault = job.channels.iter().find_map(|channel| channel.fault.clone().or(channel.damage.clone()));
+    fault.map_or(Ok(()), |fault| Err(Refusal::Attach(attach::Refusal::NoFigures(fault))))
 }

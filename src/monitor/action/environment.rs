@@ -1,8 +1,11 @@
 //! A process's environment for the screen, with whatever looks like a secret masked.
 //! It is read on request, and never enters a sample or a recording.
 
-use crate::monitor::sample::Process;
+use super::Outcome;
+use super::jobs::Jobs;
+use super::refusal::{Refusal, Refused};
 use crate::monitor::source::local;
+use crate::monitor::text::Text;
 
 const MASK: &str = "********";
 const SECRET_NAMES: [&str; 12] = [
@@ -24,17 +27,17 @@ const SECRET_ENDS: [&str; 8] = ["KEY", "KEYS", "PASS", "AUTH", "PAT", "DSN", "JW
 const SECRET_STARTS: [&str; 9] =
     ["hf_", "sk-", "ghp_", "github_pat_", "glpat-", "xox", "AKIA", "eyJ", "-----BEGIN"];
 
-/// `NAME=value` lines, as the process had them at its start.
-pub fn lines(process: &Process) -> Result<Vec<String>, String> {
-    let pid = process.pid;
-    let variables = local::environment(process.identity()).ok_or(format!("{pid} has exited"))?;
-    let variables = variables.map_err(|error| {
-        format!("cannot read the environment of {pid}: {error}; another user's needs sudo")
-    })?;
-    Ok(variables
-        .iter()
-        .map(|(name, value)| format!("{name}={}", if is_secret(name, value) { MASK } else { value }))
-        .collect())
+/// The variables that the first of the jobs had at its start.
+pub(super) fn read(jobs: &Jobs) -> Result<Outcome, Refused> {
+    let pid = *jobs.pids()?.first().ok_or(Refusal::NoSuchProcess)?;
+    let variables =
+        jobs.look.model.sample.process(pid).and_then(|process| local::environment(process.identity()));
+    let variables = variables.ok_or(Refusal::Exited.of(pid))?;
+    let variables = variables.map_err(|error| Refusal::NoEnvironment(error.to_string().into()).of(pid))?;
+    let line = |(name, value): (&Text, &Text)| {
+        format!("{name}={}", if is_secret(name, value) { MASK } else { value })
+    };
+    Ok(Outcome::Environment(pid, variables.iter().map(line).map(Text::from).collect()))
 }
 
 fn names_a_secret(text: &str) -> bool {

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::agent_of;
+use super::Outcome;
+use super::jobs::Jobs;
+use super::pipeline::Context;
+use super::refusal::agent_of;
 use crate::channel::mailbox::Ask;
 use crate::monitor::channel::mailbox;
-use crate::monitor::channel::replies::Report;
-use crate::monitor::model::Look;
-use crate::monitor::sample::Pid;
 
 /// Mostly for a moment at which the job can be held. The walk itself takes 3 s at most.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(30);
@@ -23,7 +23,6 @@ const WITH_LINES: u32 = 4;
 pub(super) const ARGUMENT_SHIFT: u32 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
 pub enum Question {
     /// The job searches further if memory is unaccounted for, unless that would stall it.
     Holders,
@@ -37,15 +36,8 @@ pub enum Question {
     },
 }
 
-/// The job stops waiting for its moment as soon as `is_wanted` returns false, or this process ends.
-pub fn ask(
-    look: &Look,
-    pid: Pid,
-    question: Question,
-    timeout: Option<Duration>,
-    is_wanted: impl Fn() -> bool,
-) -> Result<Report, String> {
-    let timeout = timeout.unwrap_or(TIMEOUT);
+pub(super) fn ask(context: &Context, jobs: &Jobs, question: Question) -> Outcome {
+    let timeout = context.timeout.unwrap_or(TIMEOUT);
     let (ask, flags, timeout) = match question {
         Question::Holders => (Ask::Holders, 0, timeout),
         Question::WithGarbage => (Ask::Holders, WITH_GARBAGE, timeout),
@@ -56,7 +48,9 @@ pub fn ask(
             (Ask::Growth, time | if lines { WITH_LINES } else { 0 }, over + 2 * timeout)
         }
     };
-    agent_of(look, pid)
-        .and_then(|(process, agent)| mailbox::ask(process, agent, ask, flags, timeout, is_wanted))
-        .map_err(|why| format!("cannot name the holders in {pid}: {why}"))
+    Outcome::Holders(jobs.ask(|job, report| {
+        *report =
+            Some(mailbox::ask(job, agent_of(&jobs.look, job)?, ask, flags, timeout, context.is_wanted)?);
+        Ok(())
+    }))
 }

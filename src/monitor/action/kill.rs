@@ -1,15 +1,19 @@
 //! Ends exactly the processes that a plan lists, and measures what came back.
 //!
-//! No group or child is ever signalled. `plan` has chosen the victims, and `source::local::signal` makes
+//! No group or child is ever signalled. `victims` has chosen the victims, and `source::local::signal` makes
 //! sure that each is still the same process.
 
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::process::Signal;
+use rustix::process::Signal as Raw;
 use serde::{Deserialize, Serialize};
 
-use super::plan::Plan;
+use super::jobs::Jobs;
+use super::pipeline::Next;
+use super::refusal::Refused;
+use super::victims::Plan;
+use super::{Outcome, Proposal};
 use crate::monitor::model::{Look, Presence, Row};
 use crate::monitor::sample::{Pid, Process};
 use crate::monitor::source::Scan;
@@ -26,37 +30,40 @@ const TEARDOWN: Duration = Duration::from_secs(6);
 const REACTION: Duration = Duration::from_millis(1_500);
 const POLL: Duration = Duration::from_millis(20);
 
-#[derive(Debug)]
-pub struct Named {
-    signal: Signal,
-    pub name: &'static str,
-    pub meaning: &'static str,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "UPPERCASE")]
+pub enum Signal {
+    Term,
+    Int,
+    Hup,
+    Kill,
+    Stop,
+    Cont,
+    Usr1,
+    Usr2,
 }
 
-pub const TERM: Named = Named { signal: Signal::TERM, name: "TERM", meaning: "ask it to end" };
-
-/// The signal menu.
-pub static SIGNALS: [Named; 8] = [
-    TERM,
-    Named { signal: Signal::INT, name: "INT", meaning: "as Ctrl-C does" },
-    Named { signal: Signal::HUP, name: "HUP", meaning: "as a closed terminal does" },
-    Named { signal: Signal::KILL, name: "KILL", meaning: "end it at once, saving nothing" },
-    Named { signal: Signal::STOP, name: "STOP", meaning: "suspend it; it keeps its memory" },
-    Named { signal: Signal::CONT, name: "CONT", meaning: "resume it" },
-    Named { signal: Signal::USR1, name: "USR1", meaning: "ends a job that does not handle it" },
-    Named { signal: Signal::USR2, name: "USR2", meaning: "likewise" },
+/// The signal menu, in the order of `Signal`, with what each is for.
+pub const SIGNALS: [(Signal, Raw, &str); 8] = [
+    (Signal::Term, Raw::TERM, "ask it to end"),
+    (Signal::Int, Raw::INT, "as Ctrl-C does"),
+    (Signal::Hup, Raw::HUP, "as a closed terminal does"),
+    (Signal::Kill, Raw::KILL, "end it at once, saving nothing"),
+    (Signal::Stop, Raw::STOP, "suspend it; it keeps its memory"),
+    (Signal::Cont, Raw::CONT, "resume it"),
+    (Signal::Usr1, Raw::USR1, "ends a job that does not handle it"),
+    (Signal::Usr2, Raw::USR2, "likewise"),
 ];
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Manner {
-    /// TERM, and then KILL.
-    End,
-    Only(&'static Named),
+    /// TERM, and after this long KILL.
+    End(Duration),
+    Only(Signal),
 }
 
-/// Its serialised form is what `--json` prints.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Outcome {
+pub struct Ended {
     pub ended: Vec<Pid>,
     /// Those of `ended` that ignored TERM.
     pub forced: Vec<Pid>,
@@ -64,19 +71,54 @@ pub struct Outcome {
     pub gone: Vec<Pid>,
     /// What the driver no longer charges. `None` when it gives no figure.
     pub returned: Option<Bytes>,
-    /// Sentences on what is still held, and why.
-    pub failures: Vec<String>,
+    pub failures: Vec<Failure>,
 }
 
-pub fn execute(monitor: &Monitor, plan: &Plan, grace: Duration) -> Outcome {
+/// What is still held, and why.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum Failure {
+    #[error("{pid} could not be signalled: {}", std::io::Error::from_raw_os_error(*errno))]
+    Undelivered { pid: Pid, errno: i32 },
+    #[error("{pid} has not ended and its memory is still held: {}", why_alive(*state, *was_forced))]
+    Survived { pid: Pid, state: char, was_forced: bool },
+    #[error(
+        "{} on GPU {gpu} is still held {}",
+        size.map_or("Memory".into(), |size| size.to_string()),
+        if by.is_empty() { format!("under PID {pid}") } else { format!("by {}", list(by)) }
+    )]
+    Held { pid: Pid, gpu: u32, size: Option<Bytes>, by: Vec<Pid> },
+}
+
+/// What came of a lone signal.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Reaction {
+    /// It had exited, and got none.
+    Gone,
+    Failed(Failure),
+    Ended,
+    Stopped,
+    Running,
+}
+
+pub(super) fn plan(jobs: &Jobs, manner: Manner) -> Result<Next, Refused> {
+    let plan = Plan::new(&jobs.look, &jobs.pids()?)?;
+    Ok(Next::propose(Proposal::Kill(plan.shown.clone(), manner), true, move |context| {
+        Ok(Next::Done(match manner {
+            Manner::End(grace) => Outcome::Ended(end(context.monitor, &plan, grace)),
+            Manner::Only(signal) => send(context.monitor, &plan, signal),
+        }))
+    }))
+}
+
+pub(super) fn end(monitor: &Monitor, plan: &Plan, grace: Duration) -> Ended {
     let before = monitor.look(Scan::Routine);
-    let mut outcome = Outcome::default();
+    let mut outcome = Ended::default();
     let mut handles: Vec<(Pid, Handle)> = Vec::new();
     for victim in &plan.victims {
-        match deliver(victim, Signal::TERM) {
+        match deliver(victim, Raw::TERM) {
             None => outcome.gone.push(victim.pid),
             Some(Ok(handle)) => handles.push((victim.pid, handle)),
-            Some(Err(error)) => outcome.failures.push(undelivered(victim.pid, error)),
+            Some(Err(failure)) => outcome.failures.push(failure),
         }
     }
     let all_ended = || handles.iter().all(|(_, handle)| handle.stat().is_none());
@@ -84,7 +126,7 @@ pub fn execute(monitor: &Monitor, plan: &Plan, grace: Duration) -> Outcome {
         // KILL would stop a launcher from ending its ranks, and leave them as orphans.
         for (pid, handle) in handles.iter().filter(|(pid, _)| !plan.launchers.contains(pid)) {
             let resists = handle.stat().is_some_and(|stat| !stat.exiting || stat.state == 'Z');
-            if resists && handle.send(Signal::KILL).is_ok() {
+            if resists && handle.send(Raw::KILL).is_ok() {
                 outcome.forced.push(*pid);
             }
         }
@@ -93,63 +135,70 @@ pub fn execute(monitor: &Monitor, plan: &Plan, grace: Duration) -> Outcome {
     for (pid, handle) in &handles {
         match handle.stat() {
             None => outcome.ended.push(*pid),
-            Some(stat) => outcome.failures.push(survival(*pid, stat.state, outcome.forced.contains(pid))),
+            Some(stat) => outcome.failures.push(Failure::Survived {
+                pid: *pid,
+                state: stat.state,
+                was_forced: outcome.forced.contains(pid),
+            }),
         }
     }
     outcome.forced.retain(|pid| outcome.ended.contains(pid));
     measure(monitor, plan, &before, outcome)
 }
 
-/// Sends one signal to each victim, and says in sentences what came of it.
-pub fn send(monitor: &Monitor, plan: &Plan, named: &Named) -> Vec<String> {
+fn send(monitor: &Monitor, plan: &Plan, signal: Signal) -> Outcome {
     let before = monitor.look(Scan::Routine);
-    let sent: Vec<(Pid, Delivery)> =
-        plan.victims.iter().map(|victim| (victim.pid, deliver(victim, named.signal))).collect();
-    let is_running = |sent: &Delivery| matches!(sent, Some(Ok(handle)) if handle.stat().is_some());
-    let all_ended = wait_until(REACTION, || !sent.iter().any(|(_, sent)| is_running(sent)));
-    if all_ended && sent.iter().all(|(_, sent)| matches!(sent, Some(Ok(_)))) {
-        let ended = sent.iter().map(|(pid, _)| *pid).collect();
-        return measure(monitor, plan, &before, Outcome { ended, ..Outcome::default() }).sentences();
-    }
-    let sentence = |(pid, sent): &(Pid, Delivery)| match sent {
-        None => format!("{pid} had exited already, and got no signal."),
-        Some(Err(error)) => undelivered(*pid, *error),
+    let sent: Vec<Delivery> =
+        plan.victims.iter().map(|victim| deliver(victim, SIGNALS[signal as usize].1)).collect();
+    let reaction = |sent: &Delivery| match sent {
+        None => Reaction::Gone,
+        Some(Err(failure)) => Reaction::Failed(failure.clone()),
         Some(Ok(handle)) => match handle.stat().map(|stat| stat.state) {
-            None => format!("{pid} got {} and has ended.", named.name),
-            Some('T') => format!("{pid} got {} and is stopped, with its memory.", named.name),
-            Some(_) => format!("{pid} got {} and is still running, with its memory.", named.name),
+            None => Reaction::Ended,
+            Some('T') => Reaction::Stopped,
+            Some(_) => Reaction::Running,
         },
     };
-    sent.iter().map(sentence).collect()
+    wait_until(REACTION, || {
+        !sent.iter().any(|sent| matches!(reaction(sent), Reaction::Stopped | Reaction::Running))
+    });
+    let pids = plan.victims.iter().map(|victim| victim.pid);
+    if sent.iter().all(|sent| matches!(reaction(sent), Reaction::Ended)) {
+        return Outcome::Ended(measure(
+            monitor,
+            plan,
+            &before,
+            Ended { ended: pids.collect(), ..Ended::default() },
+        ));
+    }
+    Outcome::Signalled(signal, pids.zip(sent.iter().map(reaction)).collect())
 }
 
 /// `None` if the process had exited, and so got no signal.
-type Delivery = Option<Result<Handle, Errno>>;
+type Delivery = Option<Result<Handle, Failure>>;
 
-fn deliver(victim: &Process, signal: Signal) -> Delivery {
+fn deliver(victim: &Process, signal: Raw) -> Delivery {
     let handle = Handle::open(victim.identity())?;
-    let sent = if signal == Signal::TERM { terminate(&handle) } else { handle.send(signal) };
-    Some(sent.map(|()| handle))
+    let sent = if signal == Raw::TERM { terminate(&handle) } else { handle.send(signal) };
+    Some(
+        sent.map(|()| handle)
+            .map_err(|error| Failure::Undelivered { pid: victim.pid, errno: error.raw_os_error() }),
+    )
 }
 
 fn terminate(handle: &Handle) -> Result<(), Errno> {
-    handle.send(Signal::TERM)?;
+    handle.send(Raw::TERM)?;
     // A stopped process sees TERM only once it runs.
-    if handle.stat().is_some_and(|stat| stat.state == 'T') { handle.send(Signal::CONT) } else { Ok(()) }
+    if handle.stat().is_some_and(|stat| stat.state == 'T') { handle.send(Raw::CONT) } else { Ok(()) }
 }
 
-fn undelivered(pid: Pid, error: Errno) -> String {
-    format!("{pid} could not be signalled: {error}.")
-}
-
-fn survival(pid: Pid, state: char, was_forced: bool) -> String {
-    let why = match state {
+fn why_alive(state: char, was_forced: bool) -> &'static str {
+    match state {
         'Z' => "it is a zombie whose other threads are stuck in the kernel",
         'D' => "it is in uninterruptible sleep (state D), usually in the driver or a network file system",
         _ if was_forced => "the kernel is still tearing it down",
         _ => "it is still shutting down",
-    };
-    format!("{pid} has not ended and its memory is still held: {why}.")
+    }
 }
 
 /// The plan's rows as a later look has them. `None` if a GPU of theirs would not list its processes.
@@ -169,7 +218,7 @@ fn at_stake(plan: &Plan, look: &Look) -> Option<Vec<Row>> {
 }
 
 /// Waits for the driver to drop the memory, and says what became of it.
-fn measure(monitor: &Monitor, plan: &Plan, before: &Look, mut outcome: Outcome) -> Outcome {
+fn measure(monitor: &Monitor, plan: &Plan, before: &Look, mut outcome: Ended) -> Ended {
     let mut left = None;
     // Memory is on its way back unless something holds it that is not expected to go.
     let is_staying = |row: &Row| row.held_by.iter().any(|pid| !plan.forks.contains(pid));
@@ -181,12 +230,13 @@ fn measure(monitor: &Monitor, plan: &Plan, before: &Look, mut outcome: Outcome) 
     let was = at_stake(plan, before).as_deref().and_then(sum);
     outcome.returned = was.zip(left.as_deref().and_then(sum)).map(|(was, left)| was - left);
     for row in left.iter().flatten() {
-        let size = row.used.map_or("Memory".into(), |bytes| bytes.to_string());
-        let held = format!("{size} on GPU {} is still held", row.gpu);
-        if !row.held_by.is_empty() {
-            outcome.failures.push(format!("{held} by {}.", list(&row.held_by)));
-        } else if row.presence != Presence::Living || outcome.failures.is_empty() {
-            outcome.failures.push(format!("{held} under PID {}.", row.pid));
+        if !row.held_by.is_empty() || row.presence != Presence::Living || outcome.failures.is_empty() {
+            outcome.failures.push(Failure::Held {
+                pid: row.pid,
+                gpu: row.gpu,
+                size: row.used,
+                by: row.held_by.clone(),
+            });
         }
     }
     outcome
@@ -203,33 +253,22 @@ fn wait_until(timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
     true
 }
 
-impl Outcome {
-    /// What came back, and then what did not.
-    pub fn sentences(self) -> Vec<String> {
-        [vec![self.sentence()], self.failures].concat()
-    }
-
-    pub fn sentence(&self) -> String {
-        let aside = |pids: &[Pid], words: &str| {
-            if pids.is_empty() { String::new() } else { format!(" ({} {words})", list(pids)) }
-        };
-        let asides = aside(&self.forced, "needed KILL") + &aside(&self.gone, "had exited already");
-        let ended = if self.ended.is_empty() { "nothing".into() } else { list(&self.ended) };
-        match self.returned {
-            Some(bytes) => format!("Ended {ended}{asides}; returned {bytes}."),
-            None => format!("Ended {ended}{asides}; the driver gives no figure for what came back."),
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
+    fn each_signal_is_sent_as_itself() {
+        for (signal, raw, _) in SIGNALS {
+            assert_eq!(SIGNALS[signal as usize].0, signal);
+            assert_eq!(signal_hook::low_level::signal_name(raw.as_raw()), Some(&*format!("SIG{signal}")));
+        }
+    }
+
+    #[test]
     fn a_survivor_of_kill_is_said_to_hold_its_memory_and_why() {
         for (state, why) in [('D', "uninterruptible sleep"), ('Z', "zombie whose other threads")] {
-            let sentence = survival(7, state, true);
+            let sentence = Failure::Survived { pid: 7, state, was_forced: true }.to_string();
             assert!(sentence.contains("still held") && sentence.contains(why), "{sentence}");
         }
     }

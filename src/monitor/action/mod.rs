@@ -1,100 +1,106 @@
-//! What vramscope can ask of a job or do to it. A change is planned, shown, made, and then measured.
+//! What vramscope can ask of a job or do to it: `Request → plan → Proposal → commit → Outcome`.
 //!
-//! Actions take a monitor of this host, and name their targets by identity, so a PID that was reused or is
-//! another host's is never touched. They ask no questions themselves: `cli` and `tui` do.
+//! These are plain values, which pass unchanged between hosts. `pipeline` takes the steps, each action has a file,
+//! and `output::actions` finds the words. The command line and the screen only show a proposal and collect a yes.
 
 pub mod attach;
+pub mod clean;
 pub mod empty;
-pub mod environment;
+mod environment;
 pub mod holders;
+pub mod jobs;
 pub mod kill;
-pub mod plan;
-pub mod ranks;
+pub mod pipeline;
+pub mod refusal;
 pub mod tidy;
+pub mod victims;
 
-use crate::monitor::model::orphans::role;
-use crate::monitor::model::{Look, Presence, Row, Unknown};
-use crate::monitor::output::gpu;
-use crate::monitor::sample::{Pid, Process, SplitSource};
-use crate::monitor::source::local;
-use crate::monitor::text::{agree, kill_command, list};
+use std::time::Duration;
 
-/// The GPU process, or holder of a dead one's memory, that has this PID. The error gives the
-/// reason that there is none, and the remedy.
-fn gpu_process(look: &Look, pid: Pid) -> Result<&Process, String> {
-    let model = &look.model;
-    let is_holder = model.families.iter().any(|family| family.members.contains(&pid));
-    let process = model.rows_of(pid).find_map(|row| model.process(row));
-    if let Some(process) = process.or_else(|| model.sample.processes.get(&pid).filter(|_| is_holder)) {
-        return Ok(process);
-    }
-    Err(match model.rows_of(pid).next() {
-        Some(row) if row.presence == Presence::Dead && !row.held_by.is_empty() => {
-            format!(
-                "it has exited, and {} {} its memory; run {}",
-                list(&row.held_by),
-                agree(row.held_by.len(), "holds", "hold"),
-                kill_command(&row.held_by)
-            )
-        }
-        Some(row) => row.split.as_ref().err().map(ToString::to_string).unwrap_or_default(),
-        None if local::exists(&model.sample, pid) => match gpu::unlisted(model.sample.gpus.iter()).first() {
-            Some(unknown) => {
-                format!("it is not known to be a GPU process. {}", unknown.trim_end_matches('.'))
-            }
-            None => "it is not a GPU process; `vramscope --once` lists those".into(),
-        },
-        None if model.sample.ooms.iter().any(|oom| oom.pid == pid) => {
-            format!("it ran out of memory and has ended; `vramscope oom {pid}` has its report")
-        }
-        None => "there is no such process; `vramscope --once` lists those on the GPUs".into(),
-    })
+use serde::{Deserialize, Serialize};
+
+use self::jobs::{Answers, Listed, Targets};
+use self::refusal::Refused;
+use crate::monitor::channel::replies::Report;
+use crate::monitor::model::unlisted::Unlisted;
+use crate::monitor::sample::Pid;
+use crate::monitor::text::Text;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Action {
+    Attach,
+    EmptyCache,
+    Tidy,
+    Holders(holders::Question),
+    Environment,
+    Kill(kill::Manner),
+    /// With the time between TERM and KILL.
+    Clean(Duration),
 }
 
-/// The process with this PID, if it can be asked anything.
-fn askable(look: &Look, pid: Pid) -> Result<&Process, String> {
-    let process = gpu_process(look, pid)?;
-    let rows: Vec<&Row> = look.model.rows_of(pid).collect();
-    match rows.iter().find_map(|row| row.split.as_ref().err().filter(|&why| *why != Unknown::NoPool)) {
-        Some(Unknown::Forbidden) if process.uid != look.model.sample.host.uid => {
-            return Err(not_yours(process));
-        }
-        Some(
-            unknown
-            @ (Unknown::SilentUnderRun | Unknown::Forbidden | Unknown::Damaged(_) | Unknown::Fault(_)),
-        ) => {
-            return Err(unknown.to_string());
-        }
-        _ if rows.is_empty() => {
-            return Err(format!("it is a leftover with no allocator; run `vramscope kill {pid}`"));
-        }
-        _ if process.channels.is_empty() && !role::is_python(process) => {
-            return Err(Unknown::NotPython(None).to_string());
-        }
-        _ if process.channels.is_empty() => {
-            return Err(format!(
-                "it is not attached, so it cannot be asked; run `vramscope attach {pid}` first"
-            ));
-        }
-        _ => {}
+impl Action {
+    pub fn only_looks(self) -> bool {
+        matches!(self, Self::Holders(_) | Self::Environment)
     }
-    if process.is_stopped() {
-        return Err(format!("it is stopped and cannot answer; resume it with `fg` or `kill -CONT {pid}`"));
-    }
-    Ok(process)
 }
 
-/// The process with this PID, and the descriptor of its Python agent's channel.
-fn agent_of(look: &Look, pid: Pid) -> Result<(&Process, i32), String> {
-    let process = askable(look, pid)?;
-    let agent = process.channels.iter().find(|channel| channel.source == SplitSource::Agent);
-    let agent = agent.ok_or("it has no Python agent, and its allocator does not know who owns a buffer")?;
-    Ok((process, agent.descriptor))
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Request {
+    pub action: Action,
+    pub targets: Targets,
+    pub consent: Consent,
+    /// Someone is there to be asked whether to attach a job that has no agent.
+    pub may_offer_attach: bool,
 }
 
-fn not_yours(process: &Process) -> String {
-    format!(
-        "it belongs to another user ({}), so permission is denied; ask them, or use sudo",
-        process.user_name()
-    )
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Consent {
+    /// Only the proposal is wanted.
+    DryRun,
+    Ask,
+    /// An action whose proposal would tell nothing more than its outcome goes straight to that.
+    Given,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Call {
+    Plan(Request),
+    Commit(Token),
+}
+
+/// Stands for one proposal of one pipeline, and is good for one commit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Token(pub u64);
+
+pub type Reply = Result<Step, Refused>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Step {
+    /// It has no token in a dry run, or if there is nothing to do.
+    Proposed(Proposal, Option<Token>),
+    Done(Outcome),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Proposal {
+    /// The jobs to attach, and the refusals of others. Any request that needs an agent may begin with this.
+    Attach(Vec<Listed>, Answers<bool>),
+    EmptyCache(Answers<empty::Cache>),
+    Tidy(Answers<tidy::Tidy>),
+    Kill(victims::Victims, kill::Manner),
+    Clean(clean::Survey),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Outcome {
+    Attached(Answers<attach::Attached>),
+    Emptied(Answers<empty::Cache>),
+    /// There was no job to ask, as far as the GPUs list their processes.
+    NoneAttached(Vec<Unlisted>),
+    Tidied(Answers<tidy::Tidy>),
+    Holders(Answers<Option<Report>>),
+    /// `NAME=value` lines.
+    Environment(Pid, Vec<Text>),
+    Ended(kill::Ended),
+    Signalled(kill::Signal, Vec<(Pid, kill::Reaction)>),
 }

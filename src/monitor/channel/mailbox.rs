@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::descriptor::{Channel, is_written_by};
 use crate::channel::layout::{Header, REPLY, REQUEST};
@@ -24,7 +25,35 @@ const MESSAGE_WIDTH: usize = 400;
 /// A flag that lets the job drop the request once the lock is free, as it is when we are killed.
 const WHILE_LOCKED: u32 = 2;
 
-/// The error completes the sentence "it cannot be done, because ...", and gives the remedy.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Error {
+    #[error("it has exited or closed its channel")]
+    Gone,
+    #[error("its mailbox cannot be used ({0})")]
+    Unusable(Text),
+    #[error("another monitor is using its mailbox; try again")]
+    InUse,
+    /// The job's own reason.
+    #[error("{0}")]
+    Refused(Text),
+    #[error("its agent is of another release; upgrade vramscope, and restart the job under it")]
+    OtherRelease,
+    #[error("the request was withdrawn")]
+    Withdrawn,
+    #[error("it took the request and after {} is still {state}; look again in a moment", span(*waited_ms))]
+    Unfinished { state: Text, waited_ms: u64 },
+    #[error(
+        "it did not answer within {}, perhaps because it is in one long C call. The request has expired and will not \
+         run; try again, or wait longer with --timeout",
+        span(*waited_ms)
+    )]
+    Unanswered { waited_ms: u64 },
+}
+
+fn unusable(cause: impl ToString) -> Error {
+    Error::Unusable(cause.to_string().into())
+}
+
 /// The request is withdrawn as soon as `is_wanted` returns false.
 pub fn ask<T: DeserializeOwned>(
     process: &Process,
@@ -33,48 +62,46 @@ pub fn ask<T: DeserializeOwned>(
     flags: u32,
     timeout: Duration,
     is_wanted: impl Fn() -> bool,
-) -> Result<T, String> {
+) -> Result<T, Error> {
     let deadline = Instant::now() + timeout;
     let deadline_ms = unix_ms().saturating_add(timeout.as_millis() as u64);
-    let gone = || "it has exited or closed its channel".to_owned();
-    PROC.stat_of(process.identity()).ok_or_else(gone)?;
-    let channel = Channel::open(process, descriptor, OFlags::RDWR).map_err(|_| gone())?;
-    let header = Header::read(&channel.file).map_err(|damage| damage.to_string())?;
+    PROC.stat_of(process.identity()).ok_or(Error::Gone)?;
+    let channel = Channel::open(process, descriptor, OFlags::RDWR).map_err(|_| Error::Gone)?;
+    let header = Header::read(&channel.file).map_err(unusable)?;
     // This is what ties the request to the process that the user saw, whoever has its PID by now.
     if !is_written_by(&header, process) {
-        return Err(gone());
+        return Err(Error::Gone);
     }
     take_turn(&channel, deadline)?;
 
     let flags = flags | WHILE_LOCKED;
     let request =
         Request { id: RandomState::new().hash_one(deadline_ms), deadline_ms, ask: Some(ask), flags };
-    REQUEST
-        .write(&channel.file, &request.encode())
-        .map_err(|error| format!("its mailbox cannot be written ({error})"))?;
+    REQUEST.write(&channel.file, &request.encode()).map_err(unusable)?;
     channel.ring(&header);
     let mut working = None;
     let outcome = loop {
         let reply = REPLY.read(&channel.file).and_then(|bytes| Reply::decode(&bytes));
         if let Some(Reply { body, .. }) = reply.ok().filter(|reply| reply.id == request.id) {
-            let said = |key: &str| Some(clip(&Text::from(body.get(key)?.as_str()?), MESSAGE_WIDTH));
+            let said = |key: &str| Some(clip(&Text::from(body.get(key)?.as_str()?), MESSAGE_WIDTH).into());
             if let Some(error) = said("error") {
-                break Err(error);
+                break Err(Error::Refused(error));
             }
             working = said("working");
             if working.is_none() {
-                break serde_json::from_value(body)
-                    .map_err(|_| "its reply makes no sense; upgrade vramscope".into());
+                break serde_json::from_value(body).map_err(|_| Error::OtherRelease);
             }
         }
         if PROC.stat_of(process.identity()).is_none_or(|stat| stat.state == 'Z') {
-            break Err(gone());
+            break Err(Error::Gone);
         }
         if !is_wanted() {
-            break Err("the request was withdrawn".into());
+            break Err(Error::Withdrawn);
         }
         if Instant::now() >= deadline {
-            break Err(silence(working, timeout));
+            let waited_ms = (timeout.as_millis() as u64).max(1_000);
+            break Err(working
+                .map_or(Error::Unanswered { waited_ms }, |state| Error::Unfinished { state, waited_ms }));
         }
         std::thread::sleep(POLL);
     };
@@ -84,28 +111,13 @@ pub fn ask<T: DeserializeOwned>(
 }
 
 /// The lock is held until the channel is closed. A job takes it only for an instant, to see if we are gone.
-fn take_turn(channel: &Channel, deadline: Instant) -> Result<(), String> {
+fn take_turn(channel: &Channel, deadline: Instant) -> Result<(), Error> {
     loop {
         match channel.file.try_lock() {
             Ok(()) => return Ok(()),
             Err(TryLockError::WouldBlock) if Instant::now() < deadline => std::thread::sleep(POLL),
-            Err(TryLockError::WouldBlock) => {
-                return Err("another monitor is using its mailbox; try again".into());
-            }
-            Err(TryLockError::Error(error)) => return Err(format!("its mailbox cannot be locked ({error})")),
+            Err(TryLockError::WouldBlock) => return Err(Error::InUse),
+            Err(TryLockError::Error(error)) => return Err(unusable(error)),
         }
-    }
-}
-
-fn silence(working: Option<String>, timeout: Duration) -> String {
-    let waited = span((timeout.as_millis() as u64).max(1_000));
-    match working {
-        Some(state) => {
-            format!("it took the request and after {waited} is still {state}; look again in a moment")
-        }
-        None => format!(
-            "it did not answer within {waited}, perhaps because it is in one long C call. The request has \
-             expired and will not run; try again, or wait longer with --timeout"
-        ),
     }
 }

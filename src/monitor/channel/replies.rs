@@ -1,7 +1,6 @@
 //! The bodies of a job's replies, as `docs/channel.md` defines them.
 //!
-//! `mailbox` reads them, and `action` and `output` give them meaning and words. A job may be of any
-//! release, so a new field needs a default.
+//! `mailbox` reads them, and `action` and `output` give them meaning and words.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,13 +16,11 @@ pub struct Emptied {
 }
 
 /// The reply to a request for holders. Its serialised form is part of the JSON contract.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     pub live: Bytes,
     pub named: Bytes,
-    /// `None` from an agent of the first release, which also gives no notes, causes or advice.
-    pub by_kind: Option<ByKind>,
+    pub by_kind: ByKind,
     /// Largest first, or fastest growing first. They never overlap.
     pub holders: Vec<Holder>,
     /// What no name reaches, if that was looked for.
@@ -38,7 +35,7 @@ pub struct Report {
     pub graph_pools: Option<Bytes>,
     pub notes: Vec<Note>,
     /// How long the job's threads were held for this answer.
-    pub held_ms: Option<u64>,
+    pub held_ms: u64,
     /// How live memory changed between two looks, and the time between them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grown: Option<i64>,
@@ -61,7 +58,7 @@ pub struct ByKind {
 }
 
 /// Memory that is in no row. The text follows its size in a sentence.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Note {
     pub cause: Text,
     pub bytes: Bytes,
@@ -85,11 +82,10 @@ pub struct SourceLine {
 pub struct Tidied {
     pub predicted: Bytes,
     pub items: Vec<Dropped>,
-    /// The number by which the job knows this list.
+    /// In a plan, the number by which the job knows this list.
     #[serde(default)]
     pub plan: u32,
     /// What stays, and why.
-    #[serde(default)]
     pub notes: Vec<Note>,
     pub returned: Option<Bytes>,
     /// Why the cache could not be emptied afterwards.
@@ -97,14 +93,13 @@ pub struct Tidied {
 }
 
 /// Something that tidy drops, and the live memory that it holds.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Dropped {
     pub name: Text,
     pub bytes: Bytes,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Holder {
     /// Every one of these must go before the bytes are freed.
     pub paths: Vec<Text>,
@@ -113,7 +108,7 @@ pub struct Holder {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grown: Option<i64>,
     pub storages: u64,
-    pub by_kind: Option<ByKind>,
+    pub by_kind: ByKind,
     pub cause: Option<Text>,
     pub advice: Vec<Text>,
     /// The part that is held only through autograd graphs.

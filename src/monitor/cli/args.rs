@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use super::failure::{Done, Failure};
 use super::values::{DEFAULT_ADDRESS, List, address, idle, interval, size, timeout, wait};
 use super::view::{Filters, View};
+use crate::monitor::action::pipeline::Policy;
 use crate::monitor::sample::Pid;
 use crate::monitor::source::local::{NoDriver, Setup};
 use crate::monitor::source::monitor::Monitor;
@@ -45,12 +45,8 @@ pub enum Command {
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
-    /// Start the agent in Python jobs that are already running
-    Attach(Attach),
-    /// Ask attached jobs to return their cached memory to the driver
-    EmptyCache(EmptyCache),
-    /// End GPU processes, and report the memory that came back
-    Kill(Kill),
+    #[command(flatten)]
+    Act(Act),
     /// Print the findings; exit 1 if any is a problem
     Doctor {
         /// Watch this long first, to see growth in memory that a job keeps no history of
@@ -59,12 +55,6 @@ pub enum Command {
         #[command(flatten)]
         filters: Filters,
     },
-    /// Watch orphans for 10 s (--idle), and end those that are certain
-    Clean(Clean),
-    /// Name what keeps an attached Python job's live memory alive
-    Holders(Holders),
-    /// Drop the tracebacks, notebook outputs and garbage that hold GPU memory, then empty the cache
-    Tidy(Tidy),
     /// List the reports of out-of-memory errors, or print one
     Oom {
         /// Print this process's latest; it may have ended
@@ -104,6 +94,23 @@ pub enum Command {
     /// Answer the `--hosts` of another vramscope, on standard input and output
     #[command(hide = true)]
     Stream,
+}
+
+// The commands that go through `action`.
+#[derive(Debug, Subcommand)]
+pub enum Act {
+    /// Start the agent in Python jobs that are already running
+    Attach(Attach),
+    /// Ask attached jobs to return their cached memory to the driver
+    EmptyCache(EmptyCache),
+    /// End GPU processes, and report the memory that came back
+    Kill(Kill),
+    /// Watch orphans for 10 s (--idle), and end those that are certain
+    Clean(Clean),
+    /// Name what keeps an attached Python job's live memory alive
+    Holders(Holders),
+    /// Drop the tracebacks, notebook outputs and garbage that hold GPU memory, then empty the cache
+    Tidy(Tidy),
 }
 
 #[derive(Clone, Debug, Args)]
@@ -163,7 +170,7 @@ pub struct Kill {
     #[arg(value_name = "PID", required = true)]
     pub pids: Vec<Pid>,
     #[command(flatten)]
-    pub consent: Consent,
+    pub ending: Ending,
 }
 
 #[derive(Debug, Args)]
@@ -172,7 +179,7 @@ pub struct Clean {
     #[arg(long)]
     pub dry_run: bool,
     #[command(flatten)]
-    pub consent: Consent,
+    pub ending: Ending,
 }
 
 #[derive(Debug, Args)]
@@ -248,7 +255,7 @@ pub enum HookVerb {
 }
 
 #[derive(Debug, Args)]
-pub struct Consent {
+pub struct Ending {
     /// Do not ask first
     #[arg(long, short)]
     pub yes: bool,
@@ -277,11 +284,8 @@ impl Options {
         self.interval.unwrap_or(Duration::from_secs(1))
     }
 
-    pub fn allow_actions(&self) -> Done {
-        if self.readonly {
-            return Err(Failure::Failed("--readonly allows no actions; drop it to go ahead".into()));
-        }
-        Ok(())
+    pub fn policy(&self) -> Policy {
+        Policy { is_readonly: self.readonly, timeout: self.timeout }
     }
 
     pub fn setup(&self) -> Setup {

@@ -7,7 +7,7 @@ use crate::monitor::agent::hook::{self, Python, Status};
 
 pub fn hook(options: &Options, request: &Hook) -> Done {
     if !matches!(request.verb, HookVerb::Status) {
-        options.allow_actions()?;
+        options.policy().allow_changes().map_err(|why| Failure::Failed(why.advice(&[]).to_string()))?;
     }
     let python = Python::find(request.python.as_deref()).map_err(Failure::Failed)?;
     let status = || hook::status(&python, request.user);

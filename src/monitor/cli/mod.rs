@@ -5,12 +5,10 @@
 
 mod act;
 mod args;
-mod attach;
-mod explain;
+mod doctor;
 mod failure;
 mod hook;
 mod hosts;
-mod job;
 mod library;
 mod manuals;
 mod oom;
@@ -23,7 +21,6 @@ mod serve;
 mod show;
 mod sigpipe;
 mod stream;
-mod tidy;
 mod values;
 mod view;
 
@@ -75,17 +72,12 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
     }
     match command {
         command if options.hosts.is_some() => hosts::dispatch(Some(command), &options, view),
+        Command::Act(command) => act::act(&options, &command),
         Command::Run { allocator, command } => run::run(&command, allocator),
-        Command::Attach(request) => attach::attach(&options, &request),
-        Command::EmptyCache(request) => act::empty_cache(&options, &request),
-        Command::Kill(request) => act::kill(&options, &request),
         Command::Doctor { watch, filters } => {
-            explain::doctor(&options, watch, &filters.or(view.filters).selection())
+            doctor::doctor(&options, watch, &filters.or(view.filters).selection())
         }
-        Command::Clean(request) => act::clean(&options, &request),
-        Command::Holders(request) => explain::holders(&options, &request),
         Command::Oom { pid, from } => oom::oom(&options, pid, from.as_deref()),
-        Command::Tidy(request) => tidy::tidy(&options, &request),
         Command::Pick(request) => pick::pick(&options, &request),
         Command::Serve { listen } => serve::serve(&options, listen),
         Command::Completions { shell } => manuals::completions(shell),

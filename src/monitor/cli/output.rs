@@ -34,14 +34,6 @@ pub fn conclude(printed: Done, succeeded: bool) -> Done {
     }
 }
 
-/// Asks on the terminal. Only an explicit yes is one.
-pub fn is_confirmed(question: &str) -> bool {
-    let mut answer = String::new();
-    let asked =
-        write!(std::io::stderr(), "{question} [y/N] ").and_then(|()| std::io::stdin().read_line(&mut answer));
-    asked.is_ok() && ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
-}
-
 pub fn complain(message: &dyn std::fmt::Display) {
     // With standard error gone there is nobody to tell.
     let _ = writeln!(std::io::stderr(), "vramscope: {message}");

@@ -124,8 +124,7 @@ fn screen(feed: Feed, options: &Options, view: &View, origin: Option<&Origin>) -
 pub fn settings(options: &Options, view: &View) -> tui::Settings {
     tui::Settings {
         interval: options.interval,
-        readonly: options.readonly,
-        job_timeout: options.timeout,
+        policy: options.policy(),
         selection: view.filters.selection(),
         ascii: view.ascii || ascii::is_needed(),
         mouse: !view.no_mouse,

@@ -3,27 +3,27 @@
 //! It has the rights of whoever logged in, and opens no port. It exits as soon as its input ends or falls
 //! silent, even in the middle of an action, so it never signals anything that nobody is watching.
 
+use std::error::Error;
 use std::io::{BufRead, Read, Write};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 
-use serde_json::Value;
+use serde::Deserialize;
+use serde_json::{Value, json};
 
 use super::args::Options;
 use super::failure::Done;
-use super::hosts::clean;
 use super::output::print_exact;
+use crate::monitor::action::pipeline::{Host, Pipeline};
 use crate::monitor::source::local::NoDriver;
 use crate::monitor::source::monitor::Monitor;
 use crate::monitor::source::remote::wire::{
     GREETING, HEARTBEAT, LINE_LIMIT, Message, Reply, Request, VERSION,
 };
-use crate::monitor::tui::Relay;
 
 struct Server {
     options: Options,
-    monitor: OnceLock<Result<Monitor, NoDriver>>,
-    relay: Relay,
+    started: OnceLock<Result<(Arc<Monitor>, Pipeline), NoDriver>>,
     /// The number of the last request that was withdrawn.
     cancelled: AtomicU64,
 }
@@ -33,24 +33,20 @@ pub fn stream(options: &Options) -> Done {
     print_exact(&format!("\n{GREETING}{VERSION}\n"))?;
     let (sender, lines) = mpsc::sync_channel(0);
     std::thread::spawn(move || std::iter::from_fn(read_line).try_for_each(|line| sender.send(line)));
-    let relay = Relay::new(options.readonly, options.timeout);
-    let server =
-        Arc::new(Server { options: options.clone(), monitor: OnceLock::new(), relay, cancelled: 0.into() });
+    let server = Arc::new(Server { options: options.clone(), started: OnceLock::new(), cancelled: 0.into() });
     while let Ok(line) = lines.recv_timeout(6 * HEARTBEAT) {
         // A heartbeat is an empty line.
         let Ok(Message::<Value> { id, body }) = serde_json::from_slice(&line) else { continue };
         let server = Arc::clone(&server);
-        match serde_json::from_value(body) {
-            Ok(Request::Cancel) => server.cancelled.store(id, Ordering::Relaxed),
-            request => {
-                std::thread::spawn(move || {
-                    let body =
-                        server.answer(id, request.ok()).unwrap_or_else(|why| Reply::Refused(why.into()));
-                    let line = serde_json::to_string(&Message { id, body }).ok()? + "\n";
-                    std::io::stdout().lock().write_all(line.as_bytes()).ok()
-                });
-            }
+        if let Ok(Request::Cancel) = Request::deserialize(&body) {
+            server.cancelled.store(id, Ordering::Relaxed);
+            continue;
         }
+        std::thread::spawn(move || {
+            let body = server.answer(id, body).unwrap_or_else(|why| Reply::Refused(why.to_string().into()));
+            let line = serde_json::to_string(&Message { id, body }).ok()? + "\n";
+            std::io::stdout().lock().write_all(line.as_bytes()).ok()
+        });
     }
     Ok(())
 }
@@ -63,16 +59,20 @@ fn read_line() -> Option<Vec<u8>> {
 }
 
 impl Server {
-    fn answer(&self, id: u64, request: Option<Request>) -> Result<Reply, String> {
+    fn answer(&self, id: u64, request: Value) -> Result<Reply, Box<dyn Error>> {
         // The other side has its own timeout, and says so if the driver is slow to start.
-        let monitor = self.monitor.get_or_init(|| Monitor::start(self.options.long_running_setup()));
-        let monitor = monitor.as_ref().map_err(|no_driver| no_driver.0.clone())?;
+        let started = self.started.get_or_init(|| {
+            let monitor = Arc::new(Monitor::start(self.options.long_running_setup())?);
+            Ok((Arc::clone(&monitor), Pipeline::new(Host::Local(monitor), self.options.policy())))
+        });
+        let (monitor, pipeline) = started.as_ref().map_err(ToString::to_string)?;
         let is_wanted = || self.cancelled.load(Ordering::Relaxed) != id;
-        match request {
-            Some(Request::Sample(scan)) => Ok(Reply::Sample(Box::new(monitor.look(scan).model.sample))),
-            Some(Request::Task(order)) => self.relay.serve(monitor, order, is_wanted).map(Reply::Done),
-            Some(Request::Clean(step)) => clean::serve(monitor, &self.options, step).map(Reply::Done),
-            Some(Request::Cancel) | None => Err("its vramscope is too old for this; upgrade it".into()),
-        }
+        Ok(match serde_json::from_value(request)? {
+            Request::Sample(scan) => Reply::Sample(Box::new(monitor.look(scan).model.sample)),
+            Request::Action(call) => {
+                Reply::Done(json!(pipeline.call(serde_json::from_value(call)?, &is_wanted)))
+            }
+            Request::Cancel => Reply::Done(Value::Null),
+        })
     }
 }

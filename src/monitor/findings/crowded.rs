@@ -1,6 +1,7 @@
 //! `crowded`: a GPU is nearly full, and a process on it has much more cache than its peak needs.
 
 use super::cache::spare;
+use crate::monitor::advice::{Advice, command};
 use crate::monitor::model::{Finding, Kind, Model, Row, Severity};
 use crate::monitor::units::Bytes;
 
@@ -38,7 +39,7 @@ fn describe(model: &Model, row: &Row) -> Option<Finding> {
         split.held(),
     );
     let remedy = if split.pools.iter().any(|pool| pool.can_release) {
-        format!("`vramscope empty-cache {}` returns it.", row.pid)
+        advice![command("vramscope empty-cache", &[row.pid]), " returns it."]
     } else {
         "Empty the cache from inside the job: in PyTorch, `torch.cuda.empty_cache()`.".into()
     };
@@ -46,7 +47,7 @@ fn describe(model: &Model, row: &Row) -> Option<Finding> {
     Some(Finding {
         bytes: Some(spare),
         evidence,
-        advice: format!("Another process cannot take that memory, and would run out instead. {remedy}"),
+        advice: advice!["Another process cannot take that memory, and would run out instead. ", remedy],
         ..Finding::about(Kind::Crowded, severity, model, &[row])
     })
 }

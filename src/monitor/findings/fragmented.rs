@@ -59,7 +59,7 @@ fn describe(model: &Model, row: &Row, split: &Split) -> Finding {
     } else {
         "Allocate what lives long first, and use fewer distinct sizes."
     };
-    let advice = if split.pools.iter().any(|pool| pool.mostly_graph_pools) {
+    let advice: String = if split.pools.iter().any(|pool| pool.mostly_graph_pools) {
         "Most of it is in the pools of CUDA graphs. Delete the graphs and their outputs, or after \
          mode=\"reduce-overhead\" call `torch.compiler.reset()`; then empty the cache."
             .into()
@@ -72,5 +72,5 @@ fn describe(model: &Model, row: &Row, split: &Split) -> Finding {
             "{remedy} A private pool returns only once its `torch.cuda.MemPool` or CUDA graph is deleted."
         )
     };
-    Finding { evidence, advice, ..Finding::about(Kind::Fragmented, severity, model, &[row]) }
+    Finding { evidence, advice: advice.into(), ..Finding::about(Kind::Fragmented, severity, model, &[row]) }
 }

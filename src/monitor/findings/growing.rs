@@ -2,6 +2,7 @@
 
 use super::rise::{self, Climb, Rise};
 use super::subject::after_attaching;
+use crate::monitor::advice::{Advice, command};
 use crate::monitor::model::{Finding, GrowingPart, Growth, Kind, Model, Row, Severity};
 use crate::monitor::units::{Bytes, span};
 
@@ -61,40 +62,32 @@ fn describe(model: &Model, row: &Row, part: GrowingPart, rise: Rise, may_be_load
         let premise = if may_be_loading { "If that goes on," } else { "At that rate" };
         format!(" {premise} the GPU is full in about {}.", span(seconds.saturating_mul(1_000)))
     });
-    let (name, advice) = match part {
-        GrowingPart::Live => (
-            "live",
-            format!(
-                "{}`vramscope holders {} --growth 10` names what is growing, and --lines adds the lines that \
-                 allocate it. Emptying the cache will not help.",
-                after_attaching(model, row).unwrap_or_default(),
-                row.pid
-            ),
-        ),
-        GrowingPart::Used => (
-            "used",
-            format!(
-                "It may be a leak, or only an allocator's cache that is still filling and would be reused. There \
-                 is no split to tell by: {}.",
-                row.why_unknown().unwrap_or_default()
-            ),
-        ),
-        GrowingPart::Other => (
-            "other",
-            "It is outside the allocator: look for process groups, CUDA graphs or library handles that are \
-             made again and again and never destroyed."
-                .into(),
-        ),
+    let advice = match part {
+        GrowingPart::Live => advice![
+            after_attaching(model, row).unwrap_or_default(),
+            command(&format!("vramscope holders {} --growth 10", row.pid), &[]),
+            " names what is growing, and --lines adds the lines that allocate it. Emptying the cache will not help."
+        ],
+        GrowingPart::Used => advice![
+            "It may be a leak, or only an allocator's cache that is still filling and would be reused. There is no \
+             split to tell by: ",
+            row.why_unknown().unwrap_or_default(),
+            "."
+        ],
+        GrowingPart::Other => advice![
+            "It is outside the allocator: look for process groups, CUDA graphs or library handles that are made again \
+             and again and never destroyed."
+        ],
     };
     Finding {
         evidence: format!(
-            "The floor of {}'s {name} memory on GPU {} has risen by {rate} a minute for the last {}.{outlook}",
+            "The floor of {}'s {part} memory on GPU {} has risen by {rate} a minute for the last {}.{outlook}",
             row.pid,
             row.gpu,
             span(rise.over_ms)
         ),
         advice: if may_be_loading {
-            format!("It may only be loading a model. If not: {advice}")
+            advice!["It may only be loading a model. If not: ", advice]
         } else {
             advice
         },

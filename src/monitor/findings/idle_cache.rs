@@ -2,6 +2,7 @@
 
 use super::cache::{IDLE_MS, high_peak};
 use super::subject::after_attaching;
+use crate::monitor::advice::{Advice, command};
 use crate::monitor::model::{Finding, Kind, Model, Severity};
 use crate::monitor::units::{Bytes, span};
 
@@ -18,17 +19,16 @@ pub fn find(model: &Model) -> Vec<Finding> {
             span(row.activity.idle_ms),
             if split.releasable_exact { "" } else { "up to " },
         );
-        let mut advice = if split.pools.iter().any(|pool| pool.can_release) {
-            format!("`vramscope empty-cache {}` returns it, and the job keeps its tensors.", row.pid)
+        let empty = command("vramscope empty-cache", &[row.pid]);
+        let remedy = if split.pools.iter().any(|pool| pool.can_release) {
+            advice![empty, " returns it, and the job keeps its tensors."]
         } else if let Some(after) = after_attaching(model, row) {
-            format!(
-                "The job can keep its tensors: {after}`vramscope empty-cache {}` returns the cache.",
-                row.pid
-            )
+            advice!["The job can keep its tensors: ", after, empty, " returns the cache."]
         } else {
             "Empty the cache from inside the job: in PyTorch, `torch.cuda.empty_cache()`.".into()
         };
-        advice.extend(high_peak(split).map(|peak| format!(" If it resumes, it needs {peak} at its peak.")));
+        let need = high_peak(split).map(|peak| format!(" If it resumes, it needs {peak} at its peak."));
+        let advice = advice![remedy, need.unwrap_or_default()];
         let finding = Finding::about(Kind::IdleCache, Severity::Note, model, &[row]);
         Some(Finding { evidence, advice, bytes: Some(releasable), ..finding })
     })

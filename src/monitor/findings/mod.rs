@@ -39,5 +39,8 @@ pub fn diagnose(model: Model) -> Look {
         [gpu_error::find, oom::find, growing::find, fragmented::find].iter().flat_map(|find| find(&model)),
     );
     findings.sort_by_key(|finding| (finding.severity, finding.kind, Reverse(finding.bytes)));
+    for finding in &mut findings {
+        finding.advice = std::mem::take(&mut finding.advice).on(model.sample.host.target.as_ref());
+    }
     Look::with(model, findings)
 }

@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::monitor::advice::{Advice, command};
 use crate::monitor::model::oom::{Vanished, because};
 use crate::monitor::model::{Departed, Finding, Kind, Model, Row, Severity, Split};
 use crate::monitor::sample::oom::Oom;
@@ -100,8 +101,8 @@ fn several_reported(model: &Model, ooms: &[&Oom]) -> Option<Finding> {
         span(model.sample.time_ms.saturating_sub(latest.time_ms)),
         because(latest)
     );
-    let advice =
-        format!("`vramscope oom {}` has its report, and `vramscope oom` lists them all.", latest.pid);
+    let [report, all] = [&[latest.pid][..], &[]].map(|pids| command("vramscope oom", pids));
+    let advice = advice![report, " has its report, and ", all, " lists them all."];
     Some(Finding { evidence, advice, ..finding })
 }
 
@@ -114,16 +115,16 @@ fn reported(model: &Model, oom: &Oom) -> Option<Finding> {
     let is_alive = is_alive(model, oom);
     let rows: Vec<&Row> =
         model.rows_of(oom.pid).filter(|row| is_alive && !oom.fatal && row.gpu == gpu).collect();
-    let (pid, command, because) = (oom.pid, clip(&oom.command, COMMAND_WIDTH), because(oom));
+    let (pid, title, because) = (oom.pid, clip(&oom.command, COMMAND_WIDTH), because(oom));
     let ago_ms = model.sample.time_ms.saturating_sub(oom.time_ms);
     let (ago, times) = (span(ago_ms), times(oom.errors));
     let evidence = match (oom.fatal, is_alive) {
-        (true, _) => format!("{pid} ({command}) died out of memory on GPU {gpu} {ago} ago: {because}."),
+        (true, _) => format!("{pid} ({title}) died out of memory on GPU {gpu} {ago} ago: {because}."),
         (false, true) => {
             format!("{pid} has run out of memory {times}, last on GPU {gpu} {ago} ago: {because}.")
         }
         (false, false) => format!(
-            "{pid} ({command}) ran out of memory {times}, last on GPU {gpu} {ago} ago, and has since ended: {because}."
+            "{pid} ({title}) ran out of memory {times}, last on GPU {gpu} {ago} ago, and has since ended: {because}."
         ),
     };
     let is_stuck = rows.iter().any(|row| !has_recovered(model, row, ago_ms, oom.requested));
@@ -132,13 +133,13 @@ fn reported(model: &Model, oom: &Oom) -> Option<Finding> {
         gpus: vec![gpu],
         bytes: oom.requested,
         evidence,
-        advice: format!("{} `vramscope oom {pid}` has the report.", oom.advice),
+        advice: advice![oom.advice.clone(), " ", command("vramscope oom", &[pid]), " has the report."],
         departed: rows.is_empty().then(|| Departed { pid, all: Vec::new(), user: oom.user.clone() }),
         ..Finding::about(Kind::Oom, severity, model, &rows)
     })
 }
 
-/// For a job that is only peeked at, or that an earlier release attached.
+/// For a job that counts its errors and leaves no report, as one that is only peeked at.
 fn counted(model: &Model, row: &Row) -> Option<Finding> {
     let split = row.split()?;
     let (_, errors) = split.failures().filter(|&(_, errors)| errors > 0)?;

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use crate::monitor::advice::{Advice, command};
 use crate::monitor::model::orphans::role::Role;
 use crate::monitor::model::orphans::{Cause, Doubt, Orphans};
 use crate::monitor::model::{Finding, Kind, Model, Presence, Row, Severity};
 use crate::monitor::sample::Pid;
-use crate::monitor::text::{agree, count, kill_command, list};
+use crate::monitor::text::{agree, count, list};
 use crate::monitor::units::span;
 
 pub fn find(model: &Model) -> Vec<Finding> {
@@ -46,10 +47,11 @@ fn describe(model: &Model, orphans: &Orphans) -> Finding {
     }
 }
 
-fn advice(pids: &[Pid], doubt: Option<&Doubt>) -> String {
-    let (they_are, command) = (agree(pids.len(), "it is", "they are"), kill_command(pids));
+fn advice(pids: &[Pid], doubt: Option<&Doubt>) -> Advice {
+    let (they_are, them) = (agree(pids.len(), "it is", "they are"), agree(pids.len(), "it", "them"));
+    let kill = command("vramscope kill", pids);
     let reason = match doubt {
-        None => return format!("End {} with {command}.", agree(pids.len(), "it", "them")),
+        None => return advice![format!("End {them} with "), kill, "."],
         Some(Doubt::Working { pid, ago_ms }) => {
             let who = if pids.contains(pid) {
                 pid.to_string()
@@ -61,13 +63,16 @@ fn advice(pids: &[Pid], doubt: Option<&Doubt>) -> String {
             } else {
                 format!("was at work {} ago", span(*ago_ms))
             };
-            return format!("{who} {when}. Check that {they_are} not saving work, then run {command}.");
+            return advice![
+                format!("{who} {when}. Check that {they_are} not saving work, then run "),
+                kill,
+                "."
+            ];
         }
         Some(Doubt::Unwatched { .. }) => {
-            return format!(
-                "Idle so far. `vramscope clean` watches first, and ends {} if that lasts. To end {0} regardless, run {command}.",
-                agree(pids.len(), "it", "them"),
-            );
+            let watch =
+                format!(" watches first, and ends {them} if that lasts. To end {them} regardless, run ");
+            return advice!["Idle so far. ", command("vramscope clean", &[]), watch, kill, "."];
         }
         Some(Doubt::BetweenBursts { pid, idle_ms, pause_ms }) => format!(
             "{pid} allocated {} ago, and has come back from a pause of {} before. ",
@@ -82,7 +87,7 @@ fn advice(pids: &[Pid], doubt: Option<&Doubt>) -> String {
         Some(Doubt::UnseenPeer(pid)) => format!("{pid} is still connected to another host or user. "),
         Some(Doubt::UnknownUtilization) => "The GPU is busy, and the driver does not say with whom. ".into(),
     };
-    format!("{reason}Check that {they_are} no longer wanted, then run {command}.")
+    advice![format!("{reason}Check that {they_are} no longer wanted, then run "), kill, "."]
 }
 
 /// Dead PIDs whose holders cannot be seen.
@@ -98,7 +103,11 @@ fn unseen_holders(model: &Model) -> Vec<Finding> {
         finding.evidence =
             format!("{} is still charged to {pid}, which has exited.", finding.size_and_place());
         finding.advice = if model.sample.host.uid != 0 {
-            "Its holders are not yours to inspect: run `sudo vramscope` to name them.".into()
+            advice![
+                "Its holders are not yours to inspect: run ",
+                command("sudo vramscope", &[]),
+                " to name them."
+            ]
         } else if model.sample.host.unreadable_forks {
             "Its holders cannot be inspected from here: run vramscope on the host with sudo.".into()
         } else {

@@ -1,6 +1,7 @@
 //! `stopped`: a suspended process keeps all its memory, though its terminal looks as if it had quit.
 
 use super::subject::by_process;
+use crate::monitor::advice::{Advice, command};
 use crate::monitor::model::{Finding, Kind, Model, Severity};
 
 pub fn find(model: &Model) -> Vec<Finding> {
@@ -11,8 +12,8 @@ pub fn find(model: &Model) -> Vec<Finding> {
             let mut finding = Finding::about(Kind::Stopped, Severity::Problem, model, &rows);
             finding.evidence =
                 format!("{} is held by {pid}, which is stopped, as by Ctrl-Z.", finding.size_and_place());
-            finding.advice =
-                format!("Resume it with `fg` or `kill -CONT {pid}`, or end it with `vramscope kill {pid}`.");
+            let [resume, kill] = ["kill -CONT", "vramscope kill"].map(|start| command(start, &[pid]));
+            finding.advice = advice!["Resume it with `fg` or ", resume, ", or end it with ", kill, "."];
             finding
         })
         .collect()

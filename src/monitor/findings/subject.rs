@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::monitor::advice::{Advice, command};
 use crate::monitor::model::orphans::role;
 use crate::monitor::model::{Finding, Kind, Model, Row, Severity};
 use crate::monitor::sample::{Pid, Process};
@@ -16,7 +17,7 @@ impl Finding {
             gpus: sorted(rows.iter().map(|row| row.gpu)),
             bytes: rows.iter().map(|row| row.used).sum(),
             evidence: String::new(),
-            advice: String::new(),
+            advice: Advice::default(),
             certain: None,
             growth: None,
             made_at: Vec::new(),
@@ -45,8 +46,8 @@ fn sorted(numbers: impl Iterator<Item = u32>) -> Vec<u32> {
 }
 
 /// What to put before a command that needs the agent, if the row is a Python without one.
-pub fn after_attaching(model: &Model, row: &Row) -> Option<String> {
+pub fn after_attaching(model: &Model, row: &Row) -> Option<Advice> {
     let process =
         model.process(row).filter(|process| process.channels.is_empty() && role::is_python(process))?;
-    Some(format!("after `vramscope attach {}`, ", process.pid))
+    Some(advice!["after ", command("vramscope attach", &[process.pid]), ", "])
 }

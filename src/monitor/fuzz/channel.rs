@@ -63,9 +63,13 @@ fn frame() -> Vec<u8> {
 }
 
 fn report() -> serde_json::Value {
-    let holder = json!({"paths": ["a", "b"], "more_paths": 1, "bytes": 9, "storages": 2, "autograd": 1,
-                        "pinned_by_views": 1, "parts": [{"path": "a[0]", "bytes": 4}]});
-    json!({"live": 30, "named": 20, "holders": [holder], "garbage": 1, "workspaces": 1, "partial": "late"})
+    let note = json!({"cause": "garbage", "bytes": 1, "text": "is garbage"});
+    let holder = json!({"paths": ["a", "b"], "more_paths": 1, "bytes": 9, "storages": 2, "by_kind": {"weights": 8},
+                        "advice": ["Drop it."], "autograd": 1, "pinned_by_views": 1, "parts": [{"path": "a[0]", "bytes": 4}]});
+    let report = json!({"live": 30, "named": 20, "by_kind": {}, "holders": [holder], "garbage": 1, "workspaces": 1,
+                        "partial": "late", "opaque_graphs": false, "notes": [note], "held_ms": 5});
+    serde_json::from_value::<Report>(report.clone()).expect("it is sound before it is damaged");
+    report
 }
 
 proptest! {
@@ -113,7 +117,7 @@ proptest! {
         ],
     ) {
         let report = Reply::decode(&bytes).ok().and_then(|reply| serde_json::from_value::<Report>(reply.body).ok());
-        prop_assert!(report.is_none_or(|report| is_plain(&holders::render(7, &report, true))));
+        prop_assert!(report.is_none_or(|report| is_plain(&holders::render("7", &report, true))));
     }
 }
 

@@ -4,9 +4,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Model, Row};
+use crate::monitor::advice::Advice;
 use crate::monitor::sample::{Pid, Place};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
@@ -30,7 +31,17 @@ pub enum Kind {
 }
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display, strum::VariantArray,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::VariantArray,
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -50,7 +61,8 @@ pub struct Finding {
     /// `None` when the driver gives no figure.
     pub bytes: Option<Bytes>,
     pub evidence: String,
-    pub advice: String,
+    #[serde(serialize_with = "Advice::serialize_text")]
+    pub advice: Advice,
     /// For an orphan: whether it is certain, and so safe to end unasked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub certain: Option<bool>,
@@ -124,6 +136,11 @@ impl Look {
             }
         }
         Self { model, findings, places }
+    }
+
+    /// The name of its host in `--hosts`. `None` for this host or a recording.
+    pub fn host(&self) -> Option<&Text> {
+        self.model.sample.host.target.as_ref()
     }
 
     pub fn findings_on<'a>(&'a self, row: &Row) -> impl Iterator<Item = &'a Finding> + use<'a> {

@@ -13,6 +13,7 @@ mod presence;
 mod row;
 mod split;
 mod stack;
+pub mod unlisted;
 mod watch;
 mod work;
 
@@ -22,7 +23,7 @@ pub use self::look::{Departed, Finding, GrowingPart, Growth, Kind, Look, MadeAt,
 use self::orphans::family::Family;
 use self::orphans::{Orphans, role};
 pub use self::presence::Presence;
-pub use self::row::{Activity, LASTING_MS, Row, Use};
+pub use self::row::{Activity, Disagreement, LASTING_MS, Row, Use};
 pub use self::split::{Split, Unknown};
 pub use self::stack::Stack;
 pub use self::watch::Watch;

@@ -3,7 +3,10 @@
 //! The driver's figure and the job's own are read at different moments. Where they disagree, whatever needs
 //! both is unknown.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Presence, Split, Unknown, split};
+use crate::monitor::advice::Advice;
 use crate::monitor::sample::{Floors, Gpu, Listing, Pid, Sample};
 use crate::monitor::text::Text;
 use crate::monitor::units::{Bytes, span};
@@ -51,6 +54,17 @@ pub struct Activity {
     pub other: Vec<Floors>,
     /// Kept only while it has no split.
     pub used: Vec<Floors>,
+}
+
+/// A job's counters claim more than the driver charges it, and not just for a moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error(
+    "the job's counters say {held} and the driver says {used}; it may have unmapped memory behind its allocator's back, \
+     as vLLM does asleep"
+)]
+pub struct Disagreement {
+    held: Bytes,
+    used: Bytes,
 }
 
 impl Row {
@@ -116,32 +130,24 @@ impl Row {
     }
 
     /// The reason for each dash in the row's memory figures.
-    pub fn why_unknown(&self) -> Option<String> {
-        match &self.split {
-            Err(unknown) => Some(unknown.to_string()),
-            Ok(Split { stale_ms: Some(ms), .. }) => Some(format!(
+    pub fn why_unknown(&self) -> Option<Advice> {
+        Some(match (&self.split, self.disagreement()) {
+            (Err(unknown), _) => unknown.advice(),
+            (Ok(Split { stale_ms: Some(ms), .. }), _) => advice![format!(
                 "it has not reported for {}, being stopped, exiting or in one long C call; look again when it runs",
                 span(*ms.max(&1_000))
-            )),
-            Ok(_) if self.disagrees() => {
-                self.disagreement().or(Some("its memory changed between two readings; look again".into()))
+            )],
+            (_, Some(disagreement)) => disagreement.to_string().into(),
+            _ if self.disagrees() => "its memory changed between two readings; look again".into(),
+            _ if self.used.is_none() => {
+                "the driver gives no figure for it, as under WSL or in some containers".into()
             }
-            Ok(_) => self
-                .used
-                .is_none()
-                .then(|| "the driver gives no figure for it, as under WSL or in some containers".into()),
-        }
+            _ => return None,
+        })
     }
 
-    /// A sentence for a disagreement that is more than a matter of timing.
-    pub fn disagreement(&self) -> Option<String> {
-        let (split, used) = (self.fresh_split()?, self.used?);
-        (self.disagrees() && self.has_lasting_anomaly()).then(|| {
-            format!(
-                "the job's counters say {} and the driver says {used}; it may have unmapped memory \
-                 behind its allocator's back, as vLLM does asleep",
-                split.held()
-            )
-        })
+    pub fn disagreement(&self) -> Option<Disagreement> {
+        let (held, used) = (self.fresh_split()?.held(), self.used?);
+        (self.disagrees() && self.has_lasting_anomaly()).then_some(Disagreement { held, used })
     }
 }

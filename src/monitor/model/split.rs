@@ -3,9 +3,10 @@
 //! The pools come from the job's channels, or from a peek. The reasons are written here once, with their
 //! remedies, for every output.
 
-use std::fmt;
+use serde::{Deserialize, Serialize};
 
 use super::role;
+use crate::monitor::advice::{Advice, command};
 use crate::monitor::sample::{Channel, Floors, Peek, PeekFailure, PoolStats, Process, SplitSource};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
@@ -29,8 +30,8 @@ pub struct Split {
     pub history: Vec<Floors>,
 }
 
-/// Why a split is unknown. Its text gives the reason, then the remedy.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Why a split is unknown.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Unknown {
     NotAttached,
     /// It is a Python under `vramscope run` with no channel, so neither `run` nor `attach` is a remedy.
@@ -54,26 +55,34 @@ pub enum Unknown {
     },
 }
 
-const ATTACH: &str = "attach it with `vramscope attach PID`";
 const LINK: &str = "a C, C++ or Rust program can report by allocating through libvramscope";
 
-fn explain(failure: PeekFailure) -> (&'static str, &'static str) {
+fn attach() -> Advice {
+    advice!["attach it with ", command("vramscope attach PID", &[])]
+}
+
+/// The reason, and the remedy.
+fn explain(failure: PeekFailure) -> (&'static str, Advice) {
     match failure {
         PeekFailure::Refused => (
             "the kernel refuses to let its memory be read (Yama's ptrace_scope)",
-            "use sudo, or attach it once with `sudo $(command -v vramscope) attach PID`",
+            advice![
+                "use sudo, or attach it once with ",
+                command("sudo $(command -v vramscope) attach PID", &[])
+            ],
         ),
-        PeekFailure::Blocked => ("its memory map is locked", "look again in a moment"),
+        PeekFailure::Blocked => ("its memory map is locked", "look again in a moment".into()),
         PeekFailure::NoPytorch => {
-            ("it has not loaded PyTorch", "if it uses CuPy or JAX, attach it with `vramscope attach PID`")
+            ("it has not loaded PyTorch", advice!["if it uses CuPy or JAX, ", attach()])
         }
-        PeekFailure::AsyncBackend => ("it uses PyTorch's cudaMallocAsync backend", ATTACH),
-        PeekFailure::OtherBackend => {
-            ("it has plugged another allocator into PyTorch", "only that allocator can report its figures")
-        }
-        PeekFailure::NothingYet => ("PyTorch has allocated nothing in it", "look again when it has"),
-        PeekFailure::Ambiguous => ("its PyTorch's counters could be read in two ways", ATTACH),
-        PeekFailure::Unrecognised => ("its PyTorch's counters are not recognised", ATTACH),
+        PeekFailure::AsyncBackend => ("it uses PyTorch's cudaMallocAsync backend", attach()),
+        PeekFailure::OtherBackend => (
+            "it has plugged another allocator into PyTorch",
+            "only that allocator can report its figures".into(),
+        ),
+        PeekFailure::NothingYet => ("PyTorch has allocated nothing in it", "look again when it has".into()),
+        PeekFailure::Ambiguous => ("its PyTorch's counters could be read in two ways", attach()),
+        PeekFailure::Unrecognised => ("its PyTorch's counters are not recognised", attach()),
     }
 }
 
@@ -197,58 +206,46 @@ impl Unknown {
             _ => self,
         }
     }
-}
 
-impl fmt::Display for Unknown {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+    /// The reason, and then the remedy.
+    pub fn advice(&self) -> Advice {
         match self {
-            Self::NotAttached => write!(f, "it is not attached; {ATTACH}"),
-            Self::SilentUnderRun => write!(
-                f,
+            Self::NotAttached => advice!["it is not attached; ", attach()],
+            Self::SilentUnderRun => advice![
                 "it was started with the agent, which reports nothing: it follows only PyTorch, CuPy and JAX; if the job uses \
                  one of those, restart it with VRAMSCOPE_LOG=FILE to see why"
-            ),
+            ],
             Self::NotPeeked(failure) => {
                 let (reason, remedy) = explain(*failure);
-                write!(f, "it is not attached, and {reason}; {remedy}")
+                advice![format!("it is not attached, and {reason}; "), remedy]
             }
-            Self::NotPython(None) => write!(f, "it is not attached, and is not Python; {LINK}"),
+            Self::NotPython(None) => advice!["it is not attached, and is not Python; ", LINK],
             Self::NotPython(Some(failure)) => {
-                let sudo = if *failure == PeekFailure::Refused {
-                    "if it uses libtorch, use sudo; otherwise "
-                } else {
-                    ""
-                };
-                write!(f, "it is not attached, and {}; {sudo}{LINK}", explain(*failure).0)
+                let sudo =
+                    (*failure == PeekFailure::Refused).then_some("if it uses libtorch, use sudo; otherwise ");
+                advice!["it is not attached, and ", explain(*failure).0, "; ", sudo.unwrap_or_default(), LINK]
             }
-            Self::WhichGpu => write!(
-                f,
-                "it is not attached, and which of its CUDA devices is this GPU is ambiguous; {ATTACH}"
-            ),
-            Self::Contradicted { held, used } => {
-                write!(
-                    f,
-                    "the job's counters say {held} and the driver says {used}, so they are not shown; look again when it is awake"
-                )
-            }
+            Self::WhichGpu => advice![
+                "it is not attached, and which of its CUDA devices is this GPU is ambiguous; ",
+                attach()
+            ],
+            Self::Contradicted { held, used } => advice![format!(
+                "the job's counters say {held} and the driver says {used}, so they are not shown; look again when it is awake"
+            )],
             Self::Forbidden => {
-                write!(f, "permission to inspect it is denied; run vramscope as its user or with sudo")
+                "permission to inspect it is denied; run vramscope as its user or with sudo".into()
             }
-            Self::Dead => write!(f, "the process has exited; its memory returns when its last fork does"),
-            Self::Hidden => {
-                write!(f, "it is hidden from this user by /proc's hidepid; run vramscope with sudo")
-            }
-            Self::Unresolved => {
-                write!(f, "its PID is not one of this container's; run vramscope on the host")
-            }
+            Self::Dead => "the process has exited; its memory returns when its last fork does".into(),
+            Self::Hidden => "it is hidden from this user by /proc's hidepid; run vramscope with sudo".into(),
+            Self::Unresolved => "its PID is not one of this container's; run vramscope on the host".into(),
             Self::Damaged(damage) => {
-                write!(f, "{damage}; upgrade vramscope, or restart the job to attach it again")
+                format!("{damage}; upgrade vramscope, or restart the job to attach it again").into()
             }
             Self::Fault(fault) => {
-                write!(f, "its agent failed ({fault}); the job is unaffected, and a restart tries again")
+                format!("its agent failed ({fault}); the job is unaffected, and a restart tries again").into()
             }
             Self::NoPool => {
-                write!(f, "its allocator reports nothing for this GPU; other code in the job is using it")
+                "its allocator reports nothing for this GPU; other code in the job is using it".into()
             }
         }
     }

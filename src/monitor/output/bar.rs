@@ -1,7 +1,9 @@
-//! The stacked bar: which glyph stands for what, and how many cells each part gets.
+//! The stacked bar: which glyph stands for what, and how many cells each part gets. Also the bar of a wait.
+
+use std::time::Duration;
 
 use crate::monitor::model::Stack;
-use crate::monitor::units::Bytes;
+use crate::monitor::units::{Bytes, span};
 
 pub struct Part {
     pub name: &'static str,
@@ -45,6 +47,14 @@ pub fn figures(stack: &Stack) -> impl Iterator<Item = (usize, String)> {
     let bounds = if stack.bounded { ["", "≤", "≥", "", "", ""] } else { [""; 6] };
     let parts = stack.parts().into_iter().enumerate().filter(|&(_, size)| size > Bytes::ZERO);
     parts.map(move |(place, size)| (place, format!("{}{}", bounds[place], size.short())))
+}
+
+/// `[#####---------------] 8 s left`, for a wait.
+pub fn progress(left: Duration, total: Duration) -> String {
+    const CELLS: usize = 20;
+    let to_go = (left.div_duration_f64(total).min(1.0) * CELLS as f64).ceil() as usize;
+    let left = span((left.as_millis() as u64).next_multiple_of(1_000));
+    format!("[{}{}] {left} left", "#".repeat(CELLS - to_go), "-".repeat(to_go))
 }
 
 #[cfg(test)]

@@ -1,10 +1,8 @@
 //! A GPU's figures in words, for the screen and the one-shot table.
 
-use std::collections::BTreeMap;
-
 use super::columns::UNKNOWN;
 use super::selection::Selection;
-use crate::monitor::model::{Kind, Look, Model};
+use crate::monitor::model::{Kind, Look, Model, unlisted};
 use crate::monitor::sample::{Gpu, Host, Memory, Traffic};
 use crate::monitor::text::{self, list};
 use crate::monitor::units::Bytes;
@@ -22,21 +20,11 @@ pub fn no_processes(look: &Look, selection: &Selection) -> String {
     }
 }
 
-/// A sentence for each reason that some of these GPUs' processes are unknown.
-pub fn unlisted<'a>(gpus: impl Iterator<Item = &'a Gpu>) -> Vec<String> {
-    let mut reasons: BTreeMap<&str, Vec<u32>> = BTreeMap::new();
-    for (why, index) in gpus.filter_map(|gpu| Some((gpu.why_unlisted()?, gpu.index))) {
-        reasons.entry(why).or_default().push(index);
-    }
-    let sentence =
-        |(why, gpus): (_, Vec<_>)| format!("The processes of {} are unknown: {why}.", text::gpus(&gpus));
-    reasons.into_iter().map(sentence).collect()
-}
-
-/// The same, for an output that shows the findings too and should not repeat one.
+/// A sentence for each reason that some of these GPUs' processes are unknown, unless a finding gives it.
 pub fn unlisted_beside_findings<'a>(look: &Look, gpus: impl Iterator<Item = &'a Gpu>) -> Vec<String> {
     let errors = || look.findings.iter().filter(|finding| finding.kind == Kind::GpuError);
-    unlisted(gpus.filter(|gpu| errors().all(|finding| finding.gpus != [gpu.index])))
+    let unexplained = gpus.filter(|gpu| errors().all(|finding| finding.gpus != [gpu.index]));
+    unlisted::among(unexplained).iter().map(|unlisted| format!("{unlisted}.")).collect()
 }
 
 /// `node7  driver 580.178.04  CUDA 13.0`.

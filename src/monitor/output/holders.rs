@@ -1,11 +1,15 @@
 //! A holders report, and its words for the command and the screen.
 //!
 //! The agent words the causes and remedies, since `vramscope.holders()` prints them too. This lays them out,
-//! folds what is small, and supplies the words that an agent of the first release does not send.
+//! and folds what is small.
 
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::bar;
+use crate::monitor::action::jobs::Answers;
 use crate::monitor::channel::replies::{ByKind, Holder, Note, Report};
-use crate::monitor::sample::Pid;
-use crate::monitor::text::count;
+use crate::monitor::text::{count, each_of};
 use crate::monitor::units::{Bytes, span};
 
 pub const SIZE_WIDTH: usize = 9;
@@ -38,21 +42,21 @@ fn signed(change: i64) -> String {
     format!("{}{}", if change < 0 { '-' } else { '+' }, Bytes(change.unsigned_abs()))
 }
 
-pub fn heading(pid: Pid, report: &Report) -> String {
+pub fn heading(who: &str, report: &Report) -> String {
     let Report { live, named, .. } = *report;
     if let Some((grown, over_ms)) = report.grown.zip(report.over_ms) {
         let (change, time) = (Bytes(grown.unsigned_abs()), span(over_ms.max(1_000)));
         return match grown {
-            0 => format!("{pid}'s live memory stayed at {live} for {time}."),
-            1.. => format!("{pid}'s live memory grew by {change} in {time}, to {live}."),
-            _ => format!("{pid}'s live memory fell by {change} in {time}, to {live}."),
+            0 => format!("{who}'s live memory stayed at {live} for {time}."),
+            1.. => format!("{who}'s live memory grew by {change} in {time}, to {live}."),
+            _ => format!("{who}'s live memory fell by {change} in {time}, to {live}."),
         };
     }
     if live == Bytes::ZERO {
-        return format!("{pid} has no live memory.");
+        return format!("{who} has no live memory.");
     }
     let share = (named.0 as f64 * 100.0 / live.0 as f64).floor();
-    format!("{pid} has {live} live, of which {named} ({share}%) is named.")
+    format!("{who} has {live} live, of which {named} ({share}%) is named.")
 }
 
 /// The kinds that have a thousandth of the whole.
@@ -70,8 +74,8 @@ fn kinds(by_kind: &ByKind) -> impl Iterator<Item = (&'static str, Bytes)> + use<
 }
 
 /// `weights 1.2G, optimizer 2.4G`. `None` if there is nothing to tell.
-pub fn kinds_line(by_kind: Option<&ByKind>) -> Option<String> {
-    let each: Vec<String> = kinds(by_kind?).map(|(kind, size)| format!("{kind} {}", size.short())).collect();
+pub fn kinds_line(by_kind: &ByKind) -> Option<String> {
+    let each: Vec<String> = kinds(by_kind).map(|(kind, size)| format!("{kind} {}", size.short())).collect();
     (!each.is_empty()).then(|| each.join(", "))
 }
 
@@ -86,30 +90,16 @@ pub fn entries(holder: &Holder, is_expanded: bool) -> Vec<Entry> {
         None => entry(Role::Path, holder.bytes, first),
     }];
     entries.extend(paths.map(|path| entry(Role::Path, "and", path)));
-    let advice = match holder.cause {
-        Some(_) => holder.advice.iter().map(ToString::to_string).collect(),
-        None => first_release_advice(holder),
-    };
-    entries.extend(advice.into_iter().map(|words| entry(Role::Advice, "", words)));
+    entries.extend(holder.advice.iter().map(|words| entry(Role::Advice, "", words)));
     if is_expanded && holder.storages > 1 {
         let part = |size: Bytes, words: &str| entry(Role::Part, "", format!("{size:>SIZE_WIDTH$}  {words}"));
-        entries.extend(kinds_line(holder.by_kind.as_ref()).map(|words| entry(Role::Part, "", words)));
+        entries.extend(kinds_line(&holder.by_kind).map(|words| entry(Role::Part, "", words)));
         entries.extend(holder.parts.iter().map(|each| part(each.bytes, &each.path)));
         let rest = holder.bytes - holder.parts.iter().map(|part| part.bytes).sum();
         let words = format!("the rest of {}", count(holder.storages as usize, "storage"));
         entries.extend((rest > Bytes::ZERO).then(|| part(rest, &words)));
     }
     entries
-}
-
-fn first_release_advice(holder: &Holder) -> Vec<String> {
-    let Holder { autograd, pinned_by_views, .. } = *holder;
-    let advice = [
-        (holder.paths.len() > 1, "These reach the same memory, and all of them must go to free it.".into()),
-        (autograd > Bytes::ZERO, format!("{autograd} is in autograd graphs that it drags along.")),
-        (pinned_by_views > Bytes::ZERO, format!("{pinned_by_views} is pinned by views: `.clone()` them.")),
-    ];
-    advice.into_iter().filter_map(|(applies, words)| applies.then_some(words)).collect()
 }
 
 /// How many of the rows are worth a place: those with a hundredth of live memory, or of all growth.
@@ -145,17 +135,12 @@ pub fn remainder(report: &Report, shown: usize) -> Vec<Entry> {
         let listed = report.holders.iter().take(shown).map(|holder| holder.bytes).sum();
         let mut sizes = vec![(report.named - listed, "is named, in smaller rows".to_owned())];
         sizes.extend(report.notes.iter().map(|note| (note.bytes, note.text.to_string())));
-        if report.by_kind.is_none() {
-            let garbage = report.garbage.unwrap_or_default();
-            sizes.push((garbage, "is reached by no name, and may be garbage".into()));
-            sizes.push((report.live - report.named - garbage, "is unnamed".into()));
-        }
         let known = sizes.into_iter().filter(|(size, _)| *size > Bytes::ZERO);
         entries.extend(known.map(|(size, words)| entry(Role::Part, size, words)));
     }
     entries.extend(report.partial.iter().map(|why| entry(Role::Advice, "partial", why)));
-    let held = report.held_ms.map(|held_ms| (held_ms / 10 + 1) as f64 / 100.0);
-    entries.extend(held.map(|seconds| entry(Role::Part, "paused", format!("for under {seconds:.2} s"))));
+    let seconds = (report.held_ms / 10 + 1) as f64 / 100.0;
+    entries.push(entry(Role::Part, "paused", format!("for under {seconds:.2} s")));
     entries
 }
 
@@ -200,10 +185,10 @@ fn written(entries: Vec<Entry>) -> Vec<String> {
     lines
 }
 
-pub fn render(pid: Pid, report: &Report, is_expanded: bool) -> String {
+pub fn render(who: &str, report: &Report, is_expanded: bool) -> String {
     let page = |shown: usize, is_spaced: bool| {
-        let mut lines = vec![heading(pid, report)];
-        let kinds = kinds_line(report.by_kind.as_ref());
+        let mut lines = vec![heading(who, report)];
+        let kinds = kinds_line(&report.by_kind);
         lines.extend(kinds.iter().flat_map(|kinds| textwrap::wrap(kinds, WIDTH)).map(String::from));
         let rows = report.holders.iter().take(shown).map(|holder| written(entries(holder, is_expanded)));
         for (place, block) in rows.chain([written(remainder(report, shown))]).enumerate() {
@@ -223,13 +208,16 @@ pub fn render(pid: Pid, report: &Report, is_expanded: bool) -> String {
     lines.into_iter().map(|line| line + "\n").collect()
 }
 
-/// How far a look at growth has come, for a display that is redrawn.
-pub fn progress(elapsed: std::time::Duration, over: std::time::Duration) -> String {
-    const CELLS: usize = 20;
-    let done = ((elapsed.as_secs_f64() / over.as_secs_f64()).min(1.0) * CELLS as f64) as usize;
-    let left = match over.checked_sub(elapsed) {
-        Some(left) => format!("{} left", span((left.as_secs() + 1) * 1_000)),
-        None => "comparing".into(),
-    };
-    format!("Watching for growth [{}{}] {left}", "#".repeat(done), "-".repeat(CELLS - done))
+/// Each answer with its subject. Ranks that agree, as far as it is shown, share one with the longest of their pauses.
+pub fn grouped(answers: &Answers<Option<Report>>, is_expanded: bool) -> Vec<(String, Report)> {
+    let reports = || answers.each.iter().filter_map(|answer| Some((answer.pid, answer.value.as_ref()?)));
+    let held_ms = reports().map(|(_, report)| report.held_ms).max().unwrap_or_default();
+    let reports: BTreeMap<_, _> =
+        reports().map(|(pid, report)| (pid, Report { held_ms, ..report.clone() })).collect();
+    let groups = answers.grouped(|answer| Some(render("", reports.get(&answer.pid)?, is_expanded)));
+    groups.into_iter().map(|(pids, _)| (each_of(&pids, "Each"), reports[&pids[0]].clone())).collect()
+}
+
+pub fn progress(elapsed: Duration, over: Duration) -> String {
+    format!("Watching for growth {}", bar::progress(over.saturating_sub(elapsed), over))
 }

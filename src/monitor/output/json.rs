@@ -140,7 +140,7 @@ fn process_entry<'a>(model: &'a Model, row: &'a Row) -> ProcessEntry<'a> {
         mig_uuid: &row.mig_uuid,
         source: split.map(|split| split.source),
         attached: process.is_some_and(|process| !process.channels.is_empty()),
-        unknown_reason: row.why_unknown(),
+        unknown_reason: row.why_unknown().map(|why| why.to_string()),
         stale_ms: split.and_then(|split| split.stale_ms),
         sm: row.sm,
         r#type: row.kind.into(),

@@ -2,6 +2,7 @@
 //!
 //! Each reads a `Look` and returns text, which `cli` prints.
 
+pub mod actions;
 pub mod ascii;
 pub mod bar;
 pub mod columns;

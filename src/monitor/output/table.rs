@@ -10,6 +10,7 @@ use unicode_width::UnicodeWidthStr;
 use super::columns::{self, Column, GAP, Subject};
 use super::selection::Selection;
 use super::{bar, gpu, grid};
+use crate::monitor::advice::Advice;
 use crate::monitor::model::{Finding, Look, Model, Severity};
 use crate::monitor::sample::{Gpu, Pid};
 use crate::monitor::text::{count, list};
@@ -81,9 +82,12 @@ pub fn diagnosis(look: &Look, selection: &Selection) -> String {
         .collect()
 }
 
-pub fn finding(finding: &Finding) -> String {
-    let mark = if finding.severity == Severity::Problem { '!' } else { '·' };
-    format!("{mark} {}\n  {}", finding.evidence, finding.advice)
+pub fn mark(severity: Severity) -> char {
+    if severity == Severity::Problem { '!' } else { '·' }
+}
+
+fn finding(finding: &Finding) -> String {
+    format!("{} {}\n  {}", mark(finding.severity), finding.evidence, finding.advice)
 }
 
 fn gpu_lines(model: &Model, each: &Gpu, name_width: usize) -> Vec<String> {
@@ -116,10 +120,10 @@ fn gpu_lines(model: &Model, each: &Gpu, name_width: usize) -> Vec<String> {
 
 /// One line for each reason that a figure is a dash, or that a GPU's processes are missing.
 fn unknowns(look: &Look, selection: &Selection) -> Vec<String> {
-    let mut reasons: BTreeMap<String, Vec<Pid>> = BTreeMap::new();
+    let mut reasons: BTreeMap<Advice, Vec<Pid>> = BTreeMap::new();
     for row in selection.rows(look).filter(|row| row.held_by.is_empty()) {
         let Some(why) = row.why_unknown() else { continue };
-        let pids = reasons.entry(why).or_default();
+        let pids = reasons.entry(why.on(look.host())).or_default();
         if !pids.contains(&row.pid) {
             pids.push(row.pid);
         }

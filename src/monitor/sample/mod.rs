@@ -74,6 +74,9 @@ pub struct Sample {
 pub struct Host {
     #[serde(skip)]
     pub id: HostId,
+    /// The name that `ssh` knows it by, if it is one of `--hosts`.
+    #[serde(skip)]
+    pub target: Option<Text>,
     pub name: Text,
     pub driver: Option<Text>,
     pub cuda: Option<Text>,

@@ -1,6 +1,6 @@
 //! Where the screen's looks come from: the machine, or a recording.
 //!
-//! It runs on a thread that `work` starts, sends each look as an event, and is steered by `Control`s. A
+//! It runs on a thread of its own, sends each look as an event, and is steered by `Control`s. A
 //! recording is read as it is played, so memory does not depend on its length.
 
 use std::cell::Cell;
@@ -11,6 +11,7 @@ use std::time::Duration;
 use super::state::{Control, Effect};
 use super::trends;
 use super::update::Event;
+use crate::monitor::action::pipeline::{Host, Pipeline, Policy};
 use crate::monitor::source::local::Setup;
 use crate::monitor::source::monitor::Monitor;
 use crate::monitor::source::recording::{Origin, Reader, RecordingError};
@@ -38,10 +39,14 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn run(&self, feed: Feed, monitor: &OnceLock<Monitor>) -> Result<(), Closed> {
+    pub fn run(&self, feed: Feed, policy: Policy, pipeline: &OnceLock<Arc<Pipeline>>) -> Result<(), Closed> {
         match feed {
-            Feed::Live(setup) => match Monitor::start(setup) {
-                Ok(started) => self.watch(monitor.get_or_init(|| started)),
+            Feed::Live(setup) => match Monitor::start(setup).map(Arc::new) {
+                Ok(monitor) => {
+                    pipeline
+                        .get_or_init(|| Arc::new(Pipeline::new(Host::Local(Arc::clone(&monitor)), policy)));
+                    self.watch(&monitor)
+                }
                 Err(no_driver) => self.send(Event::NoDriver(no_driver)),
             },
             Feed::Recording { origin, reader } => {

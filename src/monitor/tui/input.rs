@@ -1,15 +1,16 @@
 //! What keys and the mouse do in each mode. No I/O.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use crossterm::event::{KeyCode, KeyEvent, MouseButton, MouseEvent, MouseEventKind};
 
+use super::actions;
 use super::keys::{self, Command};
-use super::propose::propose;
-use super::state::{Access, Control, Effect, Mode, Page, Playback, State, Task};
+use super::state::{Control, Effect, Mode, Page, Playback, State};
+use crate::monitor::action::Action;
 use crate::monitor::action::holders::Question;
-use crate::monitor::action::kill::{Manner, SIGNALS};
+use crate::monitor::action::jobs::Targets;
+use crate::monitor::action::kill::{Manner, SIGNALS, Signal};
 use crate::monitor::output::holders;
 use crate::monitor::text::Text;
 
@@ -73,7 +74,9 @@ fn scroll(state: &mut State, by: isize) {
             _ => state.choose(state.table.cursor.saturating_add_signed(by)),
         },
         Mode::Help { scroll } => *scroll = scroll.saturating_add_signed(by),
-        Mode::Holders(page) => page.cursor = moved(page.cursor, by, holders::listed(&page.report)),
+        Mode::Holders(page) => {
+            page.cursor = moved(page.cursor, by, holders::listed(&page.groups[page.shown].1))
+        }
         Mode::Dialog(dialog) => dialog.scroll = dialog.scroll.saturating_add_signed(by),
         Mode::Signals { cursor, .. } => *cursor = moved(*cursor, by, SIGNALS.len()),
         Mode::Busy { .. } | Mode::Watching { .. } => {}
@@ -92,10 +95,10 @@ fn edit_filter(state: &mut State, code: KeyCode) {
 
 /// A key in a dialog or an overlay. Any that it has no use for closes it.
 fn answer(state: &mut State, code: KeyCode, command: Option<Command>) -> Option<Effect> {
-    let task = match (&mut state.mode, code, command) {
-        (Mode::Busy { can_leave, .. }, ..)
-            if !*can_leave || !matches!(code, KeyCode::Esc | KeyCode::Char('q' | 'n')) =>
-        {
+    let again = state.request.as_ref().map(|request| (request.action, request.targets.clone()));
+    let next = match (&mut state.mode, code, command) {
+        (Mode::Busy { can_leave: false, .. }, ..) => return None,
+        (mode, ..) if mode.awaits_reply() && !matches!(code, KeyCode::Esc | KeyCode::Char('q' | 'n')) => {
             return None;
         }
         (Mode::Holders(page), KeyCode::Enter | KeyCode::Char(' '), _) => {
@@ -104,32 +107,38 @@ fn answer(state: &mut State, code: KeyCode, command: Option<Command>) -> Option<
             }
             return None;
         }
-        (Mode::Watching { .. }, ..) if !matches!(code, KeyCode::Esc | KeyCode::Char('q' | 'n')) => {
+        (Mode::Holders(page), KeyCode::Tab, _) => {
+            (page.shown, page.cursor, page.expanded) =
+                ((page.shown + 1) % page.groups.len(), 0, Default::default());
             return None;
         }
-        (Mode::Holders(page), KeyCode::Char(key @ ('g' | 'r' | 'l')), _) => {
+        (Mode::Holders(_), KeyCode::Char(key @ ('g' | 'r' | 'l')), _) => {
             let growth = Question::Growth { over: GROWTH, lines: key == 'l' };
-            let question = if key == 'g' { Question::WithGarbage } else { growth };
-            Some(Task::Holders { look: Arc::clone(&page.look), pid: page.pid, question })
+            again.map(|(_, targets)| {
+                (Action::Holders(if key == 'g' { Question::WithGarbage } else { growth }), targets)
+            })
         }
-        (Mode::Holders(page), _, Some(Command::Tidy)) if state.access == Access::Full => {
-            Some(Task::PlanTidy(Arc::clone(&page.look), page.pid))
+        (Mode::Holders(_), _, Some(Command::Act(Action::Tidy))) => {
+            again.map(|(_, targets)| (Action::Tidy, targets))
         }
-        (Mode::Holders(_), _, Some(Command::Tidy)) => return propose(state, Command::Tidy),
         (Mode::Dialog(dialog), _, Some(Command::Shift(by))) => {
             dialog.shift = moved(dialog.shift, by, MOST_SHIFT);
             return None;
         }
         // Only an explicit yes is one.
-        (Mode::Dialog(dialog), KeyCode::Char('y' | 'Y'), _) => dialog.on_yes.take(),
-        (Mode::Dialog(dialog), KeyCode::Char('l' | 'L'), _) => dialog.on_launcher.take(),
-        (Mode::Signals { look, pids, cursor }, KeyCode::Enter, _) => {
-            Some(Task::PlanKill(Arc::clone(look), pids.clone(), Manner::Only(&SIGNALS[*cursor])))
+        (Mode::Dialog(dialog), KeyCode::Char('y' | 'Y'), _) if let Some((action, token)) = dialog.on_yes => {
+            return Some(state.commit(action, token));
+        }
+        (Mode::Dialog(dialog), KeyCode::Char('l' | 'L'), _) => {
+            again.zip(dialog.launcher).map(|((action, _), launcher)| (action, Targets::Seen(vec![launcher])))
+        }
+        (Mode::Signals { targets, cursor }, KeyCode::Enter, _) => {
+            Some((Action::Kill(Manner::Only(SIGNALS[*cursor].0)), targets.clone()))
         }
         _ => None,
     };
     state.mode = Mode::Table;
-    Some(state.start(task?))
+    next.map(|(action, targets)| state.plan(action, targets))
 }
 
 fn obey(state: &mut State, command: Command) -> Option<Effect> {
@@ -153,14 +162,12 @@ fn obey(state: &mut State, command: Command) -> Option<Effect> {
             state.arrange();
             return Some(Effect::Steer(Control::Workers(state.table.is_tree)));
         }
-        Command::Empty
-        | Command::Kill
-        | Command::Terminate
-        | Command::Signals
-        | Command::Holders
-        | Command::Tidy
-        | Command::Environment => {
-            return propose(state, command);
+        Command::Act(action) => {
+            return actions::targets(state, action).map(|targets| state.plan(action, targets));
+        }
+        Command::Signals => {
+            let targets = actions::targets(state, Action::Kill(Manner::Only(Signal::Term)))?;
+            state.mode = Mode::Signals { targets, cursor: 0 };
         }
         Command::Details if state.page == Page::Overview => {
             state.selected()?;

@@ -3,6 +3,10 @@
 use KeyCode::{Char, Down, End, Enter, Esc, F, Home, Left, PageDown, PageUp, Right, Up};
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
+use crate::monitor::action::Action;
+use crate::monitor::action::holders::Question;
+use crate::monitor::action::kill::{GRACE, Manner, Signal};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
     Move(isize),
@@ -12,13 +16,8 @@ pub enum Command {
     Tag,
     Filter,
     Tree,
-    Empty,
-    Kill,
-    Terminate,
+    Act(Action),
     Signals,
-    Holders,
-    Tidy,
-    Environment,
     Details,
     Gpus,
     Back,
@@ -66,13 +65,13 @@ pub const BINDINGS: &[Binding] = {
         bind("↑ ↓ j k", "select a process; so do a click and the wheel", &[(Up, Move(-1)), (Char('k'), Move(-1)), (Down, Move(1)), (Char('j'), Move(1))]),
         bind("PgUp PgDn", "move by ten; Home and End go all the way", &[(PageUp, Move(-10)), (PageDown, Move(10)), (Home, Move(isize::MIN)), (End, Move(isize::MAX))]),
         bind("← →", "scroll commands sideways", &[(Left, Shift(-12)), (Right, Shift(12))]),
-        hinted("empty cache", bind("E", "empty its cache, after showing what would come back", &[(Char('E'), Empty)])),
-        hinted("kill", bind("K", "end it, or an orphan's whole family, after asking", &[(Char('K'), Kill)])),
-        bind("T F9", "send only TERM; choose a signal", &[(Char('T'), Terminate), (F(9), Signals), (Char('s'), Signals)]),
-        hinted("holders", bind("w", "name what keeps its live memory alive", &[(Char('w'), Holders)])),
-        bind("D", "drop its tracebacks, cell outputs and garbage, after asking", &[(Char('D'), Tidy)]),
+        hinted("empty cache", bind("E", "empty its cache, after showing what would come back", &[(Char('E'), Act(Action::EmptyCache))])),
+        hinted("kill", bind("K", "end it, or an orphan's whole family, after asking", &[(Char('K'), Act(Action::Kill(Manner::End(GRACE))))])),
+        bind("T F9", "send only TERM; choose a signal", &[(Char('T'), Act(Action::Kill(Manner::Only(Signal::Term)))), (F(9), Signals), (Char('s'), Signals)]),
+        hinted("holders", bind("w", "name what keeps its live memory alive", &[(Char('w'), Act(Action::Holders(Question::Holders)))])),
+        bind("D", "drop its tracebacks, cell outputs and garbage, after asking", &[(Char('D'), Act(Action::Tidy))]),
         hinted("details", bind("Enter", "its verdict, its split over time and its peaks", &[(Enter, Details)])),
-        bind("e", "its environment, with secrets masked", &[(Char('e'), Environment)]),
+        bind("e", "its environment, with secrets masked", &[(Char('e'), Act(Action::Environment))]),
         bind("Space", "tag it; E, K and signals then apply to all that are tagged", &[(Char(' '), Tag)]),
         hinted("back", bind("Esc", "go back; clear the tags, then the filter", &[(Esc, Back)])),
         hinted("pause", bind("p", "pause, resume", &[(Char('p'), Pause)])),

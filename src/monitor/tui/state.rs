@@ -5,21 +5,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ratatui::layout::Rect;
-use serde::{Deserialize, Serialize};
 
 use super::table::Table;
 use super::theme::Theme;
 use super::trends::Trends;
-use crate::monitor::action::attach;
 use crate::monitor::action::holders::Question;
-use crate::monitor::action::kill::Manner;
-use crate::monitor::action::plan::Plan;
+use crate::monitor::action::jobs::{Seen, Targets};
+use crate::monitor::action::{Action, Call, Consent, Request, Token};
 use crate::monitor::channel::replies::{ByKind, Report};
 use crate::monitor::model::{Look, Row};
+use crate::monitor::output::actions::names;
 use crate::monitor::output::columns::Column;
-use crate::monitor::output::hosts::on_host;
 use crate::monitor::output::selection::Selection;
-use crate::monitor::sample::{Identity, Pid, Process};
 use crate::monitor::source::local::NoDriver;
 use crate::monitor::source::recording::RecordingError;
 use crate::monitor::text::Text;
@@ -37,13 +34,12 @@ pub struct State {
     pub page: Page,
     pub mode: Mode,
     pub playback: Playback,
-    /// The number of the last task that was started.
+    /// The number of the last step of an action that was started, and the request that it is part of.
     pub ticket: u64,
+    pub request: Option<Request>,
     pub ending: Ending,
     /// What the last job to be asked had live, and what for. The details show it.
-    pub kinds: Option<(Identity, ByKind)>,
-    /// The last task that only asked for those.
-    pub kinds_ticket: u64,
+    pub kinds: Option<(Targets, ByKind)>,
 }
 
 pub struct Connection {
@@ -55,7 +51,7 @@ pub struct Connection {
 /// What the loop is to do for `update`.
 #[derive(Debug)]
 pub enum Effect {
-    Work(u64, Task),
+    Work(u64, Call),
     Steer(Control),
     Suspend,
     /// The process was stopped, and has been continued.
@@ -81,56 +77,6 @@ pub enum Ending {
     Quit,
     NoDriver(NoDriver),
     Faulty(RecordingError),
-}
-
-/// Each task carries the look that the user chose from. A PID means the process that had it there.
-#[derive(Clone, Debug)]
-pub enum Task {
-    /// Offers to attach those of the jobs that need it, and otherwise goes straight on to the request.
-    OfferAttach(Arc<Look>, Vec<Pid>, Box<Task>),
-    Attach(Box<attach::Plan>, Box<Task>),
-    Predict(Arc<Look>, Vec<Pid>),
-    Empty(Arc<Look>, Vec<Pid>),
-    PlanKill(Arc<Look>, Vec<Pid>, Manner),
-    Kill(Box<Plan>, Manner),
-    Environment(Box<Process>),
-    /// Another host has kept the real task under this token. One that `acts` changes something.
-    Offered {
-        token: u64,
-        acts: bool,
-        look: Option<Arc<Look>>,
-    },
-    Holders {
-        look: Arc<Look>,
-        pid: Pid,
-        question: Question,
-    },
-    PlanTidy(Arc<Look>, Pid),
-    /// With the number of the plan that was shown.
-    Tidy(Arc<Look>, Pid, u32),
-}
-
-impl Task {
-    /// What the screen shows meanwhile.
-    pub fn busy(&self) -> Mode {
-        let (doing, can_leave) = match self {
-            Self::OfferAttach(.., then) => return then.busy(),
-            Self::Attach(..) => ("Attaching", false),
-            Self::Predict(..) => ("Asking the job what it would return", true),
-            Self::PlanKill(..) => ("Checking who holds the memory", true),
-            Self::Holders { question: Question::Growth { over, .. }, .. } => {
-                return Mode::Watching { since: Instant::now(), over: *over };
-            }
-            Self::PlanTidy(..) => ("Asking the job what it would drop", true),
-            Self::Tidy(..) => ("Tidying", false),
-            Self::Holders { .. } => ("Asking the job what holds its memory", true),
-            Self::Environment(_) => ("Reading its environment", true),
-            Self::Offered { acts, .. } => ("Waiting for the host", !acts),
-            Self::Empty(..) => ("Emptying the cache", false),
-            Self::Kill(..) => ("Waiting to see what comes back", false),
-        };
-        Mode::Busy { doing, can_leave }
-    }
 }
 
 /// What the last frame found out: where the table is, for the mouse, and how far a box scrolls.
@@ -174,14 +120,13 @@ pub enum Mode {
     Table,
     Filter,
     Signals {
-        look: Arc<Look>,
-        pids: Vec<Pid>,
+        targets: Targets,
         cursor: usize,
     },
     Help {
         scroll: usize,
     },
-    /// A task is running. Only one that changes nothing can be walked away from.
+    /// A step is under way. Only one that changes nothing can be walked away from.
     Busy {
         doing: &'static str,
         can_leave: bool,
@@ -196,16 +141,18 @@ pub enum Mode {
 }
 
 impl Mode {
-    pub fn awaits_task(&self) -> bool {
+    pub fn awaits_reply(&self) -> bool {
         matches!(self, Self::Busy { .. } | Self::Watching { .. })
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Holders {
-    pub look: Arc<Look>,
-    pub pid: Pid,
-    pub report: Report,
+    /// One answer for each group of ranks that agree, with its subject. There is at least one.
+    pub groups: Vec<(String, Report)>,
+    pub shown: usize,
+    /// Of the other ranks.
+    pub refusals: Vec<String>,
     pub cursor: usize,
     pub expanded: BTreeSet<usize>,
 }
@@ -219,12 +166,13 @@ pub struct Dialog {
     pub scroll: usize,
     pub shift: usize,
     pub lines: Vec<String>,
-    pub on_yes: Option<Task>,
-    pub on_launcher: Option<Task>,
+    /// The proposal that a yes commits.
+    pub on_yes: Option<(Action, Token)>,
+    /// Whom the same could be asked about instead.
+    pub launcher: Option<Seen>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tone {
     Plain,
     Good,
@@ -234,7 +182,7 @@ pub enum Tone {
 impl Dialog {
     pub fn notice(title: &str, tone: Tone, lines: Vec<String>) -> Self {
         let title = title.into();
-        Self { title, tone, listing: Vec::new(), scroll: 0, shift: 0, lines, on_yes: None, on_launcher: None }
+        Self { title, tone, listing: Vec::new(), scroll: 0, shift: 0, lines, on_yes: None, launcher: None }
     }
 }
 
@@ -254,7 +202,7 @@ impl State {
             ticket: 0,
             ending: Ending::Quit,
             kinds: None,
-            kinds_ticket: 0,
+            request: None,
         }
     }
 
@@ -286,30 +234,43 @@ impl State {
         self.hits = hits;
     }
 
-    pub fn start(&mut self, task: Task) -> Effect {
-        self.mode = task.busy();
+    pub fn plan(&mut self, action: Action, targets: Targets) -> Effect {
+        self.mode = match action {
+            // The screen goes on as usual meanwhile.
+            Action::Holders(Question::Kinds) => Mode::Table,
+            Action::Holders(Question::Growth { over, .. }) => Mode::Watching { since: Instant::now(), over },
+            _ => Mode::Busy { doing: names(action).doing[0], can_leave: true },
+        };
+        let request =
+            Request { action, targets, consent: Consent::Ask, may_offer_attach: self.mode.awaits_reply() };
+        self.request = Some(request.clone());
+        self.start(Call::Plan(request))
+    }
+
+    pub fn commit(&mut self, action: Action, token: Token) -> Effect {
+        self.mode = Mode::Busy { doing: names(action).doing[1], can_leave: false };
+        self.start(Call::Commit(token))
+    }
+
+    fn start(&mut self, call: Call) -> Effect {
         self.ticket += 1;
-        Effect::Work(self.ticket, task)
+        Effect::Work(self.ticket, call)
     }
 
-    /// The same words, with any command in them made to run on the host that is shown.
-    pub fn on_host(&self, text: String) -> String {
-        self.connection.iter().fold(text, |text, connection| on_host(&connection.target, &text))
-    }
-
-    /// Asks the selected job for its kinds of memory, while the screen goes on as usual.
+    /// Asks the selected job for its kinds of memory.
     pub fn ask_for_kinds(&mut self) -> Option<Effect> {
-        let look = Arc::clone(self.look.as_ref().filter(|_| !self.is_recording())?);
+        let look = self.look.as_ref().filter(|_| !self.is_recording())?;
         let job = look.model.process(self.selected()?).filter(|job| !job.channels.is_empty())?;
-        let pid = job.pid;
-        self.ticket += 1;
-        (self.kinds, self.kinds_ticket) = (None, self.ticket);
-        Some(Effect::Work(self.ticket, Task::Holders { look, pid, question: Question::Kinds }))
+        let targets = Targets::Seen(vec![Seen::in_look(look, job.pid)]);
+        self.kinds = None;
+        Some(self.plan(Action::Holders(Question::Kinds), targets))
     }
 
-    /// Whether the last task's answer would still be shown.
-    pub fn awaits_task(&self) -> bool {
-        self.mode.awaits_task() || (self.page == Page::Details && self.kinds_ticket == self.ticket)
+    /// Whether the reply to the last step would still be shown.
+    pub fn awaits_reply(&self) -> bool {
+        let is_for_kinds = |request: &Request| request.action == Action::Holders(Question::Kinds);
+        self.mode.awaits_reply()
+            || (self.page == Page::Details && self.request.as_ref().is_some_and(is_for_kinds))
     }
 
     pub fn is_recording(&self) -> bool {

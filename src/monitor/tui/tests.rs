@@ -6,10 +6,15 @@ use crossterm::event::{Event as Input, KeyCode, KeyEvent};
 use ratatui::prelude::*;
 use unicode_width::UnicodeWidthStr;
 
-use super::state::{Access, Dialog, Effect, Mode, State, Task, Tone};
+use super::state::{Access, Dialog, Effect, Mode, State, Tone};
 use super::theme::Theme;
 use super::update::{Event, update};
+use crate::monitor::action::jobs::{Listed, Seen, Targets};
+use crate::monitor::action::kill::{GRACE, Manner};
+use crate::monitor::action::victims::Victims;
+use crate::monitor::action::{Action, Call, Proposal, Reply, Request, Step, Token};
 use crate::monitor::scene::Scene;
+use crate::monitor::units::Bytes;
 
 /// Two ranks, one with a stray context; a job that is not attached; and a dead job's workers.
 fn busy_machine() -> Scene {
@@ -70,16 +75,37 @@ pub fn drawn(width: u16, height: u16, view: impl Fn(Rect, &mut Buffer)) -> Strin
     (0..height).map(line).collect()
 }
 
-/// Asks to end the selected row, and has the task answer with a question.
-fn ask(state: &mut State) {
-    let Some(Effect::Work(ticket, task)) = typed(state, "K") else { panic!("K started no task") };
-    let question =
-        Dialog::notice("Kill", Tone::Bad, vec!["End 2 processes? 4.6 GiB should come back.".into()]);
-    let listing = vec!["   3307  user1  python train.py".into(), "   3308  user1  python train.py".into()];
-    update(
-        state,
-        Event::Finished(ticket, Mode::Dialog(Box::new(Dialog { listing, on_yes: Some(task), ..question }))),
-    );
+/// The PIDs that K asks to end, and the ticket of that step.
+fn press_kill(state: &mut State) -> (Vec<u32>, u64) {
+    match typed(state, "K") {
+        Some(Effect::Work(
+            ticket,
+            Call::Plan(Request { action: Action::Kill(_), targets: Targets::Seen(seen), .. }),
+        )) => (seen.iter().map(|victim| victim.pid).collect(), ticket),
+        other => panic!("K led to {other:?}"),
+    }
+}
+
+/// The reply that proposes to end these.
+pub fn kill_proposal(pids: &[u32]) -> Box<Reply> {
+    let listed = |&pid| Listed {
+        process: Seen { pid, start: None },
+        user: "user1".into(),
+        title: "python train.py".into(),
+    };
+    let victims = Victims {
+        listed: pids.iter().map(listed).collect(),
+        expected: Some(Bytes::mib(4_706)),
+        ..Victims::default()
+    };
+    Box::new(Ok(Step::Proposed(Proposal::Kill(victims, Manner::End(GRACE)), Some(Token(7)))))
+}
+
+/// Asks to end the selected row, and has that answered with a proposal.
+fn ask(state: &mut State) -> Vec<u32> {
+    let (pids, ticket) = press_kill(state);
+    update(state, Event::Replied(ticket, kill_proposal(&pids)));
+    pids
 }
 
 #[test]
@@ -159,11 +185,9 @@ fn the_cursor_follows_its_process_when_rows_move() {
 #[test]
 fn an_answer_goes_to_what_was_asked_about_whatever_is_selected_by_then() {
     let mut state = showing(&busy_machine());
-    ask(&mut state);
+    assert_eq!(ask(&mut state), [3307, 3308]);
     show(&mut state, &one_job_each(2));
-    assert!(
-        matches!(typed(&mut state, "y"), Some(Effect::Work(_, Task::PlanKill(_, pids, _))) if pids == [3307, 3308])
-    );
+    assert!(matches!(typed(&mut state, "y"), Some(Effect::Work(_, Call::Commit(Token(7))))));
 }
 
 #[test]
@@ -200,10 +224,7 @@ fn the_tree_has_launchers_workers_containers_and_ranks() {
 #[test]
 fn the_page_of_gpus_in_ascii() {
     let mut scene = busy_machine();
-    let traffic = Some(crate::monitor::sample::Traffic {
-        received: crate::monitor::units::Bytes::mib(900),
-        sent: crate::monitor::units::Bytes::mib(3),
-    });
+    let traffic = Some(crate::monitor::sample::Traffic { received: Bytes::mib(900), sent: Bytes::mib(3) });
     let sensors = &mut scene.0.gpus[0].sensors;
     (sensors.sm_clock_mhz, sensors.performance_state, sensors.pcie, sensors.nvlink) =
         (Some(1_980), Some(0), traffic, traffic);
@@ -242,9 +263,7 @@ fn tags_choose_the_victims_and_never_pass_to_another_process() {
     let mut scene = busy_machine();
     let mut state = showing(&scene);
     let victims = |state: &mut State| {
-        let Some(Effect::Work(_, Task::PlanKill(_, pids, _))) = typed(state, "K") else {
-            panic!("K started no task")
-        };
+        let (pids, _) = press_kill(state);
         press(state, KeyCode::Esc);
         pids
     };

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use crossterm::event::{Event as Input, KeyEventKind};
 
-use super::input;
-use super::state::{Control, Effect, Ending, Hits, Mode, Playback, State};
+use super::state::{Control, Effect, Ending, Hits, Playback, State};
 use super::trends::Trends;
+use super::{actions, input};
+use crate::monitor::action::{Outcome, Reply, Step};
 use crate::monitor::model::Look;
 use crate::monitor::source::local::NoDriver;
 use crate::monitor::source::recording::RecordingError;
@@ -15,8 +16,8 @@ pub enum Event {
     Input(Input),
     Look(Arc<Look>),
     Drawn(Hits),
-    /// The task with this ticket has something to show.
-    Finished(u64, Mode),
+    /// With the ticket of the step.
+    Replied(u64, Box<Reply>),
     /// The looks that follow start earlier in the recording, or belong to the next of several.
     Rewound,
     RecordingEnded(Option<RecordingError>),
@@ -47,13 +48,14 @@ pub fn update(state: &mut State, event: Event) -> Option<Effect> {
                 state.arrange();
             }
         }
-        Event::Finished(ticket, mode) => {
-            if let Mode::Holders(page) = &mode {
-                let job = page.look.model.sample.processes.get(&page.pid);
-                state.kinds = job.map(|job| job.identity()).zip(page.report.by_kind);
+        Event::Replied(ticket, reply) => {
+            let request = state.request.as_ref().filter(|_| ticket == state.ticket)?;
+            if let Ok(Step::Done(Outcome::Holders(answers))) = &*reply {
+                let by_kind = answers.each.first().and_then(|answer| Some(answer.value.as_ref()?.by_kind));
+                state.kinds = Some(request.targets.clone()).zip(by_kind);
             }
-            if ticket == state.ticket && state.mode.awaits_task() {
-                state.mode = mode;
+            if state.mode.awaits_reply() {
+                state.mode = actions::shown(state, request.action, *reply);
                 return Some(Effect::Steer(Control::Refresh));
             }
         }

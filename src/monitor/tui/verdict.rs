@@ -3,12 +3,12 @@
 //! The process table and the page of details show it. What a cache is worth is for `findings::cache` to say.
 
 use crate::monitor::findings::cache::{NEGLIGIBLE, cannot_release, taken_back};
-use crate::monitor::model::{Row, Split};
+use crate::monitor::model::{Look, Row, Split};
 use crate::monitor::sample::SplitSource;
 use crate::monitor::text::list;
 use crate::monitor::units::{Bytes, span};
 
-pub fn verdict(row: &Row) -> String {
+pub fn verdict(look: &Look, row: &Row) -> String {
     match (row.split(), row.why_unknown()) {
         _ if !row.held_by.is_empty() => {
             format!(
@@ -22,7 +22,7 @@ pub fn verdict(row: &Row) -> String {
                 split.stale_ms.map(|ms| format!("As of {} ago, ", span(ms.max(1_000)))).unwrap_or_default();
             age + &of_split(row, split)
         }
-        (_, why) => format!("The split is unknown: {}.", why.unwrap_or_default()),
+        (_, why) => format!("The split is unknown: {}.", why.unwrap_or_default().on(look.host())),
     }
 }
 
@@ -75,7 +75,7 @@ mod tests {
         let job = scene.process(100, 50, "python train.py").pool(0, [100, 60_000, 0]);
         job.with_pool(|pool| (pool.backend, pool.can_release) = ("jax".into(), false));
         assert!(scene.look().findings.is_empty());
-        let verdict = super::verdict(&scene.look().model.rows[0]);
+        let verdict = super::verdict(&scene.look(), &scene.look().model.rows[0]);
         assert!(verdict.contains("JAX cannot release") && verdict.contains("PREALLOCATE=false"), "{verdict}");
     }
 }

@@ -39,14 +39,14 @@ impl FilterState {
 pub fn check(proc: Proc, pid: Pid, thread: Pid, tracee: &Tracee) -> Result<(), Refusal> {
     let Some(state) = FilterState::of(proc, pid, thread) else { return Ok(()) };
     let verdict = |found: io::Result<Option<&'static str>>| match found {
-        Ok(call) => call.map_or(Ok(()), |call| Err(Refusal::Seccomp(call))),
-        Err(_) => Err(Refusal::UnknownSeccomp(pid)),
+        Ok(call) => call.map_or(Ok(()), |call| Err(Refusal::Seccomp(call.into()))),
+        Err(_) => Err(Refusal::UnknownSeccomp),
     };
     match tracee.seccomp_filters() {
         Ok(filters) => filters.iter().try_for_each(|filter| verdict(seccomp::unsafe_call(Some(filter)))),
         Err(_) if are_ours_too(proc, pid, &state) => verdict(seccomp::unsafe_call(None)),
         Err(_) if is_from_container_runtime(proc, pid, &state) => Ok(()),
-        Err(_) => Err(Refusal::UnknownSeccomp(pid)),
+        Err(_) => Err(Refusal::UnknownSeccomp),
     }
 }
 

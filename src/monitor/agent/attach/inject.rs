@@ -72,7 +72,7 @@ fn start_thread(target: &Target, payload: &Payload) -> Result<u64, Refusal> {
                 ErrorKind::Interrupted | ErrorKind::TimedOut => Refusal::NoIdleThread,
                 // Another monitor may have the thread just now.
                 ErrorKind::ResourceBusy => target.why_not_seized(thread),
-                _ => return target.check_state().and(Err(Refusal::Kernel(error))),
+                _ => return target.check_state().and(Err(Refusal::Kernel(error.to_string().into()))),
             };
         }
         std::thread::sleep(10 * POLL);

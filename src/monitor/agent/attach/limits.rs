@@ -1,10 +1,10 @@
 //! Refuses a job that is so near one of its limits that the agent could take what it is about to need.
 
-use std::fmt;
 use std::path::Path;
 
 use procfs_core::process::{Limit, LimitValue, Limits};
 use procfs_core::{FromBufRead, FromRead, LoadAverage};
+use serde::{Deserialize, Serialize};
 
 use crate::monitor::proc::Proc;
 use crate::monitor::sample::Pid;
@@ -21,27 +21,20 @@ const SPARE_MEMORY: Bytes = Bytes::mib(512);
 const FILE_SIZE: Bytes = Bytes::mib(1);
 
 /// What a job has too little of.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Shortage {
+    #[error("{0} more file descriptors (ulimit -n)")]
     Descriptors(u64),
+    #[error("{0} more threads (ulimit -u)")]
     Threads(u64),
+    #[error("{0} more threads (its control group's pids.max)")]
     ThreadsOfGroup(u64),
+    #[error("{0} more address space (ulimit -v)")]
     AddressSpace(Bytes),
+    #[error("{0} more data (ulimit -d)")]
     Data(Bytes),
+    #[error("files of {0} (ulimit -f)")]
     FileSize(Bytes),
-}
-
-impl fmt::Display for Shortage {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Descriptors(spare) => write!(f, "{spare} more file descriptors (ulimit -n)"),
-            Self::Threads(spare) => write!(f, "{spare} more threads (ulimit -u)"),
-            Self::ThreadsOfGroup(spare) => write!(f, "{spare} more threads (its control group's pids.max)"),
-            Self::AddressSpace(spare) => write!(f, "{spare} more address space (ulimit -v)"),
-            Self::Data(spare) => write!(f, "{spare} more data (ulimit -d)"),
-            Self::FileSize(size) => write!(f, "files of {size} (ulimit -f)"),
-        }
-    }
 }
 
 /// A limit that cannot be read is taken not to be there.

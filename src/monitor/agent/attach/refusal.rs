@@ -1,28 +1,26 @@
 //! Why a job cannot be attached, and what to do instead.
 
+use serde::{Deserialize, Serialize};
+
 use super::limits::Shortage;
+use crate::monitor::advice::{Advice, command};
 use crate::monitor::sample::Pid;
 use crate::monitor::text::Text;
 
 const RESTART: &str = "restart it with `vramscope run -- COMMAND`";
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Refusal {
-    #[cfg(not(target_arch = "x86_64"))]
     #[error("a running job can be attached only on x86-64; {RESTART}")]
     Architecture,
     #[error("it has exited or is exiting, and its memory is on its way back")]
     Exiting,
-    #[error("it is stopped; resume it with `fg` or `kill -CONT {0}`, and attach it then")]
-    Stopped(Pid),
+    #[error("it is stopped")]
+    Stopped,
     #[error("process {0} is tracing it; end that debugger or tracer, and attach it then")]
     Traced(Pid),
-    #[error(
-        "permission to trace it is denied{}; run `sudo $(command -v vramscope) attach {pid}`, after which its owner \
-         needs no sudo",
-        if *by_yama { " by Yama's ptrace_scope" } else { "" }
-    )]
-    NeedsRoot { pid: Pid, by_yama: bool },
+    #[error("permission to trace it is denied{}", if *by_yama { " by Yama's ptrace_scope" } else { "" })]
+    NeedsRoot { by_yama: bool },
     #[error(
         "permission to trace it is denied even to root, as in a container without SYS_PTRACE; attach it from the \
          host, or {RESTART}"
@@ -51,12 +49,12 @@ pub enum Refusal {
         "its seccomp filter forbids the system call {0}, which the agent needs, and could kill it for that; restart \
          it with that call allowed"
     )]
-    Seccomp(&'static str),
+    Seccomp(Text),
     #[error(
         "it has a seccomp filter that could kill it for one of the agent's system calls, and only root outside any \
-         container can check that; there, run `sudo $(command -v vramscope) attach {0}`"
+         container can check that"
     )]
-    UnknownSeccomp(Pid),
+    UnknownSeccomp,
     #[error(
         "it has no thread of the CUDA driver, and no other is safe to borrow; attach it once it has started CUDA, or \
          {RESTART}"
@@ -68,7 +66,7 @@ pub enum Refusal {
         "a thread could not be started in it ({0}), and it goes on as before; check its limits on memory and threads, \
          or {RESTART}"
     )]
-    Kernel(std::io::Error),
+    Kernel(Text),
     #[error(
         "its interpreter is held by one long C call, and the agent will start when that ends; look again then"
     )]
@@ -79,24 +77,45 @@ pub enum Refusal {
     Raised,
     #[error("the agent failed to start ({0}), and the job goes on as before")]
     Agent(Text),
+    #[error(
+        "no channel has appeared, as when a job has closed the one it had; keep it from closing descriptors that it did \
+         not open, and restart it"
+    )]
+    NoChannel,
+    #[error("its agent runs, but has no figures: {0}")]
+    NoFigures(Text),
 }
 
 impl Refusal {
+    /// Its text, and any remedy that names these jobs in a command.
+    pub fn advice(&self, pids: &[Pid]) -> Advice {
+        let sudo = command("sudo $(command -v vramscope) attach", pids);
+        let remedy = match self {
+            Self::Stopped => {
+                advice!["; resume it with `fg` or ", command("kill -CONT", pids), ", and attach it then"]
+            }
+            Self::NeedsRoot { .. } => advice!["; run ", sudo, ", after which its owner needs no sudo"],
+            Self::UnknownSeccomp => advice!["; there, run ", sudo],
+            _ => Advice::default(),
+        };
+        advice![self.to_string(), remedy]
+    }
+
     /// Whether its remedy is a restart under `vramscope run`.
     pub fn advises_run(&self) -> bool {
-        match self {
-            #[cfg(not(target_arch = "x86_64"))]
-            Self::Architecture => true,
-            Self::NeedsCapability
-            | Self::NobodyMayTrace
-            | Self::UnknownLibc
-            | Self::ShadowStack
-            | Self::Sandbox
-            | Self::NoDriverThread
-            | Self::NoIdleThread
-            | Self::Kernel(_)
-            | Self::Raised => true,
-            _ => false,
-        }
+        use Refusal::*;
+        matches!(
+            self,
+            Architecture
+                | NeedsCapability
+                | NobodyMayTrace
+                | UnknownLibc
+                | ShadowStack
+                | Sandbox
+                | NoDriverThread
+                | NoIdleThread
+                | Kernel(_)
+                | Raised
+        )
     }
 }

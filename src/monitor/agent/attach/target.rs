@@ -55,9 +55,9 @@ impl Target {
         let pid = process.pid;
         check_state(proc, process)?;
         let refusal = |error: io::Error| match error.kind() {
-            ErrorKind::PermissionDenied => not_permitted(proc, pid),
+            ErrorKind::PermissionDenied => not_permitted(proc),
             ErrorKind::NotFound => Refusal::Exiting,
-            _ => check_state(proc, process).err().unwrap_or(Refusal::Kernel(error)),
+            _ => check_state(proc, process).err().unwrap_or(Refusal::Kernel(error.to_string().into())),
         };
         check_environment(proc, pid).map_err(refusal)??;
         let file = File::options().read(true).write(true).open(proc.path(pid, "mem")).map_err(refusal)?;
@@ -134,7 +134,7 @@ impl Target {
     pub fn why_not_seized(&self, thread: Pid) -> Refusal {
         match tracer(self.proc, self.process.pid, thread) {
             Some(tracer) => Refusal::Traced(tracer),
-            None => not_permitted(self.proc, self.process.pid),
+            None => not_permitted(self.proc),
         }
     }
 
@@ -171,7 +171,7 @@ fn check_state(proc: Proc, process: Identity) -> Result<(), Refusal> {
     let stat = proc.stat_of(process).filter(|stat| !stat.exiting).ok_or(Refusal::Exiting)?;
     match (tracer(proc, process.pid, process.pid), stat.state) {
         (Some(tracer), _) => Err(Refusal::Traced(tracer)),
-        (None, 'T' | 't') => Err(Refusal::Stopped(process.pid)),
+        (None, 'T' | 't') => Err(Refusal::Stopped),
         (None, 'Z' | 'X') => Err(Refusal::Exiting),
         _ => Ok(()),
     }
@@ -213,12 +213,12 @@ fn tracer(proc: Proc, pid: Pid, thread: Pid) -> Option<Pid> {
     proc.status_line(pid, thread, "TracerPid:")?.parse().ok().filter(|&tracer| tracer != 0)
 }
 
-fn not_permitted(proc: Proc, pid: Pid) -> Refusal {
+fn not_permitted(proc: Proc) -> Refusal {
     let scope = std::fs::read_to_string(proc.path("sys/kernel/yama", "ptrace_scope")).unwrap_or_default();
     match scope.trim() {
         "3" => Refusal::NobodyMayTrace,
         _ if rustix::process::geteuid().is_root() => Refusal::NeedsCapability,
-        scope => Refusal::NeedsRoot { pid, by_yama: matches!(scope, "1" | "2") },
+        scope => Refusal::NeedsRoot { by_yama: matches!(scope, "1" | "2") },
     }
 }
 
@@ -255,6 +255,6 @@ pub mod tests {
     #[test]
     fn sudo_is_not_advised_where_yama_forbids_everyone() {
         let (_root, proc) = proc_of(&[("sys/kernel/yama/ptrace_scope", "3\n")]);
-        assert!(matches!(not_permitted(proc, 7), Refusal::NobodyMayTrace));
+        assert!(matches!(not_permitted(proc), Refusal::NobodyMayTrace));
     }
 }

@@ -1,6 +1,7 @@
 //! Asks all the hosts of `--hosts` at once, and reports those that are missing.
 
 use std::borrow::Borrow;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -8,13 +9,13 @@ use serde::Serialize;
 
 use crate::monitor::cli::args::Options;
 use crate::monitor::cli::output::complain;
-use crate::monitor::cli::progress::WatchLine;
+use crate::monitor::cli::progress::ProgressLine;
 use crate::monitor::model::Look;
 use crate::monitor::model::orphans::Orphans;
 use crate::monitor::output::hosts::aliases::{self, Machine};
 use crate::monitor::output::json;
 use crate::monitor::output::selection::Selection;
-use crate::monitor::source::monitor::Monitor;
+use crate::monitor::source::monitor::{Monitor, Progress};
 use crate::monitor::source::remote::{Remote, remote_command};
 use crate::monitor::text::Text;
 
@@ -116,11 +117,16 @@ impl Group {
         &self,
         is_wanted: impl Fn(&Look, &Orphans) -> bool + Send + Sync + 'static,
     ) -> Answers<Look> {
-        let line = Arc::new(WatchLine::new());
-        let shared = Arc::clone(&line);
+        let line = Arc::new(ProgressLine::new());
+        let (shared, counts) =
+            (Arc::clone(&line), Vec::from_iter(self.hosts.iter().map(|_| AtomicUsize::new(0))));
         // Each sample has a timeout of its own, so a host that hangs does not take the extra time.
         let looks = self.ask(self.idle_time + self.timeout, move |place, host| {
-            host.monitor.next_watched_look(&is_wanted, |progress| shared.show(place, progress))
+            host.monitor.next_watched_look(&is_wanted, |progress| {
+                counts[place].store(progress.processes, Ordering::Relaxed);
+                let processes = counts.iter().map(|count| count.load(Ordering::Relaxed)).sum();
+                shared.show_watch(Progress { processes, ..progress });
+            })
         });
         line.erase();
         looks

@@ -1,12 +1,13 @@
 //! The commands that take `--hosts`. Any other is refused with it, as it would act on this host's PIDs.
 
-pub mod clean;
+mod clean;
 mod group;
 mod pick;
 mod show;
 
 use self::group::Group;
-use super::args::{Command, Options};
+use super::act;
+use super::args::{Act, Command, Options};
 use super::failure::{Done, Failure};
 use super::view::View;
 
@@ -16,7 +17,7 @@ pub fn dispatch(command: Option<Command>, options: &Options, view: View) -> Done
         Some(Command::Doctor { watch, filters }) => {
             show::doctor(&Group::new(options), options, watch, filters.or(view.filters).selection())
         }
-        Some(Command::Clean(request)) => clean::clean(&Group::new(options), options, &request),
+        Some(Command::Act(command @ Act::Clean(_))) => clean::clean(&Group::new(options), options, act::request(options, &command)?),
         Some(Command::Pick(request)) => pick::pick(&Group::new(options), options, &request),
         Some(_) => Err(Failure::Usage(
             "--hosts works with the screen, --once, --json, doctor, clean and pick; for one host's process, use \

@@ -10,7 +10,7 @@ use crate::monitor::cli::output::{conclude, print, print_exact, print_json, slee
 use crate::monitor::cli::show::{Output, output_width, settings, unusable_terminal};
 use crate::monitor::cli::view::View;
 use crate::monitor::model::{Look, Severity};
-use crate::monitor::output::hosts::{self, Seen, Summary, aliases, on_host};
+use crate::monitor::output::hosts::{self, Seen, Summary, aliases};
 use crate::monitor::output::selection::Selection;
 use crate::monitor::output::{ascii, table};
 use crate::monitor::source::{Scan, sleep, ticks};
@@ -57,11 +57,7 @@ fn tables(group: &Group, answers: &Answers<Look>, selection: &Selection) -> Stri
     let counted = answers.iter().enumerate().filter(|&(place, _)| same_as[place].is_none());
     let looks: Vec<_> = counted.filter_map(|(place, look)| Some((place, look.as_ref().ok()?))).collect();
     let own = |&(place, look): &(usize, &Look)| {
-        format!(
-            "── {}\n{}\n",
-            targets[place],
-            on_host(targets[place], &table::render(look, selection, width))
-        )
+        format!("── {}\n{}\n", targets[place], table::render(look, selection, width))
     };
     let summary = |(place, answer): (usize, &Result<Look, String>)| {
         let seen = match (answer, same_as[place]) {
@@ -152,10 +148,7 @@ pub fn doctor(group: &Group, options: &Options, watch: Option<Duration>, selecti
                 ));
             }
             let notes: String = host.remote.notes().iter().map(|note| format!("- Note: {note}.\n")).collect();
-            Some(format!(
-                "── {target}\n{notes}{}",
-                on_host(target, &table::diagnosis(look.as_ref().ok()?, &selection))
-            ))
+            Some(format!("── {target}\n{notes}{}", table::diagnosis(look.as_ref().ok()?, &selection)))
         });
         let examined = distinct.clone().flatten().count();
         let tally = format!(

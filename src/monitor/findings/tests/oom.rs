@@ -33,7 +33,7 @@ fn a_process_that_vanishes_from_a_full_gpu_is_noted_without_a_cause() {
         found.evidence.contains("100 (./solver)") && found.evidence.contains("held 78.1 GiB"),
         "{found:?}"
     );
-    assert!(found.advice.contains("not known"));
+    assert!(found.advice.to_string().contains("not known"));
 
     assert!(after([plain_job(40_000), Scene::new(1)], Kind::Oom).is_empty());
     let long_since = std::iter::repeat_n(plain_job(600), 10);
@@ -135,6 +135,6 @@ fn a_process_with_no_split_grows_as_used_and_it_may_be_cache() {
         found.growth.map(|growth| (growth.part, growth.bytes_per_minute)),
         Some((GrowingPart::Used, Bytes::mib(6_000)))
     );
-    assert!(found.advice.contains("cache"));
+    assert!(found.advice.to_string().contains("cache"));
     assert!(after((0..100).map(|second| plain_job(1_000 + 100 * second.min(20))), Kind::Growing).is_empty());
 }

@@ -34,11 +34,15 @@ fn watched(scene: &Scene, seconds: u64, mut change: impl FnMut(u64, &mut Sample)
 fn stuck_cache_is_a_problem_only_once_it_has_done_harm() {
     let harmless = job([4_000, 3_649, 6], |_| ()).look();
     assert_eq!(kinds(&harmless), [(Fragmented, Note)]);
-    assert!(harmless.findings[0].advice.contains("expandable_segments:True") && !harmless.is_unsettled());
+    assert!(
+        harmless.findings[0].advice.to_string().contains("expandable_segments:True")
+            && !harmless.is_unsettled()
+    );
     let harmed = job([4_000, 3_649, 6], |pool| (pool.retries, pool.expandable) = (Some(3), true)).look();
     assert_eq!(kinds(&harmed), [(Fragmented, Problem)]);
-    assert!(!harmed.findings[0].advice.contains("expandable"));
-    let advice = &job([4_000, 3_649, 6], |pool| pool.mostly_graph_pools = true).look().findings[0].advice;
+    assert!(!harmed.findings[0].advice.to_string().contains("expandable"));
+    let advice =
+        &job([4_000, 3_649, 6], |pool| pool.mostly_graph_pools = true).look().findings[0].advice.to_string();
     assert!(advice.contains("torch.compiler.reset()") && !advice.contains("expandable"));
 }
 
@@ -129,10 +133,12 @@ fn spare_cache_is_what_a_neighbours_report_says_however_busy_the_gpu_is() {
 
 #[test]
 fn a_private_pool_is_not_called_a_graphs_and_expandable_segments_are_not_advised_twice() {
-    let advice = &job([4_000, 3_649, 6], |pool| pool.mostly_private_pools = true).look().findings[0].advice;
+    let advice = &job([4_000, 3_649, 6], |pool| pool.mostly_private_pools = true).look().findings[0]
+        .advice
+        .to_string();
     assert!(advice.contains("MemPool") && !advice.contains("graph") && !advice.contains("expandable"));
     let mut scene = job([4_000, 3_649, 6], |_| ());
     let environment = &mut scene.0.processes.get_mut(&100).unwrap().environment;
     environment.insert("PYTORCH_ALLOC_CONF".into(), "max_split_size_mb:64, expandable_segments: True".into());
-    assert!(!scene.look().findings[0].advice.contains("expandable"));
+    assert!(!scene.look().findings[0].advice.to_string().contains("expandable"));
 }

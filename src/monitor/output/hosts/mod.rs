@@ -232,14 +232,3 @@ pub fn tally(summaries: &[&Summary], hosts: usize) -> String {
     let Summary { vacant, free, reclaimable, .. } = all;
     format!("{answering}  {vacant} of {} vacant  {free} free  {reclaimable} to reclaim", count(gpus, "GPU"))
 }
-
-/// Makes the commands in a host's advice run on that host. Pasted as they were, they would act on
-/// whatever has those PIDs here.
-pub fn on_host(target: &str, text: &str) -> String {
-    let ssh = format!("`ssh -t {target} ");
-    let text = ["vramscope ", "kill ", "sudo "]
-        .iter()
-        .fold(text.to_owned(), |text, start| text.replace(&format!("`{start}"), &format!("{ssh}{start}")));
-    // This one starts a job, wherever that is.
-    text.replace(&format!("{ssh}vramscope run"), "`vramscope run")
-}

@@ -201,6 +201,9 @@ impl Shared {
                     self.lock().has_greeted = true;
                     return Ok(true);
                 }
+                Some(..VERSION) => {
+                    return Err(Lost::because("its vramscope is too old for this one; upgrade it there"));
+                }
                 Some(_) => {
                     return Err(Lost::because("its vramscope is too new for this one; upgrade this one"));
                 }

@@ -13,7 +13,9 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::json;
 
 use self::link::Link;
 pub use self::ssh::remote_command;
@@ -55,15 +57,7 @@ struct State {
 pub struct ActionError {
     pub why: String,
     /// The request may have reached the host.
-    may_be_done: bool,
-}
-
-impl ActionError {
-    /// The message for a step that changes something.
-    pub fn outcome(self) -> String {
-        let doubt = ". The outcome is unknown, and the request will not be repeated; look at that host again";
-        self.why + if self.may_be_done { doubt } else { "" }
-    }
+    pub may_be_done: bool,
 }
 
 impl Remote {
@@ -90,7 +84,7 @@ impl Remote {
     /// Has the host carry out one step of an action.
     pub fn act<T: DeserializeOwned>(
         &self,
-        request: Request,
+        call: &impl Serialize,
         timeout: Duration,
         is_wanted: impl Fn() -> bool,
     ) -> Result<T, ActionError> {
@@ -98,7 +92,10 @@ impl Remote {
         let unknown = |why: &str| ActionError { why: why.into(), may_be_done: true };
         let link = self.state().link.clone().filter(|link| link.lost().is_none());
         let link = link.ok_or_else(|| refused("it is no longer connected, so nothing was done"))?;
-        let done = match link.call(request, timeout, is_wanted).map_err(|lost| unknown(&lost.why))? {
+        let done = match link
+            .call(Request::Action(json!(call)), timeout, is_wanted)
+            .map_err(|lost| unknown(&lost.why))?
+        {
             Reply::Refused(why) => return Err(refused(&why)),
             Reply::Done(value) => serde_json::from_value(value).ok(),
             Reply::Sample(_) => None,
@@ -126,7 +123,8 @@ impl Remote {
         {
             return Err(link.end(Lost::because(format!("its sample cannot be used: {why}"))));
         }
-        (sample.host.id, sample.restarts) = (self.id, restarts);
+        (sample.host.id, sample.host.target, sample.restarts) =
+            (self.id, Some(self.target.clone()), restarts);
         sample.processes.values_mut().for_each(|process| process.host = self.id);
 
         let offsets = [

@@ -11,6 +11,7 @@ use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 
+use crate::monitor::advice::quoted;
 use crate::monitor::text::{Text, clip};
 
 /// A job in the background would get /dev/null as its input, so the real one goes by another descriptor.
@@ -46,7 +47,6 @@ impl Lost {
 /// The line for the other side's shell. With no `path`, vramscope is looked for on its PATH, and then where
 /// a user's own install usually is, since a login that runs one command reads no profile.
 pub fn remote_command(path: Option<&str>, arguments: &str) -> String {
-    let quoted = |word: &str| format!("'{}'", word.replace('\'', r"'\''"));
     if let Some(path) = path {
         let path =
             path.strip_prefix("~/").map_or(quoted(path), |rest| format!(r#""$HOME"/{}"#, quoted(rest)));

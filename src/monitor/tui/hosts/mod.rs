@@ -9,7 +9,6 @@ mod tests;
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::time::{Duration, Instant};
 
@@ -18,9 +17,9 @@ use super::state::{Control, Effect};
 use super::terminal::Screen;
 use super::theme::Theme;
 use super::update::Event;
-use super::work::Settings;
-use super::{relay, view};
-use crate::monitor::output::hosts::on_host;
+use super::work::Worker;
+use super::{Settings, view};
+use crate::monitor::action::pipeline::{Host, Pipeline};
 use crate::monitor::source::monitor::Monitor;
 use crate::monitor::source::remote::Remote;
 use crate::monitor::source::{Scan, ticks};
@@ -28,13 +27,15 @@ use crate::monitor::source::{Scan, ticks};
 const FRAME: Duration = Duration::from_millis(250);
 /// A sample that is this much overdue makes its host slow. One hung GPU delays it by less.
 const LATE: Duration = Duration::from_secs(4);
+/// Longer than any step of an action takes with the usual timeouts. A dead connection is noticed much sooner.
+const STEP_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub fn run(remotes: &[Arc<Remote>], settings: Settings) -> std::io::Result<()> {
     let (sender, events) = mpsc::sync_channel(64);
     let mut screen = Screen::open(sender.clone(), settings.mouse)?;
     let (targets, theme) =
         (remotes.iter().map(|remote| remote.target.clone()), Theme::from_environment(settings.ascii));
-    let mut hosts = Hosts::new(targets, settings.readonly, theme, settings.selection);
+    let mut hosts = Hosts::new(targets, settings.policy.is_readonly, theme, settings.selection);
     let interval = settings.interval.unwrap_or(Duration::from_secs(1));
     let start = |(place, remote): (usize, &Arc<Remote>)| {
         let (remote, events, (controls, steered)) = (Arc::clone(remote), sender.clone(), mpsc::channel());
@@ -43,8 +44,11 @@ pub fn run(remotes: &[Arc<Remote>], settings: Settings) -> std::io::Result<()> {
     };
     let controls: Vec<_> = remotes.iter().enumerate().map(start).collect();
     let mut heard = vec![Instant::now(); remotes.len()];
-    // The number of the task that the screen is waiting for, or 0. Tickets are counted by host, and these are not.
-    let (awaited, mut tasks) = (Arc::new(AtomicU64::new(0)), 0);
+    let timeout = STEP_TIMEOUT + settings.policy.timeout.unwrap_or_default();
+    let pipeline = |remote: &Arc<Remote>| {
+        Arc::new(Pipeline::new(Host::Remote(Arc::clone(remote), timeout), settings.policy))
+    };
+    let (pipelines, mut worker) = (Vec::from_iter(remotes.iter().map(pipeline)), Worker::default());
     loop {
         for (place, heard) in heard.iter().enumerate().filter(|(_, heard)| heard.elapsed() > interval + LATE)
         {
@@ -74,21 +78,17 @@ pub fn run(remotes: &[Arc<Remote>], settings: Settings) -> std::io::Result<()> {
                 Some((_, Effect::Resume)) => screen.resume()?,
                 Some((_, Effect::Repaint)) => screen.repaint()?,
                 Some((place, Effect::Steer(control))) => _ = controls[place].send(control),
-                Some((place, Effect::Work(ticket, task))) => {
-                    tasks += 1;
-                    awaited.store(tasks, Ordering::Relaxed);
-                    let (remote, events, awaited) =
-                        (Arc::clone(&remotes[place]), sender.clone(), Arc::clone(&awaited));
-                    std::thread::spawn(move || {
-                        let is_wanted = || awaited.load(Ordering::Relaxed) == tasks;
-                        let mode = relay::send(&remote, task, settings.job_timeout, is_wanted);
-                        events.send(Event::Host(place, Box::new(Event::Finished(ticket, mode)))).ok()
+                Some((place, Effect::Work(ticket, call))) => {
+                    let events = sender.clone();
+                    worker.start(&pipelines[place], call, move |reply| {
+                        _ = events
+                            .send(Event::Host(place, Box::new(Event::Replied(ticket, Box::new(reply)))));
                     });
                 }
                 None => {}
             }
-            if !hosts.open.is_some_and(|place| hosts.list[place].screen.awaits_task()) {
-                awaited.store(0, Ordering::Relaxed);
+            if !hosts.open.is_some_and(|place| hosts.list[place].screen.awaits_reply()) {
+                worker.cancel();
             }
             if must_draw {
                 break;
@@ -116,13 +116,10 @@ fn feed(
     };
     let mut notes = Vec::new();
     ticks(interval, wait).try_for_each(|()| {
-        let mut look = match monitor.next_look(scan.get()) {
+        let look = match monitor.next_look(scan.get()) {
             Ok(look) => look,
             Err(why) => return send(Event::Lost(why)),
         };
-        for finding in &mut look.findings {
-            finding.advice = on_host(&remote.target, &finding.advice);
-        }
         if look.model.elapsed_ms.is_none() {
             send(Event::Rewound)?;
         }

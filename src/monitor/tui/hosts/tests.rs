@@ -6,8 +6,8 @@ use crossterm::event::{Event as Input, KeyCode, KeyEvent};
 
 use super::state::Hosts;
 use crate::monitor::scene::Scene;
-use crate::monitor::tui::state::{Dialog, Effect, Mode, Tone};
-use crate::monitor::tui::tests::drawn;
+use crate::monitor::tui::state::{Effect, Mode};
+use crate::monitor::tui::tests::{drawn, kill_proposal};
 use crate::monitor::tui::theme::Theme;
 use crate::monitor::tui::update::Event;
 use crate::monitor::tui::view;
@@ -101,8 +101,7 @@ fn one_hosts_question_never_appears_on_anothers_screen() {
         ticket
     });
     assert_eq!(first, second);
-    let question = Mode::Dialog(Box::new(Dialog::notice("Kill", Tone::Bad, Vec::new())));
-    tell(&mut hosts, 0, Event::Finished(first, question));
+    tell(&mut hosts, 0, Event::Replied(first, kill_proposal(&[3307])));
     assert!(matches!([0, 1].map(|place| &hosts.list[place].screen.mode), [Mode::Table, Mode::Busy { .. }]));
 }
 

@@ -5,6 +5,7 @@ use ratatui::widgets::Paragraph;
 
 use super::widgets::{labelled, section, wrap};
 use super::{chart, findings, gpus};
+use crate::monitor::action::jobs::{Seen, Targets};
 use crate::monitor::model::{Look, Row, Stack};
 use crate::monitor::output::columns::{Column, Subject};
 use crate::monitor::output::holders;
@@ -30,15 +31,13 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, row: &R
         .map(Line::from)
         .collect();
     above.extend([facts(theme, look, row), Line::default()]);
-    above.extend(
-        wrap(&state.on_host(verdict(row)), area.width).into_iter().map(|line| Line::from(line).bold()),
-    );
+    above.extend(wrap(&verdict(look, row), area.width).into_iter().map(|line| Line::from(line).bold()));
     above.push(Line::default());
     above.push(gpus::stacked(theme, &stack, stack.total(), area.width.into()).into());
     above.extend([gpus::figures(theme, &stack, area.width.into()), peaks(theme, row, series)]);
-    let identity = look.model.process(row).map(|job| job.identity());
-    let kinds = state.kinds.as_ref().filter(|(asked, _)| Some(*asked) == identity);
-    if let Some(kinds) = holders::kinds_line(kinds.map(|(_, kinds)| kinds)) {
+    let kinds =
+        state.kinds.as_ref().filter(|(asked, _)| *asked == Targets::Seen(vec![Seen::in_look(look, row.pid)]));
+    if let Some(kinds) = kinds.and_then(|(_, kinds)| holders::kinds_line(kinds)) {
         let scope = if look.model.rows_of(row.pid).count() > 1 { ", on all its GPUs" } else { "" };
         above.extend(
             wrap(&format!("When last asked{scope}: {kinds}"), area.width).into_iter().map(Line::from),

@@ -58,7 +58,7 @@ pub fn busy(screen: Rect, buffer: &mut Buffer, theme: Theme, doing: &str, can_le
 
 pub fn signals(screen: Rect, buffer: &mut Buffer, theme: Theme, cursor: usize) {
     let line = |place: usize| {
-        let text = format!("{:<6}{:<36}", SIGNALS[place].name, SIGNALS[place].meaning);
+        let text = format!("{:<6}{:<36}", SIGNALS[place].0, SIGNALS[place].2);
         Line::styled(text, if place == cursor { theme.selected() } else { Style::new() })
     };
     let (title, keys) = (
@@ -101,7 +101,7 @@ pub fn draw(screen: Rect, buffer: &mut Buffer, theme: Theme, dialog: &Dialog) ->
     }
     lines.extend(prose);
 
-    let hints: &[_] = match (&dialog.on_yes, &dialog.on_launcher) {
+    let hints: &[_] = match (&dialog.on_yes, &dialog.launcher) {
         (None, _) => &[("any key", "closes")],
         (Some(_), None) => &[("y", "yes"), ("n", "no")],
         (Some(_), Some(_)) => &[("y", "yes"), ("L", "the launcher instead"), ("n", "no")],

@@ -71,8 +71,8 @@ pub fn footer(area: Rect, buffer: &mut Buffer, state: &State, wants_legend: bool
     }
 
     let applies = |command: Command| match command {
-        Command::Empty | Command::Kill => state.access == Access::Full,
-        Command::Holders => !state.is_recording(),
+        Command::Act(action) if action.only_looks() => !state.is_recording(),
+        Command::Act(_) => state.access == Access::Full,
         Command::Details | Command::Filter | Command::Tree | Command::Gpus => state.page == Page::Overview,
         Command::Back => state.page != Page::Overview || !line.spans.is_empty() || state.connection.is_some(),
         Command::Pause | Command::Seek(_) => state.is_recording(),

@@ -23,7 +23,9 @@ pub fn paragraph(theme: Theme, finding: &Finding, width: u16) -> Vec<Line<'stati
         Severity::Note => Span::styled("· ", theme.bold(theme::WARNING)),
     };
     let mut lines = Vec::new();
-    for (text, style) in [(&finding.evidence, Style::new()), (&finding.advice, theme.ink(theme::MUTED))] {
+    for (text, style) in
+        [(&finding.evidence, Style::new()), (&finding.advice.to_string(), theme.ink(theme::MUTED))]
+    {
         for line in wrap(text, width.saturating_sub(2)) {
             lines
                 .push(Line::from(vec![std::mem::replace(&mut mark, "  ".into()), Span::styled(line, style)]));

@@ -11,14 +11,23 @@ use crate::monitor::tui::theme::{self, Theme};
 
 pub fn draw(body: Rect, footer: Rect, buffer: &mut Buffer, theme: Theme, page: &Holders) {
     Clear.render(body.union(footer), buffer);
-    let area = section(body, buffer, theme, "Holders", Line::default());
-    let mut lines = vec![Line::from(holders::heading(page.pid, &page.report)).bold()];
-    let kinds = holders::kinds_line(page.report.by_kind.as_ref());
+    let ((who, report), groups) = (&page.groups[page.shown], page.groups.len());
+    let aside = if groups > 1 {
+        format!(" {} of {groups}; Tab shows other ranks ", page.shown + 1)
+    } else {
+        String::new()
+    };
+    let area = section(body, buffer, theme, "Holders", Line::styled(aside, theme.ink(theme::WARNING)));
+    let mut lines: Vec<Line> = wrap(&holders::heading(who, report), area.width)
+        .into_iter()
+        .map(|line| Line::from(line).bold())
+        .collect();
+    let kinds = holders::kinds_line(&report.by_kind);
     lines.extend(kinds.iter().flat_map(|kinds| wrap(kinds, area.width)).map(Line::from));
     lines.push(Line::default());
-    let shown = holders::listed(&page.report);
+    let shown = holders::listed(report);
     let mut cursor = 0;
-    for (place, holder) in page.report.holders.iter().take(shown).enumerate() {
+    for (place, holder) in report.holders.iter().take(shown).enumerate() {
         let is_expanded = page.expanded.contains(&place);
         let mut block = written(theme, holders::entries(holder, is_expanded), area.width);
         if let Some(first) = block.first_mut() {
@@ -38,7 +47,9 @@ pub fn draw(body: Rect, footer: Rect, buffer: &mut Buffer, theme: Theme, page: &
         lines.extend(block);
     }
     lines.push(Line::default());
-    lines.extend(written(theme, holders::remainder(&page.report, shown), area.width));
+    lines.extend(written(theme, holders::remainder(report, shown), area.width));
+    let refusals = page.refusals.iter().flat_map(|refusal| wrap(refusal, area.width));
+    lines.extend(refusals.map(|line| Line::styled(line, theme.ink(theme::BAD))));
 
     let first = scrolled(cursor + usize::from(area.height) / 4, lines.len(), area.height.into());
     Paragraph::new(lines.split_off(first)).render(area, buffer);

@@ -32,7 +32,7 @@ impl Spare {
 /// Also returns whether the GPUs had room for their figures.
 pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) -> (Hits, bool) {
     let found = findings::lines(look, state, area.width);
-    let mut verdict = processes::verdict_lines(state, area.width);
+    let mut verdict = processes::verdict_lines(state, look, area.width);
     verdict.extend(processes::unlisted_lines(state, look, area.width));
     let rows = state.table.lines.len().max(1);
     let height_of = |detail| gpus::height(state, look, detail);

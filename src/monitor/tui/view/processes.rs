@@ -111,7 +111,7 @@ pub fn unlisted_lines(state: &State, look: &Look, width: u16) -> Vec<Line<'stati
     lines.map(|line| Line::styled(format!("  {line}"), state.theme.ink(theme::WARNING))).collect()
 }
 
-pub fn verdict_lines(state: &State, width: u16) -> Vec<Line<'static>> {
+pub fn verdict_lines(state: &State, look: &Look, width: u16) -> Vec<Line<'static>> {
     let Some(row) = state.selected() else { return vec![Line::default(); usize::from(state.table.is_tree)] };
     let line = |(place, text): (usize, String)| {
         Line::from(vec![
@@ -119,10 +119,5 @@ pub fn verdict_lines(state: &State, width: u16) -> Vec<Line<'static>> {
             text.italic(),
         ])
     };
-    wrap(&state.on_host(verdict(row)), width.saturating_sub(2))
-        .into_iter()
-        .take(2)
-        .enumerate()
-        .map(line)
-        .collect()
+    wrap(&verdict(look, row), width.saturating_sub(2)).into_iter().take(2).enumerate().map(line).collect()
 }

@@ -1,0 +1,171 @@
+//! Why an action is not taken, and the checks that several actions share.
+//!
+//! A refusal does not name its process, so the ranks of a job that are refused alike have equal refusals.
+
+use serde::{Deserialize, Serialize};
+
+use crate::monitor::advice::{Advice, command};
+use crate::monitor::agent::attach;
+use crate::monitor::channel::mailbox;
+use crate::monitor::model::orphans::role;
+use crate::monitor::model::unlisted::{self, Unlisted};
+use crate::monitor::model::{Disagreement, Look, Presence, Unknown};
+use crate::monitor::sample::{Pid, Process, SplitSource};
+use crate::monitor::source::local;
+use crate::monitor::text::{Text, agree, list};
+
+/// The refusal of a whole request, with the process that caused it if one did.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Refused {
+    pub pid: Option<Pid>,
+    pub why: Refusal,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Refusal {
+    ReadOnly,
+    /// The token is not that of the latest proposal.
+    Expired,
+    OrphansChanged,
+    Host {
+        why: Text,
+        is_outcome_unknown: bool,
+    },
+    NoSuchProcess,
+    Exited,
+    DiedOutOfMemory,
+    HeldByForks(Vec<Pid>),
+    NotOnGpu,
+    MaybeOnGpu(Unlisted),
+    /// With the name of its owner.
+    NotYours(Text),
+    Unknown(Unknown),
+    Leftover,
+    NotAttached,
+    Stopped,
+    NoAgent,
+    Disagrees(Disagreement),
+    /// With the reason and the remedy.
+    KeepsItsPool(Text),
+    /// A tidy dropped what it listed, and this is the job's reason for keeping its cache.
+    NotEmptied(Text),
+    NoEnvironment(Text),
+    Mailbox(mailbox::Error),
+    Attach(attach::Refusal),
+}
+
+impl From<Refusal> for Refused {
+    fn from(why: Refusal) -> Self {
+        Self { pid: None, why }
+    }
+}
+
+impl From<mailbox::Error> for Refusal {
+    fn from(error: mailbox::Error) -> Self {
+        Self::Mailbox(error)
+    }
+}
+
+impl Refusal {
+    pub(super) fn of(self, pid: Pid) -> Refused {
+        Refused { pid: Some(pid), why: self }
+    }
+
+    /// The reason, and then the remedy for these processes.
+    pub fn advice(&self, pids: &[Pid]) -> Advice {
+        let (run, table) = (|start| command(start, pids), command("vramscope --once", &[]));
+        match self {
+            Self::ReadOnly => "actions are off, as vramscope was started with --readonly".into(),
+            Self::Expired => "the connection was made again after the question, so nothing was done".into(),
+            Self::OrphansChanged => "nothing was signalled, as the orphans have changed; run it again".into(),
+            Self::Host { why, is_outcome_unknown: false } => why.clone().into(),
+            Self::Host { why, .. } => format!(
+                "{why}. The outcome is unknown, and the request will not be repeated; look at that host again"
+            )
+            .into(),
+            Self::NoSuchProcess => advice!["there is no such process; ", table, " lists those on the GPUs"],
+            Self::Exited => "it has exited already".into(),
+            Self::DiedOutOfMemory => {
+                advice!["it ran out of memory and has ended; ", run("vramscope oom"), " has its report"]
+            }
+            Self::HeldByForks(forks) => {
+                let holders = format!("{} {}", list(forks), agree(forks.len(), "holds", "hold"));
+                advice!["it has exited, and ", holders, " its memory; run ", command("vramscope kill", forks)]
+            }
+            Self::NotOnGpu => advice!["it is not a GPU process; ", table, " lists those"],
+            Self::MaybeOnGpu(unlisted) => format!("it is not known to be a GPU process. {unlisted}").into(),
+            Self::NotYours(owner) => format!(
+                "it belongs to another user ({owner}), so permission is denied; ask them, or use sudo"
+            )
+            .into(),
+            Self::Unknown(unknown) => unknown.advice(),
+            Self::Leftover => advice!["it is a leftover with no allocator; run ", run("vramscope kill")],
+            Self::NotAttached => {
+                advice!["it is not attached, so it cannot be asked; run ", run("vramscope attach"), " first"]
+            }
+            Self::Stopped => {
+                advice!["it is stopped and cannot answer; resume it with `fg` or ", run("kill -CONT")]
+            }
+            Self::NoAgent => {
+                "it has no Python agent, and its allocator does not know who owns a buffer".into()
+            }
+            Self::Disagrees(how) => format!("{how}; try again when it is awake").into(),
+            Self::KeepsItsPool(why) => why.clone().into(),
+            Self::NotEmptied(why) => {
+                format!("what was listed is dropped, but its cache stays, as {why}").into()
+            }
+            Self::NoEnvironment(error) => format!("{error}; another user's needs sudo").into(),
+            Self::Mailbox(error) => error.to_string().into(),
+            Self::Attach(refusal) => refusal.advice(pids),
+        }
+    }
+}
+
+/// The GPU process, or holder of a dead one's memory, that has this PID.
+pub(super) fn gpu_process(look: &Look, pid: Pid) -> Result<&Process, Refusal> {
+    let model = &look.model;
+    let is_holder = model.families.iter().any(|family| family.members.contains(&pid));
+    let process = model.rows_of(pid).find_map(|row| model.process(row));
+    if let Some(process) = process.or_else(|| model.sample.process(pid).filter(|_| is_holder)) {
+        return Ok(process);
+    }
+    Err(match model.rows_of(pid).next() {
+        Some(row) if row.presence == Presence::Dead && !row.held_by.is_empty() => {
+            Refusal::HeldByForks(row.held_by.clone())
+        }
+        Some(row) => row.split.clone().err().map_or(Refusal::Exited, Refusal::Unknown),
+        None if local::exists(&model.sample, pid) => unlisted::among(&model.sample.gpus)
+            .into_iter()
+            .next()
+            .map_or(Refusal::NotOnGpu, Refusal::MaybeOnGpu),
+        None if model.sample.ooms.iter().any(|oom| oom.pid == pid) => Refusal::DiedOutOfMemory,
+        None => Refusal::NoSuchProcess,
+    })
+}
+
+/// Whether a GPU process can be asked anything.
+pub(super) fn check_askable(look: &Look, process: &Process) -> Result<(), Refusal> {
+    let rows = || look.model.rows_of(process.pid);
+    Err(match rows().find_map(|row| row.split.as_ref().err().filter(|&why| *why != Unknown::NoPool)) {
+        Some(Unknown::Forbidden) if process.uid != look.model.sample.host.uid => {
+            Refusal::NotYours(process.user_name())
+        }
+        Some(
+            why @ (Unknown::SilentUnderRun | Unknown::Forbidden | Unknown::Damaged(_) | Unknown::Fault(_)),
+        ) => Refusal::Unknown(why.clone()),
+        _ if rows().next().is_none() => Refusal::Leftover,
+        _ if process.channels.is_empty() && !role::is_python(process) => {
+            Refusal::Unknown(Unknown::NotPython(None))
+        }
+        _ if process.channels.is_empty() => Refusal::NotAttached,
+        _ if process.is_stopped() => Refusal::Stopped,
+        _ => return Ok(()),
+    })
+}
+
+/// The descriptor of the channel through which a job's Python agent can be asked.
+pub(super) fn agent_of(look: &Look, process: &Process) -> Result<i32, Refusal> {
+    check_askable(look, process)?;
+    let agent = process.channels.iter().find(|channel| channel.source == SplitSource::Agent);
+    Ok(agent.ok_or(Refusal::NoAgent)?.descriptor)
+}

@@ -1,0 +1,119 @@
+//! The screen's part in an action: whom a key is for, and what the reply looks like. No I/O.
+
+use std::collections::BTreeSet;
+
+use super::line::Line as TableLine;
+use super::state::{Dialog, Holders, Mode, Page, State, Tone};
+use crate::monitor::action::jobs::{Seen, Targets};
+use crate::monitor::action::kill::Manner;
+use crate::monitor::action::refusal::Refusal;
+use crate::monitor::action::{Action, Outcome, Proposal, Reply, Step};
+use crate::monitor::model::{Kind, Look};
+use crate::monitor::output::actions::{Line, Writer, names};
+use crate::monitor::output::holders;
+use crate::monitor::sample::Pid;
+use crate::monitor::text::clip;
+
+/// A dialog is laid out for every frame, so another host must not be able to make it huge.
+const MOST_ROWS: usize = 4_096;
+const MOST_SENTENCES: usize = 256;
+
+/// Whom an action is for. `None`, perhaps with a notice, if nobody.
+pub fn targets(state: &mut State, action: Action) -> Option<Targets> {
+    if state.is_recording() {
+        state.notify(
+            "No actions",
+            "This is a recording, so it has no actions. Its processes are not on this machine.".into(),
+        );
+        return None;
+    }
+    if std::mem::take(&mut state.table.has_lost_tags) {
+        state.notify(
+            "No actions",
+            "The tagged processes have gone from the table, so nothing was done.".into(),
+        );
+        return None;
+    }
+    // The page of GPUs shows no selection to act on.
+    let line = state.table.selected().filter(|_| !matches!(state.page, Page::Gpus { .. }))?;
+    let look = state.look.as_ref()?;
+    let lines = if state.page == Page::Details { vec![line] } else { state.table.targets(look) };
+    let pids: BTreeSet<Pid> = match action {
+        Action::Kill(_) => lines.iter().flat_map(|line| victims(look, line)).collect(),
+        Action::EmptyCache => lines.iter().map(|line| line.pid).collect(),
+        Action::Environment => [line.subject(look).process?.pid].into(),
+        _ => [line.pid].into(),
+    };
+    Some(Targets::Seen(pids.into_iter().map(|pid| Seen::in_look(look, pid)).collect()))
+}
+
+/// For an orphan its whole family, since ending part of one may return nothing.
+fn victims(look: &Look, line: &TableLine) -> Vec<Pid> {
+    let mut findings = line.subject(look).row.into_iter().flat_map(|row| look.findings_on(row));
+    let family = findings.find(|finding| finding.kind == Kind::Orphan && !finding.pids.is_empty());
+    family.map_or(vec![line.pid], |finding| finding.pids.clone())
+}
+
+/// What the screen shows for a reply to the latest request.
+pub fn shown(state: &State, action: Action, reply: Reply) -> Mode {
+    let writer = Writer { action, host: state.connection.as_ref().map(|connection| &connection.target) };
+    let notice = |title: &str, tone, lines: Vec<String>| {
+        let title = writer.host.map_or(title.into(), |host| format!("{title} on {host}"));
+        Dialog::notice(
+            &title,
+            tone,
+            lines.iter().take(MOST_SENTENCES).map(|line| clip(line, 2_000)).collect(),
+        )
+    };
+    let step = match reply {
+        Ok(step) => step,
+        Err(refused) => {
+            let title = if refused.why == Refusal::ReadOnly { "No actions" } else { names(action).title };
+            return Mode::Dialog(Box::new(notice(
+                title,
+                Tone::Bad,
+                vec![as_sentence(writer.refused(&refused))],
+            )));
+        }
+    };
+    let words = writer.words(&step);
+    let (mut listing, mut lines) = (Vec::new(), Vec::new());
+    for line in words.lines {
+        match line {
+            Line::Row(row) => listing.extend((listing.len() < MOST_ROWS).then(|| clip(&row, 16 << 10))),
+            Line::Prose(sentence) => lines.push(sentence),
+        }
+    }
+    let has_failed = !words.failures.is_empty();
+    lines.extend(words.failures.into_iter().map(as_sentence));
+    let dialog = match step {
+        Step::Done(Outcome::Holders(answers)) if answers.each.iter().any(|answer| answer.value.is_some()) => {
+            let mut groups = holders::grouped(&answers, true);
+            groups.iter_mut().for_each(|(_, report)| report.holders.truncate(MOST_ROWS));
+            lines.truncate(MOST_SENTENCES);
+            return Mode::Holders(Box::new(Holders { groups, refusals: lines, ..Holders::default() }));
+        }
+        Step::Proposed(proposal, Some(token)) => {
+            let (action, tone, launcher) = match proposal {
+                Proposal::Attach(..) => (Action::Attach, Tone::Plain, None),
+                Proposal::Kill(victims, _) => (action, Tone::Bad, victims.launcher),
+                _ => (action, Tone::Plain, None),
+            };
+            lines.truncate(MOST_SENTENCES - 3);
+            lines.extend(words.caveat.map(String::from));
+            lines.extend((!lines.is_empty()).then(String::new).into_iter().chain([words.question]));
+            Dialog { on_yes: Some((action, token)), launcher, ..notice(names(action).title, tone, lines) }
+        }
+        _ if has_failed => notice(names(action).title, Tone::Bad, lines),
+        _ if matches!(action, Action::Environment | Action::Kill(Manner::Only(_))) => {
+            notice(names(action).title, Tone::Plain, lines)
+        }
+        _ => notice(names(action).title, Tone::Good, lines),
+    };
+    Mode::Dialog(Box::new(Dialog { listing, ..dialog }))
+}
+
+fn as_sentence(message: String) -> String {
+    let mut characters = message.chars();
+    characters.next().into_iter().flat_map(char::to_uppercase).chain(characters).chain(['.']).collect()
+}
