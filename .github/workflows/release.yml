@@ -1,4 +1,4 @@
-# Builds and tests a wheel on each architecture. For a tag such as v0.1.0, it attaches them to a draft release.
+# Builds and tests a wheel on each architecture. For a tag such as v0.2.0, it attaches them to a draft release.
 name: Release
 
 on:

@@ -30,7 +30,7 @@ use clap::Parser;
 
 use self::args::{Arguments, Command};
 use self::failure::{Done, Failure};
-use self::output::{complain, conclude, print, print_exact, print_json, sleep_while_read};
+use self::output::{complain, conclude, print, print_exact, print_json, print_json_line, sleep_while_read};
 use crate::monitor::source::recording::Origin;
 
 pub fn main() -> ExitCode {

@@ -21,9 +21,14 @@ pub fn print_exact(text: &str) -> Done {
 
 /// One line for a program to read, and indented for a person.
 pub fn print_json(value: &impl serde::Serialize) -> Done {
-    let is_terminal = std::io::stdout().is_terminal();
-    let json = if is_terminal { serde_json::to_string_pretty(value) } else { serde_json::to_string(value) };
-    print_exact(&(json.map_err(std::io::Error::from)? + "\n"))
+    if !std::io::stdout().is_terminal() {
+        return print_json_line(value);
+    }
+    print_exact(&(serde_json::to_string_pretty(value).map_err(std::io::Error::from)? + "\n"))
+}
+
+pub fn print_json_line(value: &impl serde::Serialize) -> Done {
+    print_exact(&(serde_json::to_string(value).map_err(std::io::Error::from)? + "\n"))
 }
 
 /// A closed pipe must not hide that the command itself failed.

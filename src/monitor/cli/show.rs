@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use super::args::Options;
 use super::progress::watched_look;
 use super::view::{View, require_gpus};
-use super::{Done, Failure, print, print_exact, print_json, sleep_while_read};
+use super::{Done, Failure, print, print_json, print_json_line, sleep_while_read};
 use crate::monitor::model::Look;
 use crate::monitor::output::{ascii, json, table};
 use crate::monitor::source::monitor::Monitor;
@@ -40,10 +40,7 @@ impl Output {
         require_gpus(selection, look)?;
         match self {
             Self::Json => print_json(&json::document(look, selection)),
-            Self::JsonStream => {
-                let line = serde_json::to_string(&json::document(look, selection));
-                print_exact(&(line.map_err(std::io::Error::from)? + "\n"))
-            }
+            Self::JsonStream => print_json_line(&json::document(look, selection)),
             Self::Screen | Self::Table => {
                 let text = table::render(look, selection, output_width());
                 print(&if view.ascii { ascii::plain(&text) } else { text })
@@ -62,7 +59,7 @@ pub fn output_width() -> usize {
 pub fn live(options: &Options, view: &View) -> Done {
     match Output::chosen(options, view) {
         // Someone who is looking can quit, so the screen waits for the driver until they do.
-        Output::Screen => screen(Feed::Live(options.long_running_setup()), options, view, None),
+        Output::Screen => screen(vec![Feed::Live(options.long_running_setup())], options, view, None),
         output @ Output::JsonStream => {
             let monitor = options.monitor()?;
             let mut ticks = ticks(options.pace(), sleep_while_read);
@@ -83,7 +80,7 @@ pub fn replay(origin: &Origin, options: &Options, view: &View) -> Done {
     let reader = origin.open().map_err(|fault| faulty(origin, &fault))?;
     let output = Output::chosen(options, view);
     if output == Output::Screen {
-        return screen(Feed::Recording { origin: origin.clone(), reader }, options, view, Some(origin));
+        return screen(vec![Feed::Recording { origin: origin.clone(), reader }], options, view, Some(origin));
     }
     let (note, mut last) = (reader.note.clone(), None);
     let recording = Monitor::of(reader);
@@ -112,25 +109,18 @@ fn faulty(origin: &Origin, fault: &RecordingError) -> Failure {
     Failure::Failed(format!("{} {fault}", origin.name()))
 }
 
-fn screen(feed: Feed, options: &Options, view: &View, origin: Option<&Origin>) -> Done {
-    match (tui::run(feed, settings(options, view)), origin) {
-        (Err(error), _) => Err(unusable_terminal(error)),
-        (Ok(Ending::NoDriver(no_driver)), _) => Err(no_driver.into()),
-        (Ok(Ending::Faulty(fault)), Some(origin)) => Err(faulty(origin, &fault)),
-        (Ok(_), _) => Ok(()),
-    }
-}
-
-pub fn settings(options: &Options, view: &View) -> tui::Settings {
-    tui::Settings {
+pub fn screen(feeds: Vec<Feed>, options: &Options, view: &View, origin: Option<&Origin>) -> Done {
+    let settings = tui::Settings {
         interval: options.interval,
         policy: options.policy(),
         selection: view.filters.selection(),
         ascii: view.ascii || ascii::is_needed(),
         mouse: !view.no_mouse,
+    };
+    match (tui::run(feeds, settings), origin) {
+        (Err(error), _) => Err(Failure::Failed(format!("the terminal cannot be used ({error}); try --once"))),
+        (Ok(Ending::NoDriver(no_driver)), _) => Err(no_driver.into()),
+        (Ok(Ending::Faulty(fault)), Some(origin)) => Err(faulty(origin, &fault)),
+        (Ok(_), _) => Ok(()),
     }
-}
-
-pub fn unusable_terminal(error: std::io::Error) -> Failure {
-    Failure::Failed(format!("the terminal cannot be used ({error}); try --once"))
 }

@@ -1,23 +1,28 @@
-//! Where the screen's looks come from: the machine, or a recording.
+//! Where the screen's looks come from: this host, another, or a recording.
 //!
-//! It runs on a thread of its own, sends each look as an event, and is steered by `Control`s. A
-//! recording is read as it is played, so memory does not depend on its length.
+//! Each feed runs on a thread of its own, so none can hold up another or the keyboard. A recording is read as it is
+//! played, so memory does not depend on its length.
 
 use std::cell::Cell;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::state::{Control, Effect};
-use super::trends;
+use super::state::{Access, Connection, Control, Effect, State};
+use super::theme::Theme;
 use super::update::Event;
+use super::{Settings, trends};
 use crate::monitor::action::pipeline::{Host, Pipeline, Policy};
+use crate::monitor::output::selection::Selection;
 use crate::monitor::source::local::Setup;
 use crate::monitor::source::monitor::Monitor;
 use crate::monitor::source::recording::{Origin, Reader, RecordingError};
+use crate::monitor::source::remote::Remote;
 use crate::monitor::source::{Scan, ticks};
 
-const USUAL_PACE: Duration = Duration::from_secs(1);
+pub const USUAL_PACE: Duration = Duration::from_secs(1);
+/// Longer than any step of an action takes with the usual timeouts. A dead connection is noticed much sooner.
+const STEP_TIMEOUT: Duration = Duration::from_secs(120);
 /// A gap in a recording is played no longer than this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// The demo opens this far in, so that its graphs have something to show.
@@ -25,30 +30,80 @@ const DEMO_OPENING: usize = 96;
 
 pub enum Feed {
     Live(Setup),
+    Remote(Arc<Remote>),
     Recording { origin: Origin, reader: Reader },
 }
 
+/// The screen's hold on a feed that is running.
+pub struct Running {
+    pub controls: Sender<Control>,
+    /// It stays empty for a recording, so that no action can run there.
+    pub pipeline: Arc<OnceLock<Pipeline>>,
+}
+
 /// The screen has gone, and so the feed stops.
-pub struct Closed;
+struct Closed;
 
 /// The feed's ends of the channels to the screen.
-pub struct Link {
-    pub events: SyncSender<Event>,
-    pub controls: Receiver<Control>,
-    pub interval: Option<Duration>,
+struct Link {
+    place: usize,
+    events: SyncSender<Event>,
+    controls: Receiver<Control>,
+    interval: Option<Duration>,
+}
+
+impl Feed {
+    pub(super) fn first_state(&self, is_readonly: bool, theme: Theme, selection: Selection) -> State {
+        let mut state =
+            State::new(if is_readonly { Access::ReadOnly } else { Access::Full }, theme, selection);
+        match self {
+            Self::Live(_) => {}
+            Self::Remote(remote) => {
+                state.connection = Some(Connection { target: remote.target.clone(), trouble: None })
+            }
+            Self::Recording { origin, reader } => {
+                state.access = Access::Recording { name: origin.name(), note: reader.note.clone() }
+            }
+        }
+        state
+    }
+
+    pub(super) fn start(self, place: usize, settings: &Settings, events: SyncSender<Event>) -> Running {
+        let ((controls, steered), pipeline, policy) = (mpsc::channel(), Arc::default(), settings.policy);
+        let (link, shared) =
+            (Link { place, events, controls: steered, interval: settings.interval }, Arc::clone(&pipeline));
+        std::thread::spawn(move || link.run(self, policy, &shared));
+        Running { controls, pipeline }
+    }
 }
 
 impl Link {
-    pub fn run(&self, feed: Feed, policy: Policy, pipeline: &OnceLock<Arc<Pipeline>>) -> Result<(), Closed> {
+    fn run(&self, feed: Feed, policy: Policy, pipeline: &OnceLock<Pipeline>) -> Result<(), Closed> {
         match feed {
             Feed::Live(setup) => match Monitor::start(setup).map(Arc::new) {
                 Ok(monitor) => {
-                    pipeline
-                        .get_or_init(|| Arc::new(Pipeline::new(Host::Local(Arc::clone(&monitor)), policy)));
-                    self.watch(&monitor)
+                    pipeline.get_or_init(|| Pipeline::new(Host::Local(Arc::clone(&monitor)), policy));
+                    self.watch(|scan| self.send(Event::Look(Arc::new(monitor.look(scan)))))
                 }
                 Err(no_driver) => self.send(Event::NoDriver(no_driver)),
             },
+            Feed::Remote(remote) => {
+                let timeout = STEP_TIMEOUT + policy.timeout.unwrap_or_default();
+                pipeline.get_or_init(|| Pipeline::new(Host::Remote(Arc::clone(&remote), timeout), policy));
+                let (monitor, mut notes) = (Monitor::of(Arc::clone(&remote)), Vec::new());
+                self.watch(|scan| match monitor.next_look(scan) {
+                    Err(why) => self.send(Event::Lost(why)),
+                    Ok(look) => {
+                        if look.model.elapsed_ms.is_none() {
+                            self.send(Event::Rewound)?;
+                        }
+                        if std::mem::replace(&mut notes, remote.notes()) != notes {
+                            self.send(Event::Notes(notes.clone()))?;
+                        }
+                        self.send(Event::Look(Arc::new(look)))
+                    }
+                })
+            }
             Feed::Recording { origin, reader } => {
                 Player { link: self, origin, recording: Monitor::of(reader), position: 0, pace: None }.play()
             }
@@ -56,7 +111,7 @@ impl Link {
     }
 
     fn send(&self, event: Event) -> Result<(), Closed> {
-        self.events.send(event).map_err(|_| Closed)
+        self.events.send(Event::Host(self.place, Box::new(event))).map_err(|_| Closed)
     }
 
     /// A control, or `None` when the time is up.
@@ -67,7 +122,7 @@ impl Link {
         }
     }
 
-    fn watch(&self, monitor: &Monitor) -> Result<(), Closed> {
+    fn watch(&self, mut look: impl FnMut(Scan) -> Result<(), Closed>) -> Result<(), Closed> {
         let scan = Cell::new(Scan::Routine);
         let wait = |rest| {
             let control = self.wait(rest);
@@ -76,8 +131,7 @@ impl Link {
             }
             control.is_ok()
         };
-        let mut ticks = ticks(self.interval.unwrap_or(USUAL_PACE), wait);
-        ticks.try_for_each(|()| self.send(Event::Look(Arc::new(monitor.look(scan.get())))))
+        ticks(self.interval.unwrap_or(USUAL_PACE), wait).try_for_each(|()| look(scan.get()))
     }
 }
 

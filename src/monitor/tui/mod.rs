@@ -3,7 +3,7 @@
 
 mod actions;
 mod feed;
-pub mod hosts;
+mod hosts;
 mod input;
 mod keys;
 mod line;
@@ -18,21 +18,26 @@ mod trends;
 mod update;
 mod verdict;
 mod view;
-mod work;
 
-use std::sync::{Arc, OnceLock, mpsc};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 pub use self::feed::Feed;
-use self::feed::Link;
+use self::hosts::Hosts;
+use self::state::Effect;
 pub use self::state::Ending;
-use self::state::{Access, Effect, State};
 use self::terminal::Screen;
 use self::theme::Theme;
-use self::update::{Event, update};
-use self::work::Worker;
+use self::update::Event;
 use crate::monitor::action::pipeline::Policy;
 use crate::monitor::output::selection::Selection;
+
+/// The looks of hosts that are not open are drawn this often, however many arrive.
+const FRAME: Duration = Duration::from_millis(250);
+/// A sample that is this much overdue makes its host slow. One hung GPU delays it by less.
+const LATE: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -44,54 +49,59 @@ pub struct Settings {
     pub mouse: bool,
 }
 
-pub fn run(feed: Feed, settings: Settings) -> std::io::Result<Ending> {
-    let access = match &feed {
-        Feed::Recording { origin, reader } => {
-            Access::Recording { name: origin.name(), note: reader.note.clone() }
-        }
-        Feed::Live(_) if settings.policy.is_readonly => Access::ReadOnly,
-        Feed::Live(_) => Access::Full,
-    };
+/// `feeds` is this host, a recording, or any number of other hosts.
+pub fn run(feeds: Vec<Feed>, settings: Settings) -> std::io::Result<Ending> {
     // Bounded, so that a feed waits for a screen that cannot keep up.
     let (sender, events) = mpsc::sync_channel(64);
     let mut screen = Screen::open(sender.clone(), settings.mouse)?;
-    let mut state = State::new(access, Theme::from_environment(settings.ascii), settings.selection.clone());
-    let ((controls, steered), mut worker) = (mpsc::channel(), Worker::default());
-    // It stays empty in a replay, so that no action can run there.
-    let pipeline = Arc::new(OnceLock::new());
-    let (link, shared) = (
-        Link { events: sender.clone(), controls: steered, interval: settings.interval },
-        Arc::clone(&pipeline),
-    );
-    std::thread::spawn(move || link.run(feed, settings.policy, &shared));
+    let (theme, is_readonly) = (Theme::from_environment(settings.ascii), settings.policy.is_readonly);
+    let states = feeds.iter().map(|feed| feed.first_state(is_readonly, theme, settings.selection.clone()));
+    let mut hosts = Hosts::new(states.collect());
+    let links =
+        feeds.into_iter().enumerate().map(|(place, feed)| feed.start(place, &settings, sender.clone()));
+    let links = Vec::from_iter(links);
+    let late = settings.interval.unwrap_or(feed::USUAL_PACE) + LATE;
+    // The number of the step of an action that the screen is waiting for, or 0.
+    let (awaited, mut steps) = (Arc::new(AtomicU64::new(0)), 0);
     loop {
+        hosts.note_silences(late);
         // Either a signal has ended the screen, or the terminal has gone and there is nobody to tell.
-        let Ok(hits) = screen.draw(|area, buffer| view::draw(area, buffer, &state)) else {
-            return Ok(state.ending);
+        let Ok(hits) = screen.draw(|area, buffer| view::hosts::draw(area, buffer, &hosts)) else {
+            return Ok(hosts.ending());
         };
-        update(&mut state, Event::Drawn(hits));
-        let Ok(first) = events.recv() else { return Ok(state.ending) };
-        for event in std::iter::once(first).chain(events.try_iter().take(1_000)) {
-            // A question is drawn before any key can answer it.
-            let must_draw = matches!(event, Event::Replied(..));
-            match update(&mut state, event) {
-                Some(Effect::Quit) => return Ok(state.ending),
-                Some(Effect::Suspend) => screen.suspend()?,
-                Some(Effect::Resume) => screen.resume()?,
-                Some(Effect::Repaint) => screen.repaint()?,
-                Some(Effect::Steer(control)) => _ = controls.send(control),
-                Some(Effect::Work(ticket, call)) => {
-                    let (Some(pipeline), events) = (pipeline.get(), sender.clone()) else { continue };
-                    worker.start(pipeline, call, move |reply| {
-                        _ = events.send(Event::Replied(ticket, Box::new(reply)))
+        hosts.update(Event::Drawn(hits));
+        let (drawn, mut frame) = (Instant::now(), if hosts.are_remote() { FRAME } else { Duration::MAX });
+        for _ in 0..1_000 {
+            let Ok(event) = events.recv_timeout(frame.saturating_sub(drawn.elapsed())) else { break };
+            let is_reply = matches!(&event, Event::Host(_, event) if matches!(**event, Event::Replied(..)));
+            if !matches!(event, Event::Host(place, _) if hosts.open != Some(place)) {
+                frame = Duration::ZERO;
+            }
+            match hosts.update(event) {
+                Some((_, Effect::Quit)) => return Ok(hosts.ending()),
+                Some((_, Effect::Suspend)) => screen.suspend()?,
+                Some((_, Effect::Resume)) => screen.resume()?,
+                Some((_, Effect::Repaint)) => screen.repaint()?,
+                Some((place, Effect::Steer(control))) => _ = links[place].controls.send(control),
+                Some((place, Effect::Work(ticket, call))) => {
+                    steps += 1;
+                    awaited.store(steps, Ordering::Relaxed);
+                    let (pipeline, sender, awaited) =
+                        (Arc::clone(&links[place].pipeline), sender.clone(), Arc::clone(&awaited));
+                    std::thread::spawn(move || {
+                        let reply = pipeline.get()?.call(call, &|| awaited.load(Ordering::Relaxed) == steps);
+                        sender
+                            .send(Event::Host(place, Box::new(Event::Replied(ticket, Box::new(reply)))))
+                            .ok()
                     });
                 }
                 None => {}
             }
-            if !state.awaits_reply() {
-                worker.cancel();
+            if !hosts.open.is_some_and(|place| hosts.list[place].screen.awaits_reply()) {
+                awaited.store(0, Ordering::Relaxed);
             }
-            if must_draw {
+            // A question is drawn before any key can answer it.
+            if is_reply {
                 break;
             }
         }

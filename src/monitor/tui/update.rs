@@ -22,7 +22,7 @@ pub enum Event {
     Rewound,
     RecordingEnded(Option<RecordingError>),
     NoDriver(NoDriver),
-    /// On the screen of several hosts, an event of the one at this place.
+    /// An event of the feed at this place.
     Host(usize, Box<Event>),
     /// What is odd about a host that answers.
     Notes(Vec<String>),

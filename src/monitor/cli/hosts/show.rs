@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::group::{Answers, Group, remotes, same_as};
 use crate::monitor::cli::args::Options;
-use crate::monitor::cli::failure::{Done, Failure};
-use crate::monitor::cli::output::{conclude, print, print_exact, print_json, sleep_while_read};
-use crate::monitor::cli::show::{Output, output_width, settings, unusable_terminal};
+use crate::monitor::cli::failure::Done;
+use crate::monitor::cli::output::{conclude, print, print_json, print_json_line, sleep_while_read};
+use crate::monitor::cli::show::{Output, output_width, screen};
 use crate::monitor::cli::view::View;
 use crate::monitor::model::{Look, Severity};
 use crate::monitor::output::hosts::{self, Seen, Summary, aliases};
@@ -15,7 +15,7 @@ use crate::monitor::output::selection::Selection;
 use crate::monitor::output::{ascii, table};
 use crate::monitor::source::{Scan, sleep, ticks};
 use crate::monitor::text::count;
-use crate::monitor::tui;
+use crate::monitor::tui::Feed;
 
 /// Someone who is looking sees that a host is slow, so it is given longer before it loses its connection.
 const SCREEN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -26,7 +26,7 @@ pub fn show(options: &Options, view: &View) -> Done {
     let (output, selection) = (Output::chosen(options, view), view.filters.selection());
     if output == Output::Screen {
         let remotes = remotes(options, options.timeout.unwrap_or_default().max(SCREEN_TIMEOUT));
-        return tui::hosts::run(&remotes, settings(options, view)).map_err(unusable_terminal);
+        return screen(remotes.into_iter().map(Feed::Remote).collect(), options, view, None);
     }
     let group = Group::new(options);
     if output == Output::JsonStream {
@@ -106,8 +106,7 @@ fn stream(group: &Group, interval: Duration, selection: &Selection) -> Done {
             }
         });
         let answers: Answers<Arc<Look>> = answers.collect();
-        let line = serde_json::to_string(&group.looks_document(&answers, selection));
-        print_exact(&(line.map_err(|error| Failure::from(std::io::Error::from(error)))? + "\n"))
+        print_json_line(&group.looks_document(&answers, selection))
     })
 }
 

@@ -71,9 +71,10 @@ impl Summary {
         summary
     }
 
-    pub fn figures(&self) -> String {
+    /// Its vacant GPUs, and its sizes.
+    pub fn figures(&self) -> [String; 2] {
         let vacant = format!("{}/{}", self.vacant, self.bars.len());
-        format!("{vacant:>6} {:>7} {:>8}", self.free, self.reclaimable)
+        [format!("{vacant:>6}"), format!(" {:>7} {:>8}", self.free, self.reclaimable)]
     }
 }
 
@@ -169,7 +170,7 @@ pub fn overview(hosts: &[(&Text, Seen)], width: usize) -> Vec<String> {
             other => widths.filler(other.is_some()),
         };
         let bars: String = (0..widths.slots).map(|slot| drawn(slot) + &" ".repeat(widths.gap)).collect();
-        format!("{}{bars}{}  {}", widths.name(target), summary.figures(), remarks(summary, notes))
+        format!("{}{bars}{}  {}", widths.name(target), summary.figures().concat(), remarks(summary, notes))
     };
     std::iter::once(widths.heading()).chain(hosts.iter().map(line)).collect()
 }
@@ -190,16 +191,32 @@ pub fn users(looks: &Looks, selection: &Selection) -> Vec<String> {
     grid.lines()
 }
 
-/// A heading, each job's total, and below that its part on each host. A part comes with its host's place.
-pub fn jobs(looks: &Looks, targets: &[&Text], selection: &Selection) -> Vec<(String, Option<usize>)> {
+/// The host that a line of the jobs' table leads to.
+#[derive(Clone, Copy)]
+pub struct Lead {
+    pub place: usize,
+    /// The line is a job's part on that host, and not its total.
+    pub is_part: bool,
+}
+
+/// A heading, each job's total, and below that its part on each host.
+pub fn jobs(looks: &Looks, targets: &[&Text], selection: &Selection) -> Vec<(String, Option<Lead>)> {
     let columns =
         [(0, Left(20)), (1, Left(9)), (1, Left(8)), (0, Right(4)), (0, Right(8)), (0, Right(8)), (2, Fit)];
     let mut grid = Grid::new(columns, ["JOB", "USER", "RANKS", "GPUS", "USED", "RECLAIM", "COMMAND"]);
     let mut hosts = vec![None];
-    let mut add = |name: &str, user: &str, sum: &Totals, command: &str| {
+    let mut add = |name: &str, user: &str, sum: &Totals, command: Option<&str>| {
         let ranks = ranges(sum.ranks.iter().map(|&rank| rank as usize));
-        grid.add([&name, &user, &ranks, &sum.gpus.len(), &sum.used, &sum.reclaimable, &clip(command, 200)]);
-        hosts.push(sum.hosts.first().copied());
+        grid.add([
+            &name,
+            &user,
+            &ranks,
+            &sum.gpus.len(),
+            &sum.used,
+            &sum.reclaimable,
+            &clip(command.unwrap_or_default(), 200),
+        ]);
+        hosts.push(sum.hosts.first().map(|&place| Lead { place, is_part: command.is_none() }));
     };
     let mut parts: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for &(host, look) in looks {
@@ -208,9 +225,9 @@ pub fn jobs(looks: &Looks, targets: &[&Text], selection: &Selection) -> Vec<(Str
         }
     }
     for (job, sum) in by_job(looks, selection) {
-        add(&job.1, &job.0, &sum, sum.command.as_deref().unwrap_or_default());
+        add(&job.1, &job.0, &sum, Some(sum.command.as_deref().unwrap_or_default()));
         for (host, part) in parts.remove(&job).unwrap_or_default() {
-            add(&format!("  {}", targets[host]), "", &part, "");
+            add(&format!("  {}", targets[host]), "", &part, None);
         }
     }
     grid.lines().into_iter().zip(hosts).collect()

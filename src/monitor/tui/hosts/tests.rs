@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use crossterm::event::{Event as Input, KeyCode, KeyEvent};
 
-use super::state::Hosts;
+use super::Hosts;
 use crate::monitor::scene::Scene;
-use crate::monitor::tui::state::{Effect, Mode};
+use crate::monitor::tui::state::{Access, Connection, Effect, Mode, State};
 use crate::monitor::tui::tests::{drawn, kill_proposal};
 use crate::monitor::tui::theme::Theme;
 use crate::monitor::tui::update::Event;
@@ -28,9 +28,11 @@ fn frame(hosts: &Hosts, width: u16, height: u16) -> String {
 /// A Slurm job on two hosts and one of torchrun on two, leftovers, a job with no split, memory that no
 /// listed process explains, and several faults.
 fn lab() -> Hosts {
-    let targets = (1..=16).map(|number| format!("gpu{number:02}").into());
-    let mut hosts =
-        Hosts::new(targets, false, Theme { has_color: false, is_ascii: false }, Default::default());
+    let screen = |number| State {
+        connection: Some(Connection { target: format!("gpu{number:02}").into(), trouble: None }),
+        ..State::new(Access::Full, Theme { has_color: false, is_ascii: false }, Default::default())
+    };
+    let mut hosts = Hosts::new((1..=16).map(screen).collect());
     for place in 0..14 {
         let mut scene = Scene::new(if place == 7 { 4 } else { 8 });
         for gpu in (0..8).filter(|_| (1..5).contains(&place)) {

@@ -8,9 +8,9 @@ use super::{dialog, findings, gpus, help};
 use crate::monitor::model::Severity;
 use crate::monitor::output::hosts::{self, Widths, aliases};
 use crate::monitor::text::{agree, clip, count};
-use crate::monitor::tui::hosts::state::{Host, Hosts, Tab};
+use crate::monitor::tui::hosts::{Host, Hosts, Tab};
 use crate::monitor::tui::keys::{HOSTS_BINDINGS, HostsCommand};
-use crate::monitor::tui::state::Hits;
+use crate::monitor::tui::state::{Access, Hits};
 use crate::monitor::tui::theme::{self, Theme};
 
 /// The selected host's findings get a rule and this many lines before the list gets more than it needs.
@@ -46,7 +46,7 @@ fn header(area: Rect, buffer: &mut Buffer, state: &Hosts) {
     let machines = state.list.iter().filter(|host| host.same_as.is_none()).count();
     let tally = Span::styled(hosts::tally(&summaries, machines), theme.ink(theme::MUTED));
     Line::from(vec![Span::styled("vramscope  ", theme.bold(theme::ACCENT)), tally]).render(area, buffer);
-    if state.is_readonly {
+    if state.list[0].screen.access == Access::ReadOnly {
         Line::from(Span::styled(" read-only ", theme.bold(theme::WARNING).reversed()))
             .right_aligned()
             .render(area, buffer);
@@ -106,8 +106,7 @@ fn line(theme: Theme, host: &Host, widths: Widths, width: usize, is_selected: bo
                 }
                 line.push_span(" ".repeat(widths.gap));
             }
-            let mut vacant = summary.figures();
-            let sizes = vacant.split_off(6);
+            let [vacant, sizes] = summary.figures();
             line.push_span(Span::styled(
                 vacant,
                 if summary.vacant > 0 { theme.bold(theme::GOOD) } else { theme.ink(theme::MUTED) },
@@ -172,8 +171,8 @@ fn table(heading: Rect, body: Rect, buffer: &mut Buffer, state: &Hosts) -> Hits 
     }
     let cursor = state.cursor.min(lines.len().saturating_sub(1));
     let first = scrolled(cursor, lines.len(), body.height.into());
-    for ((place, (text, _)), row) in lines.into_iter().enumerate().skip(first).zip(body.rows()) {
-        let style = if text.starts_with(' ') { Style::new() } else { Style::new().bold() };
+    for ((place, (text, opens)), row) in lines.into_iter().enumerate().skip(first).zip(body.rows()) {
+        let style = if opens.is_some_and(|opens| opens.is_part) { Style::new() } else { Style::new().bold() };
         Line::styled(
             clip(text.trim_end(), row.width.into()),
             if place == cursor { theme.selected() } else { style },

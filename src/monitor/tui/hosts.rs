@@ -1,27 +1,29 @@
-//! What the screen of several hosts shows, and what events do to it. No I/O.
+//! The screen of several hosts: an overview, from which each host's usual screen opens. No I/O.
 //!
 //! Each host has a whole `State` of its own, so that Enter opens the usual screen with its history, and a
 //! tag, a question or an answer can never pass from one host to another.
 
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossterm::event::{Event as Input, KeyEventKind, MouseButton, MouseEventKind};
 
 use crate::monitor::model::Look;
 use crate::monitor::output::hosts::aliases::{self, Machine};
-use crate::monitor::output::hosts::{self, Summary};
+use crate::monitor::output::hosts::{self, Lead, Summary};
 use crate::monitor::output::selection::Selection;
 use crate::monitor::text::Text;
 use crate::monitor::tui::keys::{self, Command, HostsCommand};
-use crate::monitor::tui::state::{Access, Connection, Effect, Hits, Mode, Page, Playback, State};
+use crate::monitor::tui::state::{Connection, Effect, Ending, Hits, Mode, Page, Playback, State};
 use crate::monitor::tui::theme::Theme;
 use crate::monitor::tui::update::{self, Event};
 use crate::monitor::units::span;
 
 pub struct Hosts {
     pub theme: Theme,
-    pub is_readonly: bool,
     pub selection: Selection,
     pub list: Vec<Host>,
     pub tab: Tab,
@@ -44,6 +46,8 @@ pub struct Host {
     pub same_as: Option<Text>,
     /// Its GPUs, for as long as it has figures.
     machine: Machine,
+    /// When its last look came.
+    heard: Instant,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,31 +74,37 @@ impl Host {
 }
 
 impl Hosts {
-    pub fn new(
-        targets: impl Iterator<Item = Text>,
-        is_readonly: bool,
-        theme: Theme,
-        selection: Selection,
-    ) -> Self {
-        let host = |target: Text| {
-            let access = if is_readonly { Access::ReadOnly } else { Access::Full };
-            let connection = Some(Connection { target: target.clone(), trouble: None });
-            let screen = State { connection, ..State::new(access, theme, selection.clone()) };
-            Host {
-                target,
-                screen,
-                latest: None,
-                notes: Vec::new(),
-                same_as: None,
-                machine: Machine::default(),
-            }
+    /// The screen of this host or of a recording is open from the start, and has no overview behind it.
+    pub fn new(screens: Vec<State>) -> Self {
+        let (theme, selection) = (screens[0].theme, screens[0].table.selection.clone());
+        let host = |screen: State| Host {
+            target: screen
+                .connection
+                .as_ref()
+                .map(|connection| connection.target.clone())
+                .unwrap_or_default(),
+            screen,
+            latest: None,
+            notes: Vec::new(),
+            same_as: None,
+            machine: Machine::default(),
+            heard: Instant::now(),
         };
-        let (list, hits) = (targets.map(host).collect(), Hits::default());
-        Self { theme, is_readonly, selection, list, tab: Tab::Hosts, cursor: 0, open: None, help: None, hits }
+        let (open, list) =
+            (screens[0].connection.is_none().then_some(0), screens.into_iter().map(host).collect());
+        Self { theme, selection, list, tab: Tab::Hosts, cursor: 0, open, help: None, hits: Hits::default() }
+    }
+
+    pub fn are_remote(&self) -> bool {
+        self.list[0].screen.connection.is_some()
+    }
+
+    pub fn ending(mut self) -> Ending {
+        self.list.swap_remove(0).screen.ending
     }
 
     /// The users' or the jobs' table, with its heading. Each line has the host that Enter opens, if any.
-    pub fn table(&self) -> Vec<(String, Option<usize>)> {
+    pub fn table(&self) -> Vec<(String, Option<Lead>)> {
         let latest =
             self.list.iter().enumerate().filter_map(|(place, host)| Some((place, &*host.counted()?.0)));
         let (looks, targets): (Vec<_>, Vec<_>) =
@@ -114,6 +124,7 @@ impl Hosts {
             (Event::Input(Input::Key(key)), _) if key.kind == KeyEventKind::Release => None,
             (Event::Input(Input::Key(key)), Some(place))
                 if keys::plain(key).and_then(keys::command) == Some(Command::Back)
+                    && self.are_remote()
                     && has_nothing_to_close(&self.list[place].screen) =>
             {
                 (self.open, self.list[place].screen.playback) = (None, Playback::Running);
@@ -131,8 +142,17 @@ impl Hosts {
         }
     }
 
-    /// A host's figures leave the overview once they are older than they should be.
-    pub fn note_silence(&mut self, place: usize, time: Duration) {
+    /// A host's figures leave the overview once they are this old.
+    pub fn note_silences(&mut self, late: Duration) {
+        for place in 0..self.list.len() {
+            let time = self.list[place].heard.elapsed();
+            if time > late && self.are_remote() {
+                self.note_silence(place, time);
+            }
+        }
+    }
+
+    fn note_silence(&mut self, place: usize, time: Duration) {
         let host = &mut self.list[place];
         if host.screen.look.is_some() {
             host.latest = None;
@@ -152,25 +172,23 @@ impl Hosts {
     }
 
     fn hear(&mut self, place: usize, event: Event) -> Option<Effect> {
+        let (are_remote, host) = (self.are_remote(), &mut self.list[place]);
         match &event {
-            Event::Look(look) => self.set_machine(place, Machine::of(&look.model.sample)),
-            Event::Lost(_) => self.set_machine(place, Machine::default()),
-            _ => {}
-        }
-        let host = &mut self.list[place];
-        match &event {
-            Event::Look(look) => {
-                host.latest = Some((Arc::clone(look), Summary::of(look, &self.selection)));
+            Event::Look(look) if are_remote => {
+                (host.latest, host.heard) =
+                    (Some((Arc::clone(look), Summary::of(look, &self.selection))), Instant::now());
                 host.set_trouble(None);
+                self.set_machine(place, Machine::of(&look.model.sample));
             }
             Event::Notes(notes) => host.notes.clone_from(notes),
             Event::Lost(why) => {
                 (host.latest, host.screen.look) = (None, None);
                 host.set_trouble(Some(why.clone()));
+                self.set_machine(place, Machine::default());
             }
             _ => {}
         }
-        update::update(&mut host.screen, event)
+        update::update(&mut self.list[place].screen, event)
     }
 
     fn obey(&mut self, input: Input) -> Option<Effect> {
@@ -202,7 +220,7 @@ impl Hosts {
         }
         let places: Vec<Option<usize>> = match self.tab {
             Tab::Hosts => (0..self.list.len()).map(Some).collect(),
-            _ => self.table().into_iter().skip(1).map(|(_, place)| place).collect(),
+            _ => self.table().into_iter().skip(1).map(|(_, lead)| Some(lead?.place)).collect(),
         };
         let last = places.len().saturating_sub(1);
         self.cursor = self.cursor.min(last);
