@@ -15,6 +15,7 @@ const ORDER: &[&str] = &[
     "allocator",
     "capi",
     "monitor::text",
+    "monitor::advice",
     "monitor::units",
     "monitor::debug_log",
     "monitor::parallel",
@@ -27,8 +28,8 @@ const ORDER: &[&str] = &[
     "monitor::agent",
     "monitor::source",
     "monitor::smi",
-    "monitor::output",
     "monitor::action",
+    "monitor::output",
     "monitor::tui",
     "monitor::cli",
 ];
@@ -50,8 +51,14 @@ const RESTRICTED: &[(&[&str], &[&str])] = &[
 ];
 
 /// These do no I/O and read no clock.
-const PURE: &[&str] =
-    &["monitor::text", "monitor::units", "monitor::sample", "monitor::model", "monitor::findings"];
+const PURE: &[&str] = &[
+    "monitor::text",
+    "monitor::advice",
+    "monitor::units",
+    "monitor::sample",
+    "monitor::model",
+    "monitor::findings",
+];
 #[rustfmt::skip]
 const IMPURE: &[&str] = &[
     "::std::env", "::std::fs", "::std::io", "::std::net", "::std::os", "::std::path", "::std::process", "::std::thread",

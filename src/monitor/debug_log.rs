@@ -7,7 +7,8 @@ use std::collections::BTreeSet;
 use std::fs::OpenOptions;
 use std::io::{IsTerminal, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::sync::{Mutex, PoisonError};
+
+use parking_lot::Mutex;
 
 use crate::channel::unix_ms;
 use crate::monitor::text::Text;
@@ -20,7 +21,7 @@ pub fn once(part: &str, message: std::fmt::Arguments) {
     if !log::log_enabled!(log::Level::Debug) {
         return;
     }
-    let mut said = SAID.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut said = SAID.lock();
     // A monitor that runs for months must not remember every process that it has met.
     if said.len() >= 4_096 {
         said.clear();

@@ -4,8 +4,10 @@
 //! What a yes would do never leaves the host that planned it, so nothing can be committed that was not proposed.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use super::jobs::{Jobs, Targets};
 use super::refusal::{Refusal, Refused};
@@ -68,7 +70,7 @@ impl Policy {
     }
 
     /// The request, as far as it is allowed.
-    pub fn admit(self, request: Request) -> Result<Request, Refused> {
+    pub fn admit(self, request: Request) -> Result<Request, Refusal> {
         if !request.action.only_looks() && request.consent != Consent::DryRun {
             self.allow_changes()?;
         }
@@ -92,7 +94,7 @@ impl Pipeline {
             Host::Remote(remote, timeout) => return forward(remote, &call, *timeout, is_wanted),
         };
         let context = Context { monitor, timeout: self.policy.timeout, is_wanted };
-        let pending = || self.pending.lock().unwrap_or_else(PoisonError::into_inner);
+        let pending = || self.pending.lock();
         let next = match call {
             Call::Plan(request) => plan(&context, request)?,
             Call::Commit(token) => {

@@ -12,7 +12,7 @@ use crate::monitor::action::jobs::Targets;
 use crate::monitor::action::kill::{self, Manner};
 use crate::monitor::action::pipeline::{Host, Pipeline};
 use crate::monitor::action::{Action, Call, Consent, Outcome, Proposal, Reply, Request, Step, clean};
-use crate::monitor::output::actions::{self, Words, Writer};
+use crate::monitor::output::actions::{self, Words};
 use crate::monitor::output::holders;
 use crate::monitor::source::local::Setup;
 use crate::monitor::source::monitor::Monitor;
@@ -45,16 +45,13 @@ pub fn request(options: &Options, command: &Act) -> Result<Request, Failure> {
         },
         may_offer_attach: std::io::stdin().is_terminal() && std::io::stderr().is_terminal(),
     };
-    options
-        .policy()
-        .admit(request)
-        .map_err(|refused| Failure::Failed(Writer { action, host: None }.refused(&refused)))
+    options.policy().admit(request).map_err(|why| Failure::Failed(actions::refusal(action, None, &[], &why)))
 }
 
 pub fn act(options: &Options, command: &Act) -> Done {
     let request = request(options, command)?;
     let Request { action, consent, .. } = request;
-    let (setup, writer) = (options.setup(), Writer { action, host: None });
+    let setup = options.setup();
     let setup = Setup { sensors: false, peeks: setup.peeks && action != Action::Attach, ..setup };
     let monitor = Arc::new(Monitor::start(setup)?);
     if let Action::Clean(_) = action {
@@ -63,17 +60,13 @@ pub fn act(options: &Options, command: &Act) -> Done {
     let pipeline = Pipeline::new(Host::Local(monitor), options.policy());
     let mut call = Call::Plan(request.clone());
     loop {
-        let step = with_progress(&pipeline, call, action)
-            .map_err(|refused| Failure::Failed(writer.refused(&refused)))?;
-        let words = writer.words(&step);
-        let Step::Proposed(proposal, Some(token)) = step else {
-            return report(
-                options,
-                &step,
-                consent,
-                &words,
-                matches!(command, Act::Holders(args) if args.expand),
-            );
+        let reply = with_progress(&pipeline, call, action);
+        let words = Words::of(action, None, &reply);
+        let Ok(Step::Proposed(proposal, Some(token))) = reply else {
+            let is_expanded = matches!(command, Act::Holders(args) if args.expand);
+            let printed = reply.map_or(Ok(()), |step| report(options, &step, consent, &words, is_expanded));
+            words.failures.iter().for_each(|failure| complain(failure));
+            return conclude(printed, words.failures.is_empty());
         };
         let is_offer = matches!(proposal, Proposal::Attach(..)) && action != Action::Attach;
         call = match confirm(options, action, if is_offer { Consent::Ask } else { consent }, &words) {
@@ -95,13 +88,13 @@ fn with_progress(pipeline: &Pipeline, call: Call, action: Action) -> Reply {
 }
 
 fn report(options: &Options, step: &Step, consent: Consent, words: &Words, is_expanded: bool) -> Done {
-    let printed = match step {
+    match step {
         _ if options.json => {
             if let Step::Proposed(Proposal::Clean(_), _) = step {
                 // Its JSON does not say who is left alone, or which GPUs are unknown.
                 tell(options, false, &words.text())?;
             }
-            actions::json(step, consent).map_or(Ok(()), |document| print_json(&document))
+            actions::json::document(step, consent).map_or(Ok(()), |document| print_json(&document))
         }
         Step::Done(Outcome::Holders(answers)) => {
             let pages = holders::grouped(answers, is_expanded)
@@ -110,9 +103,7 @@ fn report(options: &Options, step: &Step, consent: Consent, words: &Words, is_ex
             print(&Vec::from_iter(pages).join("\n"))
         }
         _ => print(&words.text()),
-    };
-    words.failures.iter().for_each(|failure| complain(failure));
-    conclude(printed, words.failures.is_empty())
+    }
 }
 
 /// Whoever will be asked must see the list, wherever standard output goes.

@@ -1,7 +1,8 @@
 //! Shows on the terminal how far a wait has come, on one line that is erased at the end.
 
 use std::io::{IsTerminal, Write};
-use std::sync::{Mutex, PoisonError};
+
+use parking_lot::Mutex;
 
 use crate::monitor::model::Look;
 use crate::monitor::model::orphans::Orphans;
@@ -19,9 +20,7 @@ impl ProgressLine {
     }
 
     pub fn show(&self, text: String) {
-        if let Some(shown) =
-            self.0.lock().unwrap_or_else(PoisonError::into_inner).as_mut().filter(|shown| **shown != text)
-        {
+        if let Some(shown) = self.0.lock().as_mut().filter(|shown| **shown != text) {
             // The command goes on without its progress.
             let _ = write!(std::io::stderr(), "\r\x1b[K{text}");
             *shown = text;
@@ -30,7 +29,7 @@ impl ProgressLine {
 
     pub fn erase(&self) {
         self.show(String::new());
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *self.0.lock() = None;
     }
 
     pub fn show_watch(&self, Progress { processes, left, total }: Progress) {

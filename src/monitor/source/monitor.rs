@@ -1,7 +1,8 @@
 //! Turns a source's samples into looks. Every source takes this one path through the model and the findings.
 
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use super::local::{Collector, NoDriver, Setup};
 use super::{Scan, Source};
@@ -30,7 +31,7 @@ impl<S: Source> Monitor<S> {
     }
 
     pub fn next_look(&self, scan: Scan) -> Result<Look, S::End> {
-        let (source, watch) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (source, watch) = &mut *self.0.lock();
         Ok(diagnose(watch.observe(source.sample(scan)?)))
     }
 

@@ -6,10 +6,10 @@ use super::line::Line as TableLine;
 use super::state::{Dialog, Holders, Mode, Page, State, Tone};
 use crate::monitor::action::jobs::{Seen, Targets};
 use crate::monitor::action::kill::Manner;
-use crate::monitor::action::refusal::Refusal;
+use crate::monitor::action::refusal::{Refusal, Refused};
 use crate::monitor::action::{Action, Outcome, Proposal, Reply, Step};
 use crate::monitor::model::{Kind, Look};
-use crate::monitor::output::actions::{Line, Writer, names};
+use crate::monitor::output::actions::{Line, Words, names};
 use crate::monitor::output::holders;
 use crate::monitor::sample::Pid;
 use crate::monitor::text::clip;
@@ -56,27 +56,8 @@ fn victims(look: &Look, line: &TableLine) -> Vec<Pid> {
 
 /// What the screen shows for a reply to the latest request.
 pub fn shown(state: &State, action: Action, reply: Reply) -> Mode {
-    let writer = Writer { action, host: state.connection.as_ref().map(|connection| &connection.target) };
-    let notice = |title: &str, tone, lines: Vec<String>| {
-        let title = writer.host.map_or(title.into(), |host| format!("{title} on {host}"));
-        Dialog::notice(
-            &title,
-            tone,
-            lines.iter().take(MOST_SENTENCES).map(|line| clip(line, 2_000)).collect(),
-        )
-    };
-    let step = match reply {
-        Ok(step) => step,
-        Err(refused) => {
-            let title = if refused.why == Refusal::ReadOnly { "No actions" } else { names(action).title };
-            return Mode::Dialog(Box::new(notice(
-                title,
-                Tone::Bad,
-                vec![as_sentence(writer.refused(&refused))],
-            )));
-        }
-    };
-    let words = writer.words(&step);
+    let host = state.connection.as_ref().map(|connection| &connection.target);
+    let words = Words::of(action, host, &reply);
     let (mut listing, mut lines) = (Vec::new(), Vec::new());
     for line in words.lines {
         match line {
@@ -84,33 +65,41 @@ pub fn shown(state: &State, action: Action, reply: Reply) -> Mode {
             Line::Prose(sentence) => lines.push(sentence),
         }
     }
-    let has_failed = !words.failures.is_empty();
+    let is_neutral = matches!(action, Action::Environment | Action::Kill(Manner::Only(_)));
+    let tone = if !words.failures.is_empty() {
+        Tone::Bad
+    } else if is_neutral {
+        Tone::Plain
+    } else {
+        Tone::Good
+    };
     lines.extend(words.failures.into_iter().map(as_sentence));
-    let dialog = match step {
-        Step::Done(Outcome::Holders(answers)) if answers.each.iter().any(|answer| answer.value.is_some()) => {
+    lines = lines.iter().take(MOST_SENTENCES).map(|line| clip(line, 2_000)).collect();
+    let mut dialog = Dialog { listing, ..Dialog::notice(names(action).title, tone, lines) };
+    match reply {
+        Ok(Step::Done(Outcome::Holders(answers)))
+            if answers.each.iter().any(|answer| answer.value.is_some()) =>
+        {
             let mut groups = holders::grouped(&answers, true);
             groups.iter_mut().for_each(|(_, report)| report.holders.truncate(MOST_ROWS));
-            lines.truncate(MOST_SENTENCES);
-            return Mode::Holders(Box::new(Holders { groups, refusals: lines, ..Holders::default() }));
+            return Mode::Holders(Box::new(Holders { groups, refusals: dialog.lines, ..Holders::default() }));
         }
-        Step::Proposed(proposal, Some(token)) => {
-            let (action, tone, launcher) = match proposal {
-                Proposal::Attach(..) => (Action::Attach, Tone::Plain, None),
-                Proposal::Kill(victims, _) => (action, Tone::Bad, victims.launcher),
-                _ => (action, Tone::Plain, None),
-            };
-            lines.truncate(MOST_SENTENCES - 3);
-            lines.extend(words.caveat.map(String::from));
-            lines.extend((!lines.is_empty()).then(String::new).into_iter().chain([words.question]));
-            Dialog { on_yes: Some((action, token)), launcher, ..notice(names(action).title, tone, lines) }
+        Ok(Step::Proposed(proposal, Some(token))) => {
+            let action = if matches!(proposal, Proposal::Attach(..)) { Action::Attach } else { action };
+            (dialog.title, dialog.tone, dialog.on_yes) =
+                (names(action).title.into(), Tone::Plain, Some((action, token)));
+            if let Proposal::Kill(victims, _) = proposal {
+                (dialog.tone, dialog.launcher) = (Tone::Bad, victims.launcher);
+            }
+            dialog.lines.extend(words.caveat.map(String::from));
+            dialog.lines.extend((!dialog.lines.is_empty()).then(String::new));
+            dialog.lines.push(words.question);
         }
-        _ if has_failed => notice(names(action).title, Tone::Bad, lines),
-        _ if matches!(action, Action::Environment | Action::Kill(Manner::Only(_))) => {
-            notice(names(action).title, Tone::Plain, lines)
-        }
-        _ => notice(names(action).title, Tone::Good, lines),
-    };
-    Mode::Dialog(Box::new(Dialog { listing, ..dialog }))
+        Err(Refused { why: Refusal::ReadOnly, .. }) => dialog.title = "No actions".into(),
+        _ => {}
+    }
+    dialog.title.extend(host.map(|host| format!(" on {host}")));
+    Mode::Dialog(Box::new(dialog))
 }
 
 fn as_sentence(message: String) -> String {

@@ -5,7 +5,8 @@
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, PoisonError, RwLock};
+
+use parking_lot::{Mutex, RwLock};
 
 const DEFERRED: [i32; 7] =
     [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
@@ -19,14 +20,14 @@ static PENDING: AtomicU32 = AtomicU32::new(0);
 
 /// A signal that would stop or end this process meanwhile takes effect afterwards.
 pub fn without_stopping<T>(borrow: impl FnOnce() -> T) -> T {
-    let _borrowing = BORROWING.read().unwrap_or_else(PoisonError::into_inner);
+    let _borrowing = BORROWING.read();
     let _deferral = Deferral::begin();
     borrow()
 }
 
 /// For code that stops this process itself. No thread is borrowed while `stop` runs.
 pub fn between_borrows<T>(stop: impl FnOnce() -> T) -> T {
-    let _alone = BORROWING.write().unwrap_or_else(PoisonError::into_inner);
+    let _alone = BORROWING.write();
     stop()
 }
 
@@ -34,7 +35,7 @@ struct Deferral;
 
 impl Deferral {
     fn begin() -> Self {
-        let mut replaced = REPLACED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut replaced = REPLACED.lock();
         if replaced.0 == 0 {
             // SAFETY: all zeros is a valid action, with an empty mask.
             let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
@@ -48,7 +49,7 @@ impl Deferral {
 
 impl Drop for Deferral {
     fn drop(&mut self) {
-        let mut replaced = REPLACED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut replaced = REPLACED.lock();
         replaced.0 -= 1;
         if replaced.0 == 0 {
             DEFERRED.iter().zip(&replaced.1).for_each(|(&signal, action)| _ = replace(signal, action));

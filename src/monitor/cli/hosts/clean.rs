@@ -1,7 +1,6 @@
 //! `clean` over several hosts: each makes its own proposal, one question covers them all, and each commits its own.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,12 +10,12 @@ use crate::monitor::action::jobs::Seen;
 use crate::monitor::action::kill::Manner;
 use crate::monitor::action::pipeline::{Host, Pipeline};
 use crate::monitor::action::victims::Victims;
-use crate::monitor::action::{Action, Call, Proposal, Request, Step};
+use crate::monitor::action::{Action, Call, Consent, Proposal, Request, Step};
 use crate::monitor::cli::act::{confirm, tell};
 use crate::monitor::cli::args::Options;
 use crate::monitor::cli::failure::Done;
 use crate::monitor::cli::output::{complain, conclude, print, print_json};
-use crate::monitor::output::actions::{self, Line, Words, Writer};
+use crate::monitor::output::actions::{self, Words, kill_question, refusal};
 use crate::monitor::output::hosts::aliases;
 use crate::monitor::text::count;
 use crate::monitor::units::Bytes;
@@ -29,9 +28,11 @@ pub fn clean(group: &Group, options: &Options, request: Request) -> Done {
     let Action::Clean(grace) = action else { unreachable!("only clean takes --hosts") };
     let (policy, idle_time, timeout) = (options.policy(), options.setup().idle_time, group.timeout);
     let call = move |host: &group::Host, call, extra| {
-        let reply = Pipeline::new(Host::Remote(Arc::clone(&host.remote), timeout + extra), policy)
-            .call(call, &|| true);
-        reply.map_err(|refused| Writer { action, host: Some(&host.remote.target) }.refused(&refused))
+        let pipeline = Pipeline::new(Host::Remote(Arc::clone(&host.remote), timeout + extra), policy);
+        let reply = pipeline.call(call, &|| true);
+        reply.map_err(|refused| {
+            refusal(action, Some(&host.remote.target), refused.pid.as_slice(), &refused.why)
+        })
     };
     let looks = group.watch(is_cleanable);
     let same_as = same_as(&looks);
@@ -40,86 +41,79 @@ pub fn clean(group: &Group, options: &Options, request: Request) -> Done {
         looks[place].as_ref()?;
         call(host, Call::Plan(request.clone()), idle_time)
     });
-    let mut words = listing(group, action, &mut steps, &same_as);
-    let is_complete = group.report_missing(&steps);
-    let doomed =
-        steps.iter().filter_map(survey).map(|survey| &survey.victims).filter(|each| !each.listed.is_empty());
-    let all = Victims {
-        listed: doomed.clone().flat_map(|each| each.listed.clone()).collect(),
-        expected: doomed.clone().map(|each| each.expected).sum(),
-        ..Victims::default()
-    };
-    let print_result = |steps: &Answers<Step>, text: String| match options.json {
-        true => print_json(&group.document(steps, |step| actions::json(step, consent))),
-        false => print(&text),
-    };
-    let is_open = |step: &Result<Step, String>| matches!(step, Ok(Step::Proposed(_, Some(_))));
-    if !steps.iter().any(is_open) {
-        let last = actions::nothing_signalled(&all, is_complete && words.lines.is_empty()) + "\n";
-        return conclude(
-            tell(options, false, &words.text()).and_then(|()| print_result(&steps, last)),
-            is_complete,
-        );
-    }
-    words.question =
-        actions::kill_question(&all, Manner::End(grace), &format!(" on {}", count(doomed.count(), "host")));
-    confirm(options, action, consent, &words)?;
-
-    let proposed = steps.clone();
-    // The call's own timeout comes first, as its message says that the outcome is unknown.
-    let outcomes = group.ask(timeout + grace + ENDING, move |place, host| match proposed[place].clone()? {
-        Step::Proposed(_, Some(token)) => call(host, Call::Commit(token), grace + ENDING),
-        untouched => Ok(untouched),
-    });
-    let (mut text, mut has_failed) = (String::new(), !is_complete);
-    for ((target, outcome), _) in group.targets().zip(&outcomes).zip(&steps).filter(|(_, step)| is_open(step))
-    {
-        let words = outcome.as_ref().map(|step| Writer { action, host: Some(target) }.words(step));
-        text.extend(words.as_ref().map(|words| format!("{target}: {}", words.text())));
-        for failure in words.map_or_else(|why| vec![why.clone()], |words| words.failures) {
-            complain(&format!("{target}: {failure}"));
-            has_failed = true;
+    let repeats = drop_repeats(&mut steps, &same_as);
+    let (mut words, mut hosts) = (Words::new(action, None), 0);
+    let mut all = Victims { expected: Some(Bytes::ZERO), ..Victims::default() };
+    for ((target, step), repeats) in group.targets().zip(&steps).zip(repeats) {
+        let Some(survey) = survey(step) else { continue };
+        let mut own = Words::new(action, Some(target));
+        own.survey(survey);
+        if !own.lines.is_empty() {
+            let alias = repeats.map(|other| aliases::sentence(&group.hosts[other].remote.target));
+            words.say(format!("── {target}\n{}", alias.unwrap_or(own.text()).trim_end()));
         }
+        all.listed.extend(survey.victims.listed.clone());
+        all.expected = all.expected.zip(survey.victims.expected).map(|(sum, own)| sum + own);
+        hosts += usize::from(!survey.victims.listed.is_empty());
     }
-    conclude(print_result(&outcomes, text), !has_failed)
+    let mut is_complete = group.report_missing(&steps);
+    let mut text = String::new();
+    if consent == Consent::DryRun || hosts == 0 {
+        tell(options, false, &words.text())?;
+        text = actions::nothing_signalled(&all, is_complete && words.lines.is_empty()) + "\n";
+    } else {
+        words.question = kill_question(&all, Manner::End(grace), &format!(" on {}", count(hosts, "host")));
+        confirm(options, action, consent, &words)?;
+        let proposed = steps.clone();
+        // The call's own timeout comes first, as its message says that the outcome is unknown.
+        let outcomes =
+            group.ask(timeout + grace + ENDING, move |place, host| match proposed[place].clone()? {
+                Step::Proposed(_, Some(token)) => call(host, Call::Commit(token), grace + ENDING),
+                untouched => Ok(untouched),
+            });
+        for ((target, outcome), step) in group.targets().zip(&outcomes).zip(&steps) {
+            let mut words = Words::new(action, Some(target));
+            match outcome {
+                Ok(done @ Step::Done(_)) => {
+                    words = Words::of(action, Some(target), &Ok(done.clone()));
+                    text += &format!("{target}: {}", words.text());
+                }
+                Err(why) if step.is_ok() => words.failures.push(why.clone()),
+                _ => {}
+            }
+            words.failures.iter().for_each(|failure| complain(&format!("{target}: {failure}")));
+            is_complete &= words.failures.is_empty();
+        }
+        steps = outcomes;
+    }
+    let document = group.document(&steps, |step| actions::json::document(step, consent));
+    conclude(if options.json { print_json(&document) } else { print(&text) }, is_complete)
 }
 
 fn survey(step: &Result<Step, String>) -> Option<&Survey> {
     if let Ok(Step::Proposed(Proposal::Clean(survey), _)) = step { Some(survey) } else { None }
 }
 
-/// Lists each host's proposal. Of two names for one machine, only one keeps a proposal to end a victim, although two
-/// users may each have victims of their own there.
-fn listing(group: &Group, action: Action, steps: &mut Answers<Step>, same_as: &[Option<usize>]) -> Words {
-    let (targets, machine) =
-        (Vec::from_iter(group.targets()), |place: usize| same_as[place].unwrap_or(place));
-    let mut surveys: Vec<_> = steps
-        .iter()
-        .map(survey)
-        .enumerate()
-        .filter_map(|(place, survey)| Some((place, survey?.clone())))
-        .collect();
+/// Of two names for one machine, only one keeps a proposal to end a victim, although two users may each have victims
+/// of their own there. Returns for each host the place of the one that it repeats.
+fn drop_repeats(steps: &mut Answers<Step>, same_as: &[Option<usize>]) -> Vec<Option<usize>> {
+    let machine = |place: usize| same_as[place].unwrap_or(place);
+    let mut surveys: Vec<_> =
+        (0..steps.len()).filter_map(|place| Some((place, survey(&steps[place])?.clone()))).collect();
     // Root's list has everyone's, so the longest comes first.
     surveys.sort_by_key(|(_, survey)| Reverse(survey.victims.listed.len()));
-    let (mut kept, mut sections) = (Vec::new(), BTreeMap::new());
-    for (place, survey) in surveys {
-        let mut lines = Writer { action, host: Some(targets[place]) }.survey(&survey).lines;
-        let victims = Vec::from_iter(survey.victims.listed.iter().map(|victim| victim.process));
-        let repeats = |(other, theirs): &&(usize, Vec<Seen>)| {
-            machine(*other) == machine(place)
-                && (victims.is_empty() || victims.iter().any(|victim| theirs.contains(victim)))
-        };
-        if let Some(&(other, _)) = kept.iter().find(repeats) {
-            let victims = Victims { expected: Some(Bytes::ZERO), ..Victims::default() };
-            steps[place] = Ok(Step::Proposed(Proposal::Clean(Survey { victims, ..survey }), None));
-            lines = Vec::from_iter(lines.first().map(|_| Line::Prose(aliases::sentence(targets[other]))));
-        } else {
-            kept.push((place, victims));
+    let (mut repeats, mut kept) = (vec![None; steps.len()], Vec::<(usize, Vec<Seen>)>::new());
+    for (place, mut survey) in surveys {
+        let own = Vec::from_iter(survey.victims.listed.iter().map(|victim| victim.process));
+        let covers = |theirs: &[Seen]| own.is_empty() || own.iter().any(|victim| theirs.contains(victim));
+        match kept.iter().find(|(other, theirs)| machine(*other) == machine(place) && covers(theirs)) {
+            Some(&(other, _)) => {
+                survey.victims = Victims { expected: Some(Bytes::ZERO), ..Victims::default() };
+                (steps[place], repeats[place]) =
+                    (Ok(Step::Proposed(Proposal::Clean(survey), None)), Some(other));
+            }
+            None => kept.push((place, own)),
         }
-        sections.extend((!lines.is_empty()).then_some((place, lines)));
     }
-    let headed = |(place, lines): (usize, Vec<Line>)| {
-        [Line::Prose(format!("── {}", targets[place]))].into_iter().chain(lines)
-    };
-    Words { lines: sections.into_iter().flat_map(headed).collect(), ..Words::default() }
+    repeats
 }

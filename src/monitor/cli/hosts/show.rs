@@ -1,7 +1,9 @@
 //! The commands that only look at several hosts: the screen, `--once`, `--json` and `doctor`.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use super::group::{Answers, Group, remotes, same_as};
 use crate::monitor::cli::args::Options;
@@ -10,7 +12,7 @@ use crate::monitor::cli::output::{conclude, print, print_json, print_json_line, 
 use crate::monitor::cli::show::{Output, output_width, screen};
 use crate::monitor::cli::view::View;
 use crate::monitor::model::{Look, Severity};
-use crate::monitor::output::hosts::{self, Seen, Summary, aliases};
+use crate::monitor::output::hosts::{self, Summary, aliases};
 use crate::monitor::output::selection::Selection;
 use crate::monitor::output::{ascii, table};
 use crate::monitor::source::{Scan, sleep, ticks};
@@ -61,14 +63,14 @@ fn tables(group: &Group, answers: &Answers<Look>, selection: &Selection) -> Stri
     };
     let summary = |(place, answer): (usize, &Result<Look, String>)| {
         let seen = match (answer, same_as[place]) {
-            (_, Some(other)) => Seen::SameAs(targets[other]),
-            (Ok(look), _) => Seen::Figures(Summary::of(look, selection), group.hosts[place].remote.notes()),
-            (Err(why), _) => Seen::Missing(why.clone()),
+            (_, Some(other)) => Err(aliases::sentence(targets[other])),
+            (Ok(look), _) => Ok((Summary::of(look, selection), group.hosts[place].remote.notes())),
+            (Err(why), _) => Err(format!("! {why}")),
         };
         (targets[place], seen)
     };
     let summaries: Vec<_> = answers.iter().enumerate().map(summary).collect();
-    let known: Vec<_> = summaries.iter().filter_map(|(_, seen)| seen.summary()).collect();
+    let known: Vec<_> = summaries.iter().filter_map(|(_, seen)| Some(&seen.as_ref().ok()?.0)).collect();
     let machines = same_as.iter().filter(|other| other.is_none()).count();
     let jobs = hosts::jobs(&looks, &targets, selection).into_iter().map(|(line, _)| line).collect();
     let blocks = [jobs, hosts::users(&looks, selection), hosts::overview(&summaries, width)];
@@ -92,18 +94,16 @@ fn stream(group: &Group, interval: Duration, selection: &Selection) -> Done {
             sleep(interval / 2);
             for () in ticks(interval, sleep) {
                 let answer = host.monitor.next_look(Scan::Routine).map(Arc::new);
-                *shared.lock().unwrap_or_else(PoisonError::into_inner) = (answer, Instant::now());
+                *shared.lock() = (answer, Instant::now());
             }
         });
         latest
     };
     let latest: Vec<_> = group.hosts.iter().zip(first).map(follow).collect();
     ticks(interval, sleep_while_read).try_for_each(|()| {
-        let answers = latest.iter().zip(&group.hosts).map(|(latest, host)| {
-            match latest.lock().unwrap_or_else(PoisonError::into_inner).clone() {
-                (Ok(_), then) if then.elapsed() > interval + LATE => Err(host.remote.silence(then.elapsed())),
-                (answer, _) => answer,
-            }
+        let answers = latest.iter().zip(&group.hosts).map(|(latest, host)| match latest.lock().clone() {
+            (Ok(_), then) if then.elapsed() > interval + LATE => Err(host.remote.silence(then.elapsed())),
+            (answer, _) => answer,
         });
         let answers: Answers<Arc<Look>> = answers.collect();
         print_json_line(&group.looks_document(&answers, selection))

@@ -136,31 +136,18 @@ impl Widths {
     }
 }
 
-/// What a host's line shows.
-pub enum Seen<'a> {
-    /// Its summary and notes.
-    Figures(Summary, Vec<String>),
-    SameAs(&'a Text),
-    /// The reason that it has no figures.
-    Missing(String),
-}
-
-impl Seen<'_> {
-    pub fn summary(&self) -> Option<&Summary> {
-        if let Self::Figures(summary, _) = self { Some(summary) } else { None }
-    }
-}
+/// A host's name with its summary and notes, or else with the words to show in their place.
+type Entry<'a> = (&'a Text, Result<(Summary, Vec<String>), String>);
 
 /// The overview as plain text.
-pub fn overview(hosts: &[(&Text, Seen)], width: usize) -> Vec<String> {
-    let summaries = hosts.iter().map(|(target, seen)| (*target, seen.summary()));
+pub fn overview(hosts: &[Entry], width: usize) -> Vec<String> {
+    let summaries = hosts.iter().map(|(target, seen)| (*target, seen.as_ref().ok().map(|seen| &seen.0)));
     let mut widths = Widths::fitting(summaries, width.min(120));
     widths.name = hosts.iter().map(|(target, _)| target.len()).fold(widths.name, usize::max);
-    let line = |(target, seen): &(&Text, Seen)| {
+    let line = |(target, seen): &Entry| {
         let (summary, notes) = match seen {
-            Seen::Figures(summary, notes) => (summary, notes),
-            Seen::SameAs(other) => return widths.name(target) + &aliases::sentence(other),
-            Seen::Missing(why) => return format!("{}! {why}", widths.name(target)),
+            Ok(seen) => seen,
+            Err(words) => return widths.name(target) + words,
         };
         let drawn = |slot: usize| match summary.bars.get(slot) {
             Some(Some((stack, total))) => {

@@ -4,8 +4,10 @@
 //! goes ahead without the answer, which is delivered with a later one.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
 
 const MOST_THREADS: usize = 16;
 /// After this long with no answer, the threads are taken to be stuck and another is started.
@@ -47,7 +49,7 @@ impl<T> Default for Lookups<T> {
 
 impl<T> Drop for Lookups<T> {
     fn drop(&mut self) {
-        self.0.lock().is_closed = true;
+        self.0.queue.lock().is_closed = true;
         self.0.has_task.notify_one();
     }
 }
@@ -55,7 +57,7 @@ impl<T> Drop for Lookups<T> {
 impl<T: Send + 'static> Lookups<T> {
     /// It waits for `start` or `finish`, since waking a thread for each would cost more than most look-ups.
     pub fn add(&mut self, task: impl FnOnce() -> T + Send + 'static) {
-        let mut queue = self.0.lock();
+        let mut queue = self.0.queue.lock();
         let batch = queue.batch;
         queue.tasks.push_back((batch, Box::new(task)));
         queue.awaited += 1;
@@ -63,7 +65,7 @@ impl<T: Send + 'static> Lookups<T> {
 
     /// Sets to work on what has been added. Several threads are for a batch that is slow by its nature.
     pub fn start(&mut self, threads: usize) {
-        let mut queue = self.0.lock();
+        let mut queue = self.0.queue.lock();
         for _ in queue.threads.min(1)..threads {
             self.add_thread(&mut queue);
         }
@@ -78,11 +80,11 @@ impl<T: Send + 'static> Lookups<T> {
     /// are not waited for again, and their answers are included when they come.
     pub fn finish(&mut self) -> Vec<T> {
         self.start(1);
-        let mut queue = self.0.lock();
+        let mut queue = self.0.queue.lock();
         let mut last_answer = Instant::now();
         while queue.awaited > 0 && last_answer.elapsed() < TIMEOUT {
             let before = queue.answers.len();
-            queue = self.0.is_answered.wait_timeout(queue, STALL).unwrap_or_else(PoisonError::into_inner).0;
+            self.0.is_answered.wait_for(&mut queue, STALL);
             if queue.answers.len() > before {
                 last_answer = Instant::now();
             } else {
@@ -103,17 +105,13 @@ impl<T: Send + 'static> Lookups<T> {
 }
 
 impl<T> Shared<T> {
-    fn lock(&self) -> MutexGuard<'_, Queue<T>> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn serve(&self) {
-        let mut queue = self.lock();
+        let mut queue = self.queue.lock();
         loop {
             if let Some((batch, task)) = queue.tasks.pop_front() {
                 drop(queue);
                 let answer = task();
-                queue = self.lock();
+                queue = self.queue.lock();
                 queue.answers.push(answer);
                 queue.awaited -= usize::from(batch == queue.batch);
                 if queue.awaited == 0 {
@@ -124,7 +122,7 @@ impl<T> Shared<T> {
                 return;
             } else {
                 queue.has_idle_thread = true;
-                queue = self.has_task.wait(queue).unwrap_or_else(PoisonError::into_inner);
+                self.has_task.wait(&mut queue);
                 queue.has_idle_thread = false;
             }
         }

@@ -6,10 +6,11 @@
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, ChildStdin, ChildStdout, Command};
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::process::{Pid, Signal};
 
 use super::ssh::{self, Lost};
@@ -50,17 +51,17 @@ impl Link {
 
     /// Why it has ended, if it has.
     pub fn lost(&self) -> Option<Lost> {
-        self.shared.lock().lost.clone()
+        self.shared.0.lock().lost.clone()
     }
 
     pub fn banner(&self) -> Option<String> {
-        self.shared.lock().banner.clone()
+        self.shared.0.lock().banner.clone()
     }
 
     /// What to say of a host that has kept silent this long.
     pub fn silence(&self, time: Duration) -> Lost {
         let time = span((time.as_millis() as u64).max(1_000));
-        Lost::because(if self.shared.lock().has_greeted {
+        Lost::because(if self.shared.0.lock().has_greeted {
             format!("no answer within {time}; its driver or its network may be stuck")
         } else {
             format!("no answer to ssh within {time}; it may be down, or need a longer --timeout")
@@ -76,7 +77,7 @@ impl Link {
     ) -> Result<Reply, Lost> {
         let (started, (sender, reply)) = (Instant::now(), mpsc::channel());
         let id = {
-            let status = &mut *self.shared.lock();
+            let status = &mut *self.shared.0.lock();
             status.lost.clone().map_or(Ok(()), Err)?;
             status.last_id += 1;
             status.waiting.insert(status.last_id, sender);
@@ -110,12 +111,8 @@ impl Drop for Link {
 }
 
 impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Status> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn end(&self, lost: Lost) -> Lost {
-        let status = &mut *self.lock();
+        let status = &mut *self.0.lock();
         // Until the guard has been waited for, its number cannot pass to another group.
         if let Some(mut guard) = status.guard.take() {
             let _ = rustix::process::kill_process_group(Pid::from_child(&guard), Signal::KILL);
@@ -127,7 +124,7 @@ impl Shared {
 
     fn run(&self, mut command: Command, requests: Receiver<Message<Request>>) -> Option<()> {
         let (input, output, errors) = {
-            let mut status = Some(self.lock()).filter(|status| status.lost.is_none())?;
+            let mut status = Some(self.0.lock()).filter(|status| status.lost.is_none())?;
             let guard = match command.spawn() {
                 Ok(guard) => status.guard.insert(guard),
                 Err(error) => {
@@ -145,12 +142,12 @@ impl Shared {
         });
         let lost = self.listen(input, output, requests).err().unwrap_or_else(|| {
             // The guard holds the output open, so it is on its way out.
-            let guard = self.lock().guard.take();
+            let guard = self.0.lock().guard.take();
             let code = guard.and_then(|mut guard| guard.wait().ok()?.code());
             let errors = errors.join().unwrap_or_default();
             let errors = String::from_utf8_lossy(&errors);
             log::debug!("ssh ended with {code:?}: {errors}");
-            ssh::explain(code, &errors, self.lock().has_greeted)
+            ssh::explain(code, &errors, self.0.lock().has_greeted)
         });
         self.end(lost);
         None
@@ -185,7 +182,7 @@ impl Shared {
                 |why: &str| Lost::because(format!("it sent what is not a reply ({})", excerpt(why)));
             let Message { id, body } =
                 serde_json::from_slice(&line).map_err(|error| senseless(&error.to_string()))?;
-            let waiter = self.lock().waiting.remove(&id).ok_or_else(|| senseless("nothing was asked"))?;
+            let waiter = self.0.lock().waiting.remove(&id).ok_or_else(|| senseless("nothing was asked"))?;
             // Whoever asked may have lost interest.
             let _ = waiter.send(body);
         }
@@ -198,7 +195,7 @@ impl Shared {
             let line = String::from_utf8_lossy(&line);
             match line.trim().strip_prefix(GREETING).and_then(|version| version.parse().ok()) {
                 Some(VERSION) => {
-                    self.lock().has_greeted = true;
+                    self.0.lock().has_greeted = true;
                     return Ok(true);
                 }
                 Some(..VERSION) => {
@@ -208,7 +205,7 @@ impl Shared {
                     return Err(Lost::because("its vramscope is too new for this one; upgrade this one"));
                 }
                 None if line.trim().is_empty() => {}
-                None => _ = self.lock().banner.get_or_insert_with(|| excerpt(line.trim())),
+                None => _ = self.0.lock().banner.get_or_insert_with(|| excerpt(line.trim())),
             }
         }
         if banner.limit() == 0 { Err(Lost::because("its login prints more than 256 KiB")) } else { Ok(false) }

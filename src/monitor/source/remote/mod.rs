@@ -10,9 +10,10 @@ mod ssh;
 pub mod wire;
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
@@ -68,12 +69,12 @@ impl Remote {
 
     /// What is odd about a host that answers all the same, the gravest first.
     pub fn notes(&self) -> Vec<String> {
-        self.state().notes.clone()
+        self.state.lock().notes.clone()
     }
 
     /// What to say of it if the caller gives up after this long.
     pub fn silence(&self, time: Duration) -> String {
-        let state = self.state();
+        let state = self.state.lock();
         match (&state.link, &state.pause) {
             (Some(link), _) => link.silence(time).why,
             (None, Some((why, _))) => why.clone(),
@@ -90,7 +91,7 @@ impl Remote {
     ) -> Result<T, ActionError> {
         let refused = |why: &str| ActionError { why: clip(why, 400), may_be_done: false };
         let unknown = |why: &str| ActionError { why: why.into(), may_be_done: true };
-        let link = self.state().link.clone().filter(|link| link.lost().is_none());
+        let link = self.state.lock().link.clone().filter(|link| link.lost().is_none());
         let link = link.ok_or_else(|| refused("it is no longer connected, so nothing was done"))?;
         let done = match link
             .call(Request::Action(json!(call)), timeout, is_wanted)
@@ -103,15 +104,11 @@ impl Remote {
         done.ok_or_else(|| unknown("its reply makes no sense"))
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn ask(&self, scan: Scan) -> Result<Sample, Lost> {
-        let (known, asked_ms) = (self.state().link.clone(), unix_ms());
+        let (known, asked_ms) = (self.state.lock().link.clone(), unix_ms());
         let restarts = known.is_none();
         let link = known.unwrap_or_else(|| Arc::new(Link::open(ssh::command(&self.target, &self.command))));
-        self.state().link = Some(Arc::clone(&link));
+        self.state.lock().link = Some(Arc::clone(&link));
         let mut sample = match link.call(Request::Sample(scan), self.timeout, || true)? {
             Reply::Sample(sample) => *sample,
             Reply::Refused(why) => return Err(link.end(Lost::because(clip(&why, 400)))),
@@ -134,7 +131,7 @@ impl Remote {
         let clock = offsets.into_iter().find(|&(ms, _)| ms >= CLOCK_TOLERANCE_MS);
         let clock = clock.map(|(ms, way)| format!("clock {} {way}", span(ms.saturating_add(5_000))));
         let banner = link.banner().map(|line| format!("login banner: {line}"));
-        self.state().notes = clock.into_iter().chain(banner).collect();
+        self.state.lock().notes = clock.into_iter().chain(banner).collect();
         Ok(sample)
     }
 }
@@ -144,24 +141,25 @@ impl Source for Arc<Remote> {
     type End = String;
 
     fn sample(&mut self, scan: Scan) -> Result<Sample, String> {
-        if let Some((why, _)) = self.state().pause.as_ref().filter(|(_, until)| Instant::now() < *until) {
+        if let Some((why, _)) = self.state.lock().pause.as_ref().filter(|(_, until)| Instant::now() < *until)
+        {
             return Err(why.clone());
         }
         let started = Instant::now();
         let Lost { why, retry } = loop {
             match self.ask(scan) {
                 Ok(sample) => {
-                    self.state().failures = 0;
+                    self.state.lock().failures = 0;
                     return Ok(sample);
                 }
                 Err(lost) if lost.retry == Retry::AtOnce && started.elapsed() < self.timeout / 2 => {
-                    self.state().link = None;
+                    self.state.lock().link = None;
                     std::thread::sleep(spread(Duration::from_millis(200) + started.elapsed() / 4));
                 }
                 Err(lost) => break lost,
             }
         };
-        let state = &mut *self.state();
+        let state = &mut *self.state.lock();
         let growing = Duration::from_secs(1 << state.failures.min(8)).min(LONGEST_PAUSE);
         let pause = if retry == Retry::Seldom { PAUSE_AFTER_REFUSAL } else { growing };
         let pause = Some((why.clone(), Instant::now() + spread(pause)));
