@@ -1,11 +1,10 @@
 //! Parses a report, and gives the cause, advice and summary to one that a job with no Python left without them.
 //!
 //! The Python agent explains its own, since it must print them with no executable at hand. The cases in
-//! `tests/data/oom-cases.json` hold its `oom/causes.py` and this file to the same answers.
+//! `tests/data/oom-cases.json` hold its `oom` package and this file to the same causes and the same text.
 
 use serde::Deserialize;
 
-use super::wording::say;
 use crate::monitor::sample::UNSEEN_PROCESS;
 use crate::monitor::sample::oom::{Neighbour, Oom, Report};
 use crate::monitor::units::{Bytes, span};
@@ -47,9 +46,15 @@ pub fn parse_brief(json: &[u8]) -> Option<Oom> {
 
 /// The cause as a clause: `its cache is too fragmented to use`.
 pub fn because(oom: &Oom) -> String {
-    Some(say(&format!("because.{}", oom.cause), &[]))
-        .filter(|words| !words.is_empty())
-        .unwrap_or(oom.cause.to_string())
+    match &*oom.cause {
+        "request" => "one request is larger than the whole GPU",
+        "limit" => "it reached its own memory limit",
+        "neighbours" => "other processes hold much of the GPU",
+        "fragmented" => "its cache is too fragmented to use",
+        "live" => "its own live memory left no room",
+        newer => newer,
+    }
+    .into()
 }
 
 /// What follows from a report's figures.
@@ -69,12 +74,9 @@ fn times(size: Bytes, factor: u64) -> Bytes {
     Bytes(size.0.saturating_mul(factor))
 }
 
-fn holds(neighbour: &Neighbour) -> String {
-    let who = neighbour
-        .user
-        .as_ref()
-        .map_or(neighbour.pid.to_string(), |user| format!("{} ({user})", neighbour.pid));
-    say("others.one", &[("who", &who), ("used", &neighbour.used)])
+fn holds(Neighbour { pid, user, used, .. }: &Neighbour) -> String {
+    let user = user.as_ref().map(|user| format!(" ({user})")).unwrap_or_default();
+    format!("{pid}{user} holds {used}")
 }
 
 impl Derived {
@@ -93,7 +95,7 @@ impl Derived {
         }
     }
 
-    /// Nearly any relief would have let this one request through, so a cause must also be large.
+    /// A cause is reported only if it accounts for much of the GPU, since any free memory might have been enough.
     /// Only PyTorch has a memory fraction, so `limit` is never the answer here.
     fn cause(&self, Report { memory, .. }: &Report) -> &'static str {
         let is_much_stuck = times(memory.cached, 4) >= self.room
@@ -112,73 +114,83 @@ impl Derived {
     }
 
     fn advice(&self, report: &Report) -> String {
-        let (memory, requested) = (report.memory, self.requested);
-        match (&*report.oom.cause, memory.other, report.trend) {
+        let Self { requested, room, rise, .. } = *self;
+        let (live, cached, total) = (report.memory.live, report.memory.cached, report.memory.total);
+        match (&*report.oom.cause, report.memory.other, report.trend) {
             ("request", ..) => {
-                let room = times((self.room - memory.live).max(Bytes(memory.total.0 / 100)), USABLE_PERCENT);
-                let pieces = times(requested, 100).0.div_ceil(room.0.max(1));
-                say(
-                    "advice.request",
-                    &[("requested", &requested), ("total", &memory.total), ("pieces", &pieces)],
+                let usable = times((room - live).max(Bytes(total.0 / 100)), USABLE_PERCENT);
+                let pieces = times(requested, 100).0.div_ceil(usable.0.max(1));
+                format!(
+                    "One request for {requested} cannot fit in {total}, whatever else is freed. Check its shape, or \
+                     do that work in at least {pieces} pieces."
                 )
             }
-            ("fragmented", ..) => {
-                say("advice.fragmented", &[("cached", &memory.cached), ("requested", &requested)])
-            }
-            ("neighbours", ..) => {
-                let largest =
-                    report.neighbours.iter().flatten().next().filter(|first| first.used >= self.hidden);
-                let holder =
-                    largest.map_or_else(|| say("others.hidden", &[("elsewhere", &self.hidden)]), holds);
-                let short = requested - (self.room - memory.live - memory.cached);
-                say("advice.neighbours", &[("holder", &holder), ("short", &short)])
-            }
-            (_, Some(other), _) if other > self.needed => say("advice.other", &[("other", &other)]),
-            (.., Some(trend)) if trend.rise > Bytes::ZERO => say(
-                "advice.rising",
-                &[("rise", &trend.rise), ("span", &span(trend.over_ms)), ("live", &memory.live)],
+            ("fragmented", ..) => format!(
+                "{cached} is stuck between live blocks, in pieces too small for {requested}. Allocate what lives \
+                 long first, and use fewer distinct sizes."
             ),
-            _ => say("advice.live", &[("live", &memory.live), ("room", &self.room)]),
+            ("neighbours", ..) => {
+                let largest = report.neighbours.iter().flatten().next().filter(|it| it.used >= self.hidden);
+                let holder = largest.map_or_else(|| self.held_unseen(), holds);
+                let short = requested - (room - live - cached);
+                format!(
+                    "{holder}, and this job was {short} short. Wait for that memory, or let `vramscope pick` choose \
+                     another GPU."
+                )
+            }
+            (_, Some(other), _) if other > self.needed => format!(
+                "{other} is outside the allocator, in CUDA's context and other libraries' memory. Free or limit that."
+            ),
+            (.., Some(trend)) if rise > Bytes::ZERO => {
+                let over = span(trend.over_ms);
+                format!(
+                    "Live memory has grown by {rise} in {over}, to {live}. Something keeps what it allocates."
+                )
+            }
+            _ => format!(
+                "With {live} live, out of the {room} that it could have, there was no room for more. Keep less at \
+                 once, or use a larger GPU."
+            ),
         }
     }
 
     fn summary(&self, report: &Report) -> Vec<String> {
-        let Report { oom, memory, .. } = report;
-        let pid = report.rank.map_or(oom.pid.to_string(), |rank| format!("{} (rank {rank})", oom.pid));
-        let place = report
-            .place
-            .as_ref()
-            .map(|at| format!(" {}", say("place", &[("file", &at.file), ("line", &at.line)])));
+        let Report { oom, memory, ordinal, .. } = report;
+        let rank = report.rank.map(|rank| format!(" (rank {rank})")).unwrap_or_default();
+        let place = report.place.as_ref().map(|at| format!(" at {}:{}", at.file, at.line));
         let other = memory.other.map_or("unknown".into(), |other| other.to_string());
-        let trend = report.trend.map(|trend| {
-            let key = if trend.rise > Bytes::ZERO { "trend.rising" } else { "trend.level" };
-            say(key, &[("rise", &trend.rise), ("span", &span(trend.over_ms))])
-        });
-        let mut lines = vec![
-            say("headline", &[("pid", &pid), ("ordinal", &report.ordinal), ("because", &because(oom))]),
-            say("asked", &[("requested", &self.requested), ("place", &place.unwrap_or_default())]),
-            say("held", &[("live", &memory.live), ("cached", &memory.cached), ("other", &other)]),
-            say("gpu", &[("free", &memory.free), ("total", &memory.total), ("others", &self.others(report))]),
+        let change =
+            if self.rise > Bytes::ZERO { &format!("rose by {}", self.rise) } else { "was not rising" };
+        let trend =
+            report.trend.map(|it| format!("Trend: live memory {change} in the last {}", span(it.over_ms)));
+        let facts = [
+            format!("{}{rank} ran out of memory on cuda:{ordinal}: {}.", oom.pid, because(oom)),
+            format!("Asked for: {}{}", self.requested, place.unwrap_or_default()),
+            format!("It held: {} live, {} cached and {other} other", memory.live, memory.cached),
+            format!("The GPU: {} free of {}; {}", memory.free, memory.total, self.others(report)),
         ];
-        lines.extend(trend.into_iter().chain([say("advice", &[("advice", &oom.advice)])]));
-        lines
+        facts.into_iter().chain(trend).chain([format!("Advice: {}", oom.advice)]).collect()
     }
 
     fn others(&self, report: &Report) -> String {
         let Some(neighbours) = &report.neighbours else {
-            return say("others.unlisted", &[("elsewhere", &(report.memory.total - self.unlimited))]);
+            let outside = report.memory.total - self.unlimited;
+            return format!(
+                "{outside} is held outside its allocator, by processes that cannot be told apart here"
+            );
         };
         let named = &neighbours[..neighbours.len().min(MOST_OTHERS)];
         let mut parts: Vec<String> = named.iter().map(holds).collect();
         if neighbours.len() > MOST_OTHERS {
-            parts.push(say(
-                "others.more",
-                &[("used", &(self.elsewhere - named.iter().map(|each| each.used).sum()))],
-            ));
+            parts.push(format!("others hold {}", self.elsewhere - named.iter().map(|each| each.used).sum()));
         } else if self.hidden >= UNSEEN_PROCESS {
-            parts.push(say("others.hidden", &[("elsewhere", &self.hidden)]));
+            parts.push(self.held_unseen());
         }
-        if parts.is_empty() { say("others.none", &[]) } else { parts.join(", ") }
+        if parts.is_empty() { "no other process".into() } else { parts.join(", ") }
+    }
+
+    fn held_unseen(&self) -> String {
+        format!("{} is held by processes that cannot be seen from here", self.hidden)
     }
 }
 
@@ -187,6 +199,18 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+
+    #[test]
+    fn causes_are_worded_as_the_python_agent_words_them() {
+        let causes: std::collections::BTreeMap<String, String> =
+            serde_json::from_str(include_str!("../../../../tests/data/oom-causes.json")).unwrap();
+        let mut oom = parse(include_bytes!("../../../../tests/data/oom-v1.json")).unwrap().oom;
+        assert_eq!(causes.len(), 5);
+        for (cause, clause) in causes {
+            oom.cause = cause.into();
+            assert_eq!(because(&oom), clause);
+        }
+    }
 
     #[test]
     fn facts_alone_are_explained_as_the_python_agent_explains_them() {

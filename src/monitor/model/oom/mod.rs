@@ -3,7 +3,6 @@
 mod errors;
 mod explain;
 mod tally;
-mod wording;
 
 pub use self::errors::{Errors, Vanished};
 pub use self::explain::{because, parse, parse_brief};
