@@ -96,6 +96,14 @@ mod tests {
     }
 
     #[test]
+    fn sizes_and_spans_are_written_as_the_agent_writes_them() {
+        let cases: std::collections::BTreeMap<String, Vec<(u64, String)>> =
+            serde_json::from_str(include_str!("../../tests/data/units.json")).unwrap();
+        cases["sizes"].iter().for_each(|(count, text)| assert_eq!(Bytes(*count).to_string(), *text));
+        cases["spans"].iter().for_each(|(ms, text)| assert_eq!(span(*ms), *text));
+    }
+
+    #[test]
     fn arithmetic_saturates() {
         assert_eq!(Bytes(1) - Bytes(2), Bytes::ZERO);
         assert_eq!(Bytes(u64::MAX) + Bytes(1), Bytes(u64::MAX));
