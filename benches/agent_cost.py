@@ -65,8 +65,8 @@ def mean_step(step: Callable[[], object], seconds: float) -> float:
 
 
 sys.path.insert(0, str(ROOT / "assets" / "python"))
-from vramscope import attach  # noqa: E402
-from vramscope.agent import channel, collector  # noqa: E402
+from vramscope import attach, channel  # noqa: E402
+from vramscope._runtime import collector  # noqa: E402
 
 switch = Switch(channel.Doorbell)
 attach()

@@ -1,6 +1,7 @@
 """Installed by `vramscope hook install` as `_vramscope_hook/__init__.py`, beside a copy of the agent.
 
 Every Python of the environment starts here, so the agent is left unread until a framework is imported.
+The text of `vramscope/frameworks/__init__.py` is put in front of this, for its `FRAMEWORKS`.
 """
 
 import os
@@ -10,8 +11,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
-# The packages of the modules that `vramscope.frameworks.watch` awaits.
-_awaited = {"torch", "cupy", "jax"}
+    from vramscope.frameworks import FRAMEWORKS
+
+_awaited = set(FRAMEWORKS)
 # Python has yet to put the script's directory in front of this entry.
 _first_entry = sys.path[0]
 
@@ -35,8 +37,8 @@ def _attach() -> None:
         sys.modules["vramscope"].attach()
     except Exception as error:
         # A job must start whatever is wrong with its monitor.
-        if "vramscope.log" in sys.modules:
-            sys.modules["vramscope.log"].failure("attach", error)
+        if "vramscope._runtime.log" in sys.modules:
+            sys.modules["vramscope._runtime.log"].failure("attach", error)
 
 
 def _load(spec: "ModuleSpec | None") -> None:

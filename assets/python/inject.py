@@ -15,9 +15,7 @@ if TYPE_CHECKING:
     MODULES: "dict[str, Any]" = {}
 
 sys, os = MODULES["sys"], MODULES["os"]
-# The packages of the modules that `vramscope.frameworks.watch` awaits.
-_FRAMEWORKS = ("torch", "cupy", "jax")
-_SERVICE = "vramscope.agent.service"
+_SERVICE, _WATCH = "vramscope.agent.service", "vramscope.agent.watch"
 _HEADROOM = 1 << 16
 
 
@@ -47,6 +45,12 @@ def _can_start_threads() -> bool:
     return not (is_strict and getattr(MODULES.get("threading"), "_SHUTTING_DOWN", False))
 
 
+def _has_framework() -> bool:
+    listing: dict[str, Any] = {}
+    exec(FILES["vramscope/frameworks/__init__.py"], listing)
+    return any(name in MODULES for name in listing["FRAMEWORKS"])
+
+
 def _refusal() -> "str | None":
     if setting := _forbidden_by():
         return f"forbidden by {setting}"
@@ -54,10 +58,10 @@ def _refusal() -> "str | None":
         return "exiting"
     if not _can_start_threads():
         return "its script has ended, after which Python 3.12 before 3.12.3 allows no new thread"
-    if not any(name in MODULES for name in _FRAMEWORKS):
+    if not _has_framework():
         return "no framework"
-    if "vramscope" in MODULES and "vramscope.frameworks.watch" not in MODULES:
-        return "the job has a module of its own that is named vramscope"
+    if "vramscope" in MODULES and _WATCH not in MODULES:
+        return "the job has imported an older vramscope, or a module of its own that is named vramscope"
     return None
 
 
@@ -105,11 +109,10 @@ def _start() -> str:
         service = importer.loaded(_SERVICE)
         if service is not None and service.is_started():
             return ""
-        collector = importer.load("vramscope.agent.collector")
+        collector = importer.load("vramscope._runtime.collector")
         collector.pause()
         try:
-            service, watch = importer.load(_SERVICE), importer.load("vramscope.frameworks.watch")
-            service.late_imports = importer.lock
+            service, watch = importer.load(_SERVICE), importer.load(_WATCH)
             watch.watch_running_job()
             return "" if service.is_started() else watch.failure or "no framework"
         finally:

@@ -82,7 +82,7 @@ class Importer:
 
     def loaded(self, name: str) -> "Any":
         # The job's `watch` would import the rest of the agent in the usual way.
-        if name == "vramscope.frameworks.watch" or (_is_ours(name) and name in self._table):
+        if name == "vramscope.agent.watch" or (_is_ours(name) and name in self._table):
             return self._table.get(name)
         module = MODULES.get(name)
         if module is None and name in MODULES:
@@ -168,7 +168,7 @@ class Importer:
         """Python itself would put a module with single-phase initialisation into `sys.modules`."""
         for needed in ("ctypes", *_IMPORTS_FROM_C.get(spec.name, ())):
             if needed not in MODULES:
-                raise ImportError(f"the job has not imported {needed}, which PyTorch, CuPy and JAX all do")
+                raise ImportError(f"the job has not imported {needed}, which every supported framework does")
         ctypes = MODULES["ctypes"]
         pointer, function = ctypes.c_void_p, ctypes.PYFUNCTYPE
         if spec.loader is _bootstrap.BuiltinImporter:
@@ -243,8 +243,6 @@ class Importer:
     def _renew_lock(self) -> None:
         """The thread that held it is not in the child."""
         self.lock = type(self.lock)()
-        if (service := self._table.get("vramscope.agent.service")) is not None:
-            service.late_imports = self.lock
 
     def _at_exit(self) -> None:
         """A job that began to exit during the load would not run the agent's own exit handler."""

@@ -14,8 +14,8 @@ if sys.version_info >= (3, 8) and os.environ.get("VRAMSCOPE_ATTACH") != "0":
         vramscope.attach()
     except Exception as error:
         # A job must start whatever is wrong with its monitor.
-        if "vramscope.log" in sys.modules:
-            sys.modules["vramscope.log"].failure("attach", error)
+        if "vramscope._runtime.log" in sys.modules:
+            sys.modules["vramscope._runtime.log"].failure("attach", error)
 
 # Import the module that this one hides, with every copy of this directory out of the way.
 _this = sys.modules.pop("sitecustomize")

@@ -79,7 +79,8 @@ fn the_jobs_own_import_shares_the_agent(python: &str) {
         assert_eq!(job.run("vramscope.holders().named"), 100 * MIB);
         wait_until(|| job.run(THREADS) == threads + 1);
         // The agent's thread is the one that the job's copy knows, and it keeps the threshold that the job set.
-        let shared = "from vramscope.agent import collector, service; from vramscope.holders import report\n\
+        let shared = "from vramscope._runtime import collector; from vramscope.agent import service\n\
+                      from vramscope.holders import report\n\
                       asks = service._agent._requests.answer.__globals__\n\
                       service.is_started(), asks['report'] is report, collector._thresholds.get()[:2]";
         assert_eq!(job.run(shared), json!([true, true, [701, 11]]));

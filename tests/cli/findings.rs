@@ -7,7 +7,7 @@ use crate::job::Job;
 use crate::world::*;
 
 /// Each reading of the agent's clock takes it on by a second, and adds to `losses`.
-pub const LEAK: &str = "from vramscope.agent.stdlib import time as clock\n\
+pub const LEAK: &str = "from vramscope._runtime.stdlib import time as clock\n\
     ticks = iter(range(int(time.monotonic()) + 2, 1 << 60))\n\
     clock.monotonic = lambda: losses.append(Tensor(20 * MIB)) or next(ticks)";
 

@@ -99,7 +99,7 @@ fn a_real_prometheus_answers_every_query_and_raises_every_alert() {
             exporter_of(world, "hung", "fault call=nvmlInit_v2 result=hang\n"),
         ];
         idle.run(
-            "from vramscope.agent.stdlib import time as clock; clock.monotonic = lambda: time.monotonic() + 100",
+            "from vramscope._runtime.stdlib import time as clock; clock.monotonic = lambda: time.monotonic() + 100",
         );
         let mut second = vramscope("run --");
         second

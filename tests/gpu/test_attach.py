@@ -180,7 +180,7 @@ def test_freeing_on_the_jobs_own_thread_leaves_the_losses_bit_identical(start, m
     )
     job(f"""
         import runpy, sys
-        from vramscope.agent import empty_cache
+        from vramscope.frameworks import empty_cache
         plan = empty_cache._plan
         empty_cache._plan = lambda adapters: plan(adapters)._replace(is_sharded=True)
         sys.path.append({str(SCRIPTS)!r})

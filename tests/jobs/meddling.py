@@ -94,7 +94,7 @@ def agent_is_in(function):
 def wait_for_the_first_look():
     """Returns between the two looks of a request for growth."""
     for is_looking in (True, False):
-        while agent_is_in("look") != is_looking:
+        while agent_is_in("scanned") != is_looking:
             sleep(0.005)
 
 

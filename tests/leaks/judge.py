@@ -23,7 +23,7 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 MIB = 1 << 20
-PACKAGE = str(pathlib.Path(__file__).resolve().parents[2] / "assets/python")
+ROOT = pathlib.Path(__file__).resolve().parents[2]
 LEAKS = {}
 
 
@@ -104,10 +104,10 @@ def ask(device):
     if device == "cuda":
         command = [os.environ["VRAMSCOPE_EXECUTABLE"], "holders", str(os.getpid()), "--json"]
         return json.loads(subprocess.check_output(command))
-    from vramscope.holders import report, scan, tensors
+    import in_ram
+    from vramscope.holders import report
 
-    # The answer must not depend on how busy the machine is.
-    tensors.DEVICE_TYPE, scan._WORK_SECONDS = "cpu", 100
+    in_ram.register()
     with ThreadPoolExecutor(1) as agent:
         return agent.submit(report.explain, time.time() + 120, None, time.sleep).result()
 
@@ -142,7 +142,8 @@ def _run(code, device):
 
 
 def main(device, directory, *names):
-    sys.path.insert(0, PACKAGE)
+    sys.path.insert(0, str(ROOT / "assets/python"))
+    sys.path.append(str(ROOT / "tests/jobs/libraries"))
     # Imported once, before the forks, as that takes far longer than any leak.
     import lightning  # noqa: F401
     import torch

@@ -12,6 +12,7 @@ ROOT = pathlib.Path(__file__).resolve().parents[2]
 # Bytecode beside the sources would make Cargo rebuild the executable that embeds them.
 sys.dont_write_bytecode = True
 sys.path[:0] = [str(ROOT / "assets/python"), str(ROOT / "tests/python")]
+sys.path.append(str(ROOT / "tests/jobs/libraries"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,8 +22,9 @@ def executable():
         subprocess.run(["cargo", "test", "--quiet", "--no-run", "--test", "cli"], cwd=ROOT, check=True)
 
 
-@pytest.fixture(autouse=True)
-def _unhurried(monkeypatch):
-    """A look from pytest's own process must not depend on how busy the machine is."""
-    if "vramscope.holders.scan" in sys.modules:
-        monkeypatch.setattr(sys.modules["vramscope.holders.scan"], "_WORK_SECONDS", 100)
+@pytest.fixture
+def torch_in_ram():
+    """For a scan of pytest's own process."""
+    import in_ram
+
+    in_ram.register()

@@ -109,6 +109,6 @@ def _try_job(seed, environment):
 def try_jobs(seeds, **environment):
     with ThreadPoolExecutor(4) as pool:
         taken = list(pool.map(lambda seed: _try_job(seed, environment), seeds))
-    listing = "from vramscope.agent.channel import ASKS; print(*ASKS)"
+    listing = "from vramscope.channel import ASKS; print(*ASKS)"
     every = set(map(int, Ran(PYTHON, "-c", listing, PYTHONPATH=str(ROOT / "assets/python")).ok().split()))
     assert set.union(*taken) == every, "each kind of request needs a command in COMMANDS"

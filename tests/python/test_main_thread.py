@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
-from vramscope.agent import main_thread
-from vramscope.frameworks.adapter import RefusedError
+from vramscope._runtime import main_thread
+from vramscope._runtime.work import RefusedError
 
 
 @pytest.fixture

@@ -9,9 +9,8 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from vramscope.holders import tensors
-from vramscope.holders.scan import Scan
-from vramscope.oom import activations, advice, causes, stacks, summary, survey
+from vramscope.holders.scanner import Scanner
+from vramscope.oom import activations, advice, causes, stacks, summary, surroundings
 
 DATA = pathlib.Path(__file__).resolve().parents[1] / "data"
 
@@ -43,20 +42,21 @@ def test_a_leak_under_a_memory_fraction_is_told_even_with_no_holders():
 
 
 def test_a_leak_is_a_rise_and_loading_a_model_is_not():
-    assert survey.trend([(1000, range(0, 800, 100))], 800 << 20) == {"rise": 600 << 20, "over_ms": 6000}
-    assert survey.trend([(1000, [0] * 3 + [800] * 5)], 800 << 20)["rise"] == 0
-    assert survey.trend([(1000, [0, 100, 200])], 800 << 20) is None
+    assert surroundings.trend([(1000, range(0, 800, 100))], 800 << 20) == {"rise": 600 << 20, "over_ms": 6000}
+    assert surroundings.trend([(1000, [0] * 3 + [800] * 5)], 800 << 20)["rise"] == 0
+    assert surroundings.trend([(1000, [0, 100, 200])], 800 << 20) is None
 
 
-def described_at(layer, run, monkeypatch):
+def described_at(layer, run):
     """What a report would say of the activations, had memory run out as that layer began."""
-    monkeypatch.setattr(tensors, "DEVICE_TYPE", "cpu")
     found = {}
 
     def describe(*_):
         frames = list(stacks.outwards(sys._getframe(1)))
-        scan = Scan(lambda look: activations.describe(look, frames), time.time() + 600, time.sleep, False)
-        found.update(scan.answer)
+        scanner = Scanner(
+            lambda scan: activations.describe(scan, frames), time.time() + 600, time.sleep, False
+        )
+        found.update(scanner.answer)
 
     with layer.register_forward_pre_hook(describe):
         run()
@@ -88,7 +88,7 @@ def truly_saved(model, run):
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
-def test_activations_are_charged_to_the_modules_that_saved_them(is_frozen, monkeypatch):
+def test_activations_are_charged_to_the_modules_that_saved_them(is_frozen, torch_in_ram):
     config = transformers.LlamaConfig(
         vocab_size=500,
         hidden_size=64,
@@ -99,7 +99,7 @@ def test_activations_are_charged_to_the_modules_that_saved_them(is_frozen, monke
     )
     model, tokens = transformers.LlamaForCausalLM(config), torch.randint(500, (8, 64))
     model.model.layers.requires_grad_(not is_frozen)
-    found = described_at(model.lm_head, lambda: model(tokens), monkeypatch)
+    found = described_at(model.lm_head, lambda: model(tokens))
     saved, _ = truly_saved(model, lambda: model(tokens))
     for part in (".mlp", ".self_attn"):
         told = sum(each["bytes"] for each in found["modules"] if f"layers.*{part}" in each["module"])
@@ -107,9 +107,9 @@ def test_activations_are_charged_to_the_modules_that_saved_them(is_frozen, monke
     assert found["trainable"] == sum(each.nbytes for each in model.parameters() if each.requires_grad)
 
 
-def test_a_pass_that_stopped_part_way_is_known_to_need_more(monkeypatch):
+def test_a_pass_that_stopped_part_way_is_known_to_need_more(torch_in_ram):
     model = nn.Sequential(*(nn.TransformerEncoderLayer(64, 4, 256) for _ in range(12)))
-    found = described_at(model[4].linear1, lambda: model(torch.ones(32, 8, 64)), monkeypatch)
+    found = described_at(model[4].linear1, lambda: model(torch.ones(32, 8, 64)))
     saved, before = truly_saved(model, lambda: model(torch.ones(32, 8, 64)))
     assert found["progress_percent"] == pytest.approx(
         100 * before["4.linear1"] / sum(size for _, size in saved), abs=5

@@ -4,7 +4,9 @@ import json
 import pathlib
 
 import pytest
-from vramscope.oom import secrets, store, survey
+from vramscope._runtime import units
+from vramscope.holders import steps
+from vramscope.oom import secrets, store, summary, surroundings
 
 DATA = pathlib.Path(__file__).resolve().parents[1] / "data"
 
@@ -31,14 +33,29 @@ def test_commands_are_masked_as_the_executable_masks_them(arguments, masked):
     ],
 )
 def test_a_key_that_may_be_a_credential_is_masked(key):
-    assert secrets.mask_names({"paths": [f"sessions[{key!r}].cache"]}) == {"paths": ["sessions['***'].cache"]}
+    path = (*steps.dotted("sessions"), steps.key(key), steps.attribute("cache"))
+    assert secrets.mask_path(path) == "sessions['***'].cache"
 
 
 @pytest.mark.parametrize(
     "key", ["loss", "exp_avg_sq", "past_key_values", "model.layers.31.self_attn.k_proj.weight", "resnet50_v2"]
 )
 def test_a_key_that_is_a_name_stays(key):
-    assert secrets.mask_names([f"state[{key!r}]", 7]) == [f"state[{key!r}]", 7]
+    assert secrets.mask_path((*steps.dotted("state"), steps.key(key), steps.key(7))) == f"state[{key!r}][7]"
+
+
+def test_causes_are_worded_as_the_executable_words_them():
+    assert summary.BECAUSE == cases("oom-causes")
+
+
+@pytest.mark.parametrize(("count", "text"), cases("units")["sizes"])
+def test_sizes_are_written_as_the_executable_writes_them(count, text):
+    assert units.size(count) == text
+
+
+@pytest.mark.parametrize(("ms", "text"), cases("units")["spans"])
+def test_spans_are_written_as_the_executable_writes_them(ms, text):
+    assert units.span(ms) == text
 
 
 @pytest.mark.parametrize("case", cases("oom-retention"), ids=lambda case: case["name"])
@@ -58,4 +75,4 @@ def test_reports_expire_as_they_do_in_the_allocator(case):
 @pytest.mark.parametrize("case", cases("spare-cases"), ids=lambda case: case["name"])
 def test_a_neighbour_can_spare_what_empty_cache_says(case):
     sizes = {name: case[name] << 20 for name in ("live", "cached", "releasable", "peak")}
-    assert survey.spare(**sizes, idle_ms=case["idle_ms"]) == case["spare"] << 20
+    assert surroundings.spare(**sizes, idle_ms=case["idle_ms"]) == case["spare"] << 20

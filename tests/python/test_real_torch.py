@@ -9,15 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.utils.checkpoint
-from vramscope.agent import main_thread
-from vramscope.frameworks.torch_graphs import Graphs
-from vramscope.holders import report, tensors
+from vramscope._runtime import main_thread
+from vramscope.frameworks.torch.graphs import Graphs
+from vramscope.holders import report
 from world import ROOT
 
 
 @pytest.fixture
-def look(monkeypatch):
-    monkeypatch.setattr(tensors, "DEVICE_TYPE", "cpu")
+def look(torch_in_ram):
     return lambda: report.explain_here(60, garbage=False)
 
 
@@ -76,7 +75,7 @@ def test_a_look_gives_a_tensor_no_storage_object_and_no_attributes(look):
 def test_naming_recorded_frames_imports_nothing():
     program = """if True:
         import sys, torch
-        from vramscope.frameworks.torch_segments import without_lazy_imports
+        from vramscope.frameworks.torch.snapshots import without_lazy_imports
         recorded, before = torch._C._profiler.gather_traceback(True, False, False), set(sys.modules)
         with without_lazy_imports():
             assert torch._C._profiler.symbolize_tracebacks([recorded])[0][0]["line"] == 4

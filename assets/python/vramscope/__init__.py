@@ -6,7 +6,7 @@ Every attached Python imports this at its start, so all but `attach` load their 
 # The folder comes first. Imported later, it would take the place of the function of the same name.
 from . import holders as _folder  # noqa: F401
 from . import magic as _magic
-from .frameworks import watch as _watch
+from .agent import watch as _watch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

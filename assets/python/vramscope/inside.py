@@ -9,12 +9,11 @@ import json
 import subprocess
 import sys
 
-from .agent.stdlib import time
-from .allocator.adapter import CacheOfOurAllocator
+from ._runtime.stdlib import time
+from ._runtime.work import RefusedError
 from .executable import find
-from .frameworks import cupy, torch, watch
-from .frameworks.adapter import Adapter, RefusedError
-from .holders import memory, report, tidy
+from .frameworks import registry
+from .holders import report, tidy
 from .results import Holders, Sample, Tidied
 
 _SECONDS = 60
@@ -29,7 +28,7 @@ def holders(garbage: bool) -> Holders:
 
 
 def tidy_up(dry_run: bool) -> Tidied:
-    adapters = _adapters()
+    adapters = registry.own_caches()
     try:
         with report.on_this_thread(_SECONDS) as deadline:
             plan = tidy.plan(deadline, time.sleep, is_jobs_own_call=True)
@@ -43,21 +42,12 @@ def tidy_up(dry_run: bool) -> Tidied:
     return Tidied._of(reply)
 
 
-def _adapters() -> list[Adapter]:
-    """Those that are first made here assume the worst of what the process did earlier, as a late agent's do."""
-    found: list[Adapter] = [cupy.Adapter()] if "cupy" in sys.modules else []
-    if memory.uses_torch():
-        found.append(CacheOfOurAllocator() if watch.allocator_path else torch.Adapter())
-    return found
-
-
 def sample() -> Sample:
     executable = find()
     if executable is None:
         raise RuntimeError("the vramscope executable is not installed here; add its folder to PATH")
-    ran = subprocess.run(
-        [executable, "--json"], stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8"
-    )
+    command = [executable, "--json"]
+    ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8")
     if ran.returncode != 0:
         raise RuntimeError(ran.stderr.strip() or f"{executable} ended with status {ran.returncode}")
     return Sample._of(json.loads(ran.stdout))

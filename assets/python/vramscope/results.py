@@ -6,24 +6,21 @@ The fields are those of the commands' JSON, in bytes. The remedies are the agent
 from __future__ import annotations
 
 import dataclasses
+import functools
 import html
 import textwrap
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, List, Optional, Tuple, TypeVar
+
+from ._runtime.units import size as size_text
 
 _Record = TypeVar("_Record")
-_SIZE_WIDTH, _WIDTH = 9, 80
+# Each has a figure and then words. With None for a figure, the words take the whole width.
+_Lines = List[Tuple[Optional[str], str]]
+_SIZE_WIDTH = 9
+_wrap = functools.partial(textwrap.wrap, width=80, break_long_words=False, break_on_hyphens=False)
 # Printing folds the rows after these, and those with under a hundredth of live memory.
 _MOST_ROWS, _MOST_PATHS = 6, 4
-
-
-def size_text(size: int | None) -> str:
-    if size is None:
-        return "-"
-    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if size >> shift:
-            return f"{size / (1 << shift):.{int(unit == 'GiB')}f} {unit}"
-    return f"{size} B"
 
 
 def _read(cls: type[_Record], fields: dict[str, Any], **nested: Any) -> _Record:
@@ -32,8 +29,7 @@ def _read(cls: type[_Record], fields: dict[str, Any], **nested: Any) -> _Record:
 
 
 class _Table:
-    def _lines(self) -> list[tuple[str | None, str]]:
-        """Each has a figure and then words. With None for a figure, the words take the whole width."""
+    def _lines(self) -> _Lines:
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -42,15 +38,7 @@ class _Table:
             # A name is the job's own text, and must not steer the terminal.
             words = "".join(each if each.isprintable() else repr(each)[1:-1] for each in words)
             first = "" if figure is None else f"{figure:>{_SIZE_WIDTH}}  "
-            wrapped = textwrap.wrap(
-                words,
-                _WIDTH,
-                initial_indent=first,
-                subsequent_indent=" " * len(first),
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
-            text += wrapped or [""]
+            text += _wrap(words, initial_indent=first, subsequent_indent=" " * len(first)) or [""]
         return "\n".join(text)
 
     def _repr_html_(self) -> str:
@@ -101,25 +89,17 @@ class Holders(_Table):
 
     @classmethod
     def _of(cls, document: dict[str, Any]) -> Holders:
-        rows = [
-            _read(Holder, row, parts=[Part(**part) for part in row["parts"]]) for row in document["holders"]
-        ]
+        rows = [_read(Holder, it, parts=[Part(**part) for part in it["parts"]]) for it in document["holders"]]
         return _read(cls, document, holders=rows, notes=[Note(**note) for note in document["notes"]])
 
-    def _lines(self) -> list[tuple[str | None, str]]:
-        lines: list[tuple[str | None, str]] = [(None, "This process has no live GPU memory.")]
+    def _lines(self) -> _Lines:
+        lines: _Lines = [(None, "This process has no live GPU memory.")]
         if self.live:
             share = f"{size_text(self.named)} ({self.named * 100 // self.live}%)"
-            kinds = [
-                f"{kind} {size_text(size)}" for kind, size in self.by_kind.items() if size * 1000 > self.live
-            ]
+            kinds = [f"{kind} {size_text(n)}" for kind, n in self.by_kind.items() if n * 1000 > self.live]
             lines = [(None, f"This process has {size_text(self.live)} live, of which {share} is named.")]
             lines += [(None, ", ".join(kinds)), (None, "")]
-        shown = [
-            row
-            for place, row in enumerate(self.holders[:_MOST_ROWS])
-            if not place or row.bytes * 100 >= self.live
-        ]
+        shown = self.holders[:1] + [row for row in self.holders[1:_MOST_ROWS] if row.bytes * 100 >= self.live]
         for row in shown:
             more = len(row.paths[_MOST_PATHS:]) + row.more_paths
             paths = row.paths[:_MOST_PATHS] + [f"{more} more"] * bool(more)
@@ -128,15 +108,7 @@ class Holders(_Table):
         if folded := self.named - sum(row.bytes for row in shown):
             lines.append((size_text(folded), "is named, in smaller rows"))
         lines += [(size_text(note.bytes), note.text) for note in self.notes]
-        lines += [("partial", self.partial)] if self.partial else []
-        # From here, the function does what the command would.
-        return [
-            (
-                figure,
-                words.replace("`vramscope tidy`", "`vramscope.tidy()`").replace("--garbage", "garbage=True"),
-            )
-            for figure, words in lines
-        ]
+        return lines + ([("partial", self.partial)] if self.partial else [])
 
 
 @dataclass(frozen=True, repr=False)
@@ -153,25 +125,21 @@ class Tidied(_Table):
     @classmethod
     def _of(cls, reply: dict[str, Any]) -> Tidied:
         sizes = {item["name"]: item["bytes"] for item in reply["items"]}
-        return _read(
-            cls, reply, dropped=list(sizes), sizes=sizes, notes=[Note(**note) for note in reply["notes"]]
-        )
+        notes = [Note(**note) for note in reply["notes"]]
+        return _read(cls, reply, dropped=list(sizes), sizes=sizes, notes=notes)
 
-    def _lines(self) -> list[tuple[str | None, str]]:
-        verb = "Would drop" if self.returned is None else "Dropped"
-        outcome = (
-            f"{size_text(self.returned)} went back to the driver (predicted {size_text(self.predicted)})."
-        )
+    def _lines(self) -> _Lines:
+        verb, outcome = "Would drop", f"{size_text(self.predicted)} would go back to the driver."
+        if self.returned is not None:
+            verb = "Dropped"
+            outcome = (
+                f"{size_text(self.returned)} went back to the driver (predicted {size_text(self.predicted)})."
+            )
         return [
             (None, f"{verb}:" if self.dropped else "There is nothing to drop."),
             *((size_text(size), name) for name, size in self.sizes.items()),
             *((size_text(note.bytes), note.text) for note in self.notes),
-            (
-                None,
-                f"{size_text(self.predicted)} would go back to the driver."
-                if self.returned is None
-                else outcome,
-            ),
+            (None, outcome),
         ]
 
 
@@ -223,21 +191,13 @@ class Sample(_Table):
 
         return cls(flat(Gpu, "gpus"), flat(Process, "processes"), flat(Finding, "findings"), document)
 
-    def _lines(self) -> list[tuple[str | None, str]]:
-        lines: list[tuple[str | None, str]] = []
+    def _lines(self) -> _Lines:
+        lines: _Lines = []
         for gpu in self.gpus:
-            lines.append(
-                (
-                    None,
-                    f"GPU {gpu.index}, {gpu.name or '-'}: {size_text(gpu.used)} of {size_text(gpu.total)} used",
-                )
-            )
+            used = f"{size_text(gpu.used)} of {size_text(gpu.total)} used"
+            lines.append((None, f"GPU {gpu.index}, {gpu.name or '-'}: {used}"))
             for each in (each for each in self.processes if each.gpu == gpu.index):
                 split = f"live {size_text(each.live)}, cached {size_text(each.cached)}"
-                lines.append(
-                    (
-                        size_text(each.used),
-                        textwrap.shorten(f"{each.pid} ({split}) {each.command or ''}", 69, placeholder="…"),
-                    )
-                )
+                words = textwrap.shorten(f"{each.pid} ({split}) {each.command or ''}", 69, placeholder="…")
+                lines.append((size_text(each.used), words))
         return lines + [(each.severity, f"{each.evidence} {each.advice}") for each in self.findings]

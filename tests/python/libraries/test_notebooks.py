@@ -50,11 +50,7 @@ def test_the_import_is_all_that_the_magic_and_the_functions_need():
     from notebook import fill
 
     with start() as notebook:
-        notebook.cell(
-            FIRST_CELL
-            + "import vramscope; from vramscope.holders import scan, tensors\n"
-            + "tensors.DEVICE_TYPE, scan._WORK_SECONDS = 'cpu', 100"
-        )
+        notebook.cell(FIRST_CELL + "import vramscope, in_ram; in_ram.register()")
         fill(notebook)
         shown = notebook.cell("%vramscope")
         assert (

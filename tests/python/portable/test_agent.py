@@ -98,7 +98,7 @@ def test_a_failing_agent_is_silent_in_the_job_and_visible_in_the_monitor():
 @within("two-gpus")
 def test_a_python_without_memfd_create_still_attaches():
     job = Job.attached(
-        "from vramscope.agent.stdlib import posix; vars(posix).pop('memfd_create', None)", KEPT
+        "from vramscope._runtime.stdlib import posix; vars(posix).pop('memfd_create', None)", KEPT
     )
     entry_with_live(job.pid, 8 * MIB)
 

@@ -39,13 +39,11 @@ def train():
 
 
 def late_while(reading):
-    job = Job.plain(
-        IMPORTABLE, "from vramscope.agent import atomic; from vramscope.frameworks import instances", train
-    )
+    job = Job.plain(IMPORTABLE, "from vramscope._runtime import atomic, cpython, instances", train)
     # Without the GIL there is no such read, and the agent reads only threads that are held.
     if HAS_GIL:
         job.run(f"hits = 0\nwhile hits < 300: hits += {reading}")
-    assert job.run("atomic.has_gil()") == HAS_GIL
+    assert job.run("cpython.has_gil()") == HAS_GIL
     return job.run("stop.set(); trainer.join(); len(late)")
 
 
@@ -61,7 +59,7 @@ def test_an_instance_dies_when_it_is_dropped_while_the_heap_is_searched():
 
 @within("h100")
 def test_a_files_name_is_read_whatever_is_in_it():
-    job = Job.plain(IMPORTABLE, "from vramscope.agent import atomic")
+    job = Job.plain(IMPORTABLE, "from vramscope._runtime import atomic")
     for file in ("/a b/é/日本.py", 'it\'s "x", line 3, code y\\z\n.py'):
         code = f"compile('\\natomic.stack_of(threading.get_ident())', {file!r}, 'eval')"
         assert [file, 2, "<module>", "__main__"] in job.run(f"eval({code})")

@@ -44,7 +44,7 @@ def test_emptying_a_job_on_gpu_1_creates_no_context_on_gpu_0():
 
 @within("two-gpus")
 def test_without_its_device_guard_the_agent_would_create_that_context():
-    job = under_edited_agent("frameworks/torch.py", "self._cuda.set_device(ordinal)", "pass")
+    job = under_edited_agent("frameworks/torch/adapter.py", "self._cuda.set_device(ordinal)", "pass")
     assert events_after_emptying(job) == ["context gpu=1", "context gpu=0"]
 
 
@@ -55,7 +55,7 @@ def test_nothing_is_freed_during_a_capture():
 
 @within("two-gpus")
 def test_without_its_capture_guard_the_agent_would_free_during_one():
-    job = under_edited_agent("frameworks/captures.py", "not in_progress and ", "")
+    job = under_edited_agent("frameworks/captures.py", "not _in_progress and ", "")
     job.run(CAPTURE)
     run(f"empty-cache {job.pid} --timeout 3")
     job.run("graph.capture_end()")

@@ -89,6 +89,64 @@ def test_three_frameworks_add_up_and_those_that_can_release_do():
 
 
 @within("two-gpus")
+def test_holders_names_their_arrays_their_caches_and_jaxs_weights():
+    def program():
+        import itertools
+        import sys
+        import types
+
+        def define(module, name, *slots, **attributes):
+            """The stand-ins have pools but no arrays, so this gives them the classes that are read."""
+            cls = type(name, (), {"__module__": module, "__slots__": slots, **attributes})
+            setattr(sys.modules.setdefault(module, types.ModuleType(module)), name, cls)
+
+            def make(*values):
+                made = cls()
+                for slot, value in zip(slots, values):
+                    setattr(made, slot, value)
+                return made
+
+            return make
+
+        addresses = itertools.count(1 << 40, 1 << 30)
+        memory = define("cupy.cuda.memory", "PooledMemory", "ptr", "size")
+        pointer = define("cupy.cuda.memory", "MemoryPointer", "ptr", "mem")
+        ndarray = define("cupy._core.core", "_ndarray_base", "data", "nbytes")
+        plan = define("cupy.cuda.cufft", "Plan1d", "work_area")
+        jax_array = define("jax._src.array", "ArrayImpl", "_arrays")
+        adam = define("optax._src.transform", "ScaleByAdamState", "mu")
+
+        def of_cupy(mib):
+            address = next(addresses)
+            return pointer(address, memory(address, mib << 20))
+
+        def of_jax(mib, platform="gpu"):
+            facts = {"platform": platform, "is_ready": True, "on_device_size_in_bytes": mib << 20}
+            facts["unsafe_buffer_pointer"] = next(addresses)
+            methods = {name: lambda value=value: value for name, value in facts.items()}
+            return jax_array([types.SimpleNamespace(**methods)])
+
+        sliver = ndarray(of_cupy(50), 4)
+        sys.modules["cupy.cuda.cufft"].plans = [plan(of_cupy(40))]
+        model = {"params": {"dense": of_jax(30)}}
+        state = adam({"params": of_jax(20)})
+        batch, in_ram = of_jax(10), of_jax(60, "cpu")
+
+    job = Job.attached(JAX, CUPY, program, PYTHON_GIL="1")
+    rows = run(f"holders {job.pid} --json --timeout 60").json()["holders"]
+    kinds = [max(row["by_kind"], key=row["by_kind"].get) for row in rows]
+    assert [(row["paths"], row["bytes"] // MIB, row["cause"]) for row in rows] == [
+        (["sliver"], 50, "views"),
+        (["CuPy's FFT plan cache"], 40, "fft_plans"),
+        (["model['params']['dense']"], 30, "model"),
+        (["state.mu['params']"], 20, "model"),
+        (["batch"], 10, "variable"),
+    ]
+    assert kinds == ["tensors", "tensors", "weights", "optimizer", "tensors"]
+    assert "get_plan_cache().clear()" in rows[1]["advice"][0]
+
+
+@within("two-gpus")
 def test_a_process_that_already_holds_memory_attaches_at_once():
     job = Job.plain(JAX, CUPY, CACHING)
     job.run("graph = torch.cuda.CUDAGraph(); graph.capture_begin(); Tensor(7 * MIB); graph.capture_end()")

@@ -88,11 +88,10 @@ def test_a_child_that_is_forked_while_threads_are_being_stopped_has_no_traps():
         import os
         import sys
 
-        from vramscope.agent import gil
-        from vramscope.holders import standstill, traps
+        from vramscope._runtime import gil, pause, traps
 
         def fork_behind_a_gate():
-            with standstill._untraced():
+            with pause._untraced():
                 gate = traps.Gate()
                 with gil.kept():
                     gate.stop_others()

@@ -440,7 +440,7 @@ def test_lines_are_recorded_only_meanwhile_and_never_over_the_jobs_own_recording
 
     # The job starts its own in the middle of ours, and then has it on from the start.
     request = run_in_background(f"holders {job.pid} --growth 600 --lines")
-    wait_for(lambda: job.run("agent_is_in('look')"))
+    wait_for(lambda: job.run("agent_is_in('scanned')"))
     job.run("torch.cuda.memory._record_memory_history('all')")
     request.kill()
     wait_for(lambda: not job.run("agent_is_in('explain')"))

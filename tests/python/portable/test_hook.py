@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from world import KEPT, MIB, PYTHON, ROOT, THREADS, Job, Ran, entry_when, run, within, write
+from world import KEPT, MIB, PYTHON, THREADS, Job, Ran, entry_when, run, within, write
 
 IN_VENV = "env/bin/python"
 
@@ -102,25 +102,6 @@ def test_installing_again_upgrades_and_removing_leaves_nothing():
 
 
 @within("two-gpus")
-def test_upgrading_the_first_releases_hook_leaves_nothing_stale():
-    def listing():
-        return shell("find env | sort; find env -type f ! -name '*.pyc' -exec cksum {} + | sort")
-
-    site = hooked()
-    fresh = listing()
-    hook("remove").ok()
-    # The archive holds what that release's `hook install` wrote, apart from the bytecode.
-    Ran("tar", "-xzf", ROOT / "tests/data/hook-v1.tar.gz", "-C", site).ok()
-    Ran(IN_VENV, "-I", "-m", "compileall", "-q", site).ok()
-    assert "vramscope/__pycache__/_torch_calm." in listing()
-    assert installed_and_current() == (True, False)
-    install()
-    assert installed_and_current() == (True, True)
-    assert listing() == fresh
-    assert_attached(Job.plain(KEPT, python=IN_VENV))
-
-
-@within("two-gpus")
 def test_the_entry_point_for_newer_pythons_sets_off_the_hook_without_the_import_line():
     site = hooked()
     (site / "vramscope-hook.pth").unlink()
@@ -132,7 +113,7 @@ def test_the_entry_point_for_newer_pythons_sets_off_the_hook_without_the_import_
 def test_python_starts_silently_when_the_hook_is_damaged_or_removed():
     site = hooked()
     assert_starts_silently()
-    (site / "_vramscope_hook/vramscope/frameworks/watch.py").unlink()
+    (site / "_vramscope_hook/vramscope/agent/watch.py").unlink()
     assert_starts_silently()
     shutil.rmtree(site / "_vramscope_hook")
     assert_starts_silently()

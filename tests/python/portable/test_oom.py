@@ -195,7 +195,7 @@ def test_a_report_keeps_no_variable_of_another_thread_alive():
     # The report is held up by the driver, for as long as it takes the other thread to return.
     code = """
 import weakref
-from vramscope.oom import survey
+from vramscope.oom import surroundings
 def backward(entered, go):
     local = Tensor(MIB)
     watched.append(weakref.ref(local, lambda _: freed_on.append(threading.get_ident())))
@@ -205,13 +205,13 @@ watched, freed_on, entered, go, failed = [], [], threading.Event(), threading.Lo
 go.acquire()
 caller = threading.Thread(target=backward, args=(entered, type("Go", (), {"wait": go.acquire})))
 caller.start(); entered.wait()
-def take(*arguments, take=survey.take):
+def take(*arguments, take=surroundings.take):
     go.release(); caller.join()
     return take(*arguments)
 def fail():
     try: Tensor(1 << 40)
     except RuntimeError: failed.set()
-survey.take = take
+surroundings.take = take
 import _thread; _thread.start_new_thread(fail, ()); failed.wait()
 freed_on == [caller.ident]
 """

@@ -17,10 +17,8 @@ ON_PYTORCH = "import cupy; cupy.cuda.set_allocator(Tensor)"
 IN_MEM_POOL = "pool = torch.cuda.MemPool()\nwith torch.cuda.use_mem_pool(pool): Tensor(50 << 30)"
 # What `vramscope.tidy()` does in a process with no agent.
 EMPTY_HERE = """
-from vramscope.agent import empty_cache
-from vramscope.frameworks import cupy as of_cupy, torch as of_torch
-adapters = [of_torch.Adapter(), *([of_cupy.Adapter()] if "cupy" in sys.modules else [])]
-empty_cache.empty(adapters, time.time() + 30, time.sleep)["returned"]
+from vramscope.frameworks import empty_cache, registry
+empty_cache.empty(registry.own_caches(), time.time() + 30, time.sleep)["returned"]
 """
 IMPORTABLE = ATTACH.partition("; import")[0]
 
@@ -159,8 +157,8 @@ def test_a_mem_pool_is_a_private_pool_and_not_a_graphs():
         assert "MemPool" in text and "graph" not in text and "expandable" not in text, text
     assert (report["private_pools"], report["expandable"]) == ({"graphs": 0, "other": 50 << 30}, True)
 
-    job.run(f"{CAPTURE}; graph.capture_end(); from vramscope.frameworks import torch_graphs")
-    assert job.run("torch_graphs.pools_of_graphs() == {graph.pool()}")
+    job.run(f"{CAPTURE}; graph.capture_end(); from vramscope.frameworks.torch import graphs")
+    assert job.run("graphs.pools_of_graphs() == {graph.pool()}")
 
 
 @within("two-gpus")

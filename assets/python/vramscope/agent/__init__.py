@@ -1,5 +1,4 @@
-"""The thread that runs inside a job, and what keeps the job from noticing it.
+"""The service that runs inside a job. `watch` waits for a framework to use CUDA, and then starts `service`.
 
-`service` is the thread. `stdlib`, `capi`, `collector` and `pacer` also serve the other folders, so this
-file imports nothing.
+Every attached Python loads `watch` at its start, so this file imports nothing.
 """

@@ -8,38 +8,25 @@ that used the processor in between made it. Once every visible GPU has a context
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
-from os import O_CLOEXEC, O_NONBLOCK, O_RDONLY
+from os import O_NONBLOCK, O_RDONLY
 from time import CLOCK_PROCESS_CPUTIME_ID
-from typing import NamedTuple
 
-from .. import log
+from .._runtime import atomic, cpython, log, proc
+from .._runtime.atomic import Line
+from .._runtime.files import is_library
+from .._runtime.stdlib import posix, time
+from ..channel import context_section
 from ..frameworks import driver
-from . import atomic
-from .channel import context_section
-from .stdlib import posix, time
 
-# Most contexts are made as CUDA starts, and one can take less than the agent's usual tick. So at first it looks often.
+# Most contexts are made as CUDA starts, and one can take less than the agent's usual tick. So at first it polls often.
 _EARLY_SECONDS = 3
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 # An answer takes microseconds, and getting the interpreter back a few milliseconds.
 _BLOCKED_SECONDS = 0.05
-# A look that comes this long after the last was held up, since the agent wakes four times a second.
+# A poll that comes this long after the last was held up, since the agent wakes four times a second.
 _LATE_SECONDS = 0.4
-_LIBRARIES = (
-    "/site-packages/",
-    "/dist-packages/",
-    "<frozen ",
-    "<vramscope>",
-    os.__file__.rpartition("/")[0] + "/",
-)
 _LONGEST_SOURCE = 4 << 20
-
-
-class _Place(NamedTuple):
-    file: str
-    line: int
 
 
 class Contexts:
@@ -48,26 +35,26 @@ class Contexts:
         self._missing: list[int] = []
         # On a free-threaded build, another thread's frames change while they are read. Even with the lock
         # turned on, the variables of a frame that we let go of last stay alive until their own thread wakes.
-        if "t" not in sys.abiflags:
+        if not cpython.IS_FREE_THREADED:
             with log.Attempt("list the contexts"):
                 self._missing = _without_context(list(range(len(driver.device_uuids()))))
-        self._started = self._looked = time.monotonic()
+        self._started = self._polled = time.monotonic()
         self._clocks: dict[int, float] = {}
 
     def wait_seconds(self, usual: float) -> float:
-        """How long the agent may sleep before the next look."""
-        return _LOOK_SECONDS if self._missing and time.monotonic() < self._started + _EARLY_SECONDS else usual
+        """How long the agent may sleep before the next poll."""
+        return _POLL_SECONDS if self._missing and time.monotonic() < self._started + _EARLY_SECONDS else usual
 
-    def look(self) -> None:
-        if self._missing and time.monotonic() >= self._looked + _LOOK_SECONDS:
+    def poll(self) -> None:
+        if self._missing and time.monotonic() >= self._polled + _POLL_SECONDS:
             try:
-                self._look()
+                self._poll()
             except Exception as error:
                 log.failure("find the line that made a context", error)
                 self._missing = []  # The line is a courtesy, and the figures must not suffer for it.
-            self._looked = time.monotonic()
+            self._polled = time.monotonic()
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         earlier, before = self._clocks, _clocks()
         places = _places([thread for thread in before if before[thread] != earlier.get(thread)])
         asked = time.monotonic()
@@ -82,12 +69,12 @@ class Contexts:
             maker = _busiest(before, self._clocks)
         else:
             # A call that keeps the interpreter's lock lets us in only as it returns, most likely on its line.
-            maker = _busiest(earlier, before) if asked - self._looked > _LATE_SECONDS else None
+            maker = _busiest(earlier, before) if asked - self._polled > _LATE_SECONDS else None
         if maker in places:
             place, is_sure = places[maker], was_blocked and len(made) == 1
             for ordinal in made:
                 device = driver.device_uuids()[ordinal]
-                self.sections.append(context_section(device, is_sure, *place, _source(place)))
+                self.sections.append(context_section(device, is_sure, place.file, place.line, _source(place)))
 
 
 def _without_context(ordinals: list[int]) -> list[int]:
@@ -100,9 +87,8 @@ def _clocks() -> dict[int, float]:
     threading = vars(sys.modules["threading"])
     for ident, thread in threading["_active"].copy().items():
         native = posix.getpid() if thread is threading["_main_thread"] else vars(thread).get("_native_id")
-        # This is how Linux numbers a thread's clock. `pthread_getcpuclockid` crashes if the thread has ended.
         with contextlib.suppress(OSError, TypeError):
-            clocks[ident] = time.clock_gettime(~native << 3 | 6)
+            clocks[ident] = time.clock_gettime(proc.clock_of(native))
     return clocks
 
 
@@ -113,28 +99,24 @@ def _busiest(before: dict[int, float], after: dict[int, float]) -> int | None:
     return next((thread for thread in spent if spent[thread] > 0.7 * total), None)
 
 
-def _places(threads: list[int]) -> dict[int, _Place]:
+def _places(threads: list[int]) -> dict[int, Line]:
     stacks = {thread: atomic.stack_of(thread) for thread in threads if thread}
     return {thread: _own_line(stack) for thread, stack in stacks.items() if stack}
 
 
-def _own_line(stack: list[atomic.Line]) -> _Place:
+def _own_line(stack: list[Line]) -> Line:
     """The innermost line that is not a library's, or else the innermost of all."""
-    own = next((line for line in stack if not any(map(line.file.__contains__, _LIBRARIES))), stack[0])
-    return _Place(own.file, own.line)
+    return next((line for line in stack if not is_library(line.file)), stack[0])
 
 
-def _source(place: _Place) -> str:
+def _source(place: Line) -> str:
     """The text of the line, or nothing if it cannot be had."""
     with contextlib.suppress(KeyError, IndexError):
         # A notebook's cells are only here.
         return str(sys.modules["linecache"].cache[place.file][2][place.line - 1]).strip()
     with contextlib.suppress(OSError, IndexError):
         # The name may be `/dev/stdin`, whose bytes are the job's. `pread` takes none, and refuses a pipe.
-        descriptor = posix.open(place.file, O_RDONLY | O_CLOEXEC | O_NONBLOCK)
-        try:
+        with proc.opened(place.file, O_RDONLY | O_NONBLOCK) as descriptor:
             lines = posix.pread(descriptor, _LONGEST_SOURCE, 0).split(b"\n")
-        finally:
-            posix.close(descriptor)
         return lines[place.line - 1].decode(errors="replace").strip()
     return ""

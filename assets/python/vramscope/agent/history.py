@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections import deque
 
-from ..frameworks.adapter import Pool
-from .channel import history_section, pause_section, pool_section
+from ..channel import history_section, pause_section, pool_section
+from ..frameworks.base import Pool
 
 _PERIODS_MS = (1_000, 15_000, 300_000)
 _LENGTH = 120

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 
-from .. import log
-from ..frameworks.adapter import Adapter, RefusedError
-from ..holders import growth, report, standstill, tidy
-from . import channel, empty_cache
-from .channel import EMPTY_CACHE, GROWTH, HOLDERS, KINDS, PLAN_TIDY, PREDICT, TIDY, Request
-from .pacer import Rest
+from .. import channel
+from .._runtime import log, pause
+from .._runtime.stdlib import thread
+from .._runtime.work import RefusedError, Rest
+from ..channel import EMPTY_CACHE, GROWTH, HOLDERS, KINDS, PLAN_TIDY, PREDICT, TIDY, Request
+from ..frameworks import empty_cache
+from ..frameworks.base import Adapter
+from ..holders import growth, report, tidy
 
 # A plan's number must fit in a request's flags.
 _REMEMBERED_PLANS, _MOST_PLAN_NUMBERS = 8, (1 << 24) - 1
@@ -22,9 +24,8 @@ class Requests:
         self._plans: dict[int, tidy.Plan] = {}
         self._last_plan = 0
 
-    def serve_on(self, ident: int) -> None:
-        """Names the agent's thread, which no look at the holders need wait for."""
-        standstill.harmless_threads.add(ident)
+    def serve_on_this_thread(self) -> None:
+        pause.exempt(thread.get_ident())
 
     def answer(self, request: Request, rest: Rest) -> dict[str, object]:
         log.note(f"took request {request.ask}")

@@ -1,6 +1,6 @@
 """The agent's one thread: it publishes the adapters' figures and serves the mailbox.
 
-`frameworks.watch` starts it when the job first uses CUDA. It serves one request at a time, through
+`watch` starts it when the job first uses CUDA. It serves one request at a time, through
 `requests`. That and the out-of-memory recorder are most of the code, and figures need neither.
 """
 
@@ -8,32 +8,28 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
-from typing import TYPE_CHECKING, Callable, ContextManager
+from functools import partial
+from typing import TYPE_CHECKING, Any, ContextManager
 
-from .. import log
-from ..allocator.adapter import AllocatorAdapter
-from ..frameworks import cupy, driver, fork_lock, jax, torch
-from ..frameworks.adapter import Adapter, Pool, RefusedError
-from . import capi, collector, limits
-from .channel import EMPTY_CACHE, PREDICT, WHILE_LOCKED, Channel, Doorbell, Request
+from .._runtime import capi, collector, log
+from .._runtime.stdlib import atexit, posix, signal, thread, time
+from .._runtime.work import RefusedError
+from ..channel import EMPTY_CACHE, PREDICT, WHILE_LOCKED, Channel, Doorbell, Request
+from ..frameworks import driver, fork_lock, registry
+from ..frameworks.base import Adapter, Pool
 from .contexts import Contexts
 from .history import History
-from .stdlib import atexit, posix, signal, thread, time
 
 if TYPE_CHECKING:
     from ..oom.recorder import Recorder
     from .requests import Requests
 
 # As a rule all code is imported on the job's thread, since an import runs the job's import hooks. `vramscope attach`
-# has no such thread, and must compile every file. It sets this to its lock on imports, and gets its figures first.
-late_imports: ContextManager[object] | None = None
-
-_ADAPTERS: dict[str, Callable[[], Adapter]] = {
-    "torch": torch.Adapter,
-    "allocator": AllocatorAdapter,
-    "cupy": cupy.Adapter,
-    "jax": jax.Adapter,
-}
+# has no such thread, and must compile every file, so there the figures come first and the rest is loaded later.
+# This module's `__import__` is then a method of the private importer of `loader.py`.
+_IS_LOADED_PRIVATELY = "is_vramscopes" in vars(type(getattr(__import__, "__self__", None)))
+# The agent keeps four. `limits.rs` has the same figure, for the check that `vramscope attach` makes from outside.
+_SPARE_DESCRIPTORS = 32
 # The kernel sends these to the thread at fault. Were they blocked, it would skip the job's crash handler.
 _FAULTS = {getattr(_signal, f"SIG{name}") for name in ("ABRT", "BUS", "FPE", "ILL", "SEGV", "SYS", "TRAP")}
 # How often an unwatched job publishes, which is also how finely it sees its floor.
@@ -47,8 +43,7 @@ class _Requester:
 
     def __init__(self, channel: Channel, request: Request) -> None:
         self._channel, self._request = channel, request
-        # Monitors that predate the flag hold the lock too. One that never takes it is not taken for dead.
-        self._holds_lock = bool(request.flags & WHILE_LOCKED) or channel.is_locked()
+        self._holds_lock = bool(request.flags & WHILE_LOCKED)
         self._next_check = 0.0
         self._has_left = False
 
@@ -63,7 +58,10 @@ class _Requester:
 class _Agent:
     def __init__(self) -> None:
         self.pid = posix.getpid()
-        limits.check()
+        # Listing them takes one.
+        spare = posix.sysconf("SC_OPEN_MAX") - len(posix.listdir("/proc/self/fd")) + 1
+        if spare < _SPARE_DESCRIPTORS:
+            raise RefusedError(f"the job has only {spare} file descriptors to spare")
         self._doorbell = Doorbell()
         try:
             self._channel = Channel(self._doorbell)
@@ -89,29 +87,27 @@ class _Agent:
         from .requests import Requests
 
         self._requests = Requests(self._adapters)
-        self._recorder = Recorder(
-            self._doorbell.rings(), self._every_pool, lambda: self._publish(watched=False)
-        )
+        self._recorder = Recorder(self._doorbell.rings(), self._every_pool, lambda: self._publish(False))
         for adapter in self._adapters:
             self._observe_errors(adapter)
         return self._requests
 
     def _observe_errors(self, adapter: Adapter) -> None:
-        if self._recorder and isinstance(adapter, (torch.Adapter, AllocatorAdapter)):
+        if self._recorder:
             # A job that has plugged in an allocator of its own is refused, and loses only the reports.
             with contextlib.suppress(RuntimeError):
                 adapter.observe_errors(self._recorder.handoff.observer)
 
-    def add(self, adapter: str) -> None:
-        if adapter in self._added:
+    def add(self, framework: str) -> None:
+        if framework in self._added:
             return
-        self._added.add(adapter)
+        self._added.add(framework)
         try:
-            added = _ADAPTERS[adapter]()
-            self._adapters.append(added)
-            self._observe_errors(added)
+            adapter = registry.adapter(framework)
+            self._adapters.append(adapter)
+            self._observe_errors(adapter)
         except Exception as error:
-            log.failure(f"follow {adapter}", error)
+            log.failure(f"follow {framework}", error)
             self._fault = _describe(error)
 
     def start(self) -> None:
@@ -140,7 +136,7 @@ class _Agent:
                 self._publish(watched=False)
                 requests = self._requests or self._complete_late()
                 if requests:
-                    requests.serve_on(thread.get_ident())
+                    requests.serve_on_this_thread()
                 while requests and not self._stopping:
                     self._serve(requests)
                     seconds = self._contexts.wait_seconds(_TICK_SECONDS)
@@ -159,7 +155,7 @@ class _Agent:
     def _complete_late(self) -> Requests | None:
         """The monitor that attached the job is about to ring, and is answered first."""
         self._rest(_TICK_SECONDS)
-        with late_imports or contextlib.nullcontext(), _starting:
+        with _import_lock(), _starting:
             return None if self._stopping else self.complete()
 
     def _wait(self, seconds: float) -> bool:
@@ -168,17 +164,11 @@ class _Agent:
         return not (self._recorder and self._recorder.serve()) and has_rung
 
     def _every_pool(self) -> list[Pool]:
-        each = (
-            adapter.unpublished_pools()
-            if isinstance(adapter, AllocatorAdapter)
-            else adapter.pools(watched=False)
-            for adapter in self._adapters
-        )
-        return [pool for pools in each for pool in pools]
+        return [pool for adapter in self._adapters for pool in adapter.pools_for_report()]
 
     def _publish(self, watched: bool) -> None:
         # First, since a framework's figures may not be had while it is making a context.
-        self._contexts.look()
+        self._contexts.poll()
         pools: list[Pool] = []
         fault = self._fault
         for adapter in self._adapters:
@@ -208,22 +198,25 @@ class _Agent:
             work = "waiting for the GPU" if request.ask in (PREDICT, EMPTY_CACHE) else "walking its objects"
             self._channel.reply(request, {"working": work})
             try:
-                answer = self._answer(requests, request, requester)
+                answer = requests.answer(request, partial(self._rest_for, requester))
                 self._publish(watched=False)
                 self._channel.reply(request, answer)
             except Exception as error:
                 log.failure(f"serve request {request.ask}", error)
                 self._channel.reply(request, {"error": _describe(error)})
 
-    def _answer(self, requests: Requests, request: Request, requester: _Requester) -> dict[str, object]:
-        def rest(seconds: float) -> None:
-            self._rest(seconds)
-            if self._stopping:
-                raise RefusedError("the job is exiting")
-            if requester.has_left():
-                raise RefusedError("the request was withdrawn")
+    def _rest_for(self, requester: _Requester, seconds: float) -> None:
+        self._rest(seconds)
+        if self._stopping:
+            raise RefusedError("the job is exiting")
+        if requester.has_left():
+            raise RefusedError("the request was withdrawn")
 
-        return requests.answer(request, rest)
+
+def _import_lock() -> ContextManager[object]:
+    """It is taken before `_starting`, whose holder may import. A fork gets a new one."""
+    importer: Any = getattr(__import__, "__self__", None)
+    return importer.lock if _IS_LOADED_PRIVATELY else contextlib.nullcontext()
 
 
 def _describe(error: BaseException) -> str:
@@ -234,18 +227,18 @@ _agent: _Agent | None = None
 _starting = thread.allocate_lock()
 
 
-def add(adapter: str) -> None:
-    """Publish the figures of the adapter of that name, starting the agent if need be."""
+def add(framework: str) -> None:
+    """Publish the figures of the framework of that name, starting the agent if need be."""
     global _agent
-    with late_imports or contextlib.nullcontext(), _starting:
+    with _import_lock(), _starting:
         if _agent is None:
             _agent = _Agent()
-            if late_imports is None:
+            if not _IS_LOADED_PRIVATELY:
                 _agent.complete()
-            _agent.add(adapter)
+            _agent.add(framework)
             _agent.start()
         elif _agent.pid == posix.getpid():
-            _agent.add(adapter)
+            _agent.add(framework)
 
 
 def is_started() -> bool:

@@ -1,4 +1,4 @@
-"""The adapter for CuPy's memory pools.
+"""CuPy: its memory pools, graphs, arrays and errors.
 
 Releasable is only a bound. CuPy gives a graph no pool of its own, so a graph may point at any block in the cache of
 the allocator that it was captured on. That cache is then never released.
@@ -15,11 +15,13 @@ from itertools import chain, compress, repeat
 from operator import itemgetter, methodcaller
 from typing import Any, Callable, Iterator
 
-from .. import log
-from ..agent.atomic import in_one_call, lazily
-from ..agent.stdlib import gc
+from .._runtime import instances, log
+from .._runtime.atomic import in_one_call, lazily
+from .._runtime.files import globals_of
+from .._runtime.stdlib import gc
 from . import captures, driver, fork_lock
-from .adapter import Pool
+from .base import Adapter, ArrayReader, Framework, Hold, KnownCache, Pool, Storage, wrap_method
+from .torch import counters, foreign_graphs
 
 # Whether a graph may point into CuPy's own cache, and into PyTorch's.
 _may_have_captured = _may_have_captured_on_pytorch = False
@@ -29,25 +31,12 @@ _capturing: dict[int, int] = {}
 # The ordinal of each part of a pool that has been seen. Arrays outlast their pool's turn as the allocator.
 _parts: dict[weakref.ref[Any], int] = {}
 # CuPy's class of graphs, for as long as there may be some from before the job attached that nobody has looked for.
-unsearched: list[type] = []
-_listeners: list[Callable[[bool], None]] = []
-
-
-def may_point_into_pytorch() -> bool:
-    """Whether a CuPy graph may use memory that PyTorch counts as cache."""
-    return bool(_capturing) or _may_have_captured_on_pytorch
-
-
-def tell_of_graphs(listener: Callable[[bool], None]) -> None:
-    """It is called with `may_point_into_pytorch()` whenever that may have changed."""
-    _listeners.append(listener)
-    _announce()
-
-
-def _announce() -> None:
-    with captures.lock, log.Attempt("tell the allocator of a CuPy graph"):
-        for listener in _listeners:
-            listener(may_point_into_pytorch())
+_unsearched: list[type] = []
+_WHY_PYTORCH_KEEPS_CACHE = (
+    "a CuPy graph may point into PyTorch's cache, and would break if that were freed; capture CuPy's graphs "
+    "on CuPy's own pool, in a job that is attached from its start"
+)
+foreign_graphs.add_check(lambda: bool(_capturing) or _may_have_captured_on_pytorch, _WHY_PYTORCH_KEEPS_CACHE)
 
 
 @functools.lru_cache(maxsize=None)
@@ -55,26 +44,20 @@ def follow(cupy: Any) -> None:
     """Follows captures from now on. One from before has left no trace, so it assumes that there was one."""
     global _may_have_captured, _may_have_captured_on_pytorch
     with contextlib.suppress(AttributeError, TypeError):  # Old releases cannot capture.
-        _follow_captures(cupy, cupy.cuda.stream._BaseStream)
+        wrap_method(cupy.cuda.stream._BaseStream, "begin_capture", partial(_beginning_capture, cupy))
+        wrap_method(cupy.cuda.stream._BaseStream, "end_capture", _ending_capture)
     has_memory, has_own_allocator = True, False
     with log.Attempt("find what CuPy did before attaching"):
         has_memory, has_own_allocator = any(held for _, _, held in _sizes(cupy)), _has_own_allocator(cupy)
     _may_have_captured |= has_memory
-    _may_have_captured_on_pytorch |= _pytorch_is_in_use() and not has_own_allocator
+    _may_have_captured_on_pytorch |= counters.is_in_use() and not has_own_allocator
 
 
 @functools.lru_cache(maxsize=None)
-def follow_late(cupy: Any) -> None:
+def _follow_late(cupy: Any) -> None:
     """For a job that had used PyTorch before. A graph of CuPy's from then may point into PyTorch's cache."""
     follow(cupy)
-    unsearched.extend(filter(None, [getattr(cupy.cuda, "Graph", None)]))
-
-
-def note_search(has_found_graph: bool) -> None:
-    global _may_have_captured_on_pytorch
-    _may_have_captured_on_pytorch |= has_found_graph
-    unsearched.clear()
-    _announce()
+    _unsearched.extend(filter(None, [getattr(cupy.cuda, "Graph", None)]))
 
 
 def on_first_use(cupy: Any, start: Callable[[], None]) -> None:
@@ -114,54 +97,36 @@ def on_first_use(cupy: Any, start: Callable[[], None]) -> None:
     cuda.set_allocator = set_and_wrap
 
 
-def _follow_captures(cupy: Any, stream_class: Any) -> None:
-    begin = stream_class.begin_capture
-
-    @functools.wraps(begin)
-    def begin_capture(stream: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        global _may_have_captured
-        with captures.lock:
-            _may_have_captured = True
-            is_repeated = id(stream) in _capturing
-            _capturing.setdefault(id(stream), -1)
-        with log.Attempt("note the start of a CuPy capture"):
-            if not is_repeated and _has_own_allocator(cupy):
-                _capturing[id(stream)] = _pytorch_allocations()
-        _announce()
-        try:
-            return begin(stream, *arguments, **keywords)
-        except Exception:
-            if not is_repeated:
-                _capturing.pop(id(stream), None)
-                _announce()
-            raise
-
-    stream_class.begin_capture = begin_capture
-    end = stream_class.end_capture
-
-    @functools.wraps(end)
-    def end_capture(stream: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        global _may_have_captured_on_pytorch
-        # If this fails, the capture stays on the list.
-        with log.Attempt("note the end of a CuPy capture"):
-            before, after = _capturing.get(id(stream)), _pytorch_allocations()
-            _may_have_captured_on_pytorch |= _pytorch_is_in_use() and before != after
+@contextlib.contextmanager
+def _beginning_capture(cupy: Any, stream: Any) -> Iterator[None]:
+    global _may_have_captured
+    with captures.lock:
+        _may_have_captured = True
+        is_repeated = id(stream) in _capturing
+        _capturing.setdefault(id(stream), -1)
+    with log.Attempt("note the start of a CuPy capture"):
+        if not is_repeated and _has_own_allocator(cupy):
+            _capturing[id(stream)] = counters.total("allocation", "allocated")
+    foreign_graphs.announce()
+    try:
+        yield
+    except Exception:
+        if not is_repeated:
             _capturing.pop(id(stream), None)
-        _announce()
-        return end(stream, *arguments, **keywords)
-
-    stream_class.end_capture = end_capture
+            foreign_graphs.announce()
+        raise
 
 
-def _pytorch_is_in_use() -> bool:
-    is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
-    return bool(is_initialized and is_initialized())
-
-
-def _pytorch_allocations() -> int:
-    ordinals = range(len(driver.device_uuids())) if _pytorch_is_in_use() else ()
-    stats = (sys.modules["torch"]._C._cuda_memoryStats(ordinal) for ordinal in ordinals)
-    return sum(each["allocation"]["all"]["allocated"] for each in stats)
+@contextlib.contextmanager
+def _ending_capture(stream: Any) -> Iterator[None]:
+    global _may_have_captured_on_pytorch
+    # If this fails, the capture stays on the list.
+    with log.Attempt("note the end of a CuPy capture"):
+        before, after = _capturing.get(id(stream)), counters.total("allocation", "allocated")
+        _may_have_captured_on_pytorch |= counters.is_in_use() and before != after
+        _capturing.pop(id(stream), None)
+    foreign_graphs.announce()
+    yield
 
 
 def _has_own_allocator(cupy: Any) -> bool:
@@ -213,13 +178,11 @@ def _ask(part: weakref.ref[Any], method: str) -> int:
 def _sizes(cupy: Any) -> list[tuple[int, int, int]]:
     """The ordinal of each part, with its live bytes and all that it holds."""
     _find_parts(cupy)
-    return [
-        (ordinal, _ask(part, "used_bytes"), _ask(part, "total_bytes"))
-        for part, ordinal in _parts.copy().items()
-    ]
+    parts = _parts.copy().items()
+    return [(ordinal, _ask(part, "used_bytes"), _ask(part, "total_bytes")) for part, ordinal in parts]
 
 
-class Adapter:
+class CupyAdapter(Adapter):
     def __init__(self) -> None:
         self._cupy: Any = sys.modules["cupy"]
         follow(self._cupy)
@@ -252,13 +215,57 @@ class Adapter:
 def _pool(ordinal: int, live: int, cached: int) -> Pool:
     # Only blocks that are not split can go, and CuPy does not say which those are.
     bound = 0 if _may_have_captured else cached
-    return Pool(
-        device=driver.device_uuids()[ordinal],
-        ordinal=ordinal,
-        backend="cupy",
-        live=live,
-        cached=cached,
-        releasable=bound,
-        releasable_exact=bound == 0,
-        can_release=True,
-    )
+    device = driver.device_uuids()[ordinal]
+    return Pool(device, ordinal, "cupy", live, cached, bound, releasable_exact=bound == 0, can_release=True)
+
+
+def _storages(pointer: Any, viewed: int | None = None) -> list[Storage]:
+    memory = None if pointer is None else pointer.mem
+    if memory is None or not memory.ptr:
+        return []
+    viewed = memory.size if viewed is None else viewed
+    if type(memory) is globals_of("cupy.cuda.memory").get("PooledMemory"):
+        return [Storage(memory.ptr, memory.size, viewed, "cupy")]
+    return [Storage(pointer.ptr, 1, viewed, "")]
+
+
+_FFT_PLANS = KnownCache(
+    cause="fft_plans",
+    classes=frozenset({"cupy.Plan1d", "cupy.PlanNd"}),
+    name="CuPy's FFT plan cache",
+    advice="`cupy.fft.config.get_plan_cache().clear()` empties it.",
+)
+
+
+class CuPy(Framework):
+    backends = launching_modules = ("cupy",)
+    oom_messages, error_module = ("Out of memory allocating",), "cupy.cuda.memory"
+    release_call = "CuPy's free_all_blocks()"
+    known_caches = (_FFT_PLANS,)
+
+    def adapter(self) -> Adapter:
+        return CupyAdapter()
+
+    own_cache = adapter
+
+    def array_readers(self) -> list[ArrayReader]:
+        core = globals_of("cupy._core.core")
+        array: Any = core.get("_ndarray_base") or core.get("ndarray")
+        return [
+            (array, lambda item: _storages(array.data.__get__(item), array.nbytes.__get__(item))),
+            (globals_of("cupy.cuda.memory").get("MemoryPointer"), _storages),
+        ]
+
+    def note_late_start(self) -> None:
+        _follow_late(sys.modules["cupy"])
+
+    def examine_earlier_graphs(self, hold: Hold) -> bool:
+        global _may_have_captured_on_pytorch
+        for has_found in hold(lambda: any(map(instances.may_exist, _unsearched))) if _unsearched else ():
+            _may_have_captured_on_pytorch |= has_found
+            _unsearched.clear()
+            foreign_graphs.announce()
+        return not _unsearched
+
+
+describe = CuPy

@@ -12,9 +12,9 @@ from ctypes import CDLL
 from itertools import chain, starmap
 from typing import Any, Iterator
 
-from ..agent import capi
-from ..agent.atomic import lazily
-from ..agent.stdlib import thread
+from .._runtime import capi
+from .._runtime.atomic import lazily
+from .._runtime.stdlib import thread
 
 _SIG_BLOCK = 0
 _CAPTURE_MODE_RELAXED = 2

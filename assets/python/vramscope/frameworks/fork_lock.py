@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import Callable
 
-from ..agent import main_thread
-from ..agent.stdlib import posix, thread
-from .adapter import RefusedError
+from .._runtime import main_thread
+from .._runtime.stdlib import posix, thread
+from .._runtime.work import RefusedError
 
 # How long an exit or a fork waits for a release that is itself waiting for the GPU.
 TIMEOUT_SECONDS = 30
@@ -19,7 +19,7 @@ _forking: set[int] = set()
 
 
 def run(release: Callable[[], object]) -> None:
-    """Collections stay put off while it waits for the GPU, since a release runs Python code too, which could start one."""
+    """GC stays disabled while it waits for the GPU, since a release runs Python code too, which could start one."""
     if main_thread.is_current() and _lock.locked():
         # The fork may be this very thread's, which we have interrupted.
         raise RefusedError("it is in the middle of a fork; try again")

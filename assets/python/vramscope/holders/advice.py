@@ -1,6 +1,7 @@
 """The cause of each row and its remedy, in words. The executable and the Python functions both print these.
 
-A cause is stated only on evidence from the walk: the classes along a name, or the shape of a graph.
+A cause is stated only on evidence from the walk: the classes along a name, or the shape of a graph. In a sentence,
+`{tidy}` and `{garbage}` stand for commands, which `report.Wording` fills in for its reader.
 """
 
 from __future__ import annotations
@@ -8,26 +9,27 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
+from ..frameworks import registry
 from .kinds import CLASS_NAME, Role
 from .leftovers import OUTPUT, TRACEBACK
 from .names import Name
-from .paths import ANY
 from .purposes import ACTIVATIONS, KV_CACHE, OF_A_MODEL
 from .references import METRIC
 from .roots import COMPILER, FORWARD, PASSES, Owner
 from .rows import BUCKETS, MODEL, STEP, Row, Rows
-from .tensors import GRAD, GRAPH
+from .steps import ANY, ANY_LAYER, GRAD, GRAPH, Path, phrase
 
 _MIB = 1 << 20
 # A storage counts as pinned by its views if it is this large, and this many times what they show.
 _SMALLEST_PINNED, _PINNED_RATIO = _MIB, 4
-_SHARED_LEFTOVER = "Once no variable holds it, `vramscope tidy` drops the output or traceback."
 _USUAL_STREAMS = 3
 _RESET_COMPILER = "`torch.compiler.reset()`"
 
+_KNOWN_CACHES = {cache.cause: cache for each in registry.ALL.values() for cache in each.known_caches}
 _BY_CAUSE = {
-    TRACEBACK: "Python keeps the last error's variables: `vramscope tidy` drops them.",
-    OUTPUT: "The output of a cell, kept in its history: `vramscope tidy` drops it.",
+    **{cause: cache.advice for cause, cache in _KNOWN_CACHES.items()},
+    TRACEBACK: "Python keeps the last error's variables: `{tidy}` drops them.",
+    OUTPUT: "The output of a cell, kept in its history: `{tidy}` drops it.",
     "exception": "A stored exception keeps its frames' variables: keep `str(error)`.",
     "compiler": f"{_RESET_COMPILER} empties them.",
     "atexit": "Kept until exit: `atexit.unregister()` it.",
@@ -43,7 +45,6 @@ _BY_CAUSE = {
     "metric": "A metric's state, which grows with every update: call its `.reset()`.",
     "kv_cache": "The cache of keys and values: it grows with each token, and goes with the sequence.",
     "lru_cache": "A function's cache keeps its arguments and results: call `.cache_clear()`.",
-    "fft_plans": "`cupy.fft.config.get_plan_cache().clear()` empties it.",
     "generator": "A suspended generator keeps its variables: finish it or `.close()` it.",
     "stored_graphs": "Each drags its autograd graph along: store `.item()` or `.detach()`.",
     "summed_graphs": "A running sum keeps every step's graph: add `.item()` or `.detach()`.",
@@ -52,6 +53,8 @@ _BY_CAUSE = {
     "views": "Views that show little of it pin it all: `.clone()` them.",
     "collection": "Clear it if it is not needed, or keep what it collects on the CPU.",
 }
+# With one of these causes, the shape of a graph or of a view says nothing more.
+_CONCLUSIVE = {TRACEBACK, OUTPUT, "gradient_cycle", "kv_cache", "context"}
 _BY_CLASS = {
     METRIC: "metric",
     **dict.fromkeys(KV_CACHE, "kv_cache"),
@@ -61,7 +64,7 @@ _BY_CLASS = {
     "builtins.traceback": "exception",
 }
 
-GARBAGE = "is garbage in reference cycles: `vramscope tidy` or `gc.collect()` frees it"
+GARBAGE = "is garbage in reference cycles: `{tidy}` or `gc.collect()` frees it"
 GARBAGE_UNCOLLECTED = "is garbage in reference cycles, and the collector is off: `gc.collect()` frees it"
 SENT = "was sent to another process, and stays until that one lets go and this one calls `torch.cuda.ipc_collect()`"
 HELD_FROM_CPP = "is unnamed: tensors that only C or C++ code refers to"
@@ -72,7 +75,7 @@ PRIVATE_POOLS = (
 OPAQUE_GRAPHS = "is unnamed; this PyTorch is too old to show what autograd graphs hold"
 TEMPORARIES = "was freed a moment later, as the temporaries of a step are"
 UNNAMED = "is unnamed"
-UNSEARCHED = "is unnamed; --garbage looks further, and holds the job for longer"
+UNSEARCHED = "is unnamed; {garbage} looks further, and holds the job for longer"
 
 NOT_TIDIED = {
     "collector_off": "of garbage stays, as the job has turned its collector off",
@@ -90,42 +93,35 @@ def workspaces(streams: int) -> str:
 
 
 def graph_pools(is_compilers: bool) -> str:
-    remedy = (
-        f'mode="reduce-overhead" keeps them until {_RESET_COMPILER}'
-        if is_compilers
-        else "delete the graphs and their outputs"
-    )
+    of_compiler = f'mode="reduce-overhead" keeps them until {_RESET_COMPILER}'
+    remedy = of_compiler if is_compilers else "delete the graphs and their outputs"
     return f"more is cache that is stuck in the pools of CUDA graphs: {remedy}, then empty the cache"
 
 
-class Verdict(NamedTuple):
+class Diagnosis(NamedTuple):
     cause: str
     advice: list[str]
     autograd: int
     pinned_by_views: int
 
 
-def judge(rows: Rows, row: Row, names: list[Name], is_in_backward: bool) -> Verdict:
+def diagnose(rows: Rows, row: Row, names: list[Name], is_in_backward: bool) -> Diagnosis:
     sizes = rows.memory.sizes
     direct = _without_graphs(rows, [node for name in names for _, _, node in name.reference.members])
     held = {block for block in row.blocks if not direct.isdisjoint(rows.nodes[block])}
-    autograd = 0 if row.sort == MODEL else row.bytes - sum(sizes[block] for block in held)
+    autograd = 0 if row.sort == MODEL else row.bytes - rows.memory.size_of(held)
     least = {block: max(_PINNED_RATIO * rows.viewed[block], _SMALLEST_PINNED) for block in held}
     pinned = sum(sizes[block] for block in held if sizes[block] >= least[block]) if row.sort != BUCKETS else 0
     activations = sum(sizes[block] for block in row.blocks if rows.purpose[block] == ACTIVATIONS)
 
     causes = [cause for name in names if (cause := _from_name(rows, name, row))]
-    is_model = (
-        row.sort == MODEL
-        or 2 * sum(sizes[at] for at in row.blocks if rows.purpose[at] in OF_A_MODEL) > row.bytes
-    )
+    of_a_model = sum(sizes[block] for block in row.blocks if rows.purpose[block] in OF_A_MODEL)
+    is_model = row.sort == MODEL or 2 * of_a_model > row.bytes
     if "kv_cache" in causes and 2 * _cache_bytes(rows, row, names) <= row.bytes:
         causes = [cause for cause in causes if cause != "kv_cache"]
     if row.sort in (STEP, BUCKETS):
         causes = [row.sort]
-    elif row.sort != MODEL and not {TRACEBACK, OUTPUT, "gradient_cycle", "kv_cache", "context"}.intersection(
-        causes
-    ):
+    elif row.sort != MODEL and _CONCLUSIVE.isdisjoint(causes):
         if 2 * max(autograd, activations) > row.bytes and (cause := _from_graphs(rows, names)):
             causes.insert(0, cause)
         elif 2 * pinned > row.bytes:
@@ -133,25 +129,20 @@ def judge(rows: Rows, row: Row, names: list[Name], is_in_backward: bool) -> Verd
         elif not causes and not is_model and _is_collection(rows, row, names[0]):
             causes.append("collection")
     causes = list(dict.fromkeys(causes))
-    # With a backward pass under way, the graph is plainly needed.
-    advice = [_BY_CAUSE[STEP if cause == "activations" and is_in_backward else cause] for cause in causes]
-    if any(name.reference.root.owner < Owner.LEFTOVER for name in names):
-        advice = [
-            _SHARED_LEFTOVER if cause in (TRACEBACK, OUTPUT) else words
-            for cause, words in zip(causes, advice)
-        ]
-    is_one_container = causes[:1] == ["collection"]
-    if (
-        len({name.reference.family for name in names if name.text() != COMPILER}) > 1
-        and row.sort != STEP
-        and not is_one_container
-    ):
+    advice = [_remedy(cause, names, is_in_backward) for cause in causes]
+    families = {name.reference.family for name in names if name.path() != COMPILER}
+    if len(families) > 1 and row.sort != STEP and causes[:1] != ["collection"]:
         advice.insert(0, "These reach the same memory, and all of them must go to free it.")
-    if len(names) > 1 and "compiler" in causes:
-        advice[advice.index(_BY_CAUSE["compiler"])] = (
-            f"torch.compile's caches keep it too, until {_RESET_COMPILER}."
-        )
-    return Verdict(causes[0] if causes else MODEL if is_model else "variable", advice, autograd, pinned)
+    return Diagnosis(causes[0] if causes else MODEL if is_model else "variable", advice, autograd, pinned)
+
+
+def _remedy(cause: str, names: list[Name], is_in_backward: bool) -> str:
+    if cause in (TRACEBACK, OUTPUT) and any(name.reference.root.owner < Owner.LEFTOVER for name in names):
+        return "Once no variable holds it, `{tidy}` drops the output or traceback."
+    if cause == "compiler" and len(names) > 1:
+        return f"torch.compile's caches keep it too, until {_RESET_COMPILER}."
+    # With a backward pass under way, the graph is plainly needed.
+    return _BY_CAUSE[STEP if cause == "activations" and is_in_backward else cause]
 
 
 def _cache_bytes(rows: Rows, row: Row, names: list[Name]) -> int:
@@ -162,27 +153,28 @@ def _cache_bytes(rows: Rows, row: Row, names: list[Name]) -> int:
 
 
 def _is_collection(rows: Rows, row: Row, name: Name) -> bool:
-    is_many = "*" in name.pattern or rows.paths.roles[name.members[0][1]] is Role.CONTAINER
+    is_container = rows.paths.roles[name.members[0][1]] is Role.CONTAINER
+    is_many = is_container or ANY in name.pattern or ANY_LAYER in name.pattern
     return is_many and rows.memory.count(row.blocks) > 2 and name.reference.root.owner == Owner.USER
 
 
 def _from_name(rows: Rows, name: Name, row: Row) -> str | None:
     cause = name.reference.root.cause
-    if name.reference.root.owner != Owner.USER and _are_fft_plans(rows, row):
-        return "fft_plans"
+    if name.reference.root.owner != Owner.USER and (known := _known_cache(rows, row)):
+        return known
     kinds = [rows.paths.graph.kinds[node] for node in reversed(name.way)]
-    by_class = next(
-        (_BY_CLASS[each] for kind in kinds for each in sorted(kind.names & _BY_CLASS.keys())), None
-    )
+    classes = (each for kind in kinds for each in sorted(kind.names & _BY_CLASS.keys()))
+    by_class = _BY_CLASS.get(next(classes, ""))
     if cause in ("", *PASSES, "c_code") and by_class and (row.sort != MODEL or by_class != "metric"):
         return by_class
     return cause if cause not in PASSES else None
 
 
-def _are_fft_plans(rows: Rows, row: Row) -> bool:
+def _known_cache(rows: Rows, row: Row) -> str | None:
     paths = rows.paths
     parents = [parent for node in rows.nodes[min(row.blocks)] for _, parent in paths.parents[node]]
-    return any(paths.graph.kinds[parent].names & {"cupy.Plan1d", "cupy.PlanNd"} for parent in parents)
+    classes = {name for parent in parents for name in paths.graph.kinds[parent].names}
+    return next((cause for cause, cache in _KNOWN_CACHES.items() if cache.classes & classes), None)
 
 
 def _from_graphs(rows: Rows, names: list[Name]) -> str | None:
@@ -190,8 +182,8 @@ def _from_graphs(rows: Rows, names: list[Name]) -> str | None:
     paths = rows.paths
     for name in names:
         reached = _without_graphs(rows, [node for _, node in name.members])
-        tops = {node: child for node in reached for label, child in paths.children[node] if label == GRAPH}
-        if any(label == GRAD for node in tops for label, _ in paths.parents[node]):
+        tops = {node: child for node in reached for step, child in paths.children[node] if step == GRAPH}
+        if any(step == GRAD for node in tops for step, _ in paths.parents[node]):
             return "gradient_cycle"
         kinds = [paths.graph.kinds[node] for node in (*name.way, *reached)]
         is_collection = any(kind.container in (list, deque) or kind.cls is dict for kind in kinds)
@@ -224,22 +216,16 @@ def _is_running_sum(rows: Rows, top: int) -> bool:
 
 
 def _without_graphs(rows: Rows, starts: list[int]) -> set[int]:
-    found, waiting = set(starts), list(starts)
-    while waiting:
-        for _, child in rows.paths.children[waiting.pop()]:
-            if rows.paths.roles[child] is not Role.NODE and child not in found:
-                found.add(child)
-                waiting.append(child)
-    return found
+    return rows.paths.descendants(starts, lambda _, child: rows.paths.roles[child] is not Role.NODE)
 
 
-def texts(row: Row, names: list[Name], cause: str) -> list[str]:
-    """The paths of a row. The compiler's caches are a path only where they are the whole cause."""
-    if cause == "fft_plans":
-        return ["CuPy's FFT plan cache"]
+def paths_of(row: Row, names: list[Name], cause: str) -> list[Path]:
+    """The compiler's caches are a path only where they are the whole cause."""
+    if cause in _KNOWN_CACHES:
+        return [phrase(_KNOWN_CACHES[cause].name)]
     if row.sort == STEP:
         # Dozens of running functions have a hold on these, and none is for anyone to delete.
         is_forward = any(name.reference.root.cause == FORWARD for name in names)
-        return ["the forward pass under way" if is_forward else "the step under way"]
-    found = list(dict.fromkeys(name.text() for name in names))
-    return [text for text in found if text != COMPILER] or found
+        return [phrase("the forward pass under way" if is_forward else "the step under way")]
+    found = [name.path() for name in names]
+    return [path for path in found if path != COMPILER] or found

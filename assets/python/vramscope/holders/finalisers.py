@@ -1,4 +1,4 @@
-"""Frees objects during a `standstill` without running any finaliser.
+"""Frees objects during a `pause` without running any finaliser.
 
 A finaliser may wait for a thread or a lock, or insist on its own thread, so none may run on ours or while the
 job is held. An object that has one is set aside with all that it holds, and the rest is freed.
@@ -10,13 +10,13 @@ import ctypes
 import gc
 from _weakref import ReferenceType, getweakrefcount, getweakrefs
 from itertools import compress, filterfalse
-from typing import Any, Iterator
+from typing import Any
 
-from ..agent import capi, stdlib
-from ..agent.pacer import TimeLimit
-from .heap import without_modules
-from .kinds import CLASS_DICT, HOLDS_MEMORY, Kind, Kinds, Role, addresses, bases_of, module_of
-from .survey import CHUNK
+from .._runtime import capi, heap, stdlib
+from .._runtime.capi import addresses
+from .._runtime.cpython import WORD
+from .._runtime.work import TimeLimit
+from .kinds import CLASS_DICT, HOLDS_MEMORY, Kind, Kinds, Role, bases_of, module_of
 
 # The C classes of these modules only free memory. Any other, such as Tk's or sqlite's, may do anything.
 _PLAIN_MODULES = frozenset(
@@ -25,7 +25,7 @@ _PLAIN_MODULES = frozenset(
 _REFERENCE = id(ReferenceType)
 _HEAP_TYPE = 1 << 9
 # A class has its size, its name and two more sizes before the C function that frees an instance.
-_DEALLOC_OFFSET = object.__basicsize__ + 4 * ctypes.sizeof(ctypes.c_void_p)
+_DEALLOC_OFFSET = object.__basicsize__ + 4 * WORD
 _callback_of = vars(ReferenceType)["__callback__"].__get__
 _flags_of = vars(type)["__flags__"].__get__
 
@@ -47,9 +47,8 @@ class Finalisers:
 
     def _class_has_one(self, kind: Kind) -> bool:
         if id(kind) not in self._by_kind:
-            method = next(
-                filter(None, (CLASS_DICT(base).get("__del__") for base in bases_of(kind.cls))), None
-            )
+            methods = (CLASS_DICT(base).get("__del__") for base in bases_of(kind.cls))
+            method = next(filter(None, methods), None)
             if kind.role in (*HOLDS_MEMORY, Role.SAVED):
                 # A framework's own way of freeing an array is safe on any thread.
                 found = method is not None and getattr(method, "__module__", None) != "torch"
@@ -61,28 +60,30 @@ class Finalisers:
     def _is_plain(self, cls: type) -> bool:
         # An extension's class that names no module claims to be built in, but is made at run time.
         is_nameless = module_of(cls) == "builtins" and bool(_flags_of(cls) & _HEAP_TYPE)
-        return _dealloc(cls) == self._of_python_classes or (
-            module_of(cls) in _PLAIN_MODULES and not is_nameless
-        )
+        is_known = module_of(cls) in _PLAIN_MODULES and not is_nameless
+        return is_known or _dealloc(cls) == self._of_python_classes
 
     def guard_all(self, limit: TimeLimit) -> None:
         """Takes hold of every object that has one, since C++ and NumPy can own one without showing it."""
-        for chunk in _heap(limit):
-            self._guard(chunk)
-            references = [
-                each
-                for kind, alike in self._kinds.groups(chunk)
-                if _REFERENCE in kind.bases
-                for each in alike
-            ]
-            self._guard(list(map(ReferenceType.__call__, filter(_has_callback, references))))
+        heap.visit(self._guard_with_weak_targets, limit)
         self._only_guarded()  # Nothing has been dropped yet, so these were our own.
 
-    def _guard(self, objects: list[Any]) -> None:
-        chosen = list(filter(self.has_one, compress(objects, map(getweakrefcount, objects))))
+    def _guard_with_weak_targets(self, objects: list[Any]) -> None:
+        """The target of a weak reference that has a callback may be one that the collector does not track."""
+        references = filter(_has_callback, self._guard(objects))
+        self._guard(list(map(ReferenceType.__call__, references)))
+
+    def _guard_untracked_parts(self, objects: list[Any]) -> None:
+        self._guard(list(filterfalse(stdlib.gc.is_tracked, stdlib.gc.get_referents(*objects))))
+
+    def _guard(self, objects: list[Any]) -> list[Any]:
+        """Returns the weak references among them."""
+        chosen, references = list(filter(self.has_one, compress(objects, map(getweakrefcount, objects)))), []
         for kind, alike in self._kinds.groups(objects):
             chosen += alike if self._class_has_one(kind) else ()
+            references += alike if _REFERENCE in kind.bases else []
         self._guarded.update(zip(addresses(chosen), chosen))
+        return references
 
     def release(self, objects: list[Any], limit: TimeLimit) -> list[Any]:
         """Empties the list, and returns what has a finaliser and is now ours alone.
@@ -108,7 +109,7 @@ class Finalisers:
 
     def collect(self, limit: TimeLimit) -> None:
         """Collects the garbage that has no finaliser. The rest stays garbage, for the job to collect."""
-        self._guard_unlisted(limit)
+        heap.visit(self._guard_untracked_parts, limit)
         callbacks = gc.callbacks[:]
         gc.callbacks.clear()
         try:
@@ -118,10 +119,6 @@ class Finalisers:
             if garbage := self._only_guarded():
                 garbage.append(garbage)
 
-    def _guard_unlisted(self, limit: TimeLimit) -> None:
-        for chunk in _heap(limit):
-            self._guard(list(filterfalse(stdlib.gc.is_tracked, stdlib.gc.get_referents(*chunk))))
-
     def _only_guarded(self) -> list[Any]:
         """Takes out those that nothing else holds. Letting go of the others frees nothing."""
         self._guarded[0] = []
@@ -129,18 +126,6 @@ class Finalisers:
         del self._guarded[0]
         alone = list(compress(self._guarded, map(only_ours.__eq__, counts)))
         return list(map(self._guarded.pop, alone))
-
-
-def _heap(limit: TimeLimit) -> Iterator[list[Any]]:
-    every = stdlib.gc.get_objects()
-    try:
-        while every:
-            limit.check()
-            chunk = without_modules(every[-CHUNK:])
-            del every[-CHUNK:]
-            yield chunk
-    finally:
-        every.clear()  # Our own frames are among them, and the cycle would keep them all.
 
 
 def _has_callback(reference: Any) -> bool:

@@ -7,13 +7,13 @@ So this goes through the interpreter's own descriptors, and knows classes by `id
 from __future__ import annotations
 
 import collections
-import ctypes
 import enum
 import functools
 import types
-from typing import Any, Iterable
+from typing import Any
 
-from ..agent.capi import disown
+from .._runtime.capi import addresses, disown
+from .._runtime.cpython import WORD
 
 
 class Role(enum.Enum):
@@ -54,7 +54,8 @@ _BUILT_IN: dict[Role, tuple[type, ...]] = {
     ),
 }
 _ATOMS = frozenset(map(id, (str, int, float, bool, bytes, complex, type(None))))
-_WORD, _LONGEST_PERIOD = ctypes.sizeof(ctypes.c_void_p), 32
+_DESCRIPTORS = (id(types.GetSetDescriptorType), id(types.MemberDescriptorType))
+_LONGEST_PERIOD = 32
 _UNLIKELY_MODULES = (
     *("torch._ops", "torch.fx.graph", "torch.fx.node"),
     *("_frozen_importlib", "_frozen_importlib_external"),
@@ -62,7 +63,6 @@ _UNLIKELY_MODULES = (
 _MRO, CLASS_DICT = vars(type)["__mro__"].__get__, vars(type)["__dict__"].__get__
 CLASS_NAME = vars(type)["__name__"].__get__
 _CLASS_MODULE = vars(type)["__module__"].__get__
-MODULE_DICT = vars(types.ModuleType)["__dict__"].__get__
 
 
 def bases_of(cls: type) -> tuple[type, ...]:
@@ -71,19 +71,8 @@ def bases_of(cls: type) -> tuple[type, ...]:
     return found
 
 
-def addresses(objects: Iterable[object]) -> memoryview:
-    """The `id` of each, copied from a tuple's own memory. `id` itself would call the job's audit hooks each time."""
-    listed = tuple(objects)
-    return memoryview(ctypes.string_at(id(listed) + tuple.__basicsize__, len(listed) * _WORD)).cast("P")
-
-
 def class_items(cls: type) -> list[tuple[str, Any]]:
     return [item for item in list(CLASS_DICT(cls).items()) if type(item[0]) is str]
-
-
-def class_attributes(cls: type) -> dict[str, Any]:
-    """Every attribute as the class would find it, unevaluated."""
-    return {name: value for base in reversed(bases_of(cls)) for name, value in class_items(base)}
 
 
 def module_of(cls: type) -> str:
@@ -106,18 +95,15 @@ class Kind:
         self.length: Any = len if cls is self.container or not self.container else self.container.__len__
         self.is_atom = id(cls) in _ATOMS
         # PyTorch's own nodes have no common base.
-        if (
-            self.role is Role.OBJECT
-            and type(CLASS_DICT(cls).get("next_functions")) is types.GetSetDescriptorType
-        ):
+        following = CLASS_DICT(cls).get("next_functions")
+        if self.role is Role.OBJECT and type(following) is types.GetSetDescriptorType:
             self.role = Role.NODE
 
     @functools.cached_property
     def names(self) -> frozenset[str]:
         """Those of the class and its bases, each with its top package, such as `torchmetrics.Metric`."""
-        return frozenset(
-            f"{module_of(base).partition('.')[0]}.{CLASS_NAME(base)}" for base in bases_of(self.cls)
-        )
+        bases = bases_of(self.cls)
+        return frozenset(f"{module_of(base).partition('.')[0]}.{CLASS_NAME(base)}" for base in bases)
 
     @functools.cached_property
     def is_unlikely(self) -> bool:
@@ -126,16 +112,13 @@ class Kind:
 
     @functools.cached_property
     def attributes(self) -> dict[str, Any]:
-        return class_attributes(self.cls)
+        """Every attribute as the class would find it, unevaluated."""
+        return {name: value for base in reversed(bases_of(self.cls)) for name, value in class_items(base)}
 
     @functools.cached_property
     def slots(self) -> list[tuple[str, Any]]:
         members = [item for item in self.attributes.items() if type(item[1]) is types.MemberDescriptorType]
-        return [
-            (name, slot)
-            for name, slot in members
-            if name != "__dict__" and id(slot.__objclass__) in self.bases
-        ]
+        return [each for each in members if each[0] != "__dict__" and id(each[1].__objclass__) in self.bases]
 
     @functools.cached_property
     def fields(self) -> tuple[object, ...]:
@@ -145,10 +128,7 @@ class Kind:
 
     def instance_dict(self, instance: object) -> dict[Any, Any]:
         descriptor: Any = self.attributes.get("__dict__")
-        if (
-            type(descriptor) is not types.GetSetDescriptorType
-            and type(descriptor) is not types.MemberDescriptorType
-        ):
+        if id(type(descriptor)) not in _DESCRIPTORS:
             return {}
         try:
             found = descriptor.__get__(instance)
@@ -175,9 +155,9 @@ class Kinds:
         classes = addresses(map(type, objects))
         # A data set's records all have the same fields, which a comparison of bytes shows at no cost.
         raw = bytes(classes)
-        period = raw.find(raw[: _LONGEST_PERIOD * _WORD], _WORD, 2 * _LONGEST_PERIOD * _WORD)
-        if period > 0 and period % _WORD == 0 and raw[period:] == raw[:-period]:
-            step = period // _WORD
+        period = raw.find(raw[: _LONGEST_PERIOD * WORD], WORD, 2 * _LONGEST_PERIOD * WORD)
+        if period > 0 and period % WORD == 0 and raw[period:] == raw[:-period]:
+            step = period // WORD
             return [(self.of(objects[first]), objects[first::step]) for first in range(step)]
         alike: dict[int, list[Any]] = collections.defaultdict(list)
         collections.deque(map(list.append, map(alike.__getitem__, classes), objects), 0)

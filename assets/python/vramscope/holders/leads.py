@@ -1,6 +1,6 @@
 """Works back from the objects that hold GPU memory to all that lead to them.
 
-`survey` and `heap` note what a chunk of objects refers to, without saying which of them does. That is only
+`search` and `full_search` note what a chunk of objects refers to, without saying which of them does. That is only
 worked out for the few chunks that refer to a lead.
 """
 
@@ -10,9 +10,9 @@ from itertools import chain, compress, filterfalse, islice, repeat
 from operator import not_
 from typing import Any, Callable, Iterable, List
 
-from ..agent.pacer import TimeLimit
-from ..agent.stdlib import gc, struct
-from .kinds import addresses
+from .._runtime.capi import addresses
+from .._runtime.stdlib import gc, struct
+from .._runtime.work import TimeLimit
 
 # Picks, among objects that refer to a lead, those that become leads themselves.
 Accept = Callable[[List[Any]], List[Any]]
@@ -46,9 +46,8 @@ class Chunk:
                 leads.update(map(id, accept(self.parents)))
                 continue
             referents = referents or self._referents()
-            leads.update(
-                map(id, accept(list(compress(self.parents, map(not_, map(found.isdisjoint, referents))))))
-            )
+            parents = compress(self.parents, map(not_, map(found.isdisjoint, referents)))
+            leads.update(map(id, accept(list(parents))))
         if followed:
             self.children = _packed(filterfalse(followed.__contains__, self.children))
 

@@ -10,9 +10,11 @@ import sys
 import types
 from typing import Any, NamedTuple
 
-from ..agent.capi import disown
-from ..agent.stdlib import gc
-from .kinds import MODULE_DICT, addresses, fields_of
+from .._runtime.capi import addresses, disown
+from .._runtime.files import globals_of
+from .._runtime.stdlib import gc
+from .kinds import fields_of
+from .steps import INDEX, Path, Step, dotted, phrase, written
 
 TRACEBACK, OUTPUT = "traceback", "output"
 _STORED_EXCEPTIONS = ("last_traceback", "last_value", "last_exc")
@@ -28,18 +30,20 @@ class Place(NamedTuple):
 
 
 class Leftover(NamedTuple):
-    name: str
+    path: Path
     cause: str
     places: list[Place]
+
+    @property
+    def name(self) -> str:
+        return written(self.path)
 
     def values(self) -> list[object]:
         return [place.table.get(place.key) for place in self.places]
 
     def fingerprints(self) -> set[int]:
         """An `id` is soon used again, so those of each value's parts go in too."""
-        return {
-            hash((id(value), *addresses(gc.get_referents(value)[:_MOST_PARTS]))) for value in self.values()
-        }
+        return {hash((id(each), *addresses(gc.get_referents(each)[:_MOST_PARTS]))) for each in self.values()}
 
     def take(self) -> list[object]:
         """Empties its places. Nothing is freed until the caller drops what this returns."""
@@ -65,8 +69,7 @@ def keep(objects: list[object]) -> None:
 
 def shell() -> object | None:
     """IPython's, if one has been started."""
-    module = sys.modules.get("IPython.core.interactiveshell")
-    cls = MODULE_DICT(module).get("InteractiveShell") if type(module) is types.ModuleType else None
+    cls = globals_of("IPython.core.interactiveshell").get("InteractiveShell")
     return vars(cls).get("_instance") if cls else None
 
 
@@ -99,11 +102,10 @@ def _tracebacks(fields: dict[Any, Any], result: dict[Any, Any]) -> list[Leftover
     if not places:
         return []
     places.append(Place(vars(sys), "last_type"))
-    cell = _cell_of(
-        vars(sys).get("last_traceback"), fields_of(fields.get("compile")).get("_filename_map", {})
-    )
-    name = "sys.last_traceback" if cell is None else f"the traceback of cell {cell}"
-    return [Leftover(name, TRACEBACK, places)]
+    cells = fields_of(fields.get("compile")).get("_filename_map", {})
+    cell = _cell_of(vars(sys).get("last_traceback"), cells)
+    path = dotted("sys", "last_traceback") if cell is None else phrase(f"the traceback of cell {cell}")
+    return [Leftover(path, TRACEBACK, places)]
 
 
 def _cell_of(traceback: object, cells: dict[str, int]) -> int | None:
@@ -122,12 +124,11 @@ def _outputs(fields: dict[Any, Any], result: dict[Any, Any]) -> list[Leftover]:
     history = _fields(fields.get("history_manager")).get("output_hist")
     if namespace is None or type(history) is not dict:
         # Python's own prompt keeps the last value in `_`. In a script, that name is gettext's or the user's.
-        return [Leftover("_", OUTPUT, [built_in])] if "ps1" in vars(sys) and "_" in built_in.table else []
+        is_kept = "ps1" in vars(sys) and "_" in built_in.table
+        return [Leftover(dotted("_"), OUTPUT, [built_in])] if is_kept else []
     hook = fields_of(fields.get("displayhook"))
-    aliases = [Place(hook, name, ("",)) for name in _RECENT_OUTPUTS] + [
-        Place(result, "result", (None,)),
-        built_in,
-    ]
+    aliases = [Place(hook, name, ("",)) for name in _RECENT_OUTPUTS]
+    aliases += [Place(result, "result", (None,)), built_in]
     for name in (*_RECENT_OUTPUTS, *(f"_{number}" for number in history if type(number) is int)):
         replacement = ("",) if name in _RECENT_OUTPUTS else ()
         aliases.append(Place(hidden, name, replacement))
@@ -138,11 +139,9 @@ def _outputs(fields: dict[Any, Any], result: dict[Any, Any]) -> list[Leftover]:
     for place in aliases:
         if place.table.get(place.key) is not None:
             by_value.setdefault(id(place.table[place.key]), []).append(place)
-    found = [
-        Leftover(f"Out[{number}]", OUTPUT, [Place(history, number), *by_value.pop(id(value), ())])
-        for number, value in list(history.items())
-        if type(number) is int
-    ]
+    cells = [(cell, value) for cell, value in list(history.items()) if type(cell) is int]
+    outputs = {cell: [Place(history, cell), *by_value.pop(id(value), ())] for cell, value in cells}
+    found = [Leftover((*dotted("Out"), Step(INDEX, cell)), OUTPUT, outputs[cell]) for cell in outputs]
     # With the history turned off or cleared, the last three outputs are still kept.
     recent = [places for places in by_value.values() if places[0].table is hook]
-    return found + [Leftover(str(places[0].key), OUTPUT, places) for places in recent]
+    return found + [Leftover(dotted(str(places[0].key)), OUTPUT, places) for places in recent]

@@ -7,23 +7,23 @@ walk found stand for their blocks.
 from __future__ import annotations
 
 import re
-import sys
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from itertools import repeat
 from operator import attrgetter
-from typing import Any, Callable, Collection, Dict, List, Mapping, NamedTuple
+from typing import Any, Callable, Collection, Dict, Iterable, List, Mapping, NamedTuple
 
-from ..agent.stdlib import environ
-from ..frameworks import cupy, driver, jax, torch_graphs, torch_segments, watch
-from .tensors import Bulk, Storage
+from .._runtime.stdlib import environ
+from ..frameworks import registry
+from ..frameworks.base import Storage
+from ..frameworks.torch import graphs, snapshots
+from .tensors import Bulk
 
 _MIB = 1 << 20
 # cuBLAS's on Hopper and before it, and cuBLASLt's.
 _WORKSPACE_SIZES = (32 * _MIB, 8 * _MIB + (128 << 10), _MIB)
 # A stream gets one of each size for the job's thread, and one for autograd's.
 _WORKSPACES_PER_STREAM = 2
-_BLOCK_UNIT = {"torch": 512, "cupy": 512, "jax": 256}
 
 
 class Block(NamedTuple):
@@ -40,51 +40,18 @@ class Block(NamedTuple):
 LineOf = Callable[[List[Dict[str, Any]]], object]
 
 
-def _cuda() -> Any:
-    cuda = sys.modules.get("torch.cuda")
-    return cuda if cuda is not None and cuda.is_initialized() else None
-
-
-def has_snapshot() -> bool:
-    cuda = _cuda()
-    return (
-        bool(cuda)
-        and not watch.allocator_path
-        and getattr(cuda, "get_allocator_backend", lambda: "native")() == "native"
-    )
-
-
-def uses_torch() -> bool:
-    return _cuda() is not None
-
-
-def torch_live() -> int:
-    """Cheap enough to poll."""
-    if not _cuda():
-        return 0
-    each = map(sys.modules["torch"]._C._cuda_memoryStats, range(len(driver.device_uuids())))
-    return sum(stats["allocated_bytes"]["all"]["current"] for stats in each)
-
-
-def _others_live() -> int:
-    pools = cupy.Adapter().pools(watched=False) if "cupy" in sys.modules else []
-    pools += jax.Adapter().pools(watched=False) if "jax._src.xla_bridge" in sys.modules else []
-    return sum(pool.live for pool in pools)
-
-
-def segments(with_frames: bool = False) -> list[dict[str, Any]] | None:
-    return torch_segments.snapshot(_cuda(), with_frames) if has_snapshot() else None
-
-
 class Memory:
     def __init__(self, line_of: LineOf | None = None) -> None:
-        listed = segments(with_frames=line_of is not None)
+        listed = snapshots.take(with_frames=line_of is not None)
         self.lists_blocks = listed is not None
-        self.live = _others_live() + (0 if self.lists_blocks else torch_live())
+        unlisted = [each for name, each in registry.imported().items() if name != "torch" or listed is None]
+        totals = [each.live() for each in unlisted]
+        # Whether `live` counts all that there is to find.
+        self.is_counted, self.live = None not in totals, sum(filter(None, totals))
         self.blocks: dict[int, Block] = {}
         # What the pools of CUDA graphs, and other private pools, hold beyond their live blocks.
         self.graph_pools = self.private_pools = 0
-        self._of_graphs = torch_graphs.pools_of_graphs()
+        self._of_graphs = graphs.pools_of_graphs()
         # The live bytes that each line allocated.
         self.lines: Counter[object] = Counter()
         self.sizes: dict[int, int] = {}
@@ -99,7 +66,7 @@ class Memory:
         self, segment: dict[str, Any], line_of: LineOf | None, alike: dict[tuple[Any, ...], Block]
     ) -> None:
         address, stream = segment["address"], segment.get("stream", 0)
-        pool, cached = torch_segments.private_pool(segment), segment["total_size"] - segment["allocated_size"]
+        pool, cached = snapshots.private_pool(segment), segment["total_size"] - segment["allocated_size"]
         is_pooled = pool in self._of_graphs
         self.graph_pools += cached if is_pooled else 0
         self.private_pools += cached if pool and not is_pooled else 0
@@ -120,17 +87,13 @@ class Memory:
         for bulk in () if self.lists_blocks else bulks.values():
             self.sizes.update({at: _rounded(size, "torch") for at, size in bulk.sizes.items()})
         self._starts = sorted(self.sizes)
-        unlisted = [
-            storage
-            for found in storages.values()
-            for storage in found
-            if storage.library and (storage.library != "torch" or not self.lists_blocks)
-        ]
+        allocated = (storage for found in storages.values() for storage in found if storage.framework)
+        unlisted = [storage for storage in allocated if storage.framework != "torch" or not self.lists_blocks]
         end = None
         for storage in sorted(unlisted, key=lambda storage: (storage.address, -storage.size)):
             # One library's array may lie inside a block of another's.
             if (end is None or storage.address >= end) and self.block_of(storage) is None:
-                self.sizes[storage.address] = _rounded(storage.size, storage.library)
+                self.sizes[storage.address] = _rounded(storage.size, storage.framework)
                 end = storage.address + storage.size
         self._starts = sorted(self.sizes)
         if bulks:
@@ -166,12 +129,13 @@ class Memory:
     def block_of(self, storage: Storage) -> int | None:
         """The address of its block. None if it is gone, or is not an allocator's."""
         place = bisect_right(self._starts, storage.address) - 1
-        start = self._starts[place] if place >= 0 else None
-        return (
-            start
-            if start is not None and storage.address + storage.size <= start + self.sizes[start]
-            else None
-        )
+        if place < 0:
+            return None
+        start = self._starts[place]
+        return start if storage.address + storage.size <= start + self.sizes[start] else None
+
+    def size_of(self, blocks: Iterable[int]) -> int:
+        return sum(map(self.sizes.__getitem__, blocks))
 
     def asked(self, block: int) -> int:
         """The bytes that were asked for, which PyTorch's allocator may exceed by up to 1 MiB."""
@@ -183,24 +147,21 @@ class Memory:
             made_up = -len(self.sizes) - 1
             self.sizes[made_up] = size
             return made_up
-        return next(
-            (at for at, block in self.blocks.items() if block.asked == size and at not in explained), None
-        )
+        alike = (at for at, block in self.blocks.items() if block.asked == size and at not in explained)
+        return next(alike, None)
 
     def workspaces(self, explained: Collection[int]) -> set[int]:
         """The other blocks that have just the size of a workspace, unless there are too many of them to be so."""
         sizes = _workspace_sizes()
-        found = {
-            at: (block.stream, block.asked)
-            for at, block in self.blocks.items()
-            if block.asked in sizes and at not in explained
-        }
+        others = ((at, block) for at, block in self.blocks.items() if at not in explained)
+        found = {at: (block.stream, block.asked) for at, block in others if block.asked in sizes}
         counts = Counter(found.values())
         return {at for at, sort in found.items() if counts[sort] <= _WORKSPACES_PER_STREAM}
 
 
-def _rounded(size: int, library: str) -> int:
-    return -(-size // _BLOCK_UNIT[library]) * _BLOCK_UNIT[library]
+def _rounded(size: int, framework: str) -> int:
+    unit = registry.ALL[framework].block_unit
+    return -(-size // unit) * unit
 
 
 def _workspace_sizes() -> tuple[int, ...]:

@@ -8,23 +8,21 @@ from __future__ import annotations
 import _thread
 import types
 from itertools import chain, compress, islice, repeat
-from typing import Any, Container, Iterable, Iterator, Tuple, TypeVar, Union
+from typing import Any, Container, Iterable, Iterator, Tuple, TypeVar
 
-from ..agent.pacer import TimeLimit
-from ..agent.stdlib import gc
-from . import frames
-from .kinds import Kind, Role, addresses
+from .._runtime import frames
+from .._runtime.capi import addresses
+from .._runtime.heap import CHUNK
+from .._runtime.stdlib import gc
+from .._runtime.work import TimeLimit
+from . import steps
+from .kinds import Kind, Role
+from .steps import CLOSURE, INDEX, LOCAL, UNNAMED, Step, attribute
 
-# A position in a sequence, or a piece of a path such as `.weight`. Empty where there is no name.
-Label = Union[int, str]
-Edge = Tuple[Label, object]
+Edge = Tuple[Step, object]
 
 _Pair = TypeVar("_Pair")
 
-# The label of an element whose key or position is not given.
-SOME_ELEMENT = "[…]"
-_CHUNK = 1000
-_LABEL_LENGTH = 60
 _FRAME_OF = {
     id(types.GeneratorType): "gi_frame",
     id(types.CoroutineType): "cr_frame",
@@ -33,20 +31,16 @@ _FRAME_OF = {
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 
 
-class Member(str):
-    """The label of a module's registered child, parameter or buffer, written as code does: `.fc`."""
-
-
 def edges(item: Any, kind: Kind) -> Iterator[Edge]:
     """May yield objects that do not matter."""
     cls = type(item)
     if cls is types.FrameType:
-        return iter([*_locals(item), ("", item.f_back)])
+        return iter([*locals_of(item), (UNNAMED, item.f_back)])
     if cls is types.FunctionType:
         return _function_edges(item)
     if id(cls) in _FRAME_OF:
         frame = getattr(item, _FRAME_OF[id(cls)])
-        named = [] if frame is None else _locals(frame)
+        named = [] if frame is None else locals_of(frame)
         return iter([*named, *_unnamed(item, named, frame)])
     if id(_thread._local) in kind.bases:
         return _thread_local_edges(item)
@@ -60,23 +54,19 @@ def _instance_edges(item: object, kind: Kind) -> Iterator[Edge]:
     named: list[Edge] = []
     for name, descriptor in kind.slots:
         try:
-            named.append(("" if name.startswith("tb_") else attribute(name), descriptor.__get__(item)))
+            named.append((UNNAMED if name.startswith("tb_") else attribute(name), descriptor.__get__(item)))
         except AttributeError:
             pass
     attributes = kind.instance_dict(item)
     tables = []
-    if len(attributes) > _CHUNK:
-        named.append((".__dict__", attributes))
+    if len(attributes) > CHUNK:
+        named.append((attribute("__dict__"), attributes))
     else:
         for name, value in attributes.items():
-            if (
-                kind.role is Role.MODULE
-                and type(name) is str
-                and name in _MODULE_TABLES
-                and issubclass(type(value), dict)
-            ):
+            is_table = kind.role is Role.MODULE and type(name) is str and name in _MODULE_TABLES
+            if is_table and issubclass(type(value), dict):
                 tables.append(value)
-                named += [(_member(key), member) for key, member in dict.items(value)]
+                named += [(steps.member(key), member) for key, member in dict.items(value)]
             else:
                 named.append((attribute(name), value))
     yield from named
@@ -93,10 +83,10 @@ def contents(container: Any, kind: Kind) -> Iterator[Any]:
 
 
 def elements(container: Any, kind: Kind, among: Container[int] | None, limit: TimeLimit) -> Iterator[Edge]:
-    """The same with their labels. `among` leaves out, quickly, all whose `id` it does not have."""
+    """The same with their steps. `among` leaves out, quickly, all whose `id` it does not have."""
 
     def pieces(values: Iterator[object]) -> Iterator[Iterable[int]]:
-        while piece := addresses(islice(values, _CHUNK)):
+        while piece := addresses(islice(values, CHUNK)):
             limit.check()
             yield piece
 
@@ -106,61 +96,46 @@ def elements(container: Any, kind: Kind, among: Container[int] | None, limit: Ti
         return compress(pairs, map(among.__contains__, chain.from_iterable(pieces(iter(values)))))
 
     if kind.container is dict:
-        yield from chosen(zip(repeat(""), dict.keys(container)), dict.keys(container))
+        yield from chosen(zip(repeat(UNNAMED), dict.keys(container)), dict.keys(container))
         for key, value in chosen(dict.items(container), dict.values(container)):
-            yield _key(key), value
+            yield steps.key(key), value
     elif kind.cls is not kind.container and kind.fields and len(kind.fields) == tuple.__len__(container):
         yield from zip(map(attribute, kind.fields), contents(container, kind))
     else:
-        yield from chosen(enumerate(contents(container, kind)), contents(container, kind))
+        for place, value in chosen(enumerate(contents(container, kind)), contents(container, kind)):
+            yield Step(INDEX, place), value
 
 
-def attribute(name: object) -> str:
-    return f".{name[:_LABEL_LENGTH]}" if type(name) is str else ""
-
-
-def _member(name: object) -> Member:
-    return Member(f"[{name}]" if type(name) is str and name.isdigit() else attribute(name))
-
-
-def _key(key: object) -> str:
-    if type(key) is str:
-        return f"[{key[:_LABEL_LENGTH]!r}]"
-    return f"[{key}]" if type(key) is int and key.bit_length() < 64 else SOME_ELEMENT
-
-
-def local(frame: types.FrameType, name: str) -> str:
-    return f'{frame.f_code.co_name}() local "{name}"'
-
-
-def _locals(frame: types.FrameType) -> list[Edge]:
-    return [(f" → {local(frame, name)}", value) for name, value in frames.variables(frame)]
+def locals_of(frame: types.FrameType) -> list[Edge]:
+    return [(Step(LOCAL, name, frame.f_code.co_name), value) for name, value in frames.variables(frame)]
 
 
 def _unnamed(item: object, named: list[Edge], *known: object) -> list[Edge]:
     """What only the collector can tell of, such as the fields of a class written in C."""
     numbers = {*map(id, known), *(id(value) for _, value in named)}
-    return [("", other) for other in gc.get_referents(item) if id(other) not in numbers]
+    return [(UNNAMED, other) for other in gc.get_referents(item) if id(other) not in numbers]
+
+
+def _attributes(table: dict[Any, Any]) -> list[Edge]:
+    return [(attribute(name), value) for name, value in list(table.items())]
 
 
 def _thread_local_edges(item: object) -> Iterator[Edge]:
     """Every thread's attributes. Asking for `__dict__` would make a set for this thread, and run `__init__`."""
     for tables in gc.get_referents(item):
         for table in list(tables.values()) if type(tables) is dict else ():
-            yield from (
-                [(attribute(name), value) for name, value in table.items()] if type(table) is dict else ()
-            )
+            yield from _attributes(table) if type(table) is dict else ()
 
 
 def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        yield f' → {function.__code__.co_name}() closure "{name}"', cell
-    yield ".__defaults__", function.__defaults__
-    yield ".__kwdefaults__", function.__kwdefaults__
-    # A module's globals are fenced off. These are those of code that was given to `exec`.
-    yield ".__globals__", function.__globals__
+        yield Step(CLOSURE, name, function.__code__.co_name), cell
+    yield attribute("__defaults__"), function.__defaults__
+    yield attribute("__kwdefaults__"), function.__kwdefaults__
+    # A module's globals are never entered. These are those of code that was given to `exec`.
+    yield attribute("__globals__"), function.__globals__
     # Asking for `__dict__` would give every function one.
     for namespace in gc.get_referents(function):
         is_known = namespace is function.__kwdefaults__ or namespace is function.__globals__
         if type(namespace) is dict and not is_known and "__build_class__" not in namespace:
-            yield from [(attribute(name), value) for name, value in list(namespace.items())]
+            yield from _attributes(namespace)

@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-import re
 from typing import Iterable
 
+from ..frameworks import registry
+from ..frameworks.base import ParameterTrees
 from .kinds import Role, module_of
-from .objects import Member
 from .paths import Paths
 from .roots import PASSES
-from .tensors import GRAD, GRAPH
+from .steps import GRAD, GRAPH, attribute
 
-WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, WORKSPACES, TENSORS = PURPOSES = (
-    "weights",
-    "gradients",
-    "optimizer",
-    "activations",
-    "workspaces",
-    "tensors",
-)
+PURPOSES = ("weights", "gradients", "optimizer", "activations", "workspaces", "tensors")
+WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, WORKSPACES, TENSORS = PURPOSES
 OF_A_MODEL = (WEIGHTS, GRADIENTS, OPTIMIZER)
 KV_CACHE = frozenset({"transformers.Cache", "transformers.CacheLayerMixin"})
 # The scales of quantised weights.
 _QUANTISATION = frozenset({"bitsandbytes.QuantState", "bitsandbytes.MatmulLtState"})
-_JAX_WEIGHTS = frozenset({"flax.Param", "equinox.Module"})
-_JAX_OPTIMIZERS = ("optax.", "flax.OptState", "jax.OptimizerState")
-# JAX's weights are mostly plain dicts, which only their name tells from others.
-_JAX_WEIGHTS_NAME = re.compile(r"(?<![a-z])(params|parameters|weights)\W*$")
+# The attributes of an optimizer.
+PARAM_GROUPS, STATE = attribute("param_groups"), attribute("state")
+_BRANCHES = (Role.CONTAINER, Role.OBJECT)
 _PLAIN = (Role.TENSOR, Role.CONTAINER)
 
 
@@ -34,29 +27,29 @@ def of_nodes(paths: Paths) -> dict[int, str]:
     """For those that are more than just tensors. One that serves two purposes has the first of `PURPOSES`."""
     roles, children, kinds = paths.roles, paths.children, paths.graph.kinds
     starts: dict[str, list[int]] = {purpose: [] for purpose in PURPOSES}
-    found = _of_jax(paths)
+    found: dict[int, str] = {}
+    for name, framework in registry.ALL.items():
+        found.update(_of_trees(paths, name, framework.parameter_trees) if framework.parameter_trees else {})
     for node, edges in children.items():
         role = roles[node]
         if role is Role.MODULE:
-            starts[WEIGHTS] += [child for label, child in edges if isinstance(label, Member)]
+            starts[WEIGHTS] += [child for step, child in edges if step.is_member]
         elif role is Role.OPTIMIZER:
-            starts[WEIGHTS] += [child for label, child in edges if label == ".param_groups"]
-            starts[OPTIMIZER] += [child for label, child in edges if label == ".state"]
-        elif role in (Role.NODE, Role.SAVED) or not KV_CACHE.isdisjoint(
-            kinds[node].names if role is Role.OBJECT else ()
-        ):
+            starts[WEIGHTS] += [child for step, child in edges if step == PARAM_GROUPS]
+            starts[OPTIMIZER] += [child for step, child in edges if step == STATE]
+        elif role in (Role.NODE, Role.SAVED) or (role is Role.OBJECT and KV_CACHE & kinds[node].names):
             starts[ACTIVATIONS] += [child for _, child in edges]
         elif role is Role.OBJECT and not _QUANTISATION.isdisjoint(kinds[node].names):
             found[node] = WEIGHTS
             starts[WEIGHTS] += [child for _, child in edges]
         elif role is Role.TENSOR:
-            starts[GRADIENTS] += [child for label, child in edges if label == GRAD]
+            starts[GRADIENTS] += [child for step, child in edges if step == GRAD]
             if "torch.Parameter" in kinds[node].names:
                 starts[WEIGHTS].append(node)
                 # A library's own class of parameter keeps its scales as attributes.
                 if module_of(kinds[node].cls).partition(".")[0] != "torch":
-                    starts[WEIGHTS] += [child for label, child in edges if label not in (GRAD, GRAPH)]
-            elif any(label == GRAPH for label, _ in paths.graph.children[node]):
+                    starts[WEIGHTS] += [child for step, child in edges if step not in (GRAD, GRAPH)]
+            elif any(step == GRAPH for step, _ in paths.graph.children[node]):
                 starts[ACTIVATIONS].append(node)
         if node in paths.root_of and paths.root_of[node].cause in PASSES and role is not Role.MODULE:
             starts[ACTIVATIONS].append(node)
@@ -65,34 +58,23 @@ def of_nodes(paths: Paths) -> dict[int, str]:
     return found
 
 
-def _of_jax(paths: Paths) -> dict[int, str]:
-    arrays = {node for node, found in paths.graph.storages.items() if found[0].library == "jax"}
+def _of_trees(paths: Paths, framework: str, trees: ParameterTrees) -> dict[int, str]:
+    arrays = {node for node, found in paths.graph.storages.items() if found[0].framework == framework}
     if not arrays:
         return {}
-    kinds = paths.graph.kinds
-    named = [(root.name, node) for root, node in paths.roots]
-    named += [(str(label), child) for edges in paths.children.values() for label, child in edges]
-    weights = [node for name, node in named if _JAX_WEIGHTS_NAME.search(name)]
-    weights += [node for node in paths.children if not _JAX_WEIGHTS.isdisjoint(kinds[node].names)]
-    states = [
-        node for node in paths.children if any(name.startswith(_JAX_OPTIMIZERS) for name in kinds[node].names)
-    ]
+
+    def arrays_in(tops: list[int]) -> set[int]:
+        return arrays & paths.descendants(tops, lambda parent, _: paths.roles[parent] in _BRANCHES)
+
+    classes = {node: paths.graph.kinds[node].names for node in paths.children}
+    named = [(root.path[-1], node) for root, node in paths.roots if root.path]
+    named += [edge for edges in paths.children.values() for edge in edges]
+    weights = [node for step, node in named if trees.weight_name.search(str(step.name))]
+    weights += [node for node, names in classes.items() if names & trees.weight_classes]
+    prefixes = trees.optimizer_class_prefixes
+    states = [node for node, names in classes.items() if any(name.startswith(prefixes) for name in names)]
     # An optimizer's state has the structure of the weights, and so their names and classes too.
-    return {
-        **dict.fromkeys(arrays & _inside(paths, weights), WEIGHTS),
-        **dict.fromkeys(arrays & _inside(paths, states), OPTIMIZER),
-    }
-
-
-def _inside(paths: Paths, trees: list[int]) -> set[int]:
-    found, waiting = set(trees), list(trees)
-    while waiting:
-        node = waiting.pop()
-        if paths.roles[node] in (Role.CONTAINER, Role.OBJECT):
-            new = {child for _, child in paths.children[node]} - found
-            found |= new
-            waiting += new
-    return found
+    return {**dict.fromkeys(arrays_in(weights), WEIGHTS), **dict.fromkeys(arrays_in(states), OPTIMIZER)}
 
 
 def _spread(paths: Paths, starts: Iterable[int], purpose: str, found: dict[int, str]) -> None:
@@ -104,4 +86,4 @@ def _spread(paths: Paths, starts: Iterable[int], purpose: str, found: dict[int, 
             found[node] = purpose
             is_wrapper = paths.roles[node] is Role.TENSOR and node not in paths.graph.storages
             if paths.roles[node] is Role.CONTAINER or is_wrapper:
-                waiting += [child for label, child in paths.children[node] if label not in (GRAD, GRAPH)]
+                waiting += [child for step, child in paths.children[node] if step not in (GRAD, GRAPH)]

@@ -7,20 +7,21 @@ They are modules' globals, classes' variables, running functions' locals and an 
 from __future__ import annotations
 
 import enum
-import os
 import sys
 import types
 from types import FunctionType
 from typing import Any, Iterator, NamedTuple
 
-from ..agent import stdlib
-from . import frames, leftovers
-from .kinds import CLASS_DICT, CLASS_NAME, MODULE_DICT, addresses, bases_of, class_items, module_of
-from .objects import local
-from .survey import Survey
+from .._runtime import frames, stdlib
+from .._runtime.capi import addresses
+from .._runtime.files import MODULE_DICT, is_library
+from . import leftovers
+from .kinds import CLASS_DICT, CLASS_NAME, bases_of, class_items, module_of
+from .objects import locals_of
+from .search import Search
+from .steps import LOCAL, Path, dotted, phrase
 
-COMPILER = "torch.compile's caches"
-_STANDARD_LIBRARY = os.__file__.rpartition("/")[0]
+COMPILER = phrase("torch.compile's caches")
 _OUR_MODULES = __name__.rpartition(".holders.")[0] + "."
 _TABLES_AT_ONCE = 100
 _NEVER_HOLDERS = ("__builtins__", "__spec__", "__loader__", "__annotations__")
@@ -63,32 +64,23 @@ class Owner(enum.IntEnum):
 
 class Root(NamedTuple):
     owner: Owner
-    name: str
+    # Empty for garbage, and for what is unexplained.
+    path: Path = ()
     # What `advice` should speak of, where the root itself tells.
     cause: str = ""
 
     @property
     def is_local(self) -> bool:
-        return '() local "' in self.name
+        return bool(self.path) and self.path[0].sort == LOCAL
 
 
 # The causes of the variables of a pass: those of a model's call, and those of autograd and of checkpointing.
 FORWARD, AUTOGRAD = PASSES = "forward", "autograd"
 
 
-def is_library(path: object) -> bool:
-    if type(path) is not str:
-        return True
-    return (
-        "-packages/" in path
-        or "/torchinductor_" in path
-        or path.startswith((_STANDARD_LIBRARY, "<frozen", "<eval_with_key"))
-    )
-
-
 class Roots:
-    def __init__(self, survey: Survey) -> None:
-        self._survey = survey
+    def __init__(self, search: Search) -> None:
+        self._search = search
         stacks = frames.of_job()
         # Holding them keeps their `id`.
         self.frames = [frame for stack in stacks for frame in stack]
@@ -102,78 +94,73 @@ class Roots:
         for frame in self.frames:
             if not is_library(frame.f_code.co_filename):
                 namespaces.setdefault(id(frame.f_globals), ("__main__", frame.f_globals))
-        survey.fence([*namespaces, id(sys.modules), id(leftovers.shell() or sys.modules)])
+        search.stop_at([*namespaces, id(sys.modules), id(leftovers.shell() or sys.modules)])
         self._users: list[tuple[str, dict[Any, Any]]] = []
         self._libraries: list[tuple[str, dict[Any, Any]]] = []
         for name, namespace in namespaces.values():
             if not f"{name}.".startswith(_OUR_MODULES):
                 is_users = name == "__main__" or not is_library(namespace.get("__file__"))
                 (self._users if is_users else self._libraries).append((name, namespace))
-        self._surveyed: list[tuple[str, dict[Any, Any]]] = []
+        self._searched: list[tuple[str, dict[Any, Any]]] = []
         self._user_modules = {name for name, _ in self._users}
         self._classes: dict[int, type] = {}
         self.calls = variables_of(stacks)
 
-    def survey(self) -> None:
+    def search_from_all(self) -> None:
         """All of the user's, and the libraries' variables, but not their functions and classes, which are many."""
-        survey = self._survey
-        survey.fence(map(id, self.frames))
+        search = self._search
+        search.stop_at(map(id, self.frames))
         values = [value for _, namespace in self._users for value in namespace.values()]
         values += [value for _, value in self.calls]
         values += [value for each in leftovers.find() for value in each.values()]
-        survey.add(values, is_thorough=True)
-        self._survey_users_classes()
-        survey.add(stdlib.gc.get_referents(leftovers.shell()), is_thorough=False)
-        self._surveyed = [each for each in self._libraries if not f"{each[0]}.".startswith(_UNLIKELY)]
-        survey.skips_functions = True
-        for first in range(0, len(self._surveyed), _TABLES_AT_ONCE):
-            tables = (namespace.values() for _, namespace in self._surveyed[first : first + _TABLES_AT_ONCE])
-            survey.add([each for table in tables for each in table if type(each) is not FunctionType], False)
+        search.add(values, is_thorough=True)
+        self._search_users_classes()
+        search.add(stdlib.gc.get_referents(leftovers.shell()), is_thorough=False)
+        self._searched = [each for each in self._libraries if not f"{each[0]}.".startswith(_UNLIKELY)]
+        search.skips_functions = True
+        for first in range(0, len(self._searched), _TABLES_AT_ONCE):
+            tables = (namespace.values() for _, namespace in self._searched[first : first + _TABLES_AT_ONCE])
+            search.add([each for table in tables for each in table if type(each) is not FunctionType], False)
 
-    def _survey_users_classes(self) -> None:
-        survey = self._survey
-        while chosen := [cls for cls in survey.classes if module_of(cls) in self._user_modules]:
-            survey.classes.clear()
+    def _search_users_classes(self) -> None:
+        search = self._search
+        while chosen := [cls for cls in search.classes if module_of(cls) in self._user_modules]:
+            search.classes.clear()
             self._add_classes(chosen)
-            survey.add([value for cls in chosen for value in CLASS_DICT(cls).values()], is_thorough=True)
+            search.add([value for cls in chosen for value in CLASS_DICT(cls).values()], is_thorough=True)
 
     def _add_classes(self, classes: list[type]) -> None:
-        """A class's table is fenced off like a module's, as its variables are roots."""
+        """A class's table is not entered, like a module's, as its variables are roots."""
         self._classes.update(zip(map(id, classes), classes))
-        self._survey.fence(id(part) for part in stdlib.gc.get_referents(*classes) if type(part) is dict)
+        self._search.stop_at(id(part) for part in stdlib.gc.get_referents(*classes) if type(part) is dict)
 
     def widen(self, classes: list[type]) -> None:
-        """Takes in every library, and these classes, once the `heap` has given their leads."""
-        self._surveyed = self._libraries
+        """Takes in every library, and these classes, once the `full_search` has given their leads."""
+        self._searched = self._libraries
         self._add_classes(classes)
 
-    def _promising(self) -> list[tuple[str, Any]]:
+    def _tables_with_leads(self) -> list[tuple[str, Any]]:
         """The libraries' and classes' tables that have a lead, each with the name that its variables go under."""
-        leads = self._survey.leads
-        tables: list[tuple[str, Any]] = [*self._surveyed]
-        tables += [
-            (f"{module_of(cls)}.{CLASS_NAME(cls)}", cls)
-            for cls in self._classes.values()
-            if _has_lead(CLASS_DICT(cls), leads)
-        ]
-        return [(name, table) for name, table in tables if type(table) is not dict or _has_lead(table, leads)]
+        leads = self._search.leads
+        classes = [cls for cls in self._classes.values() if _has_lead(CLASS_DICT(cls), leads)]
+        tables: list[tuple[str, Any]] = [each for each in self._searched if _has_lead(each[1], leads)]
+        return tables + [(f"{module_of(cls)}.{CLASS_NAME(cls)}", cls) for cls in classes]
 
     def of_globals(self, kept: list[leftovers.Leftover]) -> Iterator[tuple[Root, object]]:
         """`kept` are named as themselves, and not by the variables that they are kept in."""
         taken = {(id(place.table), place.key) for each in kept for place in each.places}
-        for name, table in self._promising():
+        for name, table in self._tables_with_leads():
             is_class = type(table) is not dict
             owner = Owner.USER if is_class and module_of(table) in self._user_modules else Owner.LIBRARY
             for key, value in class_items(table) if is_class else list(table.items()):
                 is_named = type(key) is str and not (key.startswith("__") and type(value) is dict)
-                if is_named and id(value) in self._survey.leads and (id(table), key) not in taken:
+                if is_named and id(value) in self._search.leads and (id(table), key) not in taken:
                     yield _global(owner, name, key), value
         for name, namespace in self._users:
-            passed_over = _NEVER_HOLDERS + (
-                _NOTEBOOK_PLUMBING if namespace is leftovers.user_namespace() else ()
-            )
+            is_notebook = namespace is leftovers.user_namespace()
+            skipped = _NEVER_HOLDERS + _NOTEBOOK_PLUMBING if is_notebook else _NEVER_HOLDERS
             for key in list(namespace):
-                if type(key) is str and key not in passed_over and (id(namespace), key) not in taken:
+                if type(key) is str and key not in skipped and (id(namespace), key) not in taken:
                     yield _global(Owner.USER, name, key), namespace.get(key)
 
 
@@ -189,9 +176,7 @@ def variables_of(stacks: list[list[types.FrameType]]) -> list[tuple[Root, object
             elif code.co_filename.endswith(_AUTOGRAD_FILES):
                 cause = cause or AUTOGRAD
             owner = Owner.CALL if cause or is_library(code.co_filename) else Owner.USER
-            found += [
-                (Root(owner, local(frame, name), cause), value) for name, value in frames.variables(frame)
-            ]
+            found += [(Root(owner, (step,), cause), value) for step, value in locals_of(frame)]
     return found
 
 
@@ -202,5 +187,5 @@ def _has_lead(table: Any, leads: set[int]) -> bool:
 def _global(owner: Owner, module: str, key: str) -> Root:
     if key.startswith(_COMPILER_GLOBALS) or f"{module}.".startswith(_COMPILER_MODULES):
         return Root(Owner.LIBRARY, COMPILER, "compiler")
-    name = f"{module}.{key}"
-    return Root(owner, name[len("__main__.") :] if name.startswith("__main__.") else name)
+    parts = module.split(".")
+    return Root(owner, dotted(*parts[parts[0] == "__main__" :], key))

@@ -1,40 +1,39 @@
 """Divides live memory into rows: for each cause, the blocks that go when its references do.
 
-Rows never overlap. `names` writes their references, and `advice` their remedies.
+Rows never overlap. `names` extends their paths, and `advice` their remedies.
 """
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from typing import Iterable
+from typing import Any, Iterable
 
-from ..agent.pacer import TimeLimit
+from .._runtime.work import TimeLimit
 from . import purposes
 from .kinds import Role, module_of
 from .memory import Memory
 from .names import Name, Namer
-from .objects import Member
 from .paths import Paths
-from .purposes import ACTIVATIONS, GRADIENTS, OF_A_MODEL, PURPOSES, TENSORS
+from .purposes import ACTIVATIONS, GRADIENTS, OF_A_MODEL, PARAM_GROUPS, PURPOSES, STATE, TENSORS
 from .references import Reference, References
 from .roots import AUTOGRAD, PASSES, Owner, Root
-from .tensors import BASE, GRAD
+from .steps import BASE, GRAD, Path, attribute, is_within, longer
 
 MODEL, STEP, BUCKETS, PLAIN = "model", "step", "buckets", "plain"
 # Only so many groups are considered for joining, and only so many models are told apart under one root.
 _MOST_GROUPS = 240
-# A group is a trifle if deleting its references would free more than this many times its own bytes.
-_TRIFLE_RATIO = 5
-# JAX's weights have no module around them, so they are told apart only by the variables that reach them.
-_JAX_TREE = -2
+# A group is negligible if deleting its references would free more than this many times its own bytes.
+_NEGLIGIBLE_RATIO = 5
+# Weights that are plain arrays have no module around them, so they are told apart only by the variables that reach them.
+_PARAMETER_TREE = -2
 _LASTING = (Owner.USER, Owner.SHELL, Owner.LIBRARY, Owner.LEFTOVER)
 
 
 class Row:
-    def __init__(self, sort: str, references: Iterable[Reference], key: frozenset[object]) -> None:
+    def __init__(self, sort: str, references: Iterable[Reference], key: frozenset[Any]) -> None:
         self.sort = sort
         self.references = list(references)
-        # What the row is known by, also from one look to the next.
+        # What the row is known by, also from one scan to the next.
         self.key = key
         self.blocks: set[int] = set()
         self.bytes = 0
@@ -52,8 +51,7 @@ class Row:
         if self.sort == PLAIN:
             return other.key <= self.key
         # Deleting `trainer` also deletes `trainer.optimizer`.
-        prefixes = tuple(f"{name}{end}" for name in self.key for end in (".", "[", " "))
-        return all(name in self.key or str(name).startswith(prefixes) for name in other.key)
+        return all(any(is_within(path, own) for own in self.key) for path in other.key)
 
 
 class Rows:
@@ -76,16 +74,15 @@ class Rows:
                     self.viewed[block] += storage.viewed if self._is_shown(node) else 0
         self.garbage: set[int] = set()
         self.unexplained: set[int] = set()
-        # For each block that only leftovers and garbage hold, the names of the leftovers.
-        self.droppable: dict[int, tuple[str, ...]] = {}
+        # For each block that only leftovers and garbage hold, the paths of the leftovers.
+        self.droppable: dict[int, tuple[Path, ...]] = {}
         self.rows = self._joined([*self._groups(), *self._buckets()])
 
     def _is_shown(self, node: int) -> bool:
         """The base of a view is not, if that is all that it is."""
-        labels = [label for label, _ in self.paths.parents[node]]
-        return self.paths.root_of[node].owner < Owner.GARBAGE and (
-            node in self._variables or labels.count(BASE) < len(labels)
-        )
+        steps = [step for step, _ in self.paths.parents[node]]
+        is_more_than_base = node in self._variables or steps.count(BASE) < len(steps)
+        return is_more_than_base and self.paths.root_of[node].owner < Owner.GARBAGE
 
     def namer(self, blocks: Iterable[int]) -> Namer:
         sizes: dict[int, dict[int, int]] = {}
@@ -107,8 +104,8 @@ class Rows:
             sort = MODEL if unit is not None else STEP if purpose == ACTIVATIONS else PLAIN
             alike.setdefault((sort, bits, -1 if unit is None else unit), []).append(block)
 
-        rows: dict[tuple[str, frozenset[object]], Row] = {}
-        largest = sorted(alike.items(), key=lambda item: -self._bytes(item[1]))
+        rows: dict[tuple[str, frozenset[Any]], Row] = {}
+        largest = sorted(alike.items(), key=lambda item: -self.memory.size_of(item[1]))
         for place, ((sort, bits, _), blocks) in enumerate(largest):
             self._limit.check()
             row = self._row(sort, self._references.listed(bits), blocks, is_large=place < _MOST_GROUPS)
@@ -119,18 +116,18 @@ class Rows:
     def _unit(self, node: int) -> int | None:
         """The whole model or the optimizer that a tensor is part of, if any."""
         if self.paths.roles[node] is Role.ARRAY:
-            return _JAX_TREE
+            return _PARAMETER_TREE
         paths, unit, waiting, seen = self.paths, None, [node], {node}
         while waiting:
             node = waiting.pop()
-            for label, parent in paths.parents[node]:
+            for step, parent in paths.parents[node]:
                 role = paths.roles[parent]
                 is_state = role is Role.MODULE and paths.roles[node] is Role.OBJECT
-                if (isinstance(label, Member) or is_state) and parent not in seen:
+                if (step.is_member or is_state) and parent not in seen:
                     unit, waiting = parent, [parent]
                     seen.add(parent)
                     break
-                if role is Role.OPTIMIZER and label in (".state", ".param_groups") and unit is None:
+                if role is Role.OPTIMIZER and step in (STATE, PARAM_GROUPS) and unit is None:
                     unit = parent
                 is_inside = parent in self._purposes and self._purposes[parent] != ACTIVATIONS
                 if is_inside and parent not in seen and paths.roles[node] is not Role.MODULE:
@@ -142,15 +139,9 @@ class Rows:
     def _row(self, sort: str, found: list[Reference], blocks: list[int], is_large: bool) -> Row | None:
         owners = {each.root.owner for each in found}
         is_held = any(self._is_held_from_outside(node) for block in blocks for node in self.nodes[block])
-        if (
-            Owner.LEFTOVER in owners
-            and min(owners) == Owner.LEFTOVER
-            and Owner.HIDDEN not in owners
-            and not is_held
-        ):
-            self.droppable.update(
-                dict.fromkeys(blocks, tuple(each.root.name for each in found if each.root.name))
-            )
+        if min(owners, default=None) == Owner.LEFTOVER and Owner.HIDDEN not in owners and not is_held:
+            leftovers = tuple(each.root.path for each in found if each.root.path)
+            self.droppable.update(dict.fromkeys(blocks, leftovers))
         chosen = [each for each in found if each.root.owner in _LASTING]
         if owners.isdisjoint(_LASTING[:-1]) and Owner.CALL not in owners:
             sort = PLAIN  # A traceback is one cause, whether it holds a model or its activations.
@@ -162,9 +153,8 @@ class Rows:
         chosen = chosen or [each for each in found if each.root.owner == Owner.HIDDEN]
         if not chosen:
             for block in blocks:
-                is_garbage = Owner.GARBAGE in owners and not any(
-                    map(self._is_held_from_outside, self.nodes[block])
-                )
+                is_held = any(map(self._is_held_from_outside, self.nodes[block]))
+                is_garbage = Owner.GARBAGE in owners and not is_held
                 (self.garbage if is_garbage else self.unexplained).add(block)
                 if is_garbage:
                     self.droppable[block] = ()
@@ -173,13 +163,11 @@ class Rows:
             if any(each.root.owner == Owner.USER and not each.root.is_local for each in chosen):
                 chosen = [each for each in chosen if not self._is_keywords(each)]
             namer = self.namer(blocks) if is_large else None
-            key: frozenset[object] = frozenset(
-                namer.name(each).pattern if namer else each.pattern for each in chosen
-            )
+            key: frozenset[Any] = frozenset((namer.name(each) if namer else each).pattern for each in chosen)
         else:
             key = frozenset(() if sort == STEP else (each.family for each in chosen))
         row = Row(sort, chosen, key)
-        row.blocks, row.bytes = set(blocks), self._bytes(blocks)
+        row.blocks, row.bytes = set(blocks), self.memory.size_of(blocks)
         return row
 
     def _depth(self, reference: Reference) -> int:
@@ -207,9 +195,8 @@ class Rows:
     def _is_held_from_outside(self, node: int) -> bool:
         """A reference from C++ is accounted for if it is a graph's, a view's or a gradient's that we saw."""
         paths = self.paths
-        return node in paths.graph.held_from_outside and not any(
-            label in (GRAD, BASE) or paths.roles[parent] is Role.NODE for label, parent in paths.parents[node]
-        )
+        seen = (step in (GRAD, BASE) or paths.roles[at] is Role.NODE for step, at in paths.parents[node])
+        return node in paths.graph.held_from_outside and not any(seen)
 
     def _buckets(self) -> list[Row]:
         """DistributedDataParallel's: the blocks of just their sizes that nothing else accounts for."""
@@ -217,8 +204,8 @@ class Rows:
         for node, sizes in self.paths.graph.buckets.items():
             if node not in self.paths.root_of:
                 continue
-            name = self.paths.texts(node)[0]
-            reference = Reference(Root(Owner.USER, name), f"{name}.reducer", name, 0)
+            path, _ = self.paths.path_and_pattern(node)
+            reference = Reference(Root(Owner.USER, path), longer(path, attribute("reducer")), path, 0)
             reference.members.append((reference.pattern, None, node))
             row = Row(BUCKETS, [reference], frozenset([reference.pattern]))
             for size in sizes:
@@ -226,7 +213,7 @@ class Rows:
                 if block is not None:
                     self.nodes[block], self.purpose[block] = [node], GRADIENTS
                     row.blocks.add(block)
-            row.bytes = self._bytes(row.blocks)
+            row.bytes = self.memory.size_of(row.blocks)
             if self.paths.root_of[node].owner == Owner.GARBAGE:
                 self.garbage |= row.blocks
             elif row.blocks:
@@ -235,7 +222,7 @@ class Rows:
 
     def _joined(self, groups: list[Row]) -> list[Row]:
         """Gives a row whatever else deleting its references would free, such as an optimizer's state
-        along with the parameters. A trifle that two large holders share does not join them."""
+        along with the parameters. A negligible group that two large holders share does not join them."""
         groups.sort(key=lambda row: -row.bytes)
         large = groups[:_MOST_GROUPS]
         offers = []
@@ -243,7 +230,7 @@ class Rows:
             self._limit.check()
             within = [other for other in large if other is not row and row.covers(other)]
             freed = row.bytes + sum(other.bytes for other in within)
-            if freed <= _TRIFLE_RATIO * row.bytes or all(other.bytes <= row.bytes for other in within):
+            if freed <= _NEGLIGIBLE_RATIO * row.bytes or all(other.bytes <= row.bytes for other in within):
                 offers.append((freed, row, within))
         taken: set[int] = set()
         settled: set[int] = set()
@@ -256,27 +243,25 @@ class Rows:
                         row.take(other)
         return sorted((row for row in groups if id(row) not in taken), key=lambda row: -row.bytes)
 
-    def names(self, row: Row) -> tuple[list[Name], Counter[str]]:
-        """A row's references as they are written, the user's first, and what it is made of."""
+    def names(self, row: Row) -> tuple[list[Name], Counter[Path]]:
+        """A row's references with their full paths, the user's first, and what it is made of."""
         namer = self.namer(row.blocks)
-        references = sorted(
-            row.references, key=lambda each: (each.root.owner, self._depth(each), each.number)
-        )
+        references = sorted(row.references, key=lambda it: (it.root.owner, self._depth(it), it.number))
         names = [namer.name(each) for each in references]
         if row.sort == MODEL:
             # A callback's arguments lead to the user's own variables again, and go when it returns.
             bound = {node for each in references if not each.root.is_local for _, _, node in each.members}
-            names = [
-                name
-                for name in names
-                if not (name.reference.root.is_local and {node for _, node in name.members} <= bound)
-            ]
+            names = [name for name in names if not _is_local_alias(name, bound)]
         else:
             # Deleting `out` also deletes `out.cache`.
-            roots = [name.text() for name in names if name.text() == name.reference.root.name]
-            wholes = tuple(f"{root}{step}" for root in roots for step in ".[")
-            names = [name for name in names if not name.text().startswith(wholes)]
+            wholes = [name.path() for name in names if name.path() == name.reference.root.path]
+            names = [name for name in names if not any(_is_part(name.path(), whole) for whole in wholes)]
         return names, namer.parts(names)
 
-    def _bytes(self, blocks: Iterable[int]) -> int:
-        return sum(map(self.memory.sizes.__getitem__, blocks))
+
+def _is_local_alias(name: Name, bound: set[int]) -> bool:
+    return name.reference.root.is_local and {node for _, node in name.members} <= bound
+
+
+def _is_part(path: Path, whole: Path) -> bool:
+    return len(path) > len(whole) and is_within(path, whole) and path[len(whole)].is_code

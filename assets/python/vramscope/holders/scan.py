@@ -1,97 +1,187 @@
-"""Takes a `look` inside a `standstill`, and a second if the first left much of a working job's memory unnamed."""
+"""One scan of a job, all of it during one `pause`: a `search`, a `walk`, and then its `rows`.
+
+The usual scan leaves out the libraries' functions and classes, operators, FX graphs, and whatever no root reaches.
+Those cost several times as much, so they are searched only if memory is still unaccounted for.
+"""
 
 from __future__ import annotations
 
-from typing import Callable, Dict, Generic, Tuple, TypeVar
+import contextlib
+import enum
+from typing import Any, Iterable, Iterator
 
-from .. import log
-from ..agent import malloc
-from ..agent.pacer import Rest, TimeLimit
-from ..agent.stdlib import time
-from . import standstill
-from .look import Look, Search
+from .._runtime import pause
+from .._runtime.pause import Pause
+from .._runtime.stdlib import time
+from .._runtime.work import OutOfTimeError, TimeLimit, TooLargeError
+from ..frameworks.torch import ipc
+from . import leftovers, unreached
+from .full_search import FullSearch
+from .kinds import Role
 from .memory import LineOf, Memory
-from .standstill import Standstill
+from .paths import Paths
+from .roots import Owner, Root, Roots
+from .rows import Rows
+from .search import Search
+from .steps import BASE, dotted
 from .tensors import Tensors
+from .walk import Graph, Walk
 
-_Answer = TypeVar("_Answer")
-# For each block, its size, the size that was asked for, and whether it is in the pool of a CUDA graph.
-_Unnamed = Dict[int, Tuple[int, int, bool]]
-
-# The job is held for 3 s at most. The rest of that is to write the answer and to free our own memory.
-_WORK_SECONDS = 2.4
-# For how long, and how often, a working job's missing blocks are checked for having been freed.
-_CHECKING_SECONDS, _CHECK_SECONDS = 0.2, 0.017
-# After a look at more objects than this, `malloc` is asked to give our memory back.
-_MOST_WITHOUT_TRIM = 100_000
-_SEARCH_FOR = {False: Search.USUAL, None: Search.AS_NEEDED, True: Search.ALL}
+# How far past its limit a scan may go to write its answer.
+_WRITING_SECONDS = 0.25
+# The shares of the time that is left which the search and the walk may take. Naming takes longer than walking.
+_SURVEY_SHARE, _WALK_SHARE = 0.8, 0.35
+# A job that is at work is searched further only if more than this share of its memory is missing.
+_MISSING_SHARE = 0.03
+# With more objects than this, there is seldom time for one more pass over all of them.
+_MOST_FOR_ONE_PASS = 1_500_000
 
 
-class Scan(Generic[_Answer]):
-    """What `read` made of a look. It is called during the standstill, and must return only built-in data.
+class Gap(enum.Enum):
+    """Why a scan is partial."""
 
-    `deadline` is by the wall clock. `garbage` says whether to search further: always, never, or if need be.
-    """
+    OUT_OF_TIME = "there was no time to search everything, since a job is held for 3 s at most"
+    TOO_LARGE = "the job has too many interlinked objects to search them all"
+    UNREADABLE = "some objects could not be read"
+
+
+class Depth(enum.Enum):
+    USUAL = enum.auto()
+    AS_NEEDED = enum.auto()
+    # As far as is quick, and as far as the time allows.
+    FURTHER = enum.auto()
+    ALL = enum.auto()
+
+
+class Scan:
+    """It holds the job's objects, and so must not outlast the pause."""
 
     def __init__(
-        self,
-        read: Callable[[Look], _Answer],
-        deadline: float,
-        rest: Rest,
-        garbage: bool | None = None,
-        line_of: LineOf | None = None,
+        self, paused: Pause, tensors: Tensors, limit: TimeLimit, depth: Depth, line_of: LineOf | None
     ) -> None:
-        self._read, self._rest, self._line_of = read, rest, line_of
-        # The answer must reach a monitor that is still listening.
-        self._patience = TimeLimit(deadline - time.time()).share(0.85)
-        self.held_seconds, self._was_at_work = 0.0, False
-        # The unnamed bytes that were freed just afterwards, outside and inside the pools of CUDA graphs.
-        self.temporaries = [0, 0]
-        self.answer, is_whole, unnamed, excess = self._look(_SEARCH_FOR[garbage])
-        is_missing_much = excess > 0 and not self._were_temporaries(unnamed, excess)
-        # It was at work, and no more is unnamed than a step's temporaries explain.
-        self.is_missing_little = is_whole and self._was_at_work and not is_missing_much
-        if is_missing_much and self._has_time_for_another():
-            answer, is_whole, _, _ = self._look(Search.FURTHER)
-            if is_whole:
-                self.answer, self.temporaries = answer, [0, 0]
+        self._paused, self._tensors, self._line_of = paused, tensors, line_of
+        self.limit, self.taken_at = limit, time.monotonic()
+        self._search = Search(tensors, limit)
+        self.kinds = self._search.kinds
+        self._roots = Roots(self._search)
+        codes = (frame.f_code for frame in self._roots.frames)
+        self.is_in_backward = any(pause.runs_backward(code.co_filename, code.co_name) for code in codes)
+        self.gaps: list[Gap] = []
+        self.failure: Exception | None = None
+        self.searched_all = False
+        # Whether asking for garbage would search any further.
+        self.could_search_further = depth is not Depth.ALL
+        # First, so that the allocator's long list has been freed again before the search grows.
+        memory = Memory(line_of)
+        for step, share in ((self._roots.search_from_all, _SURVEY_SHARE), (self._search.follow_back, 0.5)):
+            self._search.limit = limit.share(share)
+            with self.cut_short():
+                step()
+        self._adopt(self._name(memory, None))
+        if depth is Depth.AS_NEEDED and self._is_worth_more_now():
+            depth = Depth.FURTHER
+        if depth in (Depth.FURTHER, Depth.ALL) and not self._is_cut_short():
+            self._search_further(is_demanded=depth is Depth.ALL)
+        self.rows.paths.limit = TimeLimit(limit.left() + _WRITING_SECONDS)
+        self.graphs_are_opaque = self._tensors.graphs_are_opaque
+        self.objects_seen = len(self._search.seen) + self._search.passed_over + len(memory.blocks)
 
-    def _look(self, search: Search) -> tuple[_Answer, bool, _Unnamed, int]:
-        """The answer, whether it is whole, and what is missing from it that a further search might find."""
-        found_tensors = Tensors()
-        failures: list[Exception] = []
+    def _is_worth_more_now(self) -> bool:
+        if not self.memory.is_counted:
+            return True  # No allocator says how much there is to find.
+        return not self._paused.interrupted_work and self.memory.live > self.size_of(self.rows.nodes)
 
-        def work(still: Standstill) -> tuple[tuple[_Answer, bool, _Unnamed, int], int]:
-            limit = TimeLimit(min(_WORK_SECONDS - self.held_seconds, max(self._patience.left(), 0.1)))
-            with found_tensors.untouched():
-                look = Look(still, found_tensors, limit, search, self._line_of)
-                answer = self._read(look)
-            self._was_at_work = still.interrupted_work
-            failures.extend(filter(None, [look.failure]))
-            excess = look.excess() if search is Search.AS_NEEDED else 0
-            blocks = {at: look.memory.blocks[at] for at in (look.unaccounted() if excess > 0 else ())}
-            unnamed = {at: (each.size, each.asked, each.is_in_graph_pool) for at, each in blocks.items()}
-            return (answer, not look.gaps, unnamed, excess), look.objects_seen
+    def excess(self) -> int:
+        """How much more of a working job's memory is missing than its temporaries usually explain."""
+        if self.gaps or not self._paused.interrupted_work or not self.memory.is_counted:
+            return 0
+        missing = self.memory.live - self.size_of(self.rows.nodes) - self.size_of(self.workspaces | self.sent)
+        return missing - int(_MISSING_SHARE * self.memory.live)
 
-        (result, objects_seen), seconds = standstill.run(work, self._patience.share(0.7), self._rest)
-        self.held_seconds += seconds
-        for failure in failures:
-            log.failure("read one of the job's objects", failure)
-        if objects_seen > _MOST_WITHOUT_TRIM:
-            malloc.trim()
-        return result
+    def unaccounted(self) -> set[int]:
+        """The live blocks that the walk did not reach, and that are neither workspaces nor sent to another process."""
+        return self.memory.blocks.keys() - self.rows.nodes.keys() - self.workspaces - self.sent
 
-    def _were_temporaries(self, unnamed: _Unnamed, excess: int) -> bool:
-        """What an expression has just made has no name yet, and no search would find one. It is soon freed."""
-        limit = TimeLimit(_CHECKING_SECONDS)
-        while unnamed and sum(self.temporaries) < excess and limit.left() > 0:
-            self._rest(_CHECK_SECONDS)
-            now = Memory()
-            for at, (size, asked, is_pooled) in list(unnamed.items()) if now.lists_blocks else ():
-                if at not in now.blocks or now.blocks[at].asked != asked:
-                    self.temporaries[is_pooled] += size
-                    del unnamed[at]
-        return sum(self.temporaries) >= excess
+    def size_of(self, blocks: Iterable[int]) -> int:
+        return self.memory.size_of(blocks)
 
-    def _has_time_for_another(self) -> bool:
-        return 4 * self.held_seconds < min(_WORK_SECONDS, self._patience.left())
+    def _search_further(self, is_demanded: bool) -> None:
+        """If this is cut short, the usual scan stands."""
+        if not is_demanded and len(self._search.seen) + self._search.passed_over > _MOST_FOR_ONE_PASS:
+            return
+        with contextlib.closing(FullSearch(self._search)) as full, self.cut_short():
+            full.find_missed(self.limit.share(0.6))
+            self.searched_all = not self._has_unnamed(full.missed)
+            # A library may hold a named tensor too, which is worth the time only while the job is idle.
+            if not self.searched_all or is_demanded or not self._paused.interrupted_work:
+                full.find_leads(self.limit.share(0.8))
+                self._roots.widen(full.classes)
+                rows = self._name(Memory(self._line_of), full)
+                if not self._is_cut_short():
+                    self.searched_all = True
+                    self._adopt(rows)
+        if self._is_cut_short() and (self.searched_all or not is_demanded):
+            self.gaps.clear()
+
+    def _is_cut_short(self) -> bool:
+        return Gap.OUT_OF_TIME in self.gaps or Gap.TOO_LARGE in self.gaps
+
+    def _has_unnamed(self, missed: list[Any]) -> bool:
+        """Whether any of them may hold memory that is in no row yet."""
+        walked = set(map(id, self.rows.paths.graph.objects))
+        for item in (each for each in missed if id(each) not in walked):
+            kind = self.kinds.of(item)
+            if kind.role is not Role.TENSOR or any(
+                other is not None for step, other in self._tensors.hidden_edges(item, kind) if step != BASE
+            ):
+                return True
+            storages = self._tensors.storages(item, kind, self._paused.is_all_trapped)
+            if any(self.memory.block_of(storage) not in self.rows.nodes for storage in storages):
+                return True
+        return False
+
+    def _name(self, memory: Memory, full: FullSearch | None) -> Rows:
+        walk = Walk(self._search, self._paused.is_all_trapped)
+        with self.cut_short():
+            self._add_roots(walk)
+            walk.follow(self.limit.share(_WALK_SHARE))
+            if full is not None:
+                unreached.add_roots(walk, full, self._search, self.limit.share(0.5))
+                walk.follow(self.limit.share(_WALK_SHARE))
+        self.failure = walk.failure
+        if walk.failure or self._tensors.missed_some:
+            self.note_gap(Gap.UNREADABLE)
+        memory.index(walk.graph.storages, walk.graph.bulks)
+        with self.cut_short():
+            return Rows(Paths(walk.graph, self.limit), memory, self.limit)
+        endless = TimeLimit(float("inf"))
+        return Rows(Paths(Graph(), endless), memory, endless)
+
+    @contextlib.contextmanager
+    def cut_short(self) -> Iterator[None]:
+        try:
+            yield
+        except (OutOfTimeError, TooLargeError) as error:
+            error.__traceback__ = None
+            self.note_gap(Gap.OUT_OF_TIME if isinstance(error, OutOfTimeError) else Gap.TOO_LARGE)
+
+    def note_gap(self, gap: Gap) -> None:
+        self.gaps += [] if gap in self.gaps else [gap]
+
+    def _adopt(self, rows: Rows) -> None:
+        self.memory, self.rows = rows.memory, rows
+        unnamed = self.memory.blocks.keys() - (self.rows.nodes.keys() - self.rows.unexplained)
+        self.sent = {at for at in unnamed if ipc.sent.get(at) == self.memory.blocks[at].asked}
+        self.workspaces = self.memory.workspaces({*self.rows.nodes, *self.sent})
+
+    def _add_roots(self, walk: Walk) -> None:
+        kept = leftovers.find()
+        for root, value in self._roots.of_globals(kept):
+            walk.add_root(root, value)
+        for each in kept:
+            for value in each.values():
+                walk.add_root(Root(Owner.LEFTOVER, each.path, each.cause), value)
+        if (shell := leftovers.shell()) is not None:
+            walk.add_root(Root(Owner.SHELL, dotted("get_ipython()")), shell)
+        for root, value in self._roots.calls:
+            walk.add_root(root, value)

@@ -1,7 +1,7 @@
 """Reads where PyTorch's tensors keep their memory, and what their autograd graphs have saved.
 
 It reads no values, runs none of the job's code and leaves no object behind. `Tensors` is made ahead of a
-`standstill`, and used only during one.
+`pause`, and used only during one.
 """
 
 from __future__ import annotations
@@ -15,37 +15,26 @@ from operator import mul, or_
 from types import GetSetDescriptorType
 from typing import Any, Container, Iterable, Iterator, NamedTuple
 
-from .kinds import Kind, Role, class_attributes
+from .._runtime.cpython import WORD
+from ..frameworks import registry
+from ..frameworks.base import Storage
+from .kinds import Kind, Role
 from .objects import Edge
+from .steps import BASE, GRAD, GRAPH, UNNAMED
 
-# The labels of references that are made in C++.
-GRAPH, GRAD, BASE = " → autograd graph", ".grad", "._base"
-
-# Only tensors on this type of device count. Tests set it to "cpu", to walk a real PyTorch without a GPU.
-DEVICE_TYPE = "cuda"
 # The fields that we read are among the first few words of a `c10::TensorImpl` and of a `c10::StorageImpl`.
 _Head = ctypes.c_size_t * 12
-_WORD = ctypes.sizeof(ctypes.c_size_t)
 # All of the process's memory as words, from the second on, since ctypes refuses a null pointer.
-_words: Any = ctypes.cast(_WORD, ctypes.POINTER(ctypes.c_size_t))
+_words: Any = ctypes.cast(WORD, ctypes.POINTER(ctypes.c_size_t))
+_GUARDS = ("DisableTorchFunction", "_DisableTorchDispatch", "_DisableFuncTorch")
 _FAKE = frozenset({"torch.FakeTensor", "torch.FunctionalTensor"})
 # The dense tensors inside a tensor of each layout that has no single storage.
+_BY_ROW, _BY_COLUMN = ("crow_indices", "col_indices", "values"), ("ccol_indices", "row_indices", "values")
 _PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
-    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
-    "torch.sparse_bsr": ("crow_indices", "col_indices", "values"),
-    "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
-    "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
+    **dict.fromkeys(("torch.sparse_csr", "torch.sparse_bsr"), _BY_ROW),
+    **dict.fromkeys(("torch.sparse_csc", "torch.sparse_bsc"), _BY_COLUMN),
 }
-
-
-class Storage(NamedTuple):
-    address: int
-    size: int
-    # How much of it the tensor shows.
-    viewed: int
-    # Whose allocator it came from. Empty if the holder only borrows it.
-    library: str = "torch"
 
 
 class Bulk:
@@ -80,15 +69,12 @@ def _layout() -> _Layout:
     probe = torch.empty(7919, dtype=torch.uint8, device="cpu")
     storage = probe.untyped_storage()
     tensor_words, storage_words = (list(_Head.from_address(each._cdata)) for each in (probe, storage))
-    return _Layout(
-        tensor_words.index(storage._cdata),
-        storage_words.index(storage.data_ptr()),
-        storage_words.index(storage.nbytes()),
-    )
+    address, size = map(storage_words.index, (storage.data_ptr(), storage.nbytes()))
+    return _Layout(tensor_words.index(storage._cdata), address, size)
 
 
 def _field(objects: Iterable[int], word: int) -> list[int]:
-    return [_words[address // _WORD + word - 1] for address in objects]
+    return [_words[address // WORD + word - 1] for address in objects]
 
 
 class Tensors:
@@ -119,18 +105,16 @@ class Tensors:
         self._ddp = id(parallel.DistributedDataParallel) if parallel else 0
         with self.untouched():
             self._layout = _layout()
-        self._is_on_device = getattr(self._base, f"is_{DEVICE_TYPE}").__get__
-        self._usual_dispatch = class_attributes(torch.Tensor).get("__torch_dispatch__")
+        self._device_type = registry.ALL["torch"].device_type
+        self._is_on_device = getattr(self._base, f"is_{self._device_type}").__get__
+        self._usual_dispatch = Kind(torch.Tensor, {}).attributes.get("__torch_dispatch__")
         self._node_getters: dict[int, list[Any]] = {}
 
     @contextlib.contextmanager
     def untouched(self) -> Iterator[None]:
         """On this thread alone, turns off subclasses' and modes' `__torch_function__` and `__torch_dispatch__`."""
         functions = getattr(self._torch, "_C", None)
-        first, second, third = (
-            getattr(functions, guard, contextlib.nullcontext)
-            for guard in ("DisableTorchFunction", "_DisableTorchDispatch", "_DisableFuncTorch")
-        )
+        first, second, third = (getattr(functions, guard, contextlib.nullcontext) for guard in _GUARDS)
         with first(), second(), third():
             yield
 
@@ -166,13 +150,11 @@ class Tensors:
         """The ordinary tensors whose data begins at none of these addresses."""
         storages = _field(map(self._base._cdata.__get__, tensors), self._layout.storage)
         starts = iter(_field(filter(None, storages), self._layout.address))
-        return [
-            each for each, storage in zip(tensors, storages) if not storage or next(starts) not in addresses
-        ]
+        return [each for each, at in zip(tensors, storages) if not at or next(starts) not in addresses]
 
     def storages(self, item: Any, kind: Kind, may_release_gil: bool) -> list[Storage]:
         if self.is_storage(kind):
-            is_ours = self._storage_base.device.__get__(item).type == DEVICE_TYPE
+            is_ours = self._storage_base.device.__get__(item).type == self._device_type
             return self._storage(self._storage_base._cdata.__get__(item), None) if is_ours else []
         base = self._base
         if not self._is_on_device(item):
@@ -194,10 +176,8 @@ class Tensors:
         functorch = self._torch._C._functorch
         if functorch.is_functorch_wrapped_tensor(tensor):
             return [functorch.get_unwrapped(tensor)]
-        return [
-            getattr(self._base, part)(tensor)
-            for part in _PARTS.get(str(self._base.layout.__get__(tensor)), ())
-        ]
+        layout = str(self._base.layout.__get__(tensor))
+        return [getattr(self._base, part)(tensor) for part in _PARTS.get(layout, ())]
 
     def _storage(self, storage: int, viewed: int | None) -> list[Storage]:
         words = _Head.from_address(storage)
@@ -239,14 +219,14 @@ class Tensors:
         with contextlib.suppress(RuntimeError):
             for child, _ in following(node):
                 is_leaf = type(child) is self._torch._C._functions.AccumulateGrad
-                edges.append(("", child.variable if is_leaf else child))
+                edges.append((UNNAMED, child.variable if is_leaf else child))
         return edges
 
     def saved_edges(self, saved: Any) -> list[Edge]:
         self.graphs_are_opaque |= not hasattr(type(saved), "data")
         try:
             # Checkpointing keeps a segment's inputs in the closure of its hook.
-            return [("", getattr(saved, "data", None)), ("", getattr(saved, "unpack_hook", None))]
+            return [(UNNAMED, getattr(saved, "data", None)), (UNNAMED, getattr(saved, "unpack_hook", None))]
         except RuntimeError:
             return []
 

@@ -15,20 +15,22 @@ from collections import Counter
 from types import CoroutineType
 from typing import Any, Callable, NamedTuple, cast
 
-from .. import log
-from ..agent import empty_cache
-from ..agent.pacer import OutOfTimeError, Rest, TimeLimit
-from ..agent.stdlib import posix, thread, time
-from ..frameworks import captures, torch_segments
-from ..frameworks.adapter import Adapter, RefusedError
-from . import advice, frames, leftovers, memory, standstill
+from .._runtime import frames, log, pause, proc
+from .._runtime.files import is_library
+from .._runtime.stdlib import posix, thread, time
+from .._runtime.work import OutOfTimeError, RefusedError, Rest, TimeLimit
+from ..frameworks import captures, empty_cache
+from ..frameworks.base import Adapter
+from ..frameworks.torch import snapshots
+from . import advice, leftovers
 from .arrays import Arrays
 from .finalisers import Finalisers
 from .kinds import Kinds
-from .look import Look
 from .report import collector_is_on
-from .roots import Owner, is_library
+from .roots import Owner
 from .scan import Scan
+from .scanner import Scanner
+from .steps import written
 from .tensors import Tensors
 
 GARBAGE = "garbage"
@@ -37,7 +39,7 @@ _SHELL_SECONDS = 0.5
 # Otherwise the job is held: to find the finalisers, to free what was listed, and in all until a collection begins.
 _SEARCH_SECONDS, _RELEASE_SECONDS, _COLLECT_SECONDS = 1.5, 0.7, 1.7
 _POLL_SECONDS = 0.005
-_MOST_WITNESSES = 1000
+_MOST_WEAK_TENSORS = 1000
 
 
 class Item(NamedTuple):
@@ -47,10 +49,10 @@ class Item(NamedTuple):
     size: int
     fingerprints: set[int]
     # Weak references to tensors that go with it.
-    witnesses: list[Callable[[], object]]
+    weak_tensors: list[Callable[[], object]]
 
     def is_alive(self) -> bool:
-        return not self.witnesses or any(each() is not None for each in self.witnesses)
+        return not self.weak_tensors or any(each() is not None for each in self.weak_tensors)
 
 
 class Plan(NamedTuple):
@@ -65,85 +67,68 @@ class Plan(NamedTuple):
 
 
 def plan(deadline: float, rest: Rest, is_jobs_own_call: bool) -> Plan:
-    witnesses: dict[str, list[Callable[[], object]]] = {}
+    weak_tensors: dict[str, list[Callable[[], object]]] = {}
     loops: list[Callable[[], Any]] = []
 
-    def read(look: Look) -> tuple[dict[str, tuple[int, set[int]]], int, dict[str, int]]:
+    def read(scan: Scan) -> tuple[dict[str, tuple[int, set[int]]], int, dict[str, int]]:
         loops[:] = map(ReferenceType, _idle_shell_loops())
-        doomed, stays = dict(look.rows.droppable), {}
+        to_free, stays = dict(scan.rows.droppable), {}
         if not collector_is_on():
-            stays["collector_off"] = look.size_of(at for at, names in doomed.items() if not names)
-            doomed = {at: names for at, names in doomed.items() if names}
+            stays["collector_off"] = scan.size_of(at for at, names in to_free.items() if not names)
+            to_free = {at: names for at, names in to_free.items() if names}
         if not (is_jobs_own_call or loops):
-            pinned = _behind_finalisers(look) & doomed.keys()
-            stays["finalisers"] = look.size_of(pinned)
-            doomed = {at: names for at, names in doomed.items() if at not in pinned}
-        if not look.searched_all:
-            stays["unsearched"] = look.memory.live - look.size_of(
-                look.rows.nodes.keys() | look.workspaces | look.sent
-            )
+            pinned = _behind_finalisers(scan) & to_free.keys()
+            stays["finalisers"] = scan.size_of(pinned)
+            to_free = {at: names for at, names in to_free.items() if at not in pinned}
+        if not scan.searched_all:
+            found = scan.rows.nodes.keys() | scan.workspaces | scan.sent
+            stays["unsearched"] = scan.memory.live - scan.size_of(found)
         sizes: Counter[str] = Counter()
-        witnesses.clear()
-        for block in sorted(doomed, key=look.memory.sizes.__getitem__, reverse=True):
-            for place, name in enumerate(doomed[block] or [GARBAGE]):
-                sizes[name] += 0 if place else look.memory.sizes[block]
-                if len(witnesses.setdefault(name, [])) < _MOST_WITNESSES:
-                    witnesses[name] += _witness(look, block)
+        weak_tensors.clear()
+        for block in sorted(to_free, key=scan.memory.sizes.__getitem__, reverse=True):
+            for place, name in enumerate(list(map(written, to_free[block])) or [GARBAGE]):
+                sizes[name] += 0 if place else scan.memory.sizes[block]
+                if len(weak_tensors.setdefault(name, [])) < _MOST_WEAK_TENSORS:
+                    weak_tensors[name] += _weak_tensor(scan, block)
         prints = {each.name: each.fingerprints() for each in leftovers.find() if each.name in sizes}
         listed = {name: (size, prints.get(name, set())) for name, size in sizes.most_common()}
-        return listed, _releasable(look, set(doomed)), stays
+        return listed, _releasable(scan, set(to_free)), stays
 
-    scan = Scan(read, deadline, rest)
-    listed, releasable, stays = scan.answer
-    if scan.is_missing_little:
+    scanner = Scanner(read, deadline, rest)
+    listed, releasable, stays = scanner.answer
+    if scanner.is_missing_little:
         stays.pop("unsearched", None)
-    items = {name: Item(*facts, witnesses.get(name, [])) for name, facts in listed.items()}
+    items = {name: Item(*facts, weak_tensors.get(name, [])) for name, facts in listed.items()}
     return Plan(items, releasable, _notes(stays), loops[0] if loops else None)
 
 
 def _notes(sizes: dict[str, int]) -> list[dict[str, Any]]:
-    return [
-        {"cause": cause, "bytes": size, "text": advice.NOT_TIDIED[cause]}
-        for cause, size in sizes.items()
-        if size
-    ]
+    present = ((cause, size) for cause, size in sizes.items() if size)
+    return [{"cause": cause, "bytes": size, "text": advice.NOT_TIDIED[cause]} for cause, size in present]
 
 
-def _witness(look: Look, block: int) -> list[Callable[[], object]]:
+def _weak_tensor(scan: Scan, block: int) -> list[Callable[[], object]]:
     try:
-        return [ReferenceType(look.rows.paths.graph.objects[look.rows.nodes[block][0]])]
+        return [ReferenceType(scan.rows.paths.graph.objects[scan.rows.nodes[block][0]])]
     except TypeError:
         return []  # A capsule has no weak references.
 
 
-def _behind_finalisers(look: Look) -> set[int]:
+def _behind_finalisers(scan: Scan) -> set[int]:
     """The blocks that are held through an object which has a finaliser, and which no variable reaches."""
-    paths, finalisers = look.rows.paths, Finalisers(look.kinds)
+    paths, finalisers = scan.rows.paths, Finalisers(scan.kinds)
     unnamed = (node for node, root in paths.root_of.items() if root.owner >= Owner.LEFTOVER)
-    waiting = [node for node in unnamed if finalisers.has_one(paths.graph.objects[node])]
-    found = set(waiting)
-    while waiting:
-        new = {child for _, child in paths.children[waiting.pop()]} - found
-        found |= new
-        waiting += new
-    return {block for block in look.rows.droppable if not found.isdisjoint(look.rows.nodes[block])}
+    found = paths.descendants(node for node in unnamed if finalisers.has_one(paths.graph.objects[node]))
+    return {block for block in scan.rows.droppable if not found.isdisjoint(scan.rows.nodes[block])}
 
 
-def _releasable(look: Look, blocks: set[int]) -> int:
+def _releasable(scan: Scan, blocks: set[int]) -> int:
     # Where there is no list of blocks, all of it is the best figure that there is.
-    more = look.size_of(blocks - look.memory.blocks.keys())
-    doomed = {
-        at for block in blocks & look.memory.blocks.keys() for at in look.memory.merged.get(block, [block])
-    }
-    for segment in (memory.segments() or ()) if doomed else ():
-        address, after = segment["address"], []
-        for block in segment["blocks"]:
-            after.append({**block, "state": "inactive"} if address in doomed else block)
-            address += block["size"]
-        live = sum(block["size"] for block in after if block["state"] == "active_allocated")
-        emptier = {**segment, "blocks": after, "allocated_size": live}
-        more += torch_segments.releasable(emptier, ()) - torch_segments.releasable(segment, ())
-    return more
+    more = scan.size_of(blocks - scan.memory.blocks.keys())
+    listed = blocks & scan.memory.blocks.keys()
+    to_free = {at for block in listed for at in scan.memory.merged.get(block, [block])}
+    segments = (snapshots.take() or ()) if to_free else ()
+    return more + sum(snapshots.gained_by_freeing(segment, to_free) for segment in segments)
 
 
 def _idle_shell_loops() -> list[Any]:
@@ -151,10 +136,8 @@ def _idle_shell_loops() -> list[Any]:
     for ident, top in frames.of_other_threads().items() if leftovers.shell() else ():
         caller = top.f_back
         is_waiting = top.f_code.co_name == "select" and caller and caller.f_code.co_name == "_run_once"
-        if caller and is_waiting and standstill.task_of(ident) == posix.getpid():
-            return [
-                value for name, value in frames.variables(caller) if name == "self" and _is_at_rest(value)
-            ]
+        if caller and is_waiting and proc.task_of(ident) == posix.getpid():
+            return [loop for name, loop in frames.variables(caller) if name == "self" and _is_at_rest(loop)]
     return []
 
 
@@ -184,7 +167,7 @@ def drop_from_agent(chosen: Plan, deadline: float, rest: Rest) -> list[str]:
         return names
     roles = {**Tensors().roles, **Arrays().roles}
 
-    def work(_: standstill.Standstill) -> list[str]:
+    def work(_: pause.Pause) -> list[str]:
         finalisers, limit = Finalisers(Kinds(roles)), TimeLimit(_COLLECT_SECONDS)
         try:
             finalisers.guard_all(TimeLimit(_SEARCH_SECONDS))
@@ -201,7 +184,7 @@ def drop_from_agent(chosen: Plan, deadline: float, rest: Rest) -> list[str]:
                 return [name for name in names if name != GARBAGE]
         return names
 
-    return standstill.run(work, TimeLimit(deadline - time.time()).share(0.5), rest)[0]
+    return pause.run(work, TimeLimit(deadline - time.time()).share(0.5), rest)[0]
 
 
 def _drop_in_shell(chosen: Plan, rest: Rest) -> list[str] | None:
@@ -212,9 +195,8 @@ def _drop_in_shell(chosen: Plan, rest: Rest) -> list[str] | None:
     def between_cells() -> None:
         if claim.acquire(False):
             try:
-                outcomes.append(
-                    drop_here(chosen) if _is_at_rest(sys.modules["asyncio"].get_running_loop()) else None
-                )
+                is_idle = _is_at_rest(sys.modules["asyncio"].get_running_loop())
+                outcomes.append(drop_here(chosen) if is_idle else None)
             except Exception as error:
                 log.drop_traceback(error)
                 outcomes.append(error)
@@ -237,8 +219,7 @@ def _drop_in_shell(chosen: Plan, rest: Rest) -> list[str] | None:
 
 def _take(chosen: Plan) -> tuple[list[str], list[object]]:
     """Takes out of their places the leftovers that are still the very ones that were listed."""
-    if captures.in_progress:
-        raise RefusedError("it is capturing a CUDA graph, which a free could break; try again later")
+    captures.refuse_if_under_way()
     found = {
         each.name: each
         for each in leftovers.find()
@@ -253,7 +234,7 @@ def _take(chosen: Plan) -> tuple[list[str], list[object]]:
 
 def _needs_collection(chosen: Plan, dropped: list[str]) -> bool:
     """Only for what was listed and is still there, because it is in a reference cycle."""
-    items = [chosen.items[name] for name in dropped if name == GARBAGE or chosen.items[name].witnesses]
+    items = [chosen.items[name] for name in dropped if name == GARBAGE or chosen.items[name].weak_tensors]
     return collector_is_on() and any(item.is_alive() for item in items)
 
 

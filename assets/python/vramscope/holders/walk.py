@@ -1,4 +1,4 @@
-"""Follows a `survey`'s leads, and leaves a graph of numbered nodes and labels. `paths` gives the nodes names.
+"""Follows a `search`'s leads, and leaves a graph of numbered nodes and steps. `paths` gives the nodes names.
 
 It goes breadth first from all roots at once, so a walk that is cut short has what is nearest to each.
 """
@@ -7,18 +7,19 @@ from __future__ import annotations
 
 from itertools import chain
 from types import CoroutineType
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
-from .. import log
-from ..agent.pacer import TimeLimit
-from ..agent.stdlib import gc
+from .._runtime import log
+from .._runtime.stdlib import gc
+from .._runtime.work import TimeLimit, TooLargeError
+from ..frameworks.base import Storage
 from . import objects
-from .arrays import Arrays
-from .kinds import HOLDS_MEMORY, Kind, Kinds, Role
-from .objects import SOME_ELEMENT, Edge, Label
+from .kinds import HOLDS_MEMORY, Kind, Role
+from .objects import Edge
 from .roots import Owner, Root, variables_of
-from .survey import Survey, TooLargeError
-from .tensors import Bulk, Storage, Tensors
+from .search import Search
+from .steps import SOME_ELEMENT, UNNAMED, Step
+from .tensors import Bulk
 
 # Bounds the memory that the walk and the naming take.
 _MOST_NODES = 60_000
@@ -31,7 +32,7 @@ class Graph:
         # Holding them also keeps the `id` of each autograd node, whose Python object would come and go.
         self.objects: list[Any] = []
         self.kinds: list[Kind] = []
-        self.children: list[list[tuple[Label, int]]] = []
+        self.children: list[list[tuple[Step, int]]] = []
         self.storages: dict[int, list[Storage]] = {}
         # Nodes that each stand for many tensors. `Memory` gives them their `storages`.
         self.bulks: dict[int, Bulk] = {}
@@ -49,17 +50,37 @@ class Graph:
         return len(self.kinds) - 1
 
 
+def reachable(starts: Iterable[int], onward: Callable[[int], Iterable[int]]) -> set[int]:
+    """These nodes, and all that can be reached from them. `onward` gives the next nodes after one."""
+    found = set(starts)
+    waiting = list(found)
+    while waiting:
+        for node in onward(waiting.pop()):
+            if node not in found:
+                found.add(node)
+                waiting.append(node)
+    return found
+
+
+def children_first(starts: Iterable[int], onward: Callable[[int], Iterable[int]]) -> list[int]:
+    """The same nodes in depth-first postorder: but for cycles, each comes after all that it leads to."""
+    order: list[int] = []
+    seen: set[int] = set()
+    way_down = [(-1, iter(starts))]
+    while way_down:
+        child = next((each for each in way_down[-1][1] if each not in seen), None)
+        if child is None:
+            order.append(way_down.pop()[0])
+        else:
+            seen.add(child)
+            way_down.append((child, iter(onward(child))))
+    return order[:-1]
+
+
 class Walk:
-    def __init__(
-        self,
-        kinds: Kinds,
-        tensors: Tensors,
-        arrays: Arrays,
-        survey: Survey,
-        may_release_gil: bool,
-    ) -> None:
-        self._kinds, self._tensors, self._arrays, self._survey = kinds, tensors, arrays, survey
-        self._may_release_gil = may_release_gil
+    def __init__(self, search: Search, may_release_gil: bool) -> None:
+        self._kinds, self._tensors, self._arrays = search.kinds, search.tensors, search.arrays
+        self._search, self._may_release_gil = search, may_release_gil
         self.graph = Graph()
         # The number of each object, by its `id`.
         self.numbers: dict[int, int] = {}
@@ -83,30 +104,30 @@ class Walk:
             node, self._unread = self._unread, self._unread + 1
             limit.check()
             try:
-                for label, child in () if node in graph.bulks else self._read(node, limit):
+                for step, child in () if node in graph.bulks else self._read(node, limit):
                     if child is not None and self._matters(child, node):
                         limit.check()
-                        graph.children[node].append((label, self._number(child, node)))
+                        graph.children[node].append((step, self._number(child, node)))
             except (AttributeError, KeyError, TypeError, ValueError) as error:
                 # One object that we do not understand must not cost the whole answer.
                 log.drop_traceback(error)
                 self.failure = error
 
     def _matters(self, item: object, parent: int | None) -> bool:
-        survey, number = self._survey, id(item)
-        if number in survey.leads:
-            return number not in survey.fenced
+        search, number = self._search, id(item)
+        if number in search.leads:
+            return number not in search.boundary
         kind = self._kinds.of(item)
         if kind.role in HOLDS_MEMORY:
             return True
         if kind.role is Role.SAVED:
             # One that the job took from a node is only a pointer into it, and may have outlived it.
             return parent in self._under_node
-        if number in survey.seen or kind.role in _NEVER_ENTERED or kind.is_unlikely:
+        if number in search.seen or kind.role in _NEVER_ENTERED or kind.is_unlikely:
             return False
-        if survey.is_complete and parent not in self._under_node:
+        if search.is_complete and parent not in self._under_node:
             return kind.role is Role.OPAQUE
-        # The survey does not see what only C++ refers to, such as the hooks in a graph.
+        # The search does not see what only C++ refers to, such as the hooks in a graph.
         return gc.is_tracked(item) or kind.role is Role.OPAQUE or kind.container is not None
 
     def _number(self, item: object, parent: int | None) -> int:
@@ -144,7 +165,7 @@ class Walk:
             # The way to it, through an event loop, would mean nothing to its author.
             for root, value in variables_of([[item.cr_frame]]):
                 self.add_root(root, value)
-            return [("", item.cr_await)]
+            return [(UNNAMED, item.cr_await)]
         if tensors.has_buckets(kind):
             graph.buckets[node] = tensors.bucket_sizes(item, kind)
         if kind.container is None:
@@ -152,17 +173,17 @@ class Walk:
         return chain(self._elements(node, limit), objects.edges(item, kind))
 
     def _elements(self, node: int, limit: TimeLimit) -> Iterable[Edge]:
-        graph, survey = self.graph, self._survey
+        graph, search = self.graph, self._search
         container, kind = graph.objects[node], graph.kinds[node]
-        if id(container) not in survey.large:
+        if id(container) not in search.large:
             yield from objects.elements(container, kind, None, limit)
             return
-        if (bulk := survey.bulks.get(id(container))) is not None:
+        if (bulk := search.bulks.get(id(container))) is not None:
             number = graph.add(bulk.sample, self._kinds.of(bulk.sample))
             graph.bulks[number] = bulk
             graph.children[node].append((SOME_ELEMENT, number))
-        yield from objects.elements(container, kind, survey.leads, limit)
+        yield from objects.elements(container, kind, search.leads, limit)
         direct = {child for _, child in graph.children[node]}
-        for number, other in survey.large[id(container)].items():
-            if number in survey.leads and self.numbers.get(number) not in direct:
+        for number, other in search.large[id(container)].items():
+            if number in search.leads and self.numbers.get(number) not in direct:
                 yield SOME_ELEMENT, other

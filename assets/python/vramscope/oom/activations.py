@@ -1,6 +1,6 @@
 """Tells which module saved each activation, and how far through the model a forward pass had come.
 
-No hook was there to see it, so it is worked out from a `Look`'s graph. A node that uses a parameter ran in
+No hook was there to see it, so it is worked out from a `Scan`'s graph. A node that uses a parameter ran in
 that parameter's module. Any other, such as a softmax, ran between two that did, and so is charged to the
 smallest module that contains both. A compiled model's graph is one node, which is charged to the whole model.
 """
@@ -8,18 +8,19 @@ smallest module that contains both. A compiled model's graph is one node, which 
 from __future__ import annotations
 
 import contextlib
-import re
 import sys
 from collections import Counter
 from types import CellType, FrameType
 from typing import Any, Iterator, Tuple
 
-from ..holders import frames as variables
+from .._runtime import frames as variables
+from .._runtime.files import is_library
 from ..holders.kinds import Role, bases_of, fields_of
-from ..holders.look import Look
-from ..holders.objects import Member
 from ..holders.purposes import ACTIVATIONS
-from . import stacks
+from ..holders.scan import Scan
+from ..holders.steps import ANY_LAYER, ATTRIBUTE, INDEX, KEY, LOCAL, VARIABLE, Path, Step
+from ..holders.walk import children_first
+from . import secrets, stacks
 
 # A module's node after those of the modules around it, outermost first.
 Place = Tuple[int, ...]
@@ -31,12 +32,10 @@ _MOST_STEPS_FROM_WEIGHT = 3
 _LAST_LAYER_COPIES = 3
 # A running module that spans more than this share of the model says little about how far the pass has come.
 _WIDE_SHARE = 0.15
-_LOCAL = re.compile(r'^.* local "(\w+)"')
-_INDEX = re.compile(r"\.\d+\b|\[\d+\]")
 
 
-def describe(look: Look, frames: list[FrameType]) -> dict[str, Any]:
-    savers = _Savers(look)
+def describe(scan: Scan, frames: list[FrameType]) -> dict[str, Any]:
+    savers = _Savers(scan)
     modules = [{"module": name, "bytes": size} for name, size in savers.sizes().most_common(_MOST_MODULES)]
     if not savers.order:
         # With no graph, nothing piles up as the pass goes on, and no gradients are to come.
@@ -47,9 +46,9 @@ def describe(look: Look, frames: list[FrameType]) -> dict[str, Any]:
 
 
 class _Savers:
-    def __init__(self, look: Look) -> None:
-        self._look, self._paths = look, look.rows.paths
-        self._blocks = {node: block for block, nodes in look.rows.nodes.items() for node in nodes}
+    def __init__(self, scan: Scan) -> None:
+        self._scan, self._paths = scan, scan.rows.paths
+        self._blocks = {node: block for block, nodes in scan.rows.nodes.items() for node in nodes}
         # Every module in the order of registration, and the module that has each parameter's block.
         self._places: dict[int, Place] = {}
         self._owners: dict[int, Place] = {}
@@ -58,11 +57,18 @@ class _Savers:
         for node in modules:
             if node not in inner:
                 self._enter(node, ())
-        self.order = self._inputs_first()
+        # For each of the graph's nodes, the length of the longest way from it to a leaf.
+        self._depths: dict[int, int] = {}
+        nodes = (node for node in self._paths.root_of if self._paths.roles[node] is Role.NODE)
+        for node in children_first(nodes, self._inputs):
+            self._depths[node] = 1 + max(
+                (self._depths.get(each, 0) for each in self._inputs(node)), default=0
+            )
+        self.order = sorted(self._depths, key=self._depths.__getitem__)
         self._anchors = {node: place for node in self.order if (place := self._anchor(node))}
 
     def _members(self, module: int) -> list[int]:
-        return [child for label, child in self._paths.children[module] if isinstance(label, Member)]
+        return [child for step, child in self._paths.children[module] if step.is_member]
 
     def _enter(self, module: int, around: Place) -> None:
         place = self._places[module] = (*around, module)
@@ -77,20 +83,6 @@ class _Savers:
 
     def _kept(self, node: int) -> list[int]:
         return [self._blocks[child] for _, child in self._paths.children[node] if child in self._blocks]
-
-    def _inputs_first(self) -> list[int]:
-        """The graph's nodes, by the length of the longest way from each to a leaf."""
-        depths: dict[int, int] = {}
-        waiting = [(node, False) for node in self._paths.root_of if self._paths.roles[node] is Role.NODE]
-        while waiting:
-            node, is_ready = waiting.pop()
-            if is_ready:
-                depths[node] = 1 + max((depths.get(each, 0) for each in self._inputs(node)), default=0)
-            elif node not in depths:
-                depths[node] = 0
-                waiting += [(node, True), *((each, False) for each in self._inputs(node))]
-        self._depths = depths
-        return sorted(depths, key=depths.__getitem__)
 
     def _weights(self, node: int, steps: int) -> Iterator[Place]:
         yield from (self._owners[block] for block in self._kept(node) if block in self._owners)
@@ -121,17 +113,15 @@ class _Savers:
                 savers.setdefault(block, place)
         sizes: Counter[str] = Counter()
         for block, place in savers.items():
-            if self._look.rows.purpose[block] == ACTIVATIONS:
-                sizes[self._name(place)] += self._look.memory.sizes[block]
+            if self._scan.rows.purpose[block] == ACTIVATIONS:
+                sizes[self._name(place)] += self._scan.memory.sizes[block]
         return sizes
 
     def _name(self, place: Place) -> str:
         """As in `model.layers.*.mlp`. Whatever is inside such a part of a layer counts for the part."""
         if not place:
             return "(after the last layer that ran)"
-        path = _INDEX.sub(".*", _LOCAL.sub(r"\1", self._paths.texts(place[-1])[0]))
-        stack, star, inside = path.rpartition(".*.")
-        return stack + star + inside.partition(".")[0] if star else path
+        return secrets.mask_path(_layer_pattern(self._paths.path_and_pattern(place[-1])[0]))
 
     def share_reached(self) -> float:
         """Of the modules of the largest model, the share up to the last that the graph has used."""
@@ -139,6 +129,19 @@ class _Savers:
         roots = Counter(place[0] for place in self._anchors.values()).most_common(1)
         modules = [node for node, place in self._places.items() if roots and place[0] == roots[0][0]]
         return max((count / len(modules) for count, node in enumerate(modules, 1) if node in used), default=0)
+
+
+def _layer_pattern(path: Path) -> Path:
+    """From the last local variable on, with every number as `*`, and to one step after the last of those."""
+    steps: list[Step] = []
+    for step in path:
+        if step.sort == LOCAL:
+            steps = [Step(VARIABLE, step.name)]
+        else:
+            is_number = step.sort in (INDEX, KEY, ATTRIBUTE) and str(step.name).isdigit()
+            steps.append(ANY_LAYER if is_number else step)
+    ends = [place + 2 for place, step in enumerate(steps[:-1]) if step == ANY_LAYER]
+    return tuple(steps[: max(ends, default=None)])
 
 
 def _around(places: list[Place]) -> Place:
@@ -157,6 +160,10 @@ def _variables(frame: FrameType) -> dict[str, object]:
 
 def _is_module(value: object) -> bool:
     return any(base is sys.modules["torch"].nn.Module for base in bases_of(type(value)))
+
+
+def _parameters_of(module: object) -> list[Any]:
+    return [each for each in list(fields_of(module).get("_parameters", {}).values()) if each is not None]
 
 
 def _modules_in(module: object, seen: set[int]) -> Iterator[object]:
@@ -190,13 +197,9 @@ def _widths(modules: list[object]) -> list[int]:
     """What each module's output costs for one token. A convolution's depends on its input, so those count alike."""
     fields = list(map(fields_of, modules))
     # The second is Hugging Face's name, in GPT-2.
-    widths = [
-        width if type(width := each.get("out_features", each.get("nf"))) is int else 0 for each in fields
-    ]
+    widths = [n if type(n := each.get("out_features", each.get("nf"))) is int else 0 for each in fields]
     if sum("kernel_size" in each for each in fields) >= sum(map(bool, widths)):
-        return [
-            int(any(value is not None for value in each.get("_parameters", {}).values())) for each in fields
-        ]
+        return [int(bool(_parameters_of(module))) for module in modules]
     widths[max(place for place, width in enumerate(widths) if width)] *= _LAST_LAYER_COPIES
     return widths
 
@@ -205,14 +208,10 @@ def _trainable(frames: list[FrameType]) -> int:
     """The bytes of the parameters that will have gradients, in the models that the running functions can name."""
     values = [value for frame in frames for value in _variables(frame).values()]
     for frame in frames:
-        values += [] if stacks.is_library(frame.f_code.co_filename) else list(frame.f_globals.values())
+        values += [] if is_library(frame.f_code.co_filename) else list(frame.f_globals.values())
     seen: set[int] = set()
     modules = [module for root in filter(_is_module, values) for module in _modules_in(root, seen)]
-    parameters = {
-        id(each): each
-        for module in modules
-        for each in list(fields_of(module).get("_parameters", {}).values())
-    }
+    parameters = {id(each): each for module in modules for each in _parameters_of(module)}
     base = sys.modules["torch"].Tensor
-    training = [each for each in parameters.values() if each is not None and base.requires_grad.__get__(each)]
+    training = [each for each in parameters.values() if base.requires_grad.__get__(each)]
     return sum(base.numel(each) * base.element_size(each) for each in training)

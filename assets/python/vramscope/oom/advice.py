@@ -1,36 +1,29 @@
 """Says what to change, for the cause that `causes` found. Each remedy is offered only on its own figures.
 
-It reads a report and nothing else. What needs no holders or PyTorch is worded in `wording`.
+It reads a report and nothing else.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+from .._runtime.units import size, span
 from ..holders.leftovers import OUTPUT, TRACEBACK
 from ..holders.purposes import OF_A_MODEL
 from ..holders.rows import MODEL, STEP
 from .causes import Figures, Report
-from .wording import say, size, span
 
 # Part of the room is always lost between blocks.
 _USABLE_PERCENT = 85
-_FRACTIONS = {
-    2: "half",
-    3: "a third of",
-    4: "a quarter of",
-    **{n: f"1/{n} of" for n in (6, 8, 12, 16, 24, 32, 64)},
-}
+_FRACTIONS = {2: "half", 3: "a third of", 4: "a quarter of"}
+_FRACTIONS.update({parts: f"1/{parts} of" for parts in (6, 8, 12, 16, 24, 32, 64)})
 _THIS_STEP = (STEP, MODEL, "activations", "variable")
 
 
 def advice_for(report: Report) -> str:
     advice = _for_cause(report)
-    if (
-        report.get("ended_cell")
-        and covers_one_gpu(report)
-        and _in_this_step(report) * 10 >= Figures(report).room
-    ):
+    has_traceback = report.get("ended_cell") and covers_one_gpu(report)
+    if has_traceback and _in_this_step(report) * 10 >= Figures(report).room:
         return f"{advice} First, `vramscope tidy {report['pid']}` frees what this cell's traceback keeps."
     return advice
 
@@ -39,7 +32,10 @@ def _for_cause(report: Report) -> str:
     it, cause = Figures(report), report["cause"]
     if cause == "request":
         pieces = -(-it.requested * 100 // (max(it.room - it.live, it.total // 100) * _USABLE_PERCENT))
-        return say("advice.request", requested=size(it.requested), total=size(it.total), pieces=pieces)
+        return (
+            f"One request for {size(it.requested)} cannot fit in {size(it.total)}, whatever else is freed. Check its "
+            f"shape, or do that work in at least {pieces} pieces."
+        )
     if cause == "fragmented":
         return _fragmented(report, it)
     own = _own_memory(report, it)
@@ -51,8 +47,16 @@ def _for_cause(report: Report) -> str:
     return f"{first} Otherwise: {own}" if own and it.live >= it.short else first
 
 
-def who(neighbour: dict[str, Any]) -> str:
+def _who(neighbour: dict[str, Any]) -> str:
     return f"{neighbour['pid']} ({neighbour['user']})" if neighbour["user"] else str(neighbour["pid"])
+
+
+def holds(neighbour: dict[str, Any]) -> str:
+    return f"{_who(neighbour)} holds {size(neighbour['used'])}"
+
+
+def held_unseen(count: int) -> str:
+    return f"{size(count)} is held by processes that cannot be seen from here"
 
 
 def hidden(report: Report, it: Figures) -> int:
@@ -81,16 +85,13 @@ def _neighbours(report: Report, it: Figures) -> str:
     if roomiest and (roomiest["spare"] or 0) >= wanted:
         bound = "" if roomiest.get("spare_exact", True) else "up to "
         return (
-            f"{who(roomiest)} holds {size(roomiest['used'])}, of which {bound}{size(roomiest['spare'])} is cache that it "
+            f"{holds(roomiest)}, of which {bound}{size(roomiest['spare'])} is cache that it "
             f"can spare: `vramscope empty-cache {roomiest['pid']}`."
         )
-    if neighbours and neighbours[0]["used"] >= hidden(report, it):
-        holder = say("others.one", who=who(neighbours[0]), used=size(neighbours[0]["used"]))
-    else:
-        holder = say("others.hidden", elsewhere=size(hidden(report, it)))
-    if not report["requested"]:
-        return f"{holder}. Wait for that memory, or let `vramscope pick` choose another GPU."
-    return say("advice.neighbours", holder=holder, short=size(it.short))
+    unseen = hidden(report, it)
+    holder = holds(neighbours[0]) if neighbours and neighbours[0]["used"] >= unseen else held_unseen(unseen)
+    short = f", and this job was {size(it.short)} short" if report["requested"] else ""
+    return f"{holder}{short}. Wait for that memory, or let `vramscope pick` choose another GPU."
 
 
 def _fragmented(report: Report, it: Figures) -> str:
@@ -110,17 +111,26 @@ def _fragmented(report: Report, it: Figures) -> str:
             f"{size(it.cached)} is stuck between live blocks. Use expandable segments: start the job with "
             "`PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
         )
-    return say("advice.fragmented", cached=size(it.cached), requested=size(it.requested))
+    return (
+        f"{size(it.cached)} is stuck between live blocks, in pieces too small for {size(it.requested)}. Allocate what "
+        "lives long first, and use fewer distinct sizes."
+    )
 
 
 def _unnamed(report: Report, it: Figures) -> str:
     if it.other is not None and it.other > it.needed:
-        return say("advice.other", other=size(it.other))
-    return _rising(report, it) if it.rise else say("advice.live", live=size(it.live), room=size(it.room))
+        return f"{size(it.other)} is outside the allocator, in CUDA's context and other libraries' memory. Free or limit that."
+    if it.rise:
+        return _rising(report, it)
+    return (
+        f"With {size(it.live)} live, out of the {size(it.room)} that it could have, there was no room for more. Keep "
+        "less at once, or use a larger GPU."
+    )
 
 
 def _rising(report: Report, it: Figures) -> str:
-    return say("advice.rising", rise=size(it.rise), span=span(report["trend"]["over_ms"]), live=size(it.live))
+    over = span(report["trend"]["over_ms"])
+    return f"Live memory has grown by {size(it.rise)} in {over}, to {size(it.live)}. Something keeps what it allocates."
 
 
 def _own_memory(report: Report, it: Figures) -> str | None:
@@ -136,9 +146,7 @@ def _own_memory(report: Report, it: Figures) -> str | None:
     if stored and _stored(stored) >= least:
         verb = "has grown to" if it.rise * 4 >= _stored(stored) else "holds"
         remedy = " ".join(stored["advice"]) or "Delete it once it has been used, or keep it on the CPU."
-        # A local or a traceback is described, and only a plain name is code.
-        name = name_of(stored) if " " in name_of(stored) else f"`{name_of(stored)}`"
-        remedy = remedy.replace("`vramscope tidy`", f"`vramscope tidy {report['pid']}`")
+        name = f"`{name_of(stored)}`" if stored["is_code"] else name_of(stored)
         return f"{name} {verb} {size(_stored(stored))}. {remedy}"
     if step * 5 >= it.live or (step and step + it.requested >= model):
         return _smaller_batch(report, it) or _lighter_model(report, it)
@@ -157,9 +165,8 @@ def _earlier(row: dict[str, Any]) -> int:
 
 def _stored(row: dict[str, Any]) -> int:
     """What a row holds beside the model and the step under way. An earlier cell's leftovers are neither."""
-    return int(
-        row["bytes"] if row["cause"] in (TRACEBACK, OUTPUT) else row["by_kind"]["tensors"] + _earlier(row)
-    )
+    is_leftover = row["cause"] in (TRACEBACK, OUTPUT)
+    return int(row["bytes"] if is_leftover else row["by_kind"]["tensors"] + _earlier(row))
 
 
 def _in_this_step(report: Report) -> int:
@@ -195,21 +202,17 @@ def _whole_step(report: Report, it: Figures) -> int:
 def _smaller_batch(report: Report, it: Figures) -> str | None:
     step = _in_this_step(report)
     room = it.room * _USABLE_PERCENT // 100 - max(it.live - _scaling(report), 0) - _still_to_come(report)
-    words = next(
-        (words for parts, words in _FRACTIONS.items() if _batch_bytes(report, it) <= room * parts), None
-    )
+    needed = _batch_bytes(report, it)
+    words = next((words for parts, words in _FRACTIONS.items() if needed <= room * parts), None)
     if words is None:
         return None
     share, percent = min(step * 100 // it.live, 100), report["activations"]["progress_percent"]
-    is_training = report["activations"]["trainable"]
-    alternatives = (
-        " Accumulate gradients to make up for it, or use activation checkpointing." if is_training else ""
-    )
+    for_training = " Accumulate gradients to make up for it, or use activation checkpointing."
+    alternatives = for_training if report["activations"]["trainable"] else ""
     if report["phase"] == "forward" and percent is None:
         return f"{share}% is activations: try {words} the batch or less, as the pass had not ended.{alternatives}"
-    progress = (
-        f", {percent}% of the way through the model" if report["phase"] == "forward" and percent < 100 else ""
-    )
+    is_part_way = report["phase"] == "forward" and percent < 100
+    progress = f", {percent}% of the way through the model" if is_part_way else ""
     return f"{share}% is activations{progress}: about {words} the batch would fit.{alternatives}"
 
 

@@ -36,14 +36,13 @@ class Figures:
 
 
 def cause_of(report: Report) -> str:
-    """Nearly any relief would have let this one request through, so a cause must also be large."""
+    """A cause is reported only if it accounts for much of the GPU, since any free memory might have been enough."""
     it = Figures(report)
     if it.requested > it.total:
         return "request"
     withheld = it.unlimited - it.room
-    is_much_stuck = it.cached * 4 >= it.room or (
-        it.cached * 10 >= it.room and it.cached >= withheld + it.elsewhere
-    )
+    is_largest_loss = it.cached * 10 >= it.room and it.cached >= withheld + it.elsewhere
+    is_much_stuck = it.cached * 4 >= it.room or is_largest_loss
     if report["requested"] and it.needed <= it.room and is_much_stuck:
         return "fragmented"
     if withheld and it.needed <= it.unlimited:

@@ -19,8 +19,7 @@ from ctypes import py_object
 from types import FrameType
 from typing import Any, Callable, NamedTuple
 
-from .. import log
-from ..agent import capi, stdlib
+from .._runtime import capi, cpython, log, stdlib
 from . import errors
 
 _QUIET = b"VRAMSCOPE_OOM_SUMMARY"
@@ -118,8 +117,8 @@ class Endings:
         process = vars(sys.modules.get("multiprocessing.process", sys))
         if process.get("_parent_process") is None:
             return
-        if sys.version_info < (3, 9):
-            self._follow_status(_ARGS)  # That is where its bootstrap looks.
+        if cpython.WORKER_READS_EXIT_ARGS:
+            self._follow_status(_ARGS)
         original = vars(process["BaseProcess"])["name"]
         is_finalizing = stdlib.sys.is_finalizing
 

@@ -7,12 +7,14 @@ import re
 from opcode import opmap
 from typing import Any, NamedTuple
 
-from ..agent.atomic import Line
+from .._runtime.atomic import Line
+from .._runtime.files import is_library
+from ..frameworks import registry
+from ..frameworks.torch.description import OBSERVED_MESSAGE
 from . import stacks
 
-# How the messages begin: of PyTorch's own allocator, of CuPy, of the cudaMallocAsync backend and of CUDA's runtime.
-PYTORCH, CUPY = "CUDA out of memory", "Out of memory allocating"
-_OPENINGS = (PYTORCH, CUPY, "Allocation on device", "CUDA error: out of memory")
+_OPENINGS = tuple(opening for each in registry.ALL.values() for opening in each.oom_messages)
+_WITH_OWN_TEXT = [each.error_module for each in registry.ALL.values() if each.error_module]
 
 # An error that crosses threads or processes is often raised anew, with the first one's traceback as its message.
 _QUOTED = re.compile(f": ((?:{'|'.join(_OPENINGS)}).*)", re.DOTALL)
@@ -60,13 +62,13 @@ def find(error: object, has_gone_on: bool) -> tuple[Failure, BaseException] | No
 def is_handled_by_library(error: BaseException) -> bool:
     """A traceback begins at the frame that caught it."""
     caught = error.__traceback__
-    return caught is not None and stacks.is_library(caught.tb_frame.f_code.co_filename)
+    return caught is not None and is_library(caught.tb_frame.f_code.co_filename)
 
 
 def _message_of(error: BaseException) -> str:
-    # Not `str(error)`, which could run the job's code. CuPy's is the one class that keeps its text elsewhere.
+    # Not `str(error)`, which could run the job's code. A framework's own class may keep its text elsewhere.
     words = vars(BaseException)["args"].__get__(error)
-    if type(error).__module__ == "cupy.cuda.memory":
+    if type(error).__module__ in _WITH_OWN_TEXT:
         return str(error)
     return words[0] if words and type(words[0]) is str else ""
 
@@ -87,7 +89,7 @@ def _read(error: BaseException) -> Failure | None:
         return _read(first)
     device = _DEVICE.match(message)
     return Failure(
-        quoted[1] if quoted else PYTORCH,
+        quoted[1] if quoted else OBSERVED_MESSAGE,
         [Line(file, int(line), function) for file, line, function in reversed(places)] + lines,
         is_quoted=True,
         is_remote=bool(_NAMES_A_PROCESS.match(message)),

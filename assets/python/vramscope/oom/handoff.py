@@ -12,11 +12,12 @@ import contextlib
 import ctypes
 from ctypes import c_int, c_longlong, c_void_p
 from functools import partial
-from itertools import repeat, starmap
-from typing import Any, Callable, Iterator, NamedTuple
+from itertools import repeat
+from typing import Any, Iterator, NamedTuple
 
-from ..agent import capi
-from ..agent.stdlib import struct, thread, time
+from .._runtime import capi
+from .._runtime.atomic import repeatedly
+from .._runtime.stdlib import struct, thread, time
 
 # The longest that a thread waits for its report to be taken, in microseconds. Only a hung driver takes so long.
 _TIMEOUT_US = 15_000_000
@@ -49,10 +50,6 @@ class Call(NamedTuple):
     held_until: float
 
 
-def _each(function: Callable[..., object], *arguments: object) -> Iterator[object]:
-    return starmap(function, repeat(arguments))
-
-
 class Handoff:
     """Threads that fail together take turns. Advancing `rings` wakes the agent."""
 
@@ -65,36 +62,31 @@ class Handoff:
         self._is_answering = [1]
         self._timeouts, self._save_timeouts = [0, _TIMEOUT_US], [0, _SAVE_TIMEOUT_US]
         arrivals = zip(
-            _each(struct.unpack, _ARGUMENTS, arguments),
-            _each(thread.get_ident),
-            _each(_acquire, turn, _FOR_EVER, 0),
+            repeatedly(struct.unpack, _ARGUMENTS, arguments),
+            repeatedly(thread.get_ident),
+            repeatedly(_acquire, turn, _FOR_EVER, 0),
             # Takes up an answer that came too late for the thread before.
-            _each(_acquire, self._taken, 0, 0),
-            _each(_acquire, self._saved, 0, 0),
-            _each(time.monotonic),
+            repeatedly(_acquire, self._taken, 0, 0),
+            repeatedly(_acquire, self._saved, 0, 0),
+            repeatedly(time.monotonic),
         )
 
         def waits_for(lock: int, timeouts: list[int]) -> Iterator[None]:
             timeout = map(timeouts.__getitem__, map(self._is_answering.__getitem__, repeat(0)))
-            return map(
-                self._is_answering.__setitem__, repeat(0), map(_acquire, repeat(lock), timeout, repeat(0))
-            )
+            outcomes = map(_acquire, repeat(lock), timeout, repeat(0))
+            return map(self._is_answering.__setitem__, repeat(0), outcomes)
 
         steps = zip(
             map(self._waiting.append, arrivals),
             rings,
             waits_for(self._taken, self._timeouts),
             waits_for(self._saved, self._save_timeouts),
-            _each(self._waiting.clear),
-            _each(_release, turn),
+            repeatedly(self._waiting.clear),
+            repeatedly(_release, turn),
         )
-        methods: dict[str, Any] = {
-            "__init__": partial(struct.pack_into, _ARGUMENTS, arguments, 0),
-            "__del__": steps.__next__,
-        }
-        self.observer: Callable[[int, int, int, int], object] = type(
-            "Observer", (), {name: staticmethod(method) for name, method in methods.items()}
-        )
+        store = staticmethod(partial(struct.pack_into, _ARGUMENTS, arguments, 0))
+        methods = {"__init__": store, "__del__": staticmethod(steps.__next__)}
+        self.observer: Any = type("Observer", (), methods)
         # An allocation can fail while the interpreter is being taken apart.
         capi.leak_reference(self.observer)
 

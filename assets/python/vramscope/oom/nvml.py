@@ -9,7 +9,7 @@ import ctypes
 import functools
 from typing import NamedTuple
 
-from ..agent.stdlib import struct
+from .._runtime.stdlib import struct
 
 _MOST_PROCESSES = 1024
 # Drivers 535.43 to 535.86 write the longer record.

@@ -13,13 +13,15 @@ from collections import deque
 from types import FrameType
 from typing import Callable, Iterator
 
-from .. import log
-from ..agent import channel
-from ..agent.atomic import Line
-from ..agent.stdlib import posix, time
-from ..frameworks import driver, torch
-from ..frameworks.adapter import Pool
-from . import errors, inspection, secrets, stacks, store, summary, survey
+from .. import channel
+from .._runtime import log, proc
+from .._runtime.atomic import Line
+from .._runtime.stdlib import posix, time
+from ..frameworks import driver, registry
+from ..frameworks.base import Pool
+from ..frameworks.torch.adapter import TorchAdapter
+from ..frameworks.torch.description import OBSERVED_MESSAGE
+from . import inspection, stacks, store, summary, surroundings
 from .advice import advice_for
 from .causes import Report, cause_of
 from .endings import Ending, Endings
@@ -74,15 +76,19 @@ class Recorder:
         self.handoff = Handoff(rings)
         self.endings = Endings(self._ask_to_conclude, self._has_gone_on)
         self.section = b""
-        self._identity = {"pid": posix.getpid(), "start": channel.start_time("self"), "rank": channel.rank()}
+        self._identity = {
+            "pid": posix.getpid(),
+            "start": proc.stat("self").start_time,
+            "rank": channel.rank(),
+        }
         self._reports: deque[Report] = deque(maxlen=_REMEMBERED)
         self._errors = self._allocations = 0
         self._unsaved: Report | None = None
-        self._survey: tuple[int, survey.Survey] | None = None
+        self._around: tuple[int, surroundings.Surroundings] | None = None
         # The ordinal and the cache of the last error that looked fragmented, and where that cache was.
         self._stuck: tuple[tuple[int, int], dict[str, int]] | None = None
         self._snapshots = _Budget(0.2)
-        self._surveys, self._inspections, self._saves = _Budget(0.1), _Budget(0.6), _Budget(0.1)
+        self._lookups, self._inspections, self._saves = _Budget(0.1), _Budget(0.6), _Budget(0.1)
         self._ending: Ending | None = None
         self._summary = ""
 
@@ -134,12 +140,10 @@ class Recorder:
         key = (pool.ordinal, pool.cached)
         if self._snapshots.allows():
             with self._snapshots.spending():
-                cache = (torch.Adapter().snapshot() or {}).get(pool.ordinal)
+                cache = (TorchAdapter().snapshot() or {}).get(pool.ordinal)
             # The allocator has just released all that it could, so nothing is in doubt.
-            self._stuck = cache and (
-                key,
-                {"graphs": cache.in_graph_pools, "other": cache.in_private_pools + cache.in_doubt},
-            )
+            other = cache.in_private_pools + cache.in_doubt if cache else 0
+            self._stuck = cache and (key, {"graphs": cache.in_graph_pools, "other": other})
         report["private_pools"] = self._stuck[1] if self._stuck and self._stuck[0] == key else None
         report["expandable"] = any(each.expandable for each in self._pools() if each.ordinal == pool.ordinal)
 
@@ -151,10 +155,10 @@ class Recorder:
 
     def _report(self, pool: Pool, requested: int | None, call: Call | None, lines: list[Line]) -> Report:
         held = pool.live + pool.cached
-        if call is None or self._survey is None or self._survey[0] != pool.ordinal or self._surveys.allows():
-            with self._surveys.spending():
-                self._survey = (pool.ordinal, survey.take(pool.device, pool.live, held))
-        around = self._survey[1]
+        if call is None or self._around is None or self._around[0] != pool.ordinal or self._lookups.allows():
+            with self._lookups.spending():
+                self._around = (pool.ordinal, surroundings.take(pool.device, pool.live, held))
+        around = self._around[1]
         total = driver.total_memory(pool.ordinal)
         memory = {
             "live": pool.live,
@@ -227,12 +231,11 @@ class Recorder:
         """The frames are taken only if their thread will be held for longer than they are needed."""
         if not self.handoff.holds(call, seconds + _SPARE_SECONDS):
             return {}
-        found = inspection.inspect(call.thread, frames(), seconds, is_late=call.ordinal == _CONCLUDE)
-        return dict(secrets.mask_names(found))
+        return inspection.inspect(call.thread, frames(), seconds, is_late=call.ordinal == _CONCLUDE)
 
     def _observed(self, failure: Failure) -> Report | None:
         """The report that was taken when this error happened."""
-        if not self._reports or not failure.message.startswith(errors.PYTORCH):
+        if not self._reports or not failure.message.startswith(OBSERVED_MESSAGE):
             return None
         innermost = stacks.describe(failure.lines)["stack"][:1]
         at_its_line = [report for report in reversed(self._reports) if report["stack"][:1] == innermost]
@@ -245,9 +248,9 @@ class Recorder:
         return None if failure.is_quoted and self._has_gone_on() else self._reports[-1]
 
     def _unobserved(self, failure: Failure) -> Report | None:
-        """For an error that no observer hears of, such as CuPy's, or CUDA's own on making a context."""
-        is_cupy = failure.message.startswith(errors.CUPY)
-        pools = [pool for pool in self._pools() if (pool.backend == "cupy" if is_cupy else _is_pytorch(pool))]
+        """For an error that no observer hears of, such as another framework's, or CUDA's own on making a context."""
+        raiser = next(each for each in registry.ALL.values() if failure.message.startswith(each.oom_messages))
+        pools = [pool for pool in self._pools() if pool.backend in raiser.backends]
         pools = [pool for pool in pools if pool.live + pool.cached] or pools
         if len(pools) != 1:
             return None  # There is no telling which GPU it was.
@@ -262,7 +265,7 @@ class Recorder:
 
 
 def _is_pytorch(pool: Pool) -> bool:
-    return pool.backend.startswith(("pytorch", "vramscope"))
+    return pool.backend in registry.ALL["torch"].backends
 
 
 def _explained(report: Report) -> int:
@@ -273,6 +276,5 @@ def _explained(report: Report) -> int:
 def _is_alike(earlier: Report, report: Report) -> bool:
     """Whether the earlier error's holders can stand for this one's."""
     is_same_place = (earlier["ordinal"], earlier["stack"]) == (report["ordinal"], report["stack"])
-    return bool(
-        is_same_place and earlier["holders"] and earlier["memory"]["live"] == report["memory"]["live"]
-    )
+    is_same_size = earlier["memory"]["live"] == report["memory"]["live"]
+    return is_same_place and is_same_size and bool(earlier["holders"])

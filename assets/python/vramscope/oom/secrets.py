@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Any
+
+from ..holders.steps import KEY, Path, Step, written
 
 _MASK = "***"
 # A line is a regular expression, or defines a `<PART>` of the other lines. The first group of a match is kept, and
@@ -31,8 +32,6 @@ _TABLE = r"""
 (^|[^\w-])(?:hf_[A-Za-z0-9]{16,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w.-]+)
 (^|[^/A-Za-z0-9])[A-Za-z0-9]{32,128}\b
 """
-# A dictionary's key in a path, as `repr` writes it.
-_KEY = re.compile(r"""\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]""")
 # A key is data, and may be a session's or a user's identity: an address, a UUID, or a long run of mixed characters.
 _IDENTITY = re.compile(r"\w@\w|[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-|(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16}")
 _RANDOM_LENGTH = 16
@@ -59,15 +58,12 @@ def mask_command(arguments: str) -> str:
     return mask(arguments).replace("\0", " ").strip()
 
 
-def mask_names(value: Any) -> Any:
-    """A copy of plain data whose strings may quote the job's dictionary keys."""
-    if isinstance(value, str):
-        return mask(_KEY.sub(lambda found: f"['{_MASK}']" if _is_secret(found[1]) else found[0], value))
-    if isinstance(value, dict):
-        return {name: mask_names(each) for name, each in value.items()}
-    return [mask_names(each) for each in value] if isinstance(value, list) else value
+def mask_path(path: Path) -> str:
+    """It may have dictionary keys of the job's, which are data."""
+    return mask(written(tuple(step._replace(name=_MASK) if _is_secret(step) else step for step in path)))
 
 
-def _is_secret(key: str) -> bool:
+def _is_secret(step: Step) -> bool:
+    key = repr(step.name) if step.sort == KEY and type(step.name) is str else ""
     is_random = len(key) > _RANDOM_LENGTH and len(_CHANGE.findall(key)) * 4 > len(key)
     return is_random or bool(_IDENTITY.search(key)) or mask(key) != key

@@ -8,11 +8,11 @@ from __future__ import annotations
 from types import FrameType, TracebackType
 from typing import Any, Dict, Iterator, List
 
-from ..agent import atomic
-from ..agent.atomic import Line
-from ..holders import roots
-from ..holders.frames import outwards
-from ..holders.standstill import runs_backward
+from .._runtime import atomic
+from .._runtime.atomic import Line
+from .._runtime.files import is_library
+from .._runtime.frames import outwards
+from .._runtime.pause import runs_backward
 
 # Innermost first.
 Stack = List[Dict[str, Any]]
@@ -20,11 +20,6 @@ Stack = List[Dict[str, Any]]
 _THREAD_STARTS = ("<module>", "_run_module_as_main", "_bootstrap")
 _MOST_FRAMES = 48
 _MOST_CHARACTERS = 256
-
-
-def is_library(path: str) -> bool:
-    # PyTorch may be installed from its own checkout.
-    return roots.is_library(path) or "/torch/" in path
 
 
 def frames_of(held_thread: int) -> list[FrameType]:
@@ -40,7 +35,7 @@ def lines_of_thread(held_thread: int) -> list[Line]:
 
 
 def frames_of_caller(held_thread: int) -> list[FrameType]:
-    """Those of the thread that waits for this one in `backward`, if any. Only for use during a standstill."""
+    """Those of the thread that waits for this one in `backward`, if any. Only for use during a pause."""
     caller = _waiting_caller(held_thread)
     return [] if caller is None else frames_of(caller)
 
@@ -49,9 +44,7 @@ def _waiting_caller(held_thread: int) -> int | None:
     if any(line.function in _THREAD_STARTS for line in atomic.stack_of(held_thread)[-1:]):
         return None
     others = (ident for ident in atomic.threads() if ident != held_thread)
-    callers = [
-        ident for ident in others if any(map(_is_backward, atomic.stack_of(ident, innermost_only=True)))
-    ]
+    callers = [each for each in others if any(map(_is_backward, atomic.stack_of(each, innermost_only=True)))]
     # With several, there is no telling whose pass it was.
     return callers[0] if len(callers) == 1 else None
 

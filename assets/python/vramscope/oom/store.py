@@ -12,10 +12,10 @@ import functools
 from os import O_CLOEXEC, O_CREAT, O_EXCL, O_WRONLY
 from typing import Any, Callable
 
-from .. import log
-from ..agent.collector import wait_in
-from ..agent.json import dumps
-from ..agent.stdlib import environ, posix, zlib
+from .._runtime import log
+from .._runtime.collector import wait_in
+from .._runtime.json import dumps
+from .._runtime.stdlib import environ, posix, zlib
 
 _MOST_JOBS, _MOST_FILES = 100, 4096
 _MOST_BYTES = 256 << 10
@@ -41,11 +41,8 @@ def _directory() -> bytes | None:
     if state.startswith(b"/"):
         return state + b"/vramscope"
     # Under sudo, HOME may be another user's, and must not gain folders of root's.
-    is_ours = (
-        home.startswith(b"/")
-        and wait_in(posix.access, home, 0)
-        and posix.stat(home).st_uid == posix.geteuid()
-    )
+    exists = home.startswith(b"/") and wait_in(posix.access, home, 0)
+    is_ours = exists and posix.stat(home).st_uid == posix.geteuid()
     return home + b"/.local/state/vramscope" if is_ours else None
 
 

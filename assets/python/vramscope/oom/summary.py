@@ -6,9 +6,9 @@ import re
 import textwrap
 from typing import Any, Iterator
 
-from .advice import covers_one_gpu, hidden, name_of, who
+from .._runtime.units import size, span
+from .advice import covers_one_gpu, held_unseen, hidden, holds, name_of
 from .causes import Figures, Report
-from .wording import say, size, span
 
 _WRAPPER = textwrap.TextWrapper(100, "  ", "    ", break_long_words=False, break_on_hyphens=False)
 _COMMAND, _UNBROKEN = re.compile("`[^`]*`"), "\0"
@@ -16,10 +16,13 @@ _MOST_ROWS, _MOST_MODULES, _MOST_OTHERS = 3, 3, 3
 _MOST_NAME = 80
 # Less than this, unaccounted for, is the driver's own.
 _UNSEEN_PROCESS = 256 << 20
-_PHASES = {
-    "forward": ", in a forward pass",
-    "backward": ", in a backward pass",
-    "optimizer": ", in the optimizer",
+_PHASES = {"forward": "a forward pass", "backward": "a backward pass", "optimizer": "the optimizer"}
+BECAUSE = {
+    "request": "one request is larger than the whole GPU",
+    "limit": "it reached its own memory limit",
+    "neighbours": "other processes hold much of the GPU",
+    "fragmented": "its cache is too fragmented to use",
+    "live": "its own live memory left no room",
 }
 _KINDS = {"optimizer": "optimizer state", "tensors": "other tensors"}
 
@@ -43,22 +46,19 @@ def for_standard_error(report: Report, is_saved: bool) -> str:
 def _lines(report: Report) -> Iterator[str]:
     it, place = Figures(report), report["place"]
     pid = report["pid"] if report.get("rank") is None else f"{report['pid']} (rank {report['rank']})"
-    yield say("headline", pid=pid, ordinal=report["ordinal"], because=say(f"because.{report['cause']}"))
-    where = f" {say('place', **place)}" if place else ""
-    requested = size(it.requested) if report["requested"] else "an unknown size"
-    yield say("asked", requested=requested, place=where) + _PHASES.get(report.get("phase") or "", "")
+    yield f"{pid} ran out of memory on cuda:{report['ordinal']}: {BECAUSE[report['cause']]}."
+    where = f" at {place['file']}:{place['line']}" if place else ""
+    phase = f", in {_PHASES[report['phase']]}" if report.get("phase") else ""
+    yield f"Asked for: {size(it.requested) if report['requested'] else 'an unknown size'}{where}{phase}"
     other = "unknown" if it.other is None else size(it.other)
-    yield say("held", live=size(it.live), cached=size(it.cached), other=other)
+    yield f"It held: {size(it.live)} live, {size(it.cached)} cached and {other} other"
     if report.get("holders"):
         yield from _holders(report["holders"], report["activations"], covers_one_gpu(report))
-    yield say("gpu", free=size(report["memory"]["free"]), total=size(it.total), others=_others(report, it))
+    yield f"The GPU: {size(report['memory']['free'])} free of {size(it.total)}; {_others(report, it)}"
     if report["trend"]:
-        yield say(
-            "trend.rising" if it.rise else "trend.level",
-            rise=size(it.rise),
-            span=span(report["trend"]["over_ms"]),
-        )
-    yield say("advice", advice=report["advice"])
+        change = f"rose by {size(it.rise)}" if it.rise else "was not rising"
+        yield f"Trend: live memory {change} in the last {span(report['trend']['over_ms'])}"
+    yield f"Advice: {report['advice']}"
 
 
 def _holders(holders: dict[str, Any], activations: dict[str, Any] | None, is_one_gpu: bool) -> Iterator[str]:
@@ -72,23 +72,21 @@ def _holders(holders: dict[str, Any], activations: dict[str, Any] | None, is_one
         yield f"{title}: {', '.join(parts)}" + (" (the search was cut short)" if is_cut_short else "")
     modules = [(each["bytes"], each["module"]) for each in activations["modules"]] if activations else []
     rows = [(row["bytes"], name_of(row)) for row in holders["holders"]]
-    for title, found in (
-        ("Held by:", rows[:_MOST_ROWS]),
-        ("Activations were saved by:", modules[:_MOST_MODULES]),
-    ):
+    sections = {"Held by:": rows[:_MOST_ROWS], "Activations were saved by:": modules[:_MOST_MODULES]}
+    for title, found in sections.items():
         listed = [f"{size(count):>10}  {name[:_MOST_NAME]}" for count, name in found if count * 50 >= live]
         yield from [title, *listed] if listed else ()
 
 
 def _others(report: Report, it: Figures) -> str:
     if report["neighbours"] is None:
-        return say("others.unlisted", elsewhere=size(it.outside))
-    named = report["neighbours"][:_MOST_OTHERS]
-    parts = [say("others.one", who=who(each), used=size(each["used"])) for each in named]
-    if len(report["neighbours"]) > _MOST_OTHERS:
-        parts.append(
-            say("others.more", used=size(max(it.elsewhere - sum(each["used"] for each in named), 0)))
+        return (
+            f"{size(it.outside)} is held outside its allocator, by processes that cannot be told apart here"
         )
+    named = report["neighbours"][:_MOST_OTHERS]
+    parts = list(map(holds, named))
+    if len(report["neighbours"]) > _MOST_OTHERS:
+        parts.append(f"others hold {size(max(it.elsewhere - sum(each['used'] for each in named), 0))}")
     elif hidden(report, it) >= _UNSEEN_PROCESS:
-        parts.append(say("others.hidden", elsewhere=size(hidden(report, it))))
-    return ", ".join(parts) or say("others.none")
+        parts.append(held_unseen(hidden(report, it)))
+    return ", ".join(parts) or "no other process"

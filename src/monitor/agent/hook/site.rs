@@ -10,7 +10,10 @@ use crate::monitor::agent::bundle::{self, File};
 
 /// The package that `IMPORT_LINE` imports. The copy of the agent is inside it, apart from any of pip's.
 const COPY: &str = "_vramscope_hook";
-const LOADER: &str = include_str!("../../../../assets/python/hook.py");
+const LOADER: &str = concat!(
+    include_str!("../../../../assets/python/vramscope/frameworks/__init__.py"),
+    include_str!("../../../../assets/python/hook.py")
+);
 const PTH: &str = "vramscope-hook.pth";
 const CREATED: &str = "# Directories created for it: ";
 /// Python prints a traceback for a line that raises, and a line cannot hold a `try` of its own.

@@ -15,6 +15,8 @@ class StorageBase:
     _cdata = property(lambda self: ctypes.addressof(self._impl))
 
     def __init__(self, size, device, sharing=None):
+        # A real one lives in C++, where the collector does not list it.
+        ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(self))
         if sharing:
             self._take(sharing._segment, sharing._sharers)
         elif device == "cpu":

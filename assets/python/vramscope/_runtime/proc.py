@@ -1,0 +1,44 @@
+"""Reads `/proc`, and other small files, with the agent's private system calls."""
+
+from __future__ import annotations
+
+import contextlib
+from os import O_CLOEXEC, O_RDONLY
+from typing import Iterator, NamedTuple
+
+from .stdlib import posix, time
+
+
+class Stat(NamedTuple):
+    name: bytes
+    state: bytes
+    # In clock ticks since the machine started.
+    start_time: int
+
+
+@contextlib.contextmanager
+def opened(path: str, flags: int = O_RDONLY) -> Iterator[int]:
+    descriptor = posix.open(path, flags | O_CLOEXEC)
+    try:
+        yield descriptor
+    finally:
+        posix.close(descriptor)
+
+
+def stat(entry: int | str) -> Stat:
+    """`entry` is a PID, `self`, or `self/task/N`."""
+    with opened(f"/proc/{entry}/stat") as descriptor:
+        # Field 2 is the name, which may hold anything. What follows its `)` begins at field 3.
+        head, _, tail = posix.read(descriptor, 4096).rpartition(b")")
+    fields = tail.split()
+    return Stat(head.partition(b"(")[2], fields[0], int(fields[22 - 3]))
+
+
+def task_of(ident: int) -> int:
+    """The kernel's number for a thread, which must not have ended."""
+    return ~(time.pthread_getcpuclockid(ident) >> 3)
+
+
+def clock_of(task: int) -> int:
+    """The clock of a thread's processor time. `pthread_getcpuclockid` would crash if the thread had ended."""
+    return ~task << 3 | 6

@@ -1,0 +1,134 @@
+"""Looks around at the moment of an error: who else is on the GPU, and how this job's memory had been moving.
+
+A neighbour's split is read from its channel, where it has one and is the same user's. This job's history is
+read from its own, which under `--allocator` is the allocator's. Nothing is written to either.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pwd
+from os import O_NOCTTY, O_NONBLOCK, O_RDONLY
+from typing import Any, NamedTuple, Sequence
+
+from .. import channel
+from .._runtime import capi, proc
+from .._runtime.stdlib import posix
+from . import nvml, secrets
+
+# Some conda builds of Python lack this constant.
+_O_PATH = 0o10000000
+_MOST_NEIGHBOURS = 8
+_MOST_OWN_COMMAND, _MOST_COMMAND = 1024, 120
+# More is read than is kept, since half of a secret may not be recognised.
+_COMMAND_MARGIN = 256
+# As in the monitor's `findings::cache`.
+_AT_REST_MS, _IDLE_MS, _NEGLIGIBLE, _HIGH_PEAK = 2_000, 60_000, 64 << 20, 1 << 30
+_PARTS = 4
+_user_of = capi.functions_of(pwd)["getpwuid"]
+
+
+class Surroundings(NamedTuple):
+    command: str
+    uuid: str
+    free: int | None
+    # What the driver charges this process beyond its allocator.
+    other: int | None
+    neighbours: list[dict[str, Any]] | None
+    trend: dict[str, int] | None
+
+
+def take(device: bytes, live: int, held: int) -> Surroundings:
+    reading = nvml.read(device)
+    other = neighbours = None
+    if reading.used is not None:
+        own = posix.getpid()
+        # In a container some drivers list the host's PIDs, and then only its size can show which is this one.
+        is_translated = own in reading.used
+        alike = [own] if is_translated else [pid for pid, used in reading.used.items() if used >= held]
+        if (len(alike) == 1 and held) or is_translated:
+            other = max(reading.used.pop(alike[0]) - held, 0)
+        elif not held:
+            other = 0  # It could not even make a context.
+        if other is not None:
+            largest = sorted(reading.used.items(), key=lambda item: -item[1])[:_MOST_NEIGHBOURS]
+            neighbours = [_neighbour(pid, used, device, is_translated or not held) for pid, used in largest]
+    scales = [scale for state in _states(posix.getpid()) for scale in channel.histories_in(state, device)]
+    command = _command_of(posix.getpid(), _MOST_OWN_COMMAND)
+    return Surroundings(command, reading.uuid, reading.free, other, neighbours, trend(scales, live))
+
+
+def trend(scales: list[tuple[int, Sequence[int]]], live: int) -> dict[str, int] | None:
+    """The largest steady rise of the floor, at any scale. Loading a model is one step, and so is not steady."""
+    trends = []
+    for period_ms, floors in scales:
+        length = len(floors) // _PARTS
+        if length:
+            window = floors[-length * _PARTS :]
+            lows = [min(window[start : start + length]) << 20 for start in range(0, len(window), length)]
+            rise = lows[-1] - lows[0]
+            is_steady = all((after - before) * 10 >= rise for before, after in zip(lows, lows[1:]))
+            rise = rise if is_steady and rise * 10 >= live else 0
+            trends.append((rise, length * (_PARTS - 1) * period_ms))
+    return dict(zip(("rise", "over_ms"), max(trends))) if trends else None
+
+
+def _neighbour(pid: int, used: int, device: bytes, is_visible: bool) -> dict[str, Any]:
+    found: dict[str, Any] = {"pid": pid, "used": used}
+    found.update(dict.fromkeys(("user", "command", "cached", "spare", "spare_exact")))
+    if not is_visible:
+        return found
+    with contextlib.suppress(OSError, KeyError):
+        uid = posix.stat(f"/proc/{pid}").st_uid
+        found.update(command=_command_of(pid, _MOST_COMMAND), user=str(uid))
+        found["user"] = _user_of(uid).pw_name
+    pools = [each for state in _states(pid) for each in channel.pools_in(state, device)]
+    # Figures beyond the driver's are out of date.
+    if pools and sum(pool.live + pool.cached for pool, _ in pools) <= used:
+        found["cached"] = sum(pool.cached for pool, _ in pools)
+        releasing = [pool for pool, _ in pools if pool.can_release]
+        found["spare_exact"] = all(pool.releasable_exact for pool in releasing)
+        found["spare"] = spare(
+            live=sum(pool.live for pool, _ in pools),
+            cached=found["cached"],
+            releasable=sum(pool.releasable for pool in releasing),
+            peak=sum(pool.peak_live for pool, _ in pools),
+            idle_ms=min(idle_ms for _, idle_ms in pools),
+        )
+    return found
+
+
+def spare(live: int, cached: int, releasable: int, peak: int, idle_ms: int) -> int:
+    """The releasable cache that a job would not take back at its next peak.
+
+    `tests/data/spare-cases.json` holds this and the monitor's `findings::cache` to the same answers.
+    """
+    beyond_peak = min(releasable, max(live + cached - peak, 0))
+    # Cache beyond a job's peak shows that it works in steps, so it must be still for longer to count as at rest.
+    is_working = idle_ms < (_IDLE_MS if beyond_peak >= _NEGLIGIBLE else _AT_REST_MS)
+    takes_back = is_working and peak - live >= _HIGH_PEAK and releasable - beyond_peak >= _NEGLIGIBLE
+    return beyond_peak if takes_back else releasable
+
+
+def _command_of(pid: int, length: int) -> str:
+    with proc.opened(f"/proc/{pid}/cmdline") as descriptor:
+        arguments = posix.read(descriptor, length + _COMMAND_MARGIN).decode(errors="replace")
+    return secrets.mask_command(arguments)[:length]
+
+
+def _states(pid: int) -> list[bytes]:
+    """The state in each channel that the process has. A fork's inherited ones are left out."""
+    states = {}
+    with contextlib.suppress(OSError):
+        start = proc.stat(pid).start_time
+        for name in posix.listdir(f"/proc/{pid}/fd"):
+            path = f"/proc/{pid}/fd/{name}"
+            with contextlib.suppress(OSError):
+                if posix.readlink(path) != channel.LINK:
+                    continue
+                # Pinned and checked again before it is opened, since the number may be reused at any moment.
+                with proc.opened(path, _O_PATH) as pinned:
+                    if posix.readlink(f"/proc/self/fd/{pinned}") == channel.LINK:
+                        with proc.opened(f"/proc/self/fd/{pinned}", O_RDONLY | O_NONBLOCK | O_NOCTTY) as file:
+                            states[posix.fstat(file).st_ino] = channel.read_state(file, start)
+    return list(states.values())
