@@ -1,7 +1,7 @@
 """The first Python that `vramscope attach` runs in a job, on a new thread and in a namespace of its own.
 
-The monitor puts `FILES` in front of this, and reads `answer`, which is empty on success. It knows the answers
-"exiting", "no framework" and "forbidden by …", and shows any other as it is.
+The monitor puts `FILES` in front of this, and reads `answer`. That is empty on success, and otherwise a letter for the
+kind of refusal and then any details.
 
 An `import` statement here would call the job's `__import__`, so the new thread is given `MODULES`, which is the job's
 `sys.modules`.
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 sys, os = MODULES["sys"], MODULES["os"]
 _SERVICE, _WATCH = "vramscope.agent.service", "vramscope.agent.watch"
+_EXITING, _NO_FRAMEWORK, _FORBIDDEN_BY, _FAILED = "E", "N", "F", "A"
 _HEADROOM = 1 << 16
 
 
@@ -53,15 +54,15 @@ def _has_framework() -> bool:
 
 def _refusal() -> "str | None":
     if setting := _forbidden_by():
-        return f"forbidden by {setting}"
+        return _FORBIDDEN_BY + setting
     if _is_exiting():
-        return "exiting"
+        return _EXITING
     if not _can_start_threads():
-        return "its script has ended, after which Python 3.12 before 3.12.3 allows no new thread"
+        return _FAILED + "its script has ended, after which Python 3.12 before 3.12.3 allows no new thread"
     if not _has_framework():
-        return "no framework"
+        return _NO_FRAMEWORK
     if "vramscope" in MODULES and _WATCH not in MODULES:
-        return "the job has imported an older vramscope, or a module of its own that is named vramscope"
+        return _FAILED + "the job has imported an older vramscope, or a module of its own of that name"
     return None
 
 
@@ -114,7 +115,7 @@ def _start() -> str:
         try:
             service, watch = importer.load(_SERVICE), importer.load(_WATCH)
             watch.watch_running_job()
-            return "" if service.is_started() else watch.failure or "no framework"
+            return "" if service.is_started() else _FAILED + watch.failure if watch.failure else _NO_FRAMEWORK
         finally:
             # Once the agent's thread runs, it alone says when collections go on.
             if service is None or not service.is_started():
@@ -124,4 +125,4 @@ def _start() -> str:
 try:
     answer = (_refusal() or _start_without_collections()).encode(errors="replace")
 except BaseException as error:
-    answer = f"{type(error).__name__}: {error}".encode(errors="replace")
+    answer = f"{_FAILED}{type(error).__name__}: {error}".encode(errors="replace")

@@ -52,6 +52,8 @@ pub struct Header {
     /// Field 22 of `/proc/PID/stat`.
     pub start: u64,
     pub doorbell: Option<Doorbell>,
+    /// It can scan the job's objects without keeping any alive.
+    pub scans_safely: bool,
 }
 
 impl Header {
@@ -63,6 +65,7 @@ impl Header {
         bytes.extend(self.doorbell.map_or(-1, |bell| bell.descriptor).to_le_bytes());
         bytes.extend(self.start.to_le_bytes());
         bytes.extend(self.doorbell.map_or(0, |bell| bell.inode).to_le_bytes());
+        bytes.push(self.scans_safely.into());
         bytes.resize(HEADER_LEN - 4, 0);
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         file.write_all_at(&bytes, 0)
@@ -92,7 +95,7 @@ impl Header {
         let (pid, descriptor) = (fields.u32()?, fields.u32()? as i32);
         let (start, inode) = (fields.u64()?, fields.u64()?);
         let doorbell = (descriptor >= 0).then_some(Doorbell { descriptor, inode });
-        Ok(Self { writer, pid, start, doorbell })
+        Ok(Self { writer, pid, start, doorbell, scans_safely: fields.u32()? & 1 == 1 })
     }
 }
 

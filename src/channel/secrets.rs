@@ -1,22 +1,39 @@
 //! Masks passwords, tokens and keys in command lines, before they reach a recording or a report.
 //!
-//! The rules are written once, in the agent's `oom/secrets.py`, which describes their format.
+//! The agent has the same rules in `oom/secrets.py`, since a dying job must mask its own report.
+//! `tests/data/secrets.json` holds both to the same answers.
 
 use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-const SOURCE: &str = include_str!("../../assets/python/vramscope/oom/secrets.py");
+/// Most `tokens` are a model's.
+const PLURAL: &str =
+    "(?i:(?:key|secret|password|passphrase|cookie|(?:api|auth|access|bearer|refresh|hf|hub)[-_.]?token)s)";
+const SINGULAR: &str =
+    "token|secret|passw(?:or)?d|passphrase|[-_.]pass|pwd|key|auth|authorization|credentials?|cookie";
+const QUOTED: &str = r#""[^"\x00]*"?|'[^'\x00]*'?"#;
 
-static RULES: LazyLock<Vec<Regex>> = LazyLock::new(|| {
-    let table = SOURCE.split("_TABLE = r\"\"\"\n").nth(1).and_then(|rest| rest.split("\n\"\"\"").next());
-    let (parts, rules): (Vec<_>, Vec<_>) =
-        table.unwrap_or_default().lines().partition(|line| line.starts_with('<'));
-    let expand = |rule: &str| {
-        let parts = parts.iter().filter_map(|line| line.split_once(" = "));
-        parts.fold(rule.to_owned(), |rule, (part, pattern)| rule.replace(part, pattern))
-    };
-    rules.into_iter().map(|rule| Regex::new(&expand(rule)).expect("the table is tested")).collect()
+/// The first group of a match is kept, and the rest is masked, up to a second group. `\x00` separates the arguments
+/// of a command. A value with one dash is told from a short option by its length.
+static RULES: LazyLock<[Regex; 13]> = LazyLock::new(|| {
+    let name = format!("(?i:{SINGULAR}|{PLURAL})");
+    let rules: [&str; 13] = [
+        &format!(r"(\x00[+-][\w.+-]*{name}=)[^\x00]+"),
+        &format!(r"(\x00--?[\w.-]*{PLURAL}\x00)[^\x00-][^\x00]*(?:\x00[^\x00-][^\x00]*)*"),
+        &format!(r"(\x00(?:--?[\w.-]*{name}|--pass)\x00)[^\x00-][^\x00]*"),
+        &format!(r"((?:^|\s)(?:--?[\w.-]*{name}|--pass) +)(?:{QUOTED}|[^\s\x00-][^\s\x00]*)"),
+        &format!(r"(\x00(?:--?[\w.-]*{name}|--pass)\x00)-[^\x00-][^\x00]{{3,}}"),
+        &format!(r"((?:^|\s)(?:--?[\w.-]*{name}|--pass) +)-[^\s\x00-][^\s\x00]{{3,}}"),
+        &format!(r"({name} ?= ?)(?:{QUOTED}|[^\s\x00&;]+)"),
+        &format!(r#"({name}["'] ?: ?)(?:{QUOTED})"#),
+        r#"((?i:bearer +|authorization: ?(?:bearer +|basic +|token +)?|api-key: ?))[^\s\x00"']+"#,
+        r"(://[^\s\x00/:@]*:)[^\s\x00/]+(@)",
+        r"(^|[^\w-])(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|gsk_|nvapi-|wandb_v1_)[\w-]{6,}",
+        r"(^|[^\w-])(?:hf_[A-Za-z0-9]{16,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w.-]+)",
+        r"(^|[^/A-Za-z0-9])[A-Za-z0-9]{32,128}\b",
+    ];
+    rules.map(|rule| Regex::new(rule).expect("the rules are tested"))
 });
 
 pub fn mask(text: &str) -> String {

@@ -128,7 +128,8 @@ pub fn create(doorbell: Option<Doorbell>) -> io::Result<File> {
     let file = File::from(rustix::fs::memfd_create(layout::NAME, flags)?);
     rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
     file.set_len(layout::SIZE)?;
-    let header = Header { writer: Writer::Allocator, pid: std::process::id(), start: own_start()?, doorbell };
+    let (pid, start) = (std::process::id(), own_start()?);
+    let header = Header { writer: Writer::Allocator, pid, start, doorbell, scans_safely: false };
     header.write(&file)?;
     Ok(file)
 }

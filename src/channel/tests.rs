@@ -23,7 +23,10 @@ fn read(name: &str) -> (Header, State, Value) {
 fn a_version_1_channel_of_the_agent_is_read() {
     let (header, state, reply) = read("channel-v1-agent.gz");
     let doorbell = Some(Doorbell { descriptor: 5, inode: 23_940 });
-    assert_eq!(header, Header { writer: Writer::Agent, pid: 9, start: 95_263, doorbell });
+    assert_eq!(
+        header,
+        Header { writer: Writer::Agent, pid: 9, start: 95_263, doorbell, scans_safely: false }
+    );
     assert_eq!((state.sequence, state.written_ms), (36, 1_798_214_787_774));
     assert_eq!((state.rank, &*state.command, state.fault), (Some(3), "train.py", None));
     let device = "11111111-2222-3333-4444-000000000000".parse().unwrap();
@@ -50,7 +53,10 @@ fn a_version_1_channel_of_the_agent_is_read() {
 fn a_version_1_channel_of_the_allocator_is_read() {
     let (header, state, reply) = read("channel-v1-allocator.gz");
     let doorbell = Some(Doorbell { descriptor: 5, inode: 24_886 });
-    assert_eq!(header, Header { writer: Writer::Allocator, pid: 11, start: 95_263, doorbell });
+    assert_eq!(
+        header,
+        Header { writer: Writer::Allocator, pid: 11, start: 95_263, doorbell, scans_safely: false }
+    );
     assert_eq!((state.rank, &*state.command), (Some(1), "./job --hold --device 1"));
     let device = "11111111-2222-3333-4444-000000000001".parse().unwrap();
     let expected = Pool {

@@ -30,6 +30,19 @@ fn a_writer_made_from_the_document_alone_is_shown() {
     });
 }
 
+#[test]
+fn an_agent_of_the_first_release_is_shown_and_is_never_asked_to_scan() {
+    within("two-gpus", |_| {
+        let mut job = Job::plain("kept = Tensor(64 * MIB)");
+        job.run(&third_party_writer().replace(r#"b"VRAMSCOP", 1, 1,"#, r#"b"VRAMSCOP", 1, 2,"#));
+        let entry = look().entry(job.pid).clone();
+        assert_eq!(json!([entry["source"], entry["memory"]["live"]]), json!(["agent", 40 * MIB]));
+        for command in ["holders", "holders --growth 1", "tidy --dry-run", "tidy --yes"] {
+            run(&format!("{command} {} --timeout 9999", job.pid)).fails(1, &["0.1.0", "restart the job"]);
+        }
+    });
+}
+
 /// Reads a channel by the document's offsets, with none of the product's code.
 fn parsed(inspector: &mut Job, pid: u32) -> Value {
     inspector.run(&format!(

@@ -36,9 +36,11 @@ WHILE_LOCKED = 2
 LINK = "/memfd:vramscope (deleted)"
 
 _VERSION = 1
-_HEADER = "<8sIIIiQQ20x"
+_HEADER = "<8sIIIiQQI16x"
 _POOL_FIELDS = "<16s16sII9Q"
 _WRITER_AGENT = 2
+# A flag of the header.
+_SCANS_SAFELY = 1
 _SIZE = 1 << 20
 # Each frame's start and end.
 _REQUEST = (64, 4 << 10)
@@ -128,7 +130,7 @@ class Channel:
         number = struct.pack("<I", _NO_RANK if rank() is None else rank())
         self._identity = _section(_IDENTITY, number + _text(" ".join(sys.argv)))
         who = (posix.getpid(), doorbell.descriptor, proc.stat("self").start_time, doorbell.inode)
-        header = struct.pack(_HEADER, b"VRAMSCOP", _VERSION, _WRITER_AGENT, *who)
+        header = struct.pack(_HEADER, b"VRAMSCOP", _VERSION, _WRITER_AGENT, *who, _SCANS_SAFELY)
         self._memory[:64] = header + struct.pack("<I", zlib.crc32(header))
         self.publish([], None)
         fcntl.fcntl(descriptor, _F_ADD_SEALS, _SEAL_SEAL_SHRINK_GROW)
@@ -206,7 +208,7 @@ def oom_section(brief: dict[str, object]) -> bytes:
 def read_state(descriptor: int, start: int) -> bytes:
     """The state in a channel. It is empty if it is being written, or its writer did not start at `start`."""
     head = posix.pread(descriptor, _STATE[0] + 8, 0).ljust(_STATE[0] + 8, b"\0")
-    _, version, _, _, _, started, _ = struct.unpack_from(_HEADER, head)
+    _, version, _, _, _, started, *_ = struct.unpack_from(_HEADER, head)
     length, checksum = struct.unpack_from("<II", head, _STATE[0])
     state = posix.pread(descriptor, min(length, _STATE[1] - _STATE[0]), _STATE[0] + 8)
     return state if (version, started, checksum) == (_VERSION, start, zlib.crc32(state)) else b""

@@ -36,8 +36,12 @@ pub enum Error {
     /// The job's own reason.
     #[error("{0}")]
     Refused(Text),
-    #[error("its agent is of another release; upgrade vramscope, and restart the job under it")]
-    OtherRelease,
+    #[error(
+        "its agent is from vramscope 0.1.0, and could harm it over this; restart the job to upgrade the agent"
+    )]
+    OldAgent,
+    #[error("its reply makes no sense; upgrade vramscope")]
+    Senseless,
     #[error("the request was withdrawn")]
     Withdrawn,
     #[error("it took the request and after {} is still {state}; look again in a moment", span(*waited_ms))]
@@ -72,6 +76,9 @@ pub fn ask<T: DeserializeOwned>(
     if !is_written_by(&header, process) {
         return Err(Error::Gone);
     }
+    if !header.scans_safely && !matches!(ask, Ask::Predict | Ask::EmptyCache) {
+        return Err(Error::OldAgent);
+    }
     take_turn(&channel, deadline)?;
 
     let flags = flags | WHILE_LOCKED;
@@ -89,7 +96,7 @@ pub fn ask<T: DeserializeOwned>(
             }
             working = said("working");
             if working.is_none() {
-                break serde_json::from_value(body).map_err(|_| Error::OtherRelease);
+                break serde_json::from_value(body).map_err(|_| Error::Senseless);
             }
         }
         if PROC.stat_of(process.identity()).is_none_or(|stat| stat.state == 'Z') {

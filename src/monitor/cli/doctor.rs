@@ -1,6 +1,6 @@
 //! `vramscope doctor`: the findings, and an exit code that says whether any is a problem.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::args::Options;
 use super::progress::watched_look;
@@ -9,14 +9,11 @@ use super::{Done, conclude, print, print_json};
 use crate::monitor::model::Severity;
 use crate::monitor::output::selection::Selection;
 use crate::monitor::output::{json, table};
-use crate::monitor::source::{Scan, sleep, ticks};
+use crate::monitor::source::{Scan, ticks_for};
 
 pub fn doctor(options: &Options, watch: Option<Duration>, selection: &Selection) -> Done {
     let monitor = options.monitor()?;
-    let until = Instant::now() + watch.unwrap_or_default();
-    let left = || until.saturating_duration_since(Instant::now());
-    let ticks = ticks(options.pace(), |rest| sleep(rest.min(left())));
-    for () in ticks.take_while(|()| !left().is_zero()) {
+    for () in ticks_for(watch.unwrap_or_default(), options.pace()) {
         require_gpus(selection, &monitor.look(Scan::Routine))?;
     }
     let look = watched_look(&monitor, |look, orphans| selection.shows_orphans(look, orphans));

@@ -9,7 +9,6 @@ mod doctor;
 mod failure;
 mod hook;
 mod hosts;
-mod library;
 mod manuals;
 mod oom;
 mod output;

@@ -3,12 +3,15 @@
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 
 use super::output::complain;
-use super::{Done, Failure, library, sigpipe};
+use super::{Done, Failure, sigpipe};
 use crate::monitor::agent::python_path::{self, IfUnset};
 use crate::monitor::agent::{bundle, seccomp};
 use crate::monitor::text::Text;
+
+const LIBRARY: &str = "libvramscope.so";
 
 pub fn run(words: &[OsString], allocator: bool) -> Done {
     let mut command = std::process::Command::new(&words[0]);
@@ -18,7 +21,7 @@ pub fn run(words: &[OsString], allocator: bool) -> Done {
                 "--allocator needs the agent, which VRAMSCOPE_ATTACH=0 turns off; drop one of the two".into(),
             ));
         }
-        command.env("VRAMSCOPE_ALLOCATOR", library::find().map_err(Failure::Failed)?);
+        command.env("VRAMSCOPE_ALLOCATOR", find_library().map_err(Failure::Failed)?);
     }
     match own_path(words).and_then(|own| check_seccomp().map(|()| own)) {
         Ok(own) => _ = command.env("PYTHONPATH", with_agent(own)?),
@@ -71,4 +74,39 @@ fn check_seccomp() -> Result<(), String> {
             Err("a seccomp filter could kill the job, and cannot be tested; allow fork and prctl".into())
         }
     }
+}
+
+/// The allocator's library, wherever this executable's installer put it. The path holds in any directory.
+fn find_library() -> Result<PathBuf, String> {
+    let whole = |path: PathBuf| path.canonicalize().ok().filter(|path| path.is_file());
+    if let Some(named) = std::env::var_os("VRAMSCOPE_LIBRARY").filter(|path| !path.is_empty()) {
+        let absent = format!("VRAMSCOPE_LIBRARY names {}, which is not a file", Text::from_os(&named));
+        return whole(named.into()).ok_or(format!("{absent}; set it to the path of {LIBRARY}, or unset it"));
+    }
+    let executable = std::env::current_exe().unwrap_or_default();
+    let prefix = executable.with_file_name("..");
+    // The third is where `pip install --target` puts the package.
+    let near = [
+        executable.with_file_name(LIBRARY),
+        prefix.join("lib").join(LIBRARY),
+        prefix.join("vramscope").join(LIBRARY),
+    ];
+    near.into_iter().chain(in_python_package(&prefix)).find_map(whole).ok_or(format!(
+        "--allocator needs {LIBRARY}, which was not installed with {}; install vramscope with pip or uv, or run \
+         `cargo build --release` in its source and set VRAMSCOPE_LIBRARY to target/release/{LIBRARY}",
+        Text::from_os(&executable)
+    ))
+}
+
+/// Several Pythons may share a prefix such as `~/.local`. The last to install also wrote the executable.
+fn in_python_package(prefix: &Path) -> Option<PathBuf> {
+    let pythons =
+        ["lib", "lib64"].into_iter().flat_map(|lib| prefix.join(lib).read_dir()).flatten().flatten();
+    pythons
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"py"))
+        .flat_map(|python| ["site-packages", "dist-packages"].map(|site| python.path().join(site)))
+        .map(|site| site.join("vramscope").join(LIBRARY))
+        .filter_map(|library| Some((library.metadata().ok()?.modified().ok()?, library)))
+        .max()
+        .map(|(_, library)| library)
 }

@@ -43,6 +43,13 @@ pub fn ticks(interval: Duration, mut wait: impl FnMut(Duration) -> bool) -> impl
     })
 }
 
+/// The ticks that fall within `time` from now.
+pub fn ticks_for(time: Duration, interval: Duration) -> impl Iterator<Item = ()> {
+    let until = Instant::now() + time;
+    let left = move || until.saturating_duration_since(Instant::now());
+    ticks(interval, move |rest| sleep(rest.min(left()))).take_while(move |()| !left().is_zero())
+}
+
 /// A wait for `ticks` that nothing interrupts.
 pub fn sleep(time: Duration) -> bool {
     std::thread::sleep(time);

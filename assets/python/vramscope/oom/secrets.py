@@ -1,6 +1,6 @@
 """Masks passwords, tokens and keys in what a report quotes: command lines, and the paths of holders.
 
-`src/channel/secrets.rs` reads the table from this file, and `tests/data/secrets.json` holds both to the same answers.
+`src/channel/secrets.rs` has the same rules, and `tests/data/secrets.json` holds both to the same answers.
 """
 
 from __future__ import annotations

@@ -255,16 +255,14 @@ impl Payload {
         let (state, mut answer) = (word(STATE), [0; ANSWER_LIMIT]);
         read(ANSWER, &mut answer);
         let answer = answer.split(|&byte| byte == 0).next().unwrap_or_default();
-        Some(match state.filter(|_| word(TOKEN) == Some(self.token)) {
-            Some(0) => return None,
-            Some(NOT_RUNNING) => Err(Refusal::Exiting),
-            Some(RAISED) => Err(Refusal::Raised),
-            Some(ANSWERED) if answer == b"exiting" => Err(Refusal::Exiting),
-            Some(ANSWERED) if answer == b"no framework" => Err(Refusal::NoFramework),
-            Some(ANSWERED) if !answer.is_empty() => Err(match answer.strip_prefix(b"forbidden by ") {
-                Some(setting) => Refusal::Forbidden(Text::from_bytes(setting)),
-                None => Refusal::Agent(Text::from_bytes(answer)),
-            }),
+        // The letters are those of `inject.py`.
+        Some(match (state.filter(|_| word(TOKEN) == Some(self.token)), answer) {
+            (Some(0), _) => return None,
+            (Some(NOT_RUNNING), _) | (Some(ANSWERED), b"E") => Err(Refusal::Exiting),
+            (Some(RAISED), _) => Err(Refusal::Raised),
+            (Some(ANSWERED), b"N") => Err(Refusal::NoFramework),
+            (Some(ANSWERED), [b'F', setting @ ..]) => Err(Refusal::Forbidden(Text::from_bytes(setting))),
+            (Some(ANSWERED), [_, why @ ..]) => Err(Refusal::Agent(Text::from_bytes(why))),
             _ => Ok(()),
         })
     }

@@ -15,7 +15,7 @@ use crate::monitor::model::{Look, Severity};
 use crate::monitor::output::hosts::{self, Summary, aliases};
 use crate::monitor::output::selection::Selection;
 use crate::monitor::output::{ascii, table};
-use crate::monitor::source::{Scan, sleep, ticks};
+use crate::monitor::source::{Scan, sleep, ticks, ticks_for};
 use crate::monitor::text::count;
 use crate::monitor::tui::Feed;
 
@@ -112,12 +112,9 @@ fn stream(group: &Group, interval: Duration, selection: &Selection) -> Done {
 
 pub fn doctor(group: &Group, options: &Options, watch: Option<Duration>, selection: Selection) -> Done {
     let (watch, interval) = (watch.unwrap_or_default(), options.pace());
-    let until = Instant::now() + watch;
     group.ask(watch, move |_, host| {
-        let left = || until.saturating_duration_since(Instant::now());
         // A host that drops out for a while is judged on what was seen since it came back.
-        let ticks = ticks(interval, |rest| sleep(rest.min(left())));
-        ticks.take_while(|()| !left().is_zero()).for_each(|()| _ = host.monitor.next_look(Scan::Routine));
+        ticks_for(watch, interval).for_each(|()| _ = host.monitor.next_look(Scan::Routine));
         Ok(())
     });
     let looks = watch_shown(group, selection.clone());

@@ -4,7 +4,6 @@
 //! block on a process's memory lock are read on the threads of `slow`, and may arrive a sample late.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::slow::Lookups;
@@ -12,7 +11,7 @@ use super::{cgroup, jobs, pod, relations};
 use crate::monitor::agent::bundle;
 use crate::monitor::parallel;
 use crate::monitor::proc::{Descriptors, Proc, Stat, Status};
-use crate::monitor::sample::{Files, HostId, Identity, Libraries, Pid, Pod, Process};
+use crate::monitor::sample::{Files, HostId, Identity, Libraries, Pid, Process};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
 
@@ -48,48 +47,34 @@ pub enum Interest {
     Ancestor,
 }
 
-#[derive(Default)]
-struct Details {
-    command: Option<Text>,
-    arguments: Option<Arc<str>>,
-    executable: Option<Text>,
-    environment: BTreeMap<Text, Text>,
-    has_agent_on_path: bool,
-    container: Option<Text>,
-    pod: Option<Pod>,
-    slurm_job: Option<Text>,
-    slurm_cgroup: Option<Text>,
-}
-
-impl Details {
-    /// Blocking.
-    fn read(proc: Proc, pid: Pid) -> Self {
-        let is_kept = |name: &str| VARIABLES.contains(&name) || name.starts_with("SLURM_JOB_ID_HET_GROUP_");
-        let of_run = ["PYTHONPATH", "VRAMSCOPE_ATTACH"];
-        let mut environment =
-            proc.environment(pid, |name| is_kept(name) || of_run.contains(&name)).unwrap_or_default();
-        let [path, switch] = of_run.map(|name| environment.remove(&name.into()).unwrap_or_default());
-        let has_agent_on_path = &*switch != "0" && bundle::is_on(&path, &proc.path(pid, "root"));
-        let cgroups = proc.cgroups(pid);
-        let slurm_cgroup = cgroup::slurm_job(&cgroups);
-        let arguments = proc.arguments(pid);
-        Self {
-            command: arguments.as_ref().map(|arguments| arguments.replace('\0', " ").into()),
-            arguments: arguments.map(Into::into),
-            executable: proc.executable(pid),
-            container: cgroup::container(&cgroups),
-            pod: pod::of(&cgroups, pod::LOGS),
-            slurm_job: (slurm_cgroup.clone().filter(|job| job.parse::<u64>().is_ok()))
-                .or_else(|| environment.get(&"SLURM_JOB_ID".into()).cloned()),
-            slurm_cgroup,
-            environment,
-            has_agent_on_path,
-        }
+/// The fields of a process that can be slow to read. The others are left empty. This blocks.
+fn read_details(proc: Proc, pid: Pid) -> Process {
+    let is_kept = |name: &str| VARIABLES.contains(&name) || name.starts_with("SLURM_JOB_ID_HET_GROUP_");
+    let of_run = ["PYTHONPATH", "VRAMSCOPE_ATTACH"];
+    let mut environment =
+        proc.environment(pid, |name| is_kept(name) || of_run.contains(&name)).unwrap_or_default();
+    let [path, switch] = of_run.map(|name| environment.remove(&name.into()).unwrap_or_default());
+    let has_agent_on_path = &*switch != "0" && bundle::is_on(&path, &proc.path(pid, "root"));
+    let cgroups = proc.cgroups(pid);
+    let slurm_cgroup = cgroup::slurm_job(&cgroups);
+    let arguments = proc.arguments(pid);
+    Process {
+        command: arguments.as_ref().map(|arguments| arguments.replace('\0', " ").into()),
+        arguments: arguments.map(Into::into),
+        executable: proc.executable(pid),
+        container: cgroup::container(&cgroups),
+        pod: pod::of(&cgroups, pod::LOGS),
+        slurm_job: (slurm_cgroup.clone().filter(|job| job.parse::<u64>().is_ok()))
+            .or_else(|| environment.get(&"SLURM_JOB_ID".into()).cloned()),
+        slurm_cgroup,
+        environment,
+        has_agent_on_path,
+        ..Process::default()
     }
 }
 
 enum Lookup {
-    Details(Identity, Details),
+    Details(Identity, Box<Process>),
     Libraries(Identity, Option<Libraries>),
     User(u32, Option<Text>),
 }
@@ -150,7 +135,7 @@ struct Cached {
     /// `None` asks for it to be read again.
     read: Option<Instant>,
     files: StatusAndFds,
-    details: Details,
+    details: Box<Process>,
     libraries: Option<Libraries>,
     /// A look-up that has not come back is not started again.
     lookups_out: u32,
@@ -306,7 +291,7 @@ impl Processes {
         (entry.read, entry.libraries_asked) = (Some(Instant::now()), false);
         if entry.lookups_out == 0 {
             entry.lookups_out += 1;
-            self.lookups.add(move || Lookup::Details(identity, Details::read(proc, pid)));
+            self.lookups.add(move || Lookup::Details(identity, read_details(proc, pid).into()));
         }
         self.users.entry(uid).or_insert_with(|| {
             self.lookups.add(move || {

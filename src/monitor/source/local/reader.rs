@@ -40,7 +40,7 @@ impl GpuReader {
             library,
             device: None,
             fixed: Gpu { index, ..Gpu::default() },
-            meter: sensors.then(Meter::new),
+            meter: sensors.then(Meter::default),
             shares: SmShares::default(),
             is_partitioned: false,
             only_compute: None,

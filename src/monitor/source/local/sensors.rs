@@ -78,9 +78,10 @@ const ALL_LINKS: u32 = u32::MAX;
 
 /// PCIe and NVLink traffic. These are rates that need a wait, so they are measured after a reading
 /// has been handed over, and go out with the next. A command that looks once never waits for them.
+#[derive(Default)]
 pub struct Meter {
-    next: Instant,
-    is_first: bool,
+    next: Option<Instant>,
+    has_measured: bool,
     /// The KiB that NVLink had received and sent, and when.
     totals: Option<([f64; 2], Instant)>,
     pcie: Option<Traffic>,
@@ -88,25 +89,15 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn new() -> Self {
-        Self {
-            next: Instant::now() + TRAFFIC_FIRST_AFTER,
-            is_first: true,
-            totals: None,
-            pcie: None,
-            nvlink: None,
-        }
-    }
-
     /// Blocks for about 40 ms when a measurement is due.
     pub fn measure(&mut self, device: &Device) {
         let now = Instant::now();
-        if now < self.next {
+        if now < *self.next.get_or_insert(now + TRAFFIC_FIRST_AFTER) {
             return;
         }
         // NVLink's rate takes two readings, so the second comes soon.
-        self.next = now + if self.is_first { TRAFFIC_FIRST_AFTER } else { TRAFFIC_EVERY };
-        self.is_first = false;
+        self.next = Some(now + if self.has_measured { TRAFFIC_EVERY } else { TRAFFIC_FIRST_AFTER });
+        self.has_measured = true;
         let ids = [NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX];
         let totals = device.fields(ids, ALL_LINKS).and_then(|[received, sent]| Ok([received?, sent?]));
         let totals = totals.ok().map(|totals| (totals, now));
