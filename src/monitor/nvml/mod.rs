@@ -17,12 +17,12 @@ pub use nvml_wrapper::bitmasks::device::ThrottleReasons;
 pub use nvml_wrapper::enum_wrappers::device::*;
 pub use nvml_wrapper::enums::device::{DeviceArchitecture, FirmwareVersion};
 pub use nvml_wrapper::error::NvmlError;
-pub use nvml_wrapper::struct_wrappers::device::ProcessUtilizationSample;
+pub use nvml_wrapper::struct_wrappers::device::{AccountingStats, BridgeChipInfo, ProcessUtilizationSample};
 pub use nvml_wrapper::sys_exports::field_id;
 
 pub use self::device::{Device, LIBRARY, Library, Reading, is_fatal, is_refusal, optional};
 pub use self::links::Peer;
 pub use self::processes::{List, Listed, Process};
-pub use self::states::*;
+pub use self::states::{FabricState, LinkState};
 pub use self::status::Fabric;
 pub use self::watchdog::Worker;

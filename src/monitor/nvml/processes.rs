@@ -26,10 +26,9 @@ const UNWRITTEN: u64 = 0xA5A5_A5A5_A5A5_A5A5;
 const MAX_PID: u32 = 1 << 22;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum List {
-    #[strum(serialize = "compute")]
     Compute,
-    #[strum(serialize = "graphics")]
     Graphics,
     #[strum(serialize = "MPS")]
     Mps,

@@ -145,19 +145,6 @@ impl Device {
         clocks.truncate(count as usize);
         Ok(clocks)
     }
-
-    /// Degrees left before the GPU slows down.
-    pub fn temperature_margin(&self) -> Reading<i32> {
-        let version = version_of::<nvmlMarginTemperature_v1_t>(1);
-        let mut margin = nvmlMarginTemperature_v1_t { version, marginTemperature: 0 };
-        // SAFETY: the handle is live, and the pointer is to the struct that the call fills in.
-        unsafe { call!(self, nvmlDeviceGetMarginTemperature, &mut margin) }.map(|()| margin.marginTemperature)
-    }
-}
-
-/// A structure's version is its size, with a number in the top byte.
-pub(super) fn version_of<T>(number: u32) -> u32 {
-    size_of::<T>() as u32 | number << 24
 }
 
 /// Reads the member that `kind` names, in the order of `nvmlValueType_t`.

@@ -12,7 +12,7 @@ use nvml_wrapper_sys::bindings::*;
 use uuid::Uuid;
 
 use super::device::{Device, Reading};
-use super::raw::{call, version_of};
+use super::raw::call;
 use super::states::{Addressing, FabricFault, FabricHealth, FabricState, Recovery};
 use crate::monitor::text::Text;
 
@@ -97,6 +97,11 @@ impl Device {
         versioned!(self, nvmlDeviceGetSramEccErrorStatus, nvmlEccSramErrorStatus_v1_t, 1)
     }
 
+    /// Degrees left before the GPU slows down.
+    pub fn temperature_margin(&self) -> Reading<i32> {
+        Ok(versioned!(self, nvmlDeviceGetMarginTemperature, nvmlMarginTemperature_v1_t, 1)?.marginTemperature)
+    }
+
     pub fn has_extended_memory(&self) -> Reading<bool> {
         versioned!(self, nvmlDeviceGetCapabilities, nvmlDeviceCapabilities_v1_t, 1)
             .map(|has| has.capMask & 1 != 0)
@@ -148,20 +153,14 @@ impl Device {
 
     /// Drivers before 580 know only the second version, which is the third without its last member.
     pub fn fabric(&self) -> Reading<Fabric> {
-        let info =
-            versioned!(self, nvmlDeviceGetGpuFabricInfoV, nvmlGpuFabricInfo_v3_t, 3).or_else(|_| {
-                let nvmlGpuFabricInfo_v2_t { version, clusterUuid, status, cliqueId, state, healthMask } =
-                    versioned!(self, nvmlDeviceGetGpuFabricInfoV, nvmlGpuFabricInfo_v2_t, 2)?;
-                Reading::Ok(nvmlGpuFabricInfo_v3_t {
-                    version,
-                    clusterUuid,
-                    status,
-                    cliqueId,
-                    state,
-                    healthMask,
-                    healthSummary: 0,
-                })
-            })?;
+        // SAFETY: the structure holds only integers, for which zeros are valid, and has room for either version.
+        // The handle is live.
+        let read = |version| unsafe {
+            let mut info = nvmlGpuFabricInfo_v3_t { version, ..std::mem::zeroed() };
+            call!(self, nvmlDeviceGetGpuFabricInfoV, &mut info).map(|()| info)
+        };
+        let info = read(version_of::<nvmlGpuFabricInfo_v3_t>(3))
+            .or_else(|_| read(version_of::<nvmlGpuFabricInfo_v2_t>(2)))?;
         let flag =
             |shift: u32| [None, Some(true), Some(false), None][(info.healthMask >> shift & 3) as usize];
         Ok(Fabric {
@@ -222,6 +221,11 @@ impl Device {
         };
         self.logged(name, status.map_or(Err(NvmlError::FunctionNotFound), nvml_try)).map(|()| value)
     }
+}
+
+/// A structure's version is its size, with a number in the top byte.
+fn version_of<T>(number: u32) -> u32 {
+    size_of::<T>() as u32 | number << 24
 }
 
 fn until_null(bytes: &[u8]) -> Text {

@@ -11,7 +11,7 @@ use super::csv::Query;
 use super::exit::{Exit, OTHER, USAGE};
 use super::field::{self, OfApp, OfGpu, Table};
 use super::log::Log;
-use super::monitors::Columns;
+use super::monitors::{Columns, DMON, OfProcess, PMON};
 use super::nvlink::Question;
 use super::outline::Form;
 use super::{fields, real};
@@ -40,8 +40,8 @@ pub enum Report {
     Apps(Query<OfApp>),
     Log(Log),
     Units(Log),
-    Dmon(Columns),
-    Pmon(Columns),
+    Dmon(Columns<OfGpu>),
+    Pmon(Columns<OfProcess>),
     Topology { with_nvlink: bool },
     Nvlink(Question),
 }
@@ -210,8 +210,8 @@ impl ReportFlags {
             self.reports.iter().map(|(flag, value)| (&**flag, &**value)).collect();
         let (format, groups) = (self.format.as_deref(), self.groups.as_deref());
         Ok(match (command, &reports[..], format) {
-            ("dmon", ..) => Report::Dmon(Columns::of_dmon(groups, &self.options)?),
-            ("pmon", ..) => Report::Pmon(Columns::of_pmon(groups, &self.options)?),
+            ("dmon", ..) => Report::Dmon(Columns::new(DMON, groups.unwrap_or("puc"), &self.options)?),
+            ("pmon", ..) => Report::Pmon(Columns::new(PMON, groups.unwrap_or("u"), &self.options)?),
             ("topo", [(flag, _)], _) => Report::Topology { with_nvlink: among("-m --matrix", flag) },
             ("nvlink", [("-s" | "--status", _)], _) => Report::Nvlink(Question::Status),
             ("nvlink", [_], _) => Report::Nvlink(Question::Errors),

@@ -9,8 +9,8 @@ use super::time::local_time;
 use super::value::{Cell, Gap, Value, count, enabled, hex, known, text, yes};
 use crate::monitor::nvml::field_id::*;
 use crate::monitor::nvml::{
-    Addressing, Brand, BridgeChip, Device, DeviceArchitecture, Fabric, FabricFault, FabricHealth,
-    FabricState, FirmwareVersion, GpuVirtualizationMode, HostVgpuMode, NvmlError, Recovery,
+    Brand, BridgeChip, BridgeChipInfo, Device, DeviceArchitecture, Fabric, FabricState, FirmwareVersion,
+    GpuVirtualizationMode, HostVgpuMode, NvmlError,
 };
 
 #[rustfmt::skip]
@@ -21,13 +21,13 @@ pub const BOARD: &[Field<OfGpu>] = &[
         |gpu| hex(gpu.once(Device::pci_class)?[1], 1)),
     field("pcie.link.gen.hostmax", "", "The best generation that the host's port has.", host_generation),
     field("addressing_mode", "", "How the GPU reaches memory that the system allocated.",
-        |gpu| text(match gpu.device.addressing()? {
-            Addressing::Plain => "None", Addressing::Hmm => "HMM", Addressing::Ats => "ATS" })),
+        |gpu| text(gpu.device.addressing()?.to_string())),
     field("inforom.checksum_validation", "", "Whether the InfoROM's checksum is right.",
         |gpu| match gpu.device.validate_info_rom() {
             Err(NvmlError::CorruptedInfoROM) => text("corrupted"),
             other => text(other.map(|()| "valid")?) }),
-    field("gpu_recovery_action", "", "What it takes to recover the GPU.", recovery),
+    field("gpu_recovery_action", "", "What it takes to recover the GPU.",
+        |gpu| text(gpu.device.recovery()?.to_string())),
     field("c2c.mode", "", "Whether the link between the GPU and its CPU is on.",
         |gpu| enabled(gpu.device.has_chip_to_chip()?)),
     field("hostname", "", "The name that the fabric knows this GPU's host by.",
@@ -58,8 +58,10 @@ pub const BOARD: &[Field<OfGpu>] = &[
         |gpu| text(local_time(gpu.once(Device::black_box_flush)?.0.saturating_mul(1_000), c"%Y/%m/%d %H:%M:%S.000"))),
     unlisted("bbx.duration", "us", |gpu| count(gpu.once(Device::black_box_flush)?.1)),
     unlisted("gsp.version", "", |gpu| text(known(Some(gpu.device.gsp_firmware_version()?).filter(|it| !it.is_empty()))?)),
-    unlisted("bridge.type", "", |gpu| text(match bridge(gpu)?.0 { BridgeChip::PLX => "PLX", BridgeChip::BRO4 => "BR04" })),
-    unlisted("bridge.firmware", "", |gpu| hex(known(bridge(gpu)?.1)?, 1)),
+    unlisted("bridge.type", "",
+        |gpu| text(match bridge(gpu)?.chip_type { BridgeChip::PLX => "PLX", BridgeChip::BRO4 => "BR04" })),
+    unlisted("bridge.firmware", "", |gpu| match bridge(gpu)?.fw_version {
+        FirmwareVersion::Version(version) => hex(version, 1), _ => Err(Gap::Unavailable) }),
     unlisted("pcie.replays", "", |gpu| count(gpu.device.pcie_replay_counter()?)),
     unlisted("pcie.rollovers", "", |gpu| count(gpu.device.counter(NVML_FI_DEV_PCIE_REPLAY_ROLLOVER_COUNTER, 0)?)),
     unlisted("pcie.sent", "KB/s", |gpu| count(gpu.traffic()[0]?)),
@@ -96,10 +98,7 @@ pub const VIRTUAL: &[Field<OfGpu>] = &[
 #[rustfmt::skip]
 pub const FABRIC: &[Field<OfGpu>] = &[
     field("fabric.state", "", "How far the GPU has come in joining the NVLink fabric.",
-        |gpu| text(match fabric(gpu)?.state {
-            FabricState::NotStarted => "Not Started",
-            FabricState::InProgress => "In Progress",
-            FabricState::Completed => "Completed" })),
+        |gpu| text(fabric(gpu)?.state.to_string())),
     field("fabric.status", "", "How that ended.",
         |gpu| text(match joined(gpu)?.status {
             0 => "Success".into(), code => NvmlError::from(code).to_string() })),
@@ -108,10 +107,7 @@ pub const FABRIC: &[Field<OfGpu>] = &[
     field("fabric.clusterUuid", "", "The cluster that it belongs to.",
         |gpu| text(joined(gpu)?.cluster.to_string())),
     field("fabric.health.summary", "", "The fabric's health in a word.",
-        |gpu| text(match fabric(gpu)?.health.ok_or(Gap::Absent)? {
-            FabricHealth::Healthy => "Healthy",
-            FabricHealth::Unhealthy => "Unhealthy",
-            FabricHealth::Limited => "Limited Capacity" })),
+        |gpu| text(fabric(gpu)?.health.ok_or(Gap::Absent)?.to_string())),
     field("fabric.health.bandwidth", "", "Whether the bandwidth is full or degraded.",
         |gpu| Ok(Value::Flag(fabric(gpu)?.is_degraded.ok_or(Gap::Absent)?, ["Degraded", "Full"]))),
     field("fabric.health.route_recovery_in_progress", "", "Whether a route is being recovered.",
@@ -120,7 +116,8 @@ pub const FABRIC: &[Field<OfGpu>] = &[
         |gpu| truth(fabric(gpu)?.has_unhealthy_route)),
     field("fabric.health.access_timeout_recovery", "", "Whether a timeout is being recovered from.",
         |gpu| truth(fabric(gpu)?.is_recovering_timeout)),
-    field("fabric.health.incorrect_configuration", "", "What is set up wrongly.", fabric_fault),
+    field("fabric.health.incorrect_configuration", "", "What is set up wrongly.",
+        |gpu| text(fabric(gpu)?.fault.ok_or(Gap::Absent)?.to_string())),
     field("fabric.health.partition_assigned", "", "Whether the GPU has a partition.",
         |gpu| truth(fabric(gpu)?.has_partition)),
 ];
@@ -140,29 +137,6 @@ fn fabric(gpu: &Gpu) -> Result<Fabric, Gap> {
 /// The status, the clique and the cluster mean nothing until the GPU has joined.
 fn joined(gpu: &Gpu) -> Result<Fabric, Gap> {
     Some(fabric(gpu)?).filter(|fabric| fabric.state == FabricState::Completed).ok_or(Gap::Absent)
-}
-
-fn fabric_fault(gpu: &Gpu) -> Cell {
-    text(match fabric(gpu)?.fault.ok_or(Gap::Absent)? {
-        FabricFault::Nothing => "None",
-        FabricFault::SystemGuid => "Incorrect SystemGUID",
-        FabricFault::ChassisSerial => "Incorrect Chassis Serial Number",
-        FabricFault::NoPartition => "No Partition",
-        FabricFault::TooFewLinks => "Insufficient NVLink Resources",
-        FabricFault::Firmware => "Incompatible Gpu Firmware",
-        FabricFault::Location => "Invalid Location",
-        FabricFault::GpuState => "GPU State Invalid",
-    })
-}
-
-fn recovery(gpu: &Gpu) -> Cell {
-    text(match gpu.device.recovery()? {
-        Recovery::Nothing => "None",
-        Recovery::Reset => "Reset",
-        Recovery::Reboot => "Reboot",
-        Recovery::DrainPeers => "Drain P2P",
-        Recovery::DrainAndReset => "Drain and Reset",
-    })
 }
 
 fn brand(gpu: &Gpu) -> Cell {
@@ -225,14 +199,10 @@ fn host_generation(gpu: &Gpu) -> Cell {
     }
 }
 
-/// The first bridge's type and the version of its firmware.
-fn bridge(gpu: &Gpu) -> Result<(BridgeChip, Option<u32>), Gap> {
+/// The first bridge.
+fn bridge(gpu: &Gpu) -> Result<BridgeChipInfo, Gap> {
     let bridges = gpu.device.bridge_chip_info()?;
-    let first = known(bridges.chips_hierarchy.into_iter().take(bridges.chip_count.into()).next())?;
-    Ok((
-        first.chip_type,
-        if let FirmwareVersion::Version(version) = first.fw_version { Some(version) } else { None },
-    ))
+    known(bridges.chips_hierarchy.into_iter().take(bridges.chip_count.into()).next())
 }
 
 /// Each name ends in a space, the last one too.

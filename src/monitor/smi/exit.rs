@@ -63,6 +63,7 @@ impl Exit {
     }
 
     pub fn no_driver(error: &NvmlError) -> Self {
+        let failed = |why: &dyn Display| format!("Failed to initialize NVML: {why}\n");
         let words = match error {
             NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => {
                 "NVIDIA-SMI couldn't find libnvidia-ml.so library in your system.\n".into()
@@ -70,12 +71,9 @@ impl Exit {
             NvmlError::DriverNotLoaded => {
                 "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.\n".into()
             }
-            NvmlError::LibRmVersionMismatch => {
-                "Failed to initialize NVML: Driver/library version mismatch\n".into()
-            }
-            NvmlError::NoPermission => "Failed to initialize NVML: Insufficient Permissions\n".into(),
-            NvmlError::Unknown => "Failed to initialize NVML: Unknown Error\n".into(),
-            other => format!("Failed to initialize NVML: {other}\n"),
+            NvmlError::LibRmVersionMismatch => failed(&"Driver/library version mismatch"),
+            NvmlError::NoPermission | NvmlError::Unknown => failed(&Gap::from(error)),
+            other => failed(other),
         };
         let remedy = "there is no usable driver. `vramscope doctor` names the cause and the remedy";
         Self { code: code_of(error), theirs: words, ours: Some(remedy.into()), is_for_real: false }

@@ -36,15 +36,11 @@ pub fn listed<R>(fields: &'static Table<R>) -> impl Iterator<Item = &'static Fie
     fields.iter().copied().flatten().filter(|field| !field.help.is_empty())
 }
 
-pub const fn field(names: &'static str, unit: &'static str, help: &'static str, read: OfGpu) -> Field<OfGpu> {
+pub const fn field<R>(names: &'static str, unit: &'static str, help: &'static str, read: R) -> Field<R> {
     Field { names, unit, help, read }
 }
 
 /// A field that `-q` shows, and that nvidia-smi's queries have no name for.
 pub const fn unlisted(name: &'static str, unit: &'static str, read: OfGpu) -> Field<OfGpu> {
     field(name, unit, "", read)
-}
-
-pub const fn app(names: &'static str, unit: &'static str, help: &'static str, read: OfApp) -> Field<OfApp> {
-    Field { names, unit, help, read }
 }

@@ -6,15 +6,16 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use super::field::{Field, OfApp, OfGpu, Table, app, field, unlisted};
-use super::gpu::Gpu;
+use super::field::{Field, OfApp, OfGpu, Table, field, unlisted};
+use super::gpu::{Gpu, bar1};
 use super::split::{self, Part};
 use super::time::local_time;
-use super::value::{Cell, Gap, Value, count, enabled, hex, operation_mode, text, yes};
+use super::value::{Cell, Gap, count, enabled, hex, known, operation_mode, size, text, yes};
 use super::{board, health, power, processes};
 use crate::channel::unix_ms;
 use crate::monitor::nvml::field_id::*;
 use crate::monitor::nvml::{Device, InfoRom, ThrottleReasons as Reasons};
+use crate::monitor::units::Bytes;
 
 /// The field that a report names.
 pub fn named(name: &str) -> &'static Field<OfGpu> {
@@ -145,13 +146,13 @@ pub const GPU: &Table<OfGpu> = &[&[
     field("clocks_event_reasons_counters.hw_power_brake_slowdown", "us", "Time slowed by the power supply.",
         |gpu| gpu.slowed_us(NVML_FI_DEV_CLOCKS_EVENT_REASON_HW_POWER_BRAKE_SLOWDOWN)),
     field("memory.total", "MiB", "All of the GPU's memory.",
-        |gpu| gpu.memory(|memory, _| Some(memory.total))),
+        |gpu| size(gpu.once(Device::memory)?.0.total)),
     field("memory.reserved", "MiB", "What the driver keeps for itself.",
-        |gpu| gpu.memory(|_, reserve| reserve)),
+        |gpu| size(known(gpu.once(Device::memory)?.1)?)),
     field("memory.used", "MiB", "What processes hold.",
-        |gpu| gpu.memory(|memory, _| Some(memory.used))),
+        |gpu| size(gpu.once(Device::memory)?.0.used)),
     field("memory.free", "MiB", "What is left.",
-        |gpu| gpu.memory(|memory, _| Some(memory.free))),
+        |gpu| size(gpu.once(Device::memory)?.0.free)),
     field("live_memory", "MiB", LIVE,
         |gpu| split::of_gpu(gpu, Part::Live)),
     field("cached_memory", "MiB", CACHED,
@@ -201,14 +202,14 @@ pub const GPU: &Table<OfGpu> = &[&[
     field("gsp.mode.default", "", "Whether it is by default.",
         |gpu| enabled(gpu.device.gsp_firmware_mode()?.default)),
     field("protected_memory.total", "MiB", "The memory set aside for confidential computing.",
-        |gpu| Ok(Value::Size(gpu.protected_memory()?.total))),
+        |gpu| size(Bytes(gpu.once(Device::protected_memory)?.total))),
     field("protected_memory.used", "MiB", "The part of it in use.",
-        |gpu| Ok(Value::Size(gpu.protected_memory()?.used))),
+        |gpu| size(Bytes(gpu.once(Device::protected_memory)?.used))),
     field("protected_memory.free", "MiB", "The rest of it.",
-        |gpu| Ok(Value::Size(gpu.protected_memory()?.free))),
-    unlisted("bar1.total", "MiB", |gpu| Ok(Value::Size(gpu.bar1()?.total))),
-    unlisted("bar1.used", "MiB", |gpu| Ok(Value::Size(gpu.bar1()?.used))),
-    unlisted("bar1.free", "MiB", |gpu| Ok(Value::Size(gpu.bar1()?.free))),
+        |gpu| size(Bytes(gpu.once(Device::protected_memory)?.free))),
+    unlisted("bar1.total", "MiB", |gpu| size(gpu.once(bar1)?.total)),
+    unlisted("bar1.used", "MiB", |gpu| size(gpu.once(bar1)?.used)),
+    unlisted("bar1.free", "MiB", |gpu| size(gpu.once(bar1)?.free)),
     unlisted("clocks_event_reasons.display", "", |gpu| gpu.is_slowed_by(Reasons::DISPLAY_CLOCK_SETTING)),
     unlisted("fbc.sessions", "", |gpu| count(gpu.device.fbc_stats()?.sessions_count)),
     unlisted("fbc.fps", "", |gpu| count(gpu.device.fbc_stats()?.average_fps)),
@@ -219,17 +220,17 @@ pub const GPU: &Table<OfGpu> = &[&[
 
 #[rustfmt::skip]
 pub const APP: &Table<OfApp> = &[&[
-    app("timestamp", "", "The local time of the query.", |_, _| timestamp()),
-    app("gpu_name", "", "The GPU's product name.", |gpu, _| gpu.read("name")),
-    app("gpu_bus_id", "", "The GPU's PCI address.", |gpu, _| gpu.read("pci.bus_id")),
-    app("gpu_serial", "", "The GPU's serial number.", |gpu, _| gpu.read("serial")),
-    app("gpu_uuid", "", "The GPU's UUID.", |gpu, _| gpu.read("uuid")),
-    app("pid", "", "The process's id.", |_, it| count(it.pid)),
-    app("process_name name", "", "The first word of its command line.", |_, it| text(processes::name(it)?)),
-    app("used_gpu_memory used_memory", "MiB", "What the driver charges it.", |_, it| processes::used(it)),
-    app("live_memory", "MiB", LIVE, |gpu, it| split::of_process(gpu, it.pid, Part::Live)),
-    app("cached_memory", "MiB", CACHED, |gpu, it| split::of_process(gpu, it.pid, Part::Cached)),
-    app("releasable_memory", "MiB", RELEASABLE, |gpu, it| split::of_process(gpu, it.pid, Part::Releasable)),
+    field("timestamp", "", "The local time of the query.", |_, _| timestamp()),
+    field("gpu_name", "", "The GPU's product name.", |gpu, _| gpu.read("name")),
+    field("gpu_bus_id", "", "The GPU's PCI address.", |gpu, _| gpu.read("pci.bus_id")),
+    field("gpu_serial", "", "The GPU's serial number.", |gpu, _| gpu.read("serial")),
+    field("gpu_uuid", "", "The GPU's UUID.", |gpu, _| gpu.read("uuid")),
+    field("pid", "", "The process's id.", |_, it| count(it.pid)),
+    field("process_name name", "", "The first word of its command line.", |_, it| text(processes::name(it)?)),
+    field("used_gpu_memory used_memory", "MiB", "What the driver charges it.", |_, it| processes::used(it)),
+    field("live_memory", "MiB", LIVE, |gpu, it| split::of_process(gpu, it.pid, Part::Live)),
+    field("cached_memory", "MiB", CACHED, |gpu, it| split::of_process(gpu, it.pid, Part::Cached)),
+    field("releasable_memory", "MiB", RELEASABLE, |gpu, it| split::of_process(gpu, it.pid, Part::Releasable)),
 ]];
 
 #[rustfmt::skip]

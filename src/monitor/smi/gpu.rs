@@ -77,21 +77,6 @@ impl Gpu<'_> {
         })
     }
 
-    /// `part` is given the memory and the driver's reserve.
-    pub fn memory(&self, part: fn(Memory, Option<Bytes>) -> Option<Bytes>) -> Cell {
-        let (memory, reserve) = self.once(Device::memory)?;
-        part(memory, reserve).map(Value::Size).ok_or(Gap::Unavailable)
-    }
-
-    pub fn bar1(&self) -> Result<Memory, Gap> {
-        self.once(bar1)
-    }
-
-    pub fn protected_memory(&self) -> Result<Memory, Gap> {
-        let memory = self.once(Device::protected_memory)?;
-        Ok(Memory { total: Bytes(memory.total), used: Bytes(memory.used), free: Bytes(memory.free) })
-    }
-
     pub fn power(&self, id: u32, scope: u32) -> Cell {
         watts(self.device.field(id, scope)?)
     }

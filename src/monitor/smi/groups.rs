@@ -63,8 +63,11 @@ macro_rules! ecc {
     };
 }
 
-/// A line of power smoothing, whose tags and fields all begin alike.
+/// A line of power smoothing, whose tags and fields all begin alike. Those of a profile go on with its name.
 macro_rules! smoothing {
+    ($profile:literal: $label:literal, $tag:literal, $field:literal $(, $suffix:literal)?) => {
+        smoothing!($label, concat!($profile, "_", $tag), concat!($profile, ".", $field) $(, $suffix)?)
+    };
     ($label:literal, $tag:expr, $field:expr $(, $suffix:literal)?) => {
         Entry::Item($label, concat!("power_smoothing_", $tag), concat!("power_smoothing.", $field),
             [$(Some($suffix),)? None][0])
@@ -74,34 +77,16 @@ macro_rules! smoothing {
 macro_rules! smoothing_profile {
     ($name:literal, $offset_tag:literal) => {
         &[
-            smoothing!("% TMP Floor", concat!($name, "_percent_tmp_floor"), concat!($name, ".floor"), "%"),
-            smoothing!("Ramp Up Rate", concat!($name, "_ramp_up_rate"), concat!($name, ".up")),
-            smoothing!("Ramp Down Rate", concat!($name, "_ramp_down_rate"), concat!($name, ".down")),
-            smoothing!(
-                "Ramp Down Hysteresis",
-                concat!($name, "_ramp_down_hysteresis"),
-                concat!($name, ".hysteresis")
-            ),
-            smoothing!(
-                "Secondary Power Floor",
-                concat!($name, "_secondary_power_floor"),
-                concat!($name, ".secondary_power_floor")
-            ),
-            smoothing!(
-                "Primary Floor Activation Window Multiplier",
-                concat!($name, "_primary_floor_activation_window_multiplier"),
-                concat!($name, ".primary_floor_act_window_multiplier")
-            ),
-            smoothing!(
-                "Primary Floor Target Window Multiplier",
-                concat!($name, "_primary_floor_target_window_multiplier"),
-                concat!($name, ".primary_floor_tar_window_multiplier")
-            ),
-            smoothing!(
-                "Primary Floor Activation Offset",
-                concat!($name, $offset_tag),
-                concat!($name, ".primary_floor_act_offset")
-            ),
+            smoothing!($name: "% TMP Floor", "percent_tmp_floor", "floor", "%"),
+            smoothing!($name: "Ramp Up Rate", "ramp_up_rate", "up"),
+            smoothing!($name: "Ramp Down Rate", "ramp_down_rate", "down"),
+            smoothing!($name: "Ramp Down Hysteresis", "ramp_down_hysteresis", "hysteresis"),
+            smoothing!($name: "Secondary Power Floor", "secondary_power_floor", "secondary_power_floor"),
+            smoothing!($name: "Primary Floor Activation Window Multiplier",
+                "primary_floor_activation_window_multiplier", "primary_floor_act_window_multiplier"),
+            smoothing!($name: "Primary Floor Target Window Multiplier",
+                "primary_floor_target_window_multiplier", "primary_floor_tar_window_multiplier"),
+            smoothing!($name: "Primary Floor Activation Offset", $offset_tag, "primary_floor_act_offset"),
         ]
     };
 }
@@ -310,10 +295,10 @@ pub const SMOOTHING: &[Entry] = &[
     smoothing!("Number of Preset Profiles", "num_preset_profiles", "profiles"),
     // The misspelt tag is nvidia-smi's.
     Group("Current Profile", "power_smoothing_current_profile",
-        smoothing_profile!("curr_profile", "_primary_floor_activatin_offset")),
+        smoothing_profile!("curr_profile", "primary_floor_activatin_offset")),
     smoothing!("Active Preset Profile Number", "active_profile", "profile"),
     Group("Admin Overrides", "power_smoothing_admin_overrides",
-        smoothing_profile!("admin_override", "_primary_floor_activation_offset")),
+        smoothing_profile!("admin_override", "primary_floor_activation_offset")),
 ];
 
 #[rustfmt::skip]

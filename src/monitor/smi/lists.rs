@@ -6,7 +6,7 @@ use super::gpu::{Gpu, bar1};
 use super::processes;
 use super::tree::{Content, Node};
 use super::value::{Cell, Gap, MIB, Value, count, fixed, known, text};
-use crate::monitor::nvml::{Device, EccCounter, MemoryError, Process, RetirementCause};
+use crate::monitor::nvml::{AccountingStats, Device, EccCounter, MemoryError, Process, RetirementCause};
 use crate::monitor::units::Bytes;
 
 /// The list, or the reason that there is none.
@@ -86,21 +86,17 @@ pub fn running(gpu: &Gpu) -> Content {
 pub fn accounted(gpu: &Gpu) -> Content {
     let entry = |pid: u32| {
         let stats = gpu.device.accounting_stats_for(pid);
-        let stats = || stats.as_ref().map_err(Gap::from);
-        let share = |share: Result<Option<u32>, Gap>| count(known(share?)?);
-        let peak = stats().and_then(|it| count(known(it.max_memory_usage)? / MIB));
+        let line = |label, tag, figure: fn(&AccountingStats) -> Cell, suffix| {
+            Node::value(label, tag, stats.as_ref().map_err(Gap::from).and_then(figure), suffix)
+        };
+        let peak = |it: &AccountingStats| count(known(it.max_memory_usage)? / MIB);
         let lines = vec![
             Node::value("Process ID", "pid", count(pid), ""),
-            Node::value("    GPU Utilization", "gpu_util", share(stats().map(|it| it.gpu_utilization)), " %"),
-            Node::value(
-                "    Memory Utilization",
-                "memory_util",
-                share(stats().map(|it| it.memory_utilization)),
-                " %",
-            ),
-            Node::value("    Max memory usage", "max_memory_usage", peak, " MiB"),
-            Node::value("    Time", "time", stats().and_then(|it| count(it.time)), " ms"),
-            number("    Is Running", "is_running", stats().map(|it| it.is_running)),
+            line("    GPU Utilization", "gpu_util", |it| count(known(it.gpu_utilization)?), " %"),
+            line("    Memory Utilization", "memory_util", |it| count(known(it.memory_utilization)?), " %"),
+            line("    Max memory usage", "max_memory_usage", peak, " MiB"),
+            line("    Time", "time", |it| count(it.time), " ms"),
+            line("    Is Running", "is_running", |it| count(it.is_running), ""),
         ];
         Node::group("", "accounted_process_info", lines)
     };
@@ -110,11 +106,8 @@ pub fn accounted(gpu: &Gpu) -> Content {
 pub fn retired(gpu: &Gpu, cause: RetirementCause) -> Content {
     let entry = |address: u64, time: u64| {
         let address = Node::value("", "retired_page_address", text(format!("{address:#018x}")), "");
-        Node::group(
-            "",
-            "retired_page",
-            vec![address, Node::value("", "retired_page_timestamp", count(time), "")],
-        )
+        let time = Node::value("", "retired_page_timestamp", count(time), "");
+        Node::group("", "retired_page", vec![address, time])
     };
     let pages = gpu.device.retired_pages(cause);
     list(pages.map(|pages| pages.iter().map(|page| entry(page.address, page.timestamp)).collect()))

@@ -10,13 +10,13 @@ use super::time::local_time;
 use super::value::{Cell, Gap, brief, count, text};
 use crate::channel::unix_ms;
 use crate::monitor::nvml::field_id::{NVML_FI_DEV_PERF_POLICY_POWER, NVML_FI_DEV_PERF_POLICY_THERMAL};
-use crate::monitor::nvml::{Process, ProcessUtilizationSample, ThrottleReasons};
+use crate::monitor::nvml::{Device, Process, ProcessUtilizationSample, ThrottleReasons};
 
 /// The letter by which `-s` selects it, its title, its unit and its reader.
 type Column<R> = (char, &'static str, &'static str, R);
-type OfProcess = fn(&Gpu, &Process, Option<&ProcessUtilizationSample>) -> Cell;
+pub type OfProcess = fn(&Gpu, &Process, Option<&ProcessUtilizationSample>) -> Cell;
 
-const DMON: &[Column<OfGpu>] = &[
+pub const DMON: &[Column<OfGpu>] = &[
     ('p', "pwr", "W", |gpu| gpu.read("power.draw").map(brief)),
     ('p', "gtemp", "C", |gpu| gpu.read("temperature.gpu")),
     ('p', "mtemp", "C", |gpu| gpu.read("temperature.memory")),
@@ -46,7 +46,7 @@ const DMON: &[Column<OfGpu>] = &[
     ('t', "txpci", "MB/s", |gpu| count(gpu.traffic()[0]? / 1_024)),
 ];
 
-const PMON: &[Column<OfProcess>] = &[
+pub const PMON: &[Column<OfProcess>] = &[
     ('u', "sm", "%", |_, _, sample| percent(sample.map(|sample| sample.sm_util))),
     ('u', "mem", "%", |_, _, sample| percent(sample.map(|sample| sample.mem_util))),
     ('u', "enc", "%", |_, _, sample| percent(sample.map(|sample| sample.enc_util).filter(|&used| used > 0))),
@@ -55,7 +55,7 @@ const PMON: &[Column<OfProcess>] = &[
     ('u', "ofa", "%", |_, _, _| Err(Gap::Unavailable)),
     ('m', "fb", "MB", |_, process, _| processes::used(process)),
     // A process's share is known only when there is nothing to share.
-    ('m', "ccpm", "MB", |gpu, _, _| match gpu.protected_memory()?.used.0 {
+    ('m', "ccpm", "MB", |gpu, _, _| match gpu.once(Device::protected_memory)?.used {
         0 => count(0_u32),
         _ => Err(Gap::Unavailable),
     }),
@@ -78,26 +78,17 @@ fn slowed_share(gpu: &Gpu, counter: u32, reasons: ThrottleReasons) -> Result<f64
 }
 
 /// What `-s` and `-o` chose.
-pub struct Columns {
-    groups: String,
+pub struct Columns<R: 'static> {
+    chosen: Vec<&'static Column<R>>,
     date: bool,
     time: bool,
 }
 
-impl Columns {
-    pub fn of_dmon(groups: Option<&str>, options: &str) -> Result<Self, Exit> {
-        Self::new(DMON, groups.unwrap_or("puc"), options)
-    }
-
-    pub fn of_pmon(groups: Option<&str>, options: &str) -> Result<Self, Exit> {
-        Self::new(PMON, groups.unwrap_or("u"), options)
-    }
-
-    fn new<R>(columns: &[Column<R>], letters: &str, options: &str) -> Result<Self, Exit> {
+impl<R> Columns<R> {
+    pub fn new(columns: &'static [Column<R>], letters: &str, options: &str) -> Result<Self, Exit> {
         let invalid = |words| Exit::theirs(OTHER, format!("{words}\nFailed to process command line \n\n"));
-        if letters.is_empty()
-            || letters.chars().any(|group| columns.iter().all(|&(letter, ..)| letter != group))
-        {
+        let group = |wanted| columns.iter().filter(move |&&(letter, ..)| letter == wanted);
+        if letters.is_empty() || letters.chars().any(|letter| group(letter).next().is_none()) {
             return Err(invalid("Failed to find any metric to display").unless_real());
         }
         if options.contains(|option| option != 'D' && option != 'T') {
@@ -105,8 +96,17 @@ impl Columns {
         }
         let first_uses =
             letters.char_indices().filter(|&(place, letter)| letters.find(letter) == Some(place));
-        let groups = first_uses.map(|(_, letter)| letter).collect();
-        Ok(Self { groups, date: options.contains('D'), time: options.contains('T') })
+        let chosen = first_uses.flat_map(|(_, letter)| group(letter)).collect();
+        Ok(Self { chosen, date: options.contains('D'), time: options.contains('T') })
+    }
+
+    fn has(&self, group: char) -> bool {
+        self.chosen.iter().any(|&&(letter, ..)| letter == group)
+    }
+
+    fn cells(&self, cell: impl Fn(&Column<R>) -> Cell) -> String {
+        let shown = |column| cell(column).map_or("-".into(), |value| value.to_string());
+        self.chosen.iter().map(|column| format!("{:>6} ", shown(column))).collect()
     }
 
     /// The start of a line: its mark, then the date and the time if they were chosen.
@@ -121,69 +121,52 @@ impl Columns {
     }
 
     /// The two lines of titles and units, with these words before and after the chosen columns.
-    fn header<R>(&self, columns: &[Column<R>], before: [&str; 2], after: [&str; 2]) -> String {
-        let titles = cells(columns, &self.groups, |(_, title, ..)| text(*title));
-        let units = cells(columns, &self.groups, |(_, _, unit, _)| text(*unit));
+    fn header(&self, before: [&str; 2], after: [&str; 2]) -> String {
+        let titles = self.cells(|(_, title, ..)| text(*title));
+        let units = self.cells(|(_, _, unit, _)| text(*unit));
         let first = [&self.lead('#', "Date", "Time"), before[0], &titles, after[0], "\n"].concat();
         first + &[&self.lead('#', "YYYYMMDD", "HH:MM:SS"), before[1], &units, after[1], "\n"].concat()
     }
 }
 
-fn cells<R>(columns: &[Column<R>], groups: &str, cell: impl Fn(&Column<R>) -> Cell) -> String {
-    let chosen =
-        groups.chars().flat_map(|group| columns.iter().filter(move |&&(letter, ..)| letter == group));
-    chosen
-        .map(|column| format!("{:>6} ", cell(column).map_or("-".into(), |value| value.to_string())))
-        .collect()
+pub fn dmon_header(columns: &Columns<OfGpu>) -> String {
+    columns.header([" gpu ", " Idx "], ["", ""])
 }
 
-pub fn dmon_header(columns: &Columns) -> String {
-    columns.header(DMON, [" gpu ", " Idx "], ["", ""])
-}
-
-pub fn dmon(columns: &Columns, gpus: &[Gpu]) -> String {
-    if columns.groups.contains('t') {
+pub fn dmon(columns: &Columns<OfGpu>, gpus: &[Gpu]) -> String {
+    if columns.has('t') {
         gpus.iter().for_each(Gpu::start_traffic);
     }
     let lead = columns.lead_now();
-    let line = |gpu: &Gpu| {
-        format!("{lead}{:>4} {}\n", gpu.device.index, cells(DMON, &columns.groups, |(.., read)| read(gpu)))
-    };
+    let line =
+        |gpu: &Gpu| format!("{lead}{:>4} {}\n", gpu.device.index, columns.cells(|(.., read)| read(gpu)));
     gpus.iter().map(line).collect()
 }
 
-pub fn pmon_header(columns: &Columns) -> String {
-    columns.header(
-        PMON,
-        [" gpu         pid   type ", " Idx           #    C/G "],
-        ["   command ", "   name "],
-    )
+pub fn pmon_header(columns: &Columns<OfProcess>) -> String {
+    columns.header([" gpu         pid   type ", " Idx           #    C/G "], ["   command ", "   name "])
 }
 
-pub fn pmon(columns: &Columns, gpus: &[Gpu], since_us: u64) -> String {
-    let (groups, lead, mut lines) = (&columns.groups, columns.lead_now(), String::new());
+pub fn pmon(columns: &Columns<OfProcess>, gpus: &[Gpu], since_us: u64) -> String {
+    let (lead, mut lines) = (columns.lead_now(), String::new());
     for gpu in gpus {
         let mut line = |pid: &str, kind: &str, cells: String, name: &str| {
             lines += &format!("{lead}{:>4} {pid:>10} {kind:>5} {cells}   {name:<15.15}\n", gpu.device.index);
         };
         let processes = processes::or_fail(gpu, processes::all(gpu));
         if processes.is_empty() {
-            line("-", "-", cells(PMON, groups, |_| Err(Gap::Unavailable)), "-");
+            line("-", "-", columns.cells(|_| Err(Gap::Unavailable)), "-");
             continue;
         }
-        let samples = groups.contains('u').then(|| gpu.device.process_utilization_stats(since_us).ok());
+        let samples = columns.has('u').then(|| gpu.device.process_utilization_stats(since_us).ok());
         let samples = samples.flatten().unwrap_or_default();
         for process in &processes {
             let own = samples.iter().filter(|sample| sample.pid == process.pid);
             let latest = own.max_by_key(|sample| sample.timestamp);
             let path = processes::name(process).unwrap_or_else(|_| "-".into());
-            let cells = cells(PMON, groups, |(.., read)| read(gpu, process, latest));
-            line(
-                &process.pid.to_string(),
-                &processes::kind(process),
-                cells,
-                path.rsplit('/').next().unwrap_or("-"),
-            );
+            let name = path.rsplit('/').next().unwrap_or("-");
+            let cells = columns.cells(|(.., read)| read(gpu, process, latest));
+            line(&process.pid.to_string(), &processes::kind(process), cells, name);
         }
     }
     lines

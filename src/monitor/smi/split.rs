@@ -45,7 +45,7 @@ pub fn of_gpu(gpu: &Gpu, part: Part) -> Cell {
 pub fn of_process(gpu: &Gpu, listed: Pid, part: Part) -> Cell {
     let model = model(gpu.session)?;
     // Some drivers list the thread that opened them.
-    let pid = model.sample.threads.get(&listed).copied().unwrap_or(listed);
+    let pid = model.sample.pid_of(listed);
     let row = model.rows_on(gpu.device.index).iter().find(|row| row.pid == pid);
     row.and_then(|row| sum(std::slice::from_ref(row), part)).ok_or(Gap::Unavailable)
 }

@@ -26,8 +26,6 @@ pub enum Value {
     Size(Bytes),
     AtMost(Bytes),
     Milliwatts(f64),
-    /// Milliwatts, to be shown without the fraction of a watt.
-    WholeWatts(f64),
     /// A state, and the words for true and false.
     Flag(bool, [&'static str; 2]),
     /// A word, and the shorter one that the table has for it.
@@ -90,9 +88,6 @@ impl fmt::Display for Value {
             Self::Size(size) => write!(f, "{}", size.0.div_ceil(MIB)),
             Self::AtMost(size) => write!(f, "<={}", Self::Size(size)),
             Self::Milliwatts(power) => write!(f, "{:.2}", power / 1_000.0),
-            Self::WholeWatts(power) => {
-                f.write_str(Self::Milliwatts(power).to_string().split('.').next().unwrap_or_default())
-            }
             Self::Flag(state, [yes, no]) => f.write_str(if state { yes } else { no }),
             Self::Abbreviated(word, _) => f.write_str(word),
             Self::Text(ref text) => f.write_str(text),
@@ -114,6 +109,10 @@ pub fn hex(bits: impl Into<u64>, digits: usize) -> Cell {
 
 pub fn known<T>(value: Option<T>) -> Result<T, Gap> {
     value.ok_or(Gap::Unavailable)
+}
+
+pub fn size(size: Bytes) -> Cell {
+    Ok(Value::Size(size))
 }
 
 pub fn text(text: impl Into<Text>) -> Cell {
@@ -143,7 +142,7 @@ pub fn operation_mode(mode: OperationMode) -> Cell {
 /// The value as the table and dmon show it, which have no room for fractions or long words.
 pub fn brief(value: Value) -> Value {
     match value {
-        Value::Milliwatts(power) => Value::WholeWatts(power),
+        Value::Milliwatts(_) => Value::Text(value.to_string().split('.').next().unwrap_or_default().into()),
         Value::Flag(state, _) => Value::Flag(state, ["On", "Off"]),
         Value::Abbreviated(_, short) => Value::Text(short.into()),
         other => other,
