@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::payload::{self, Payload};
+use super::payload::Payload;
 use super::refusal::Refusal;
 use super::target::Target;
 use super::tracee::Tracee;
@@ -40,13 +40,7 @@ fn examine(process: Identity) -> Result<Target, Refusal> {
     if sandbox::is_imitation(PROC) {
         return Err(Refusal::Sandbox);
     }
-    let target = Target::examine(
-        PROC,
-        process,
-        &payload::FROM_LIBC,
-        &payload::FROM_PYTHON,
-        payload::FROM_NEWER_PYTHON,
-    )?;
+    let target = Target::examine(PROC, process)?;
     match limits::shortage(PROC, process.pid, Path::new(limits::CONTROL_GROUPS)) {
         Some(shortage) => Err(Refusal::NearLimit(shortage)),
         None => Ok(target),

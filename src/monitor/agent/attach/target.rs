@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use procfs_core::process::{MMPermissions, MemoryMap};
 
+use super::payload::{FROM_LIBC, FROM_NEWER_PYTHON, FROM_PYTHON};
 use super::refusal::Refusal;
 use crate::monitor::proc::memory::{self, Map, Memory, file_name};
 use crate::monitor::proc::{Proc, symbols};
@@ -37,7 +38,7 @@ pub struct Target {
     pub sigreturn: u64,
     pub system_call: u64,
     pub pthread_create: u64,
-    /// The addresses that `examine` was asked for, in order. One that only newer Pythons have may be 0.
+    /// The addresses of the functions that `payload` calls, in order. One that only newer Pythons have may be 0.
     pub functions: Vec<u64>,
     /// Whether its collector counts new objects in the place that `payload` knows.
     pub has_known_collector: bool,
@@ -45,13 +46,7 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn examine(
-        proc: Proc,
-        process: Identity,
-        from_libc: &[&str],
-        from_python: &[&str],
-        from_newer_python: &str,
-    ) -> Result<Self, Refusal> {
+    pub fn examine(proc: Proc, process: Identity) -> Result<Self, Refusal> {
         let pid = process.pid;
         check_state(proc, process)?;
         let refusal = |error: io::Error| match error.kind() {
@@ -71,7 +66,7 @@ impl Target {
         let mut images = images.clone().take(1).chain(images.rev());
         let python = images.find(|&image| symbols::find(&memory, image, MARK_OF_PYTHON).is_some());
         let in_python = |name: &str| symbols::find(&memory, python?, name);
-        let of_python: Option<Vec<u64>> = from_python.iter().map(|name| in_python(name)).collect();
+        let of_python: Option<Vec<u64>> = FROM_PYTHON.iter().map(|name| in_python(name)).collect();
         let of_python =
             of_python.ok_or_else(|| check_state(proc, process).err().unwrap_or(Refusal::NotPython))?;
 
@@ -89,8 +84,8 @@ impl Target {
             let mut code = libc().filter(|mapping| is_code(mapping));
             code.find_map(|mapping| search(&memory, mapping.address, bytes)).ok_or(Refusal::UnknownLibc)
         };
-        let mut functions = from_libc.iter().map(|name| in_libc(name)).collect::<Result<Vec<u64>, _>>()?;
-        functions.extend(of_python.into_iter().chain([in_python(from_newer_python).unwrap_or(0)]));
+        let mut functions = FROM_LIBC.iter().map(|name| in_libc(name)).collect::<Result<Vec<u64>, _>>()?;
+        functions.extend(of_python.into_iter().chain([in_python(FROM_NEWER_PYTHON).unwrap_or(0)]));
         let (sigreturn, system_call) = (instructions(SIGRETURN)?, instructions(SYSTEM_CALL)?);
         let (pthread_create, threads) = (in_libc("pthread_create")?, driver_threads(proc, pid)?);
         let target = Self {
@@ -114,9 +109,7 @@ impl Target {
     }
 
     pub fn still_has(&self, thread: Pid) -> bool {
-        self.proc
-            .read(self.process.pid, &format!("task/{thread}/comm"), 64)
-            .is_ok_and(|name| is_drivers(&name))
+        is_drivers(&thread_name(self.proc, self.process.pid, thread))
             && self.proc.stat_of(self.process).is_some()
     }
 
@@ -189,13 +182,17 @@ fn check_environment(proc: Proc, pid: Pid) -> io::Result<Result<(), Refusal>> {
     Ok(setting.map_or(Ok(()), |setting| Err(Refusal::Forbidden(setting.into()))))
 }
 
+fn thread_name(proc: Proc, pid: Pid, thread: Pid) -> Vec<u8> {
+    proc.read(pid, &format!("task/{thread}/comm"), 64).unwrap_or_default()
+}
+
 /// `cuda00001400006` waits for ever, and `cuda-EvtHandlr` wakes ten times a second.
 fn is_drivers(name: &[u8]) -> bool {
     name.starts_with(b"cuda0") || name.starts_with(b"cuda-Evt")
 }
 
 fn driver_threads(proc: Proc, pid: Pid) -> Result<Vec<Pid>, Refusal> {
-    let name = |thread: Pid| proc.read(pid, &format!("task/{thread}/comm"), 64).unwrap_or_default();
+    let name = |thread| thread_name(proc, pid, thread);
     let mut threads: Vec<Pid> =
         proc.threads(pid).into_iter().filter(|&thread| thread != pid && is_drivers(&name(thread))).collect();
     threads.sort_by_key(|&thread| !name(thread).starts_with(b"cuda0"));

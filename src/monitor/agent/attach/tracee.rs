@@ -53,13 +53,14 @@ impl Tracee {
         // SAFETY: the structure is all integers, and is what the kernel writes for this request.
         unsafe {
             let mut registers: Registers = std::mem::zeroed();
-            self.request(libc::PTRACE_GETREGS as _, 0, &raw mut registers as usize).map(|()| registers)
+            self.request(libc::PTRACE_GETREGS as _, 0, &raw mut registers as usize).map(|_| registers)
         }
     }
 
     pub fn set_registers(&self, registers: &Registers) -> io::Result<()> {
         // SAFETY: the kernel reads one such structure.
         unsafe { self.request(libc::PTRACE_SETREGS as _, 0, std::ptr::from_ref(registers) as usize) }
+            .map(drop)
     }
 
     /// The floating-point, vector and other registers, as XSAVE lays them out.
@@ -75,12 +76,12 @@ impl Tracee {
     pub fn blocked_signals(&self) -> io::Result<u64> {
         let mut mask = 0u64;
         // SAFETY: the kernel writes the eight bytes that it is told of.
-        unsafe { self.request(PTRACE_GETSIGMASK, 8, &raw mut mask as usize) }.map(|()| mask)
+        unsafe { self.request(PTRACE_GETSIGMASK, 8, &raw mut mask as usize) }.map(|_| mask)
     }
 
     pub fn block_signals(&self, mask: u64) -> io::Result<()> {
         // SAFETY: the kernel reads the eight bytes that it is told of.
-        unsafe { self.request(PTRACE_SETSIGMASK, 8, &raw const mask as usize) }
+        unsafe { self.request(PTRACE_SETSIGMASK, 8, &raw const mask as usize) }.map(drop)
     }
 
     /// Only a tracer with `CAP_SYS_ADMIN`, and no filter of its own, may read them.
@@ -90,19 +91,12 @@ impl Tracee {
             let mut steps =
                 vec![libc::sock_filter { code: 0, jt: 0, jf: 0, k: 0 }; libc::BPF_MAXINSNS as usize];
             // SAFETY: the kernel writes one filter, and none is longer than this.
-            let length = unsafe {
-                libc::ptrace(
-                    PTRACE_SECCOMP_GET_FILTER as _,
-                    self.id.as_raw_pid(),
-                    filters.len(),
-                    steps.as_mut_ptr(),
-                )
-            };
-            let error = io::Error::last_os_error();
-            match usize::try_from(length) {
+            match unsafe {
+                self.request(PTRACE_SECCOMP_GET_FILTER, filters.len(), steps.as_mut_ptr() as usize)
+            } {
                 Ok(length) => filters.push(steps[..length].to_vec()),
-                Err(_) if error.kind() == io::ErrorKind::NotFound => return Ok(filters),
-                Err(_) => return Err(error),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(filters),
+                Err(error) => return Err(error),
             }
         }
     }
@@ -124,11 +118,11 @@ impl Tracee {
 
     /// # Safety
     /// Where the request takes `data` as a pointer, it must be valid for what the kernel reads or writes.
-    unsafe fn request(&self, request: u32, address: usize, data: usize) -> io::Result<()> {
+    unsafe fn request(&self, request: u32, address: usize, data: usize) -> io::Result<usize> {
         // SAFETY: left to the caller.
         match unsafe { libc::ptrace(request as _, self.id.as_raw_pid(), address, data) } {
             -1 => Err(io::Error::last_os_error()),
-            _ => Ok(()),
+            result => Ok(result as usize),
         }
     }
 }
