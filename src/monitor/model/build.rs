@@ -52,21 +52,17 @@ fn inherit_jobs(sample: &mut Sample) {
 /// Peeked counters are matched to GPUs with all of a process's rows in view.
 fn apply_peeks(sample: &Sample, rows: &mut [Row]) {
     let mut places: BTreeMap<Pid, Vec<usize>> = BTreeMap::new();
-    for (place, row) in rows
-        .iter()
-        .enumerate()
-        .filter(|(_, row)| row.presence == Presence::Living && row.kind != Use::Graphics)
-    {
-        places.entry(row.pid).or_default().push(place);
+    for (place, row) in rows.iter().enumerate() {
+        if row.presence == Presence::Living && row.kind != Use::Graphics {
+            places.entry(row.pid).or_default().push(place);
+        }
     }
-    for (process, places) in
-        places.into_iter().filter_map(|(pid, places)| Some((sample.processes.get(&pid)?, places)))
-    {
+    for (pid, places) in places {
+        let Some(process) = sample.process(pid) else { continue };
         let Some(Peek::Counters { pools, variables }) = &process.peek else { continue };
         let own: Vec<&Row> = places.iter().map(|&place| &rows[place]).collect();
-        for (pool, place) in
-            ordinals::pools_of(sample, process, pools, variables.as_ref(), &own).into_iter().zip(places)
-        {
+        let pools = ordinals::pools_of(sample, process, pools, variables.as_ref(), &own);
+        for (pool, place) in pools.into_iter().zip(places) {
             rows[place].split = Split::peeked(pool, rows[place].used).map_err(|why| why.suited_to(process));
         }
     }

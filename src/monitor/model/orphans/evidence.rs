@@ -106,8 +106,7 @@ impl<'a> Evidence<'a> {
     /// Counts its pipe ends of one kind whose other end is closed, or is held only by a dead job's forks.
     fn count_dead(&self, process: &Process, endpoint: Endpoint, inheritable: bool) -> usize {
         let is_one_way = |end: &&Connection| {
-            process.connections().filter(|each| each.inode == end.inode && each.endpoint != endpoint).count()
-                == 0
+            process.connections().all(|each| each.inode != end.inode || each.endpoint == endpoint)
         };
         let ends =
             process.connections().filter(|each| each.endpoint == endpoint && each.inheritable == inheritable);

@@ -62,7 +62,7 @@ pub fn suspects(sample: &Sample) -> BTreeSet<Pid> {
 
 pub(super) fn find(model: &Model) -> Vec<Orphans> {
     let evidence = Evidence::new(model);
-    let peers = Peers::new(model, &evidence);
+    let peers = Peers { model, evidence: &evidence };
     let forks = model.families.iter().map(|family| of_family(model, &peers, family));
     let found: Vec<_> = forks.chain(with_own_contexts(model, &evidence, &peers)).collect();
     found.iter().for_each(|orphans| log::debug!("{orphans:?}"));

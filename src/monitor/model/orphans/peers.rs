@@ -15,15 +15,11 @@ use crate::monitor::model::Model;
 use crate::monitor::sample::{Connection, Endpoint, FarEnd, Pid, Process};
 
 pub struct Peers<'a> {
-    model: &'a Model,
-    evidence: &'a Evidence<'a>,
+    pub model: &'a Model,
+    pub evidence: &'a Evidence<'a>,
 }
 
-impl<'a> Peers<'a> {
-    pub fn new(model: &'a Model, evidence: &'a Evidence<'a>) -> Self {
-        Self { model, evidence }
-    }
-
+impl Peers<'_> {
     /// These processes and all the leftovers that they or their descendants are connected to.
     /// The error is the first sign that one of them may serve someone.
     pub fn connected_to(&self, pids: &[Pid]) -> Result<BTreeSet<Pid>, Doubt> {
