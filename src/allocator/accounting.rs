@@ -51,7 +51,7 @@ pub struct Totals {
     pub traffic: DriverUse,
     /// This and `recent_peak` are what `cache::budget` goes by. Both start afresh when the cache is emptied.
     pub recently_moved: u64,
-    recent_peak: u64,
+    pub recent_peak: u64,
     peak_live: u64,
     peak_held: u64,
 }
@@ -72,10 +72,6 @@ pub struct Snapshot<'a> {
 }
 
 impl Snapshot<'_> {
-    pub fn recent_peak(&self) -> u64 {
-        self.totals.recent_peak
-    }
-
     pub fn allocations(&self) -> u64 {
         self.shards.iter().map(|shard| shard.allocations).sum()
     }

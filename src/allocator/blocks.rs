@@ -57,15 +57,16 @@ impl Block {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {
+    #[default]
     Taken,
     Free,
     /// Whole pages with no memory behind them.
     Hole,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Node {
     address: u64,
     size: u64,

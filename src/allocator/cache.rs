@@ -20,10 +20,6 @@ pub struct Hold<E> {
     pub pinned: bool,
 }
 
-impl<E> Hold<E> {
-    pub const NONE: Self = Self { events: Vec::new(), pinned: false };
-}
-
 /// Dropped blocks, each with the events that it waits for.
 type Held<E> = Vec<(Block, Vec<E>)>;
 
@@ -254,7 +250,7 @@ impl<D: Driver> Cache<D> {
             return Ok(());
         }
         let all = self.accounting.snapshot();
-        let budget = budget(all.recent_peak().max(all.live + size), all.totals.recently_moved);
+        let budget = budget(all.totals.recent_peak.max(all.live + size), all.totals.recently_moved);
         let excess = (all.totals.held + growth).saturating_sub(budget).min(growth);
         drop(all);
         if excess == 0 {

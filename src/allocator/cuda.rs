@@ -61,10 +61,6 @@ impl Cuda {
         &self.context
     }
 
-    pub fn uuid(&self) -> Result<Uuid, DriverError> {
-        uuid(self.context.cu_device())
-    }
-
     /// The device's free and total bytes.
     pub fn memory(&self) -> Result<(usize, usize), DriverError> {
         let _entered = self.enter()?;

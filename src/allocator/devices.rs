@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::Error;
 use super::blocks::Block;
 use super::cache::Cache;
-use super::cuda::Cuda;
+use super::cuda::{self, Cuda};
 use super::driver::StreamId;
 use super::handles::RawStream;
 use super::streams::Streams;
@@ -35,7 +35,7 @@ impl Devices {
                 Some(device) => (link, place) = (&device.next, place + 1),
                 None => {
                     let cuda = Cuda::new(Arc::clone(context), Arc::clone(&self.streams));
-                    let (uuid, streams) = (cuda.uuid()?, Arc::clone(&self.streams));
+                    let (uuid, streams) = (cuda::uuid(context.cu_device())?, Arc::clone(&self.streams));
                     let device =
                         Device { place, uuid, cache: Cache::new(cuda), streams, next: OnceLock::new() };
                     // If another thread got there first, the next turn looks at its device.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, CudaStream};
 
 use super::blocks::Block;
-use super::cache::{Cache, Hold};
+use super::cache::Cache;
 use super::devices::Device;
 use super::driver::{Driver, PAGE, StreamId};
 use super::shared::Shared;
@@ -60,8 +60,8 @@ impl Replay {
     /// Returns an allocation to the cache.
     pub fn free(&self, Allocation(block): Allocation) {
         match &self.0 {
-            Target::Simulated(cache) => cache.free(block, Hold::NONE),
-            Target::Gpu { device, .. } => device.cache.free(block, Hold::NONE),
+            Target::Simulated(cache) => cache.free_now(block),
+            Target::Gpu { device, .. } => device.cache.free_now(block),
         }
     }
 

@@ -51,15 +51,16 @@ impl Streams {
     }
 
     pub fn any_capturing(&self) -> bool {
-        // A context that cannot answer is broken, and the free that follows will report that.
-        self.announced_captures.load(Ordering::SeqCst) > 0
-            || lock(&self.known).keys().any(|stream| stream.is_capturing().unwrap_or(false))
+        self.announced_captures.load(Ordering::SeqCst) > 0 || self.is_capturing_among(|_| true)
     }
 
     pub fn is_capturing_in(&self, context: usize) -> bool {
-        lock(&self.known)
-            .keys()
-            .any(|stream| stream.context == context && stream.is_capturing().unwrap_or(false))
+        self.is_capturing_among(|stream| stream.context == context)
+    }
+
+    fn is_capturing_among(&self, chosen: impl Fn(RawStream) -> bool) -> bool {
+        // A context that cannot answer is broken, and the free that follows will report that.
+        lock(&self.known).keys().any(|&stream| chosen(stream) && stream.is_capturing().unwrap_or(false))
     }
 
     /// An event at the end of each chosen stream's queue, or `None` if one is capturing.

@@ -238,7 +238,7 @@ fn streams_beyond_the_shards_share_them_and_not_their_blocks() {
 }
 
 fn free_now(cache: &Cache<Rc<Device>>, block: Block) {
-    cache.free(block, Hold::NONE);
+    cache.free(block, Hold { events: Vec::new(), pinned: false });
 }
 
 #[test]

@@ -75,23 +75,15 @@ impl<'a, T> View<'a, T> {
     /// As [`Buffer::slice`], counting from the start of this view.
     #[track_caller]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> View<'a, T> {
-        let bounds = (range.start_bound(), range.end_bound());
-        let start = match bounds.0 {
-            Bound::Included(&first) => Some(first),
-            Bound::Excluded(&before) => before.checked_add(1),
-            Bound::Unbounded => Some(0),
-        };
-        let end = match bounds.1 {
-            Bound::Included(&last) => last.checked_add(1),
-            Bound::Excluded(&end) => Some(end),
-            Bound::Unbounded => Some(self.len),
-        };
-        let Some((start, end)) = start.zip(end).filter(|&(start, end)| start <= end && end <= self.len)
-        else {
+        let bounds = (range.start_bound().cloned(), range.end_bound().cloned());
+        // As many elements of no size, so that a real slice checks the bounds and measures them.
+        let elements = &[(); usize::MAX][..self.len];
+        let Some(part) = elements.get(bounds) else {
             panic!("the range {bounds:?} does not lie within {} elements", self.len)
         };
+        let start = self.len - elements[(bounds.0, Bound::Unbounded)].len();
         let address = self.address + (start * size_of::<T>()) as u64;
-        View { buffer: self.buffer, address, len: end - start, aliases: OnceLock::new() }
+        View { buffer: self.buffer, address, len: part.len(), aliases: OnceLock::new() }
     }
 
     /// The caller has borrowed these elements exclusively.

@@ -39,18 +39,9 @@ impl Blocks {
                 }
             }
         });
-        let id = self.add(Node {
-            address: arena.base,
-            size: arena.size,
-            below: None,
-            above: None,
-            previous: None,
-            next: None,
-            lane: lane as u32,
-            class: 0,
-            state: if arena.paged { State::Hole } else { State::Free },
-            paged: arena.paged,
-        });
+        let Arena { base: address, size, paged } = arena;
+        let state = if paged { State::Hole } else { State::Free };
+        let id = self.add(Node { address, size, lane: lane as u32, state, paged, ..Node::default() });
         self.lanes[lane].arenas.push((arena, id));
         self.list(id);
     }
