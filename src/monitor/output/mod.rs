@@ -1,6 +1,6 @@
 //! Outputs other than the screen, and the columns that they share with it.
 //!
-//! Each reads a `Look` and returns text, which `cli` prints.
+//! Each reads a `Look` or a step of an action, and returns text, which `cli` prints.
 
 pub mod actions;
 pub mod ascii;

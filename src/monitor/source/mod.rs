@@ -1,4 +1,4 @@
-//! Where samples come from and actions go to: this host, a recording, or another host.
+//! Where samples come from: this host, a recording, or another host.
 //!
 //! A `Source` only gathers. `monitor::Monitor` passes its samples through the model and the findings, and
 //! `ticks` sets the pace for every command that keeps looking. A recording accepts no actions, and

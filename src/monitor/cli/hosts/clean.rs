@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::group::{self, Answers, Group, same_as};
+use super::group::{self, Group, PerHost, same_as};
 use crate::monitor::action::clean::{Survey, is_cleanable};
 use crate::monitor::action::jobs::Seen;
 use crate::monitor::action::kill::Manner;
@@ -96,7 +96,7 @@ fn survey(step: &Result<Step, String>) -> Option<&Survey> {
 
 /// Of two names for one machine, only one keeps a proposal to end a victim, although two users may each have victims
 /// of their own there. Returns for each host the place of the one that it repeats.
-fn drop_repeats(steps: &mut Answers<Step>, same_as: &[Option<usize>]) -> Vec<Option<usize>> {
+fn drop_repeats(steps: &mut PerHost<Step>, same_as: &[Option<usize>]) -> Vec<Option<usize>> {
     let machine = |place: usize| same_as[place].unwrap_or(place);
     let mut surveys: Vec<_> =
         (0..steps.len()).filter_map(|place| Some((place, survey(&steps[place])?.clone()))).collect();

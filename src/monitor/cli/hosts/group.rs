@@ -33,7 +33,7 @@ pub struct Group {
 }
 
 /// One for each host, in the order given. An error is the cause and the remedy.
-pub type Answers<T> = Vec<Result<T, String>>;
+pub type PerHost<T> = Vec<Result<T, String>>;
 
 /// Its names are a contract: add to them, and rename none.
 #[derive(Serialize)]
@@ -65,7 +65,7 @@ pub fn remotes(options: &Options, timeout: Duration) -> Vec<Arc<Remote>> {
 }
 
 /// For each host, the place of another name for the same GPUs, under which they are counted.
-pub fn same_as<L: Borrow<Look>>(looks: &Answers<L>) -> Vec<Option<usize>> {
+pub fn same_as<L: Borrow<Look>>(looks: &PerHost<L>) -> Vec<Option<usize>> {
     let machine =
         |look: &Result<L, String>| look.as_ref().ok().map(|look| Machine::of(&look.borrow().model.sample));
     let machines: Vec<Machine> = looks.iter().map(|look| machine(look).unwrap_or_default()).collect();
@@ -92,7 +92,7 @@ impl Group {
         &self,
         extra: Duration,
         work: impl Fn(usize, &Host) -> Result<T, String> + Send + Sync + 'static,
-    ) -> Answers<T> {
+    ) -> PerHost<T> {
         let (deadline, work, (sender, answers)) =
             (Instant::now() + self.timeout + extra, Arc::new(work), mpsc::channel());
         for (place, host) in self.hosts.iter().cloned().enumerate() {
@@ -116,7 +116,7 @@ impl Group {
     pub fn watch(
         &self,
         is_wanted: impl Fn(&Look, &Orphans) -> bool + Send + Sync + 'static,
-    ) -> Answers<Look> {
+    ) -> PerHost<Look> {
         let line = Arc::new(ProgressLine::new());
         let (shared, counts) =
             (Arc::clone(&line), Vec::from_iter(self.hosts.iter().map(|_| AtomicUsize::new(0))));
@@ -134,7 +134,7 @@ impl Group {
 
     pub fn document<'a, A, T>(
         &'a self,
-        answers: &'a Answers<A>,
+        answers: &'a PerHost<A>,
         own: impl Fn(&'a A) -> T,
     ) -> Document<'a, T> {
         let entry = |(host, answer): (&'a Arc<Host>, &'a Result<A, String>)| Entry {
@@ -150,7 +150,7 @@ impl Group {
     /// The document of looks. A second name for a machine says which name it is counted under.
     pub fn looks_document<'a, L: Borrow<Look>>(
         &'a self,
-        looks: &'a Answers<L>,
+        looks: &'a PerHost<L>,
         selection: &'a Selection,
     ) -> Document<'a, json::Document<'a>> {
         let mut document = self.document(looks, |look| json::document(look.borrow(), selection));
@@ -161,7 +161,7 @@ impl Group {
     }
 
     /// Says on standard error why each missing host is missing. Returns whether none is.
-    pub fn report_missing<T>(&self, answers: &Answers<T>) -> bool {
+    pub fn report_missing<T>(&self, answers: &PerHost<T>) -> bool {
         for (target, answer) in self.targets().zip(answers) {
             answer.as_ref().err().inspect(|why| complain(&format!("{target}: {why}")));
         }

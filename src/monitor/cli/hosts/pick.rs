@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::group::{Answers, Document, Group};
+use super::group::{Document, Group, PerHost};
 use crate::monitor::cli::args::{Options, Pick};
 use crate::monitor::cli::failure::{Done, Failure};
 use crate::monitor::cli::output::{complain, conclude, print, print_json};
@@ -36,7 +36,7 @@ pub fn pick(group: &Group, options: &Options, request: &Pick) -> Done {
     let mut reported = Vec::new();
     for may_retry in attempts(options, request) {
         let looks = group.ask(Duration::ZERO, |_, host| host.monitor.next_look(Scan::Routine));
-        let offers: Answers<Result<Choice, Shortage>> = (looks.iter())
+        let offers: PerHost<Result<Choice, Shortage>> = (looks.iter())
             .map(|look| {
                 look.as_ref().map(|look| choose(&look.model.sample, wanted(request))).map_err(String::clone)
             })

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::group::{Answers, Group, remotes, same_as};
+use super::group::{Group, PerHost, remotes, same_as};
 use crate::monitor::cli::args::Options;
 use crate::monitor::cli::failure::Done;
 use crate::monitor::cli::output::{conclude, print, print_json, print_json_line, sleep_while_read};
@@ -48,12 +48,12 @@ pub fn show(options: &Options, view: &View) -> Done {
     conclude(printed, group.report_missing(&looks))
 }
 
-fn watch_shown(group: &Group, selection: Selection) -> Answers<Look> {
+fn watch_shown(group: &Group, selection: Selection) -> PerHost<Look> {
     group.watch(move |look, orphans| selection.shows_orphans(look, orphans))
 }
 
 /// Each host's own table, and last, where it stays in view, what they come to.
-fn tables(group: &Group, answers: &Answers<Look>, selection: &Selection) -> String {
+fn tables(group: &Group, answers: &PerHost<Look>, selection: &Selection) -> String {
     let (width, targets) = (output_width(), Vec::from_iter(group.targets()));
     let same_as = same_as(answers);
     let counted = answers.iter().enumerate().filter(|&(place, _)| same_as[place].is_none());
@@ -105,7 +105,7 @@ fn stream(group: &Group, interval: Duration, selection: &Selection) -> Done {
             (Ok(_), then) if then.elapsed() > interval + LATE => Err(host.remote.silence(then.elapsed())),
             (answer, _) => answer,
         });
-        let answers: Answers<Arc<Look>> = answers.collect();
+        let answers: PerHost<Arc<Look>> = answers.collect();
         print_json_line(&group.looks_document(&answers, selection))
     })
 }
