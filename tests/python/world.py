@@ -15,6 +15,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import socket
 import struct
 import subprocess
@@ -271,5 +272,7 @@ def _run_all(path):
 
 
 if __name__ == "__main__":
+    # A suite that a shell starts in the background inherits an ignored SIGINT, and would pass that on.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.modules["world"] = sys.modules["__main__"]
     (_run_all if len(sys.argv) == 2 else _run_as_init)(*sys.argv[1:])
