@@ -62,7 +62,7 @@ def _refusal() -> "str | None":
     if not _has_framework():
         return _NO_FRAMEWORK
     if "vramscope" in MODULES and _WATCH not in MODULES:
-        return _FAILED + "the job has imported an older vramscope, or a module of its own of that name"
+        return _FAILED + "it has imported an older or another vramscope; restart it without that import"
     return None
 
 

@@ -8,29 +8,47 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use crate::monitor::text::Text;
 
-/// Joins words and commands: `advice!["End it with ", command("vramscope kill", &[7]), "."]`.
+/// Joins words and commands: `advice!["End it with ", Vramscope.run("kill", &[7]), "."]`.
 macro_rules! advice {
     ($($part:expr),+ $(,)?) => { [$(Advice::from($part)),+].into_iter().collect::<Advice>() };
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Advice {
     parts: Vec<Part>,
-    /// Where its commands must run, as `ssh` names it. `None` is here.
+    /// Where its commands must run. `None` is here.
     #[serde(skip)]
-    host: Option<Text>,
+    host: Option<Ssh>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// How to run a command on another host.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Ssh {
+    pub target: Text,
+    /// The path of vramscope there, if a login would not find it.
+    pub program: Option<Text>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 enum Part {
     Words(Text),
-    Command(Text),
+    /// With its arguments.
+    Command(Program, Text),
 }
 
-/// A command for the host that the advice is about, with these PIDs as its last arguments.
-pub fn command(start: &str, pids: &[u32]) -> Advice {
-    let line = pids.iter().fold(start.to_owned(), |line, pid| format!("{line} {pid}"));
-    Advice { parts: vec![Part::Command(line.into())], host: None }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Program {
+    Vramscope,
+    SudoVramscope,
+    Kill,
+}
+
+impl Program {
+    /// A command for the host that the advice is about, with these PIDs as its last arguments.
+    pub fn run(self, arguments: &str, pids: &[u32]) -> Advice {
+        let arguments = pids.iter().fold(arguments.to_owned(), |words, pid| format!("{words} {pid}"));
+        Advice { parts: vec![Part::Command(self, arguments.into())], host: None }
+    }
 }
 
 /// One word for a shell.
@@ -38,9 +56,15 @@ pub fn quoted(word: &str) -> String {
     format!("'{}'", word.replace('\'', r"'\''"))
 }
 
+/// The same, with no quotes where all is letters, digits and these `marks`.
+fn quoted_if_needed(words: &str, marks: &str) -> String {
+    let is_plain = words.chars().all(|letter| letter.is_ascii_alphanumeric() || marks.contains(letter));
+    if is_plain { words.into() } else { quoted(words) }
+}
+
 impl Advice {
-    pub fn on(self, host: Option<&Text>) -> Self {
-        Self { host: host.cloned(), ..self }
+    pub fn on(self, host: Option<Ssh>) -> Self {
+        Self { host, ..self }
     }
 
     /// For JSON, which has commands as their own host would write them.
@@ -63,14 +87,19 @@ impl FromIterator<Advice> for Advice {
 
 impl Display for Advice {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let is_plain = |letter: char| letter.is_ascii_alphanumeric() || " -".contains(letter);
+        let path = self.host.as_ref().and_then(|host| Some(quoted_if_needed(host.program.as_ref()?, "-_./")));
+        let line = |program: &Program, arguments: &Text| match (program, path.as_deref()) {
+            (Program::Kill, _) => format!("kill {arguments}"),
+            (Program::Vramscope, path) => format!("{} {arguments}", path.unwrap_or("vramscope")),
+            // sudo has a PATH of its own.
+            (_, path) => format!("sudo {} {arguments}", path.unwrap_or("$(command -v vramscope)")),
+        };
         self.parts.iter().try_for_each(|part| match (part, &self.host) {
-            (Part::Words(words), _) => write!(f, "{words}"),
-            (Part::Command(line), None) => write!(f, "`{line}`"),
-            (Part::Command(line), Some(host)) if line.chars().all(is_plain) => {
-                write!(f, "`ssh -t {host} {line}`")
+            (Part::Words(words), _) => f.write_str(words),
+            (Part::Command(program, arguments), None) => write!(f, "`{}`", line(program, arguments)),
+            (Part::Command(program, arguments), Some(Ssh { target, .. })) => {
+                write!(f, "`ssh -t {target} {}`", quoted_if_needed(&line(program, arguments), "-_./ "))
             }
-            (Part::Command(line), Some(host)) => write!(f, "`ssh -t {host} {}`", quoted(line)),
         })
     }
 }
@@ -81,14 +110,14 @@ mod tests {
 
     #[test]
     fn only_commands_go_to_the_host_and_its_shell_expands_them() {
-        let advice = advice![
-            "It runs `kill 1`: ",
-            command("kill -CONT", &[7, 8]),
-            command("sudo $(command -v vramscope) attach", &[7]),
-        ];
-        assert_eq!(
-            advice.on(Some(&"a".into())).to_string(),
-            "It runs `kill 1`: `ssh -t a kill -CONT 7 8``ssh -t a 'sudo $(command -v vramscope) attach 7'`"
-        );
+        let on = |program: Option<&str>, advice: Advice| {
+            advice.on(Some(Ssh { target: "a".into(), program: program.map(Into::into) })).to_string()
+        };
+        let resume = advice!["It runs `kill 1`: ", Program::Kill.run("-CONT", &[7, 8])];
+        assert_eq!(on(Some("/opt/v"), resume), "It runs `kill 1`: `ssh -t a kill -CONT 7 8`");
+        let sudo = Program::SudoVramscope.run("attach", &[7]);
+        assert_eq!(on(None, sudo.clone()), "`ssh -t a 'sudo $(command -v vramscope) attach 7'`");
+        assert_eq!(on(Some("/opt/v"), sudo), "`ssh -t a sudo /opt/v attach 7`");
+        assert_eq!(on(Some("/a b;"), Program::Vramscope.run("oom", &[])), r"`ssh -t a ''\''/a b;'\'' oom'`");
     }
 }

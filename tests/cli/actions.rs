@@ -230,6 +230,64 @@ fn clean() {
 }
 
 #[test]
+fn a_yes_that_was_typed_before_the_question_is_no_answer() {
+    within("two-gpus", |world| {
+        let (_, workers) = dead_family(Job::plain);
+        let line = format!("read go; {}", hosts::line(world, "clean --idle 0.4"));
+        let mut terminal = Terminal::shell(&line, SIZE);
+        terminal.press("\ny\n");
+        terminal.shows("[y/N]");
+        terminal.press("n\n");
+        terminal.shows("nothing was signalled");
+        assert!(workers.into_iter().all(is_running));
+    });
+}
+
+#[test]
+fn a_question_says_which_ranks_are_left_out() {
+    within("two-gpus", |world| {
+        let ranks = Ranks::start(world, Job::attached);
+        ranks
+            .pids
+            .iter()
+            .for_each(|&pid| drop(entry_when(pid, |entry| entry["memory"]["cached"] == 300 * MIB)));
+        signal(ranks.pids[1], rustix::process::Signal::STOP);
+        wait_until(|| state(ranks.pids[1]) == Some('T'));
+        let mut terminal = open(world, Front::Command, &format!("tidy {}", ranks.launcher.pid));
+        terminal.shows("[y/N]");
+        shows(&mut terminal, "Left out: cannot tidy {1}: it is stopped", &ranks.pids);
+    });
+}
+
+#[test]
+fn kill_names_the_ranks_of_a_parent_that_is_not_torchrun() {
+    within("two-gpus", |world| {
+        let Ranks { launcher, pids } = Ranks::start(world, Job::plain);
+        let remedy = format!("may leave its ranks behind; run `vramscope kill {} {}`", pids[0], pids[1]);
+        run(&format!("kill --yes {}", launcher.pid)).fails(1, &[&remedy]);
+        assert!(is_running(launcher.pid) && pids.into_iter().all(is_running));
+    });
+}
+
+#[test]
+fn advice_names_another_hosts_executable_by_its_path_only_if_a_login_would_not_find_it() {
+    within("two-gpus", |world| {
+        let (_, workers) = dead_family(Job::plain);
+        let advises = |program: &str| {
+            let line = hosts::line(world, "--hosts a doctor --idle 0.4 --timeout 25");
+            let said = Ran::of(std::process::Command::new("sh").args(["-c", &line])).out;
+            assert!(
+                said.contains(&format!("`ssh -t a {program} kill {} {}`", workers[0], workers[1])),
+                "{said}"
+            );
+        };
+        advises(VRAMSCOPE);
+        std::os::unix::fs::symlink(VRAMSCOPE, world.directory.join("bin/vramscope")).unwrap();
+        advises("vramscope");
+    });
+}
+
+#[test]
 fn a_command_about_another_hosts_process_runs_there_and_a_jobs_own_words_are_left_alone() {
     within("two-gpus", |world| {
         let job =

@@ -165,6 +165,8 @@ fn two_names_for_one_machine_count_once() {
         let cleaned = run_over(world, "clean --yes --json --idle 0.4 --timeout 25 --hosts gpu01,GPU01");
         let hosts = &cleaned.json()["hosts"];
         assert_eq!(json!([cleaned.code, hosts[0]["ended"], hosts[1]["ended"]]), json!([0, workers, []]));
+        let picked = run_over(world, "pick --json --timeout 25 --hosts gpu01,GPU01").json();
+        assert_eq!([&hosts[1]["same_as"], &picked["hosts"][1]["same_as"]], ["gpu01"; 2]);
     });
 }
 

@@ -174,9 +174,24 @@ fn the_kill_dialog_of_a_rank_offers_its_launcher() {
         terminal.wait(|text| text.contains("is a rank") && text.contains("the launcher instead"));
         terminal.press("L");
         terminal.shows(&format!("{} is a launcher", launcher.pid));
+        terminal.shows("End 1 process with TERM?");
         assert!(ranks.into_iter().all(is_running));
         terminal.press("y");
         wait_until(|| !is_running(launcher.pid));
+    });
+}
+
+#[test]
+fn the_signal_menu_sends_no_kill_to_a_launcher() {
+    within("two-gpus", |_| {
+        let (launcher, _ranks) = torchrun();
+        let mut terminal = Terminal::open("");
+        terminal.shows("526M");
+        terminal.press("sjjj\r");
+        terminal.shows("the launcher instead");
+        terminal.press("L");
+        terminal.shows("it is a launcher, and KILL would orphan");
+        assert!(is_running(launcher.pid));
     });
 }
 

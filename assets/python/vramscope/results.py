@@ -198,6 +198,6 @@ class Sample(_Table):
             lines.append((None, f"GPU {gpu.index}, {gpu.name or '-'}: {used}"))
             for each in (each for each in self.processes if each.gpu == gpu.index):
                 split = f"live {size_text(each.live)}, cached {size_text(each.cached)}"
-                words = textwrap.shorten(f"{each.pid} ({split}) {each.command or ''}", 69, placeholder="…")
-                lines.append((size_text(each.used), words))
+                words = f"{each.pid} ({split}) {each.command or ''}"
+                lines.append((size_text(each.used), words if len(words) < 70 else words[:68] + "…"))
         return lines + [(each.severity, f"{each.evidence} {each.advice}") for each in self.findings]

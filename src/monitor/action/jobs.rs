@@ -1,12 +1,11 @@
 //! The processes that a request is about, and what each of them answers.
 
-use std::collections::BTreeSet;
-
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::refusal::{Refusal, Refused, gpu_process};
-use crate::monitor::model::Look;
 use crate::monitor::model::orphans::{lineage, role};
+use crate::monitor::model::{Look, Model};
 use crate::monitor::parallel;
 use crate::monitor::sample::{Pid, Process, Sample};
 use crate::monitor::text::Text;
@@ -97,7 +96,7 @@ pub(super) struct Jobs {
 
 impl Jobs {
     pub fn find(look: Look, targets: &Targets) -> Self {
-        let each = match targets {
+        let each: Vec<_> = match targets {
             Targets::Pids(pids) => pids.iter().map(|&pid| (pid, None)).collect(),
             Targets::Seen(seen) => {
                 let refusal =
@@ -108,27 +107,25 @@ impl Jobs {
                 let processes = look.model.rows.iter().filter_map(|row| look.model.process(row));
                 let pids =
                     processes.filter(|process| !process.channels.is_empty()).map(|process| process.pid);
-                BTreeSet::from_iter(pids).into_iter().map(|pid| (pid, None)).collect()
+                pids.sorted().map(|pid| (pid, None)).collect()
             }
         };
-        Self { look, has_launcher: false, each: distinct(each) }
+        Self { look, has_launcher: false, each: each.into_iter().unique_by(|(pid, _)| *pid).collect() }
     }
 
-    /// Puts a launcher's ranks in its place. A GPU process stands only for itself, even if it has started others.
+    /// Puts a launcher's ranks in its place.
     pub fn expand_launchers(&mut self) {
         let (model, mut each) = (&self.look.model, Vec::new());
         for (pid, refusal) in self.each.drain(..) {
-            let processes = model.rows.iter().filter_map(|row| model.process(row));
-            let ranks = processes.filter(|rank| is_launched_by(&model.sample, rank, pid));
-            let ranks: BTreeSet<_> = ranks.map(|rank| (rank.rank(), rank.pid)).collect();
-            if ranks.is_empty() || refusal.is_some() || model.rows_of(pid).next().is_some() {
+            let ranks = ranks_of(model, pid);
+            if ranks.is_empty() || refusal.is_some() {
                 each.push((pid, refusal));
             } else {
                 self.has_launcher = true;
-                each.extend(ranks.iter().map(|&(_, pid)| (pid, None)));
+                each.extend(ranks.into_iter().map(|pid| (pid, None)));
             }
         }
-        self.each = distinct(each);
+        self.each = each.into_iter().unique_by(|(pid, _)| *pid).collect();
     }
 
     /// Goes on with a later look. A PID that has come to mean something else is out.
@@ -168,10 +165,12 @@ impl Jobs {
     }
 }
 
-fn distinct(mut each: Vec<(Pid, Option<Refusal>)>) -> Vec<(Pid, Option<Refusal>)> {
-    let mut seen = BTreeSet::new();
-    each.retain(|(pid, _)| seen.insert(*pid));
-    each
+/// In the order of rank. A GPU process stands only for itself, even if it has started others.
+pub(super) fn ranks_of(model: &Model, pid: Pid) -> Vec<Pid> {
+    let processes = model.rows.iter().filter_map(|row| model.process(row));
+    let is_launcher = model.rows_of(pid).next().is_none();
+    let ranks = processes.filter(|rank| is_launcher && is_launched_by(&model.sample, rank, pid));
+    ranks.map(|rank| (rank.rank(), rank.pid)).sorted().dedup().map(|(_, pid)| pid).collect()
 }
 
 /// A shell or an init is above everyone's jobs, so being an ancestor is not enough.

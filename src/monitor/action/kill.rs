@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::jobs::Jobs;
 use super::pipeline::Next;
-use super::refusal::Refused;
+use super::refusal::{Refusal, Refused};
 use super::victims::Plan;
 use super::{Outcome, Proposal};
 use crate::monitor::model::{Look, Presence, Row};
@@ -102,6 +102,9 @@ pub enum Reaction {
 
 pub(super) fn plan(jobs: &Jobs, manner: Manner) -> Result<Next, Refused> {
     let plan = Plan::new(&jobs.look, &jobs.pids()?)?;
+    if let Some(&launcher) = plan.launchers.first().filter(|_| manner == Manner::Only(Signal::Kill)) {
+        return Err(Refusal::WouldOrphanRanks.of(launcher));
+    }
     Ok(Next::propose(Proposal::Kill(plan.shown.clone(), manner), true, move |context| {
         Ok(Next::Done(match manner {
             Manner::End(grace) => Outcome::Ended(end(context.monitor, &plan, grace)),

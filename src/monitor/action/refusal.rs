@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::monitor::advice::{Advice, command};
+use crate::monitor::advice::{Advice, Program::*};
 use crate::monitor::agent::attach;
 use crate::monitor::channel::mailbox;
 use crate::monitor::model::orphans::role;
@@ -36,6 +36,9 @@ pub enum Refusal {
     DiedOutOfMemory,
     HeldByForks(Vec<Pid>),
     NotOnGpu,
+    /// It has started these ranks, and is not known to end them when it ends.
+    NotTorchrun(Vec<Pid>),
+    WouldOrphanRanks,
     MaybeOnGpu(Unlisted),
     /// With the name of its owner.
     NotYours(Text),
@@ -73,7 +76,7 @@ impl Refusal {
 
     /// The reason, and then the remedy for these processes.
     pub fn advice(&self, pids: &[Pid]) -> Advice {
-        let (run, table) = (|start| command(start, pids), command("vramscope --once", &[]));
+        let (run, table) = (|command| Vramscope.run(command, pids), Vramscope.run("--once", &[]));
         match self {
             Self::ReadOnly => "actions are off, as vramscope was started with --readonly".into(),
             Self::Expired => "the connection was made again after the question, so nothing was done".into(),
@@ -86,25 +89,32 @@ impl Refusal {
             Self::NoSuchProcess => advice!["there is no such process; ", table, " lists those on the GPUs"],
             Self::Exited => "it has exited already".into(),
             Self::DiedOutOfMemory => {
-                advice!["it ran out of memory and has ended; ", run("vramscope oom"), " has its report"]
+                advice!["it ran out of memory and has ended; ", run("oom"), " has its report"]
             }
             Self::HeldByForks(forks) => {
                 let holders = format!("{} {}", list(forks), agree(forks.len(), "holds", "hold"));
-                advice!["it has exited, and ", holders, " its memory; run ", command("vramscope kill", forks)]
+                advice!["it has exited, and ", holders, " its memory; run ", Vramscope.run("kill", forks)]
             }
             Self::NotOnGpu => advice!["it is not a GPU process; ", table, " lists those"],
+            Self::NotTorchrun(ranks) => {
+                advice![
+                    "it is not torchrun, and may leave its ranks behind; run ",
+                    Vramscope.run("kill", ranks)
+                ]
+            }
+            Self::WouldOrphanRanks => "it is a launcher, and KILL would orphan its ranks; send TERM".into(),
             Self::MaybeOnGpu(unlisted) => format!("it is not known to be a GPU process. {unlisted}").into(),
             Self::NotYours(owner) => format!(
                 "it belongs to another user ({owner}), so permission is denied; ask them, or use sudo"
             )
             .into(),
             Self::Unknown(unknown) => unknown.advice(),
-            Self::Leftover => advice!["it is a leftover with no allocator; run ", run("vramscope kill")],
+            Self::Leftover => advice!["it is a leftover with no allocator; run ", run("kill")],
             Self::NotAttached => {
-                advice!["it is not attached, so it cannot be asked; run ", run("vramscope attach"), " first"]
+                advice!["it is not attached, so it cannot be asked; run ", run("attach"), " first"]
             }
             Self::Stopped => {
-                advice!["it is stopped and cannot answer; resume it with `fg` or ", run("kill -CONT")]
+                advice!["it is stopped and cannot answer; resume it with `fg` or ", Kill.run("-CONT", pids)]
             }
             Self::NoAgent => {
                 "it has no Python agent, and its allocator does not know who owns a buffer".into()

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::jobs::{Listed, Seen};
+use super::jobs::{Listed, Seen, ranks_of};
 use super::refusal::{Refusal, Refused, gpu_process};
 use crate::monitor::model::orphans::{lineage, role};
 use crate::monitor::model::{Kind, Look, Model, Row};
@@ -25,6 +25,8 @@ pub struct Victims {
     /// What should come back. `None` when the driver gives no figure.
     pub expected: Option<Bytes>,
     pub waits_for_forks: bool,
+    /// All are launchers, which never get KILL.
+    pub are_launchers: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
@@ -73,7 +75,10 @@ impl Plan {
             let mut launchers = look.model.rows.iter().filter_map(|row| launcher_of(&look.model, row));
             let process = gpu_process(look, pid)
                 .or_else(|why| launchers.find(|launcher| launcher.pid == pid).ok_or(why));
-            let process = process.map_err(|why| why.of(pid))?;
+            let process = process.map_err(|why| match ranks_of(&look.model, pid) {
+                ranks if ranks.is_empty() => why.of(pid),
+                ranks => Refusal::NotTorchrun(ranks).of(pid),
+            })?;
             match Handle::open(process.identity()) {
                 None => return Err(Refusal::Exited.of(pid)),
                 Some(handle) if !handle.is_permitted() => {
@@ -89,6 +94,7 @@ impl Plan {
         plan.shown.expected = freed.map(|row| row.used).sum();
         plan.shown.listed = plan.victims.iter().map(Listed::of).collect();
         plan.shown.waits_for_forks = !plan.forks.is_empty();
+        plan.shown.are_launchers = !pids.is_empty() && plan.launchers == pids;
         Ok(plan)
     }
 

@@ -4,6 +4,9 @@ use std::io::{IsTerminal, Write};
 use std::sync::Arc;
 use std::time::Instant;
 
+use itertools::Itertools;
+use rustix::termios::{QueueSelector, tcflush};
+
 use super::args::{Act, Ending, Options};
 use super::progress::{ProgressLine, watched_look};
 use super::{Done, Failure, complain, conclude, print, print_json};
@@ -97,10 +100,8 @@ fn report(options: &Options, step: &Step, consent: Consent, words: &Words, is_ex
             actions::json::document(step, consent).map_or(Ok(()), |document| print_json(&document))
         }
         Step::Done(Outcome::Holders(answers)) => {
-            let pages = holders::grouped(answers, is_expanded)
-                .into_iter()
-                .map(|(who, report)| holders::render(&who, &report, is_expanded));
-            print(&Vec::from_iter(pages).join("\n"))
+            let groups = holders::grouped(answers, is_expanded);
+            print(&groups.iter().map(|(who, report)| holders::render(who, report, is_expanded)).join("\n"))
         }
         _ => print(&words.text()),
     }
@@ -115,7 +116,9 @@ pub fn tell(options: &Options, will_ask: bool, text: &str) -> Done {
 pub fn confirm(options: &Options, action: Action, consent: Consent, words: &Words) -> Done {
     let declined =
         |why: &str| Failure::Failed(format!("nothing was {}{why}", actions::names(action).participle));
-    tell(options, consent == Consent::Ask, &words.text())
+    let left_out = words.failures.iter().filter(|_| consent == Consent::Ask);
+    let text = left_out.fold(words.text(), |text, why| format!("{text}Left out: {why}.\n"));
+    tell(options, consent == Consent::Ask, &text)
         .map_err(|_| declined(", as the list could not be shown"))?;
     if consent == Consent::Given {
         return Ok(());
@@ -123,6 +126,8 @@ pub fn confirm(options: &Options, action: Action, consent: Consent, words: &Word
     if !std::io::stdin().is_terminal() {
         return Err(declined(", as there is no terminal to ask on; add --yes to go ahead"));
     }
+    // What was typed before the question is no answer to it.
+    tcflush(std::io::stdin(), QueueSelector::IFlush).map_err(std::io::Error::from)?;
     let (caveat, mut answer) = (words.caveat.map(|caveat| textwrap::fill(caveat, 100) + "\n"), String::new());
     let asked = write!(std::io::stderr(), "{}{} [y/N] ", caveat.unwrap_or_default(), words.question);
     let is_answered = asked.and_then(|()| std::io::stdin().read_line(&mut answer)).is_ok();

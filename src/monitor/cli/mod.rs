@@ -45,10 +45,9 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
-    if demo && options.hosts.is_some() {
-        return Err(Failure::Usage(
-            "--demo plays a recording, which has no hosts; drop one of the two".into(),
-        ));
+    if demo && (options.hosts.is_some() || command.is_some()) {
+        let lack = if options.hosts.is_some() { "has no hosts" } else { "takes no command" };
+        return Err(Failure::Usage(format!("--demo plays a recording, which {lack}; drop one of the two")));
     }
     let Some(command) = command else {
         if options.hosts.is_some() {
@@ -56,11 +55,6 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         }
         return if demo { show::replay(&Origin::Demo, &options, &view) } else { show::live(&options, &view) };
     };
-    if demo {
-        return Err(Failure::Usage(
-            "--demo plays a recording, which takes no command; drop one of the two".into(),
-        ));
-    }
     // Ignoring a filter would make an action reach further than was meant.
     if view.filters.selection().narrows()
         && !matches!(command, Command::Replay { .. } | Command::Doctor { .. })
@@ -80,7 +74,7 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         Command::Pick(request) => pick::pick(&options, &request),
         Command::Serve { listen } => serve::serve(&options, listen),
         Command::Completions { shell } => manuals::completions(shell),
-        Command::Stream => stream::stream(&options),
+        Command::Stream => stream::stream(options),
         Command::Man => manuals::man(),
         Command::Hook(request) => hook::hook(&options, &request),
         Command::PythonPath => hook::python_path(),

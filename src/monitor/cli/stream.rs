@@ -17,23 +17,30 @@ use super::output::print_exact;
 use crate::monitor::action::pipeline::{Host, Pipeline};
 use crate::monitor::source::local::NoDriver;
 use crate::monitor::source::monitor::Monitor;
+use crate::monitor::source::remote::LOGIN_PATH;
 use crate::monitor::source::remote::wire::{
     GREETING, HEARTBEAT, LINE_LIMIT, Message, Reply, Request, VERSION,
 };
+use crate::monitor::text::Text;
 
 struct Server {
     options: Options,
+    /// The path of this executable, if a login would not find it.
+    program: Option<Text>,
     started: OnceLock<Result<(Arc<Monitor>, Pipeline), NoDriver>>,
     /// The number of the last request that was withdrawn.
     cancelled: AtomicU64,
 }
 
-pub fn stream(options: &Options) -> Done {
+pub fn stream(options: Options) -> Done {
     // A login's banner may not have ended its line.
     print_exact(&format!("\n{GREETING}{VERSION}\n"))?;
     let (sender, lines) = mpsc::sync_channel(0);
     std::thread::spawn(move || std::iter::from_fn(read_line).try_for_each(|line| sender.send(line)));
-    let server = Arc::new(Server { options: options.clone(), started: OnceLock::new(), cancelled: 0.into() });
+    let path = std::env::var_os(LOGIN_PATH).or(std::env::var_os("PATH"));
+    let found = which::which_in("vramscope", path, "/").ok().and_then(|found| found.canonicalize().ok());
+    let program = std::env::current_exe().ok().filter(|own| Some(own) != found.as_ref()).map(Text::from_os);
+    let server = Arc::new(Server { options, program, started: OnceLock::new(), cancelled: 0.into() });
     while let Ok(line) = lines.recv_timeout(6 * HEARTBEAT) {
         // A heartbeat is an empty line.
         let Ok(Message::<Value> { id, body }) = serde_json::from_slice(&line) else { continue };
@@ -68,7 +75,11 @@ impl Server {
         let (monitor, pipeline) = started.as_ref().map_err(ToString::to_string)?;
         let is_wanted = || self.cancelled.load(Ordering::Relaxed) != id;
         Ok(match serde_json::from_value(request)? {
-            Request::Sample(scan) => Reply::Sample(Box::new(monitor.look(scan).model.sample)),
+            Request::Sample(scan) => {
+                let mut sample = monitor.look(scan).model.sample;
+                sample.host.program.clone_from(&self.program);
+                Reply::Sample(Box::new(sample))
+            }
             Request::Action(call) => {
                 Reply::Done(json!(pipeline.call(serde_json::from_value(call)?, &is_wanted)))
             }

@@ -1,7 +1,7 @@
 //! `crowded`: a GPU is nearly full, and a process on it has much more cache than its peak needs.
 
 use super::cache::spare;
-use crate::monitor::advice::{Advice, command};
+use crate::monitor::advice::{Advice, Program::*};
 use crate::monitor::model::{Finding, Kind, Model, Row, Severity};
 use crate::monitor::units::Bytes;
 
@@ -39,7 +39,7 @@ fn describe(model: &Model, row: &Row) -> Option<Finding> {
         split.held(),
     );
     let remedy = if split.pools.iter().any(|pool| pool.can_release) {
-        advice![command("vramscope empty-cache", &[row.pid]), " returns it."]
+        advice![Vramscope.run("empty-cache", &[row.pid]), " returns it."]
     } else {
         "Empty the cache from inside the job: in PyTorch, `torch.cuda.empty_cache()`.".into()
     };

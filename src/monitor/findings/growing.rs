@@ -2,7 +2,7 @@
 
 use super::rise::{self, Climb, Rise};
 use super::subject::after_attaching;
-use crate::monitor::advice::{Advice, command};
+use crate::monitor::advice::{Advice, Program::*};
 use crate::monitor::model::{Finding, GrowingPart, Growth, Kind, Model, Row, Severity};
 use crate::monitor::units::{Bytes, span};
 
@@ -65,7 +65,7 @@ fn describe(model: &Model, row: &Row, part: GrowingPart, rise: Rise, may_be_load
     let advice = match part {
         GrowingPart::Live => advice![
             after_attaching(model, row).unwrap_or_default(),
-            command(&format!("vramscope holders {} --growth 10", row.pid), &[]),
+            Vramscope.run(&format!("holders {} --growth 10", row.pid), &[]),
             " names what is growing, and --lines adds the lines that allocate it. Emptying the cache will not help."
         ],
         GrowingPart::Used => advice![

@@ -2,7 +2,7 @@
 
 use super::cache::{IDLE_MS, high_peak};
 use super::subject::after_attaching;
-use crate::monitor::advice::{Advice, command};
+use crate::monitor::advice::{Advice, Program::*};
 use crate::monitor::model::{Finding, Kind, Model, Severity};
 use crate::monitor::units::{Bytes, span};
 
@@ -19,7 +19,7 @@ pub fn find(model: &Model) -> Vec<Finding> {
             span(row.activity.idle_ms),
             if split.releasable_exact { "" } else { "up to " },
         );
-        let empty = command("vramscope empty-cache", &[row.pid]);
+        let empty = Vramscope.run("empty-cache", &[row.pid]);
         let remedy = if split.pools.iter().any(|pool| pool.can_release) {
             advice![empty, " returns it, and the job keeps its tensors."]
         } else if let Some(after) = after_attaching(model, row) {

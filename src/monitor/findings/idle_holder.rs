@@ -1,7 +1,7 @@
 //! `idle_holder`: a process has long done nothing with memory that emptying its cache would not return.
 
 use super::subject::by_process;
-use crate::monitor::advice::{Advice, command};
+use crate::monitor::advice::{Advice, Program::*};
 use crate::monitor::model::{Finding, Kind, Model, Row, Severity, Use};
 use crate::monitor::units::{Bytes, span};
 
@@ -27,7 +27,7 @@ pub fn find(model: &Model) -> Vec<Finding> {
             if model.past(pid).idle_ms >= idle_ms { " or CPU" } else { "" },
             span(idle_ms)
         );
-        let kill = command("vramscope kill", &[pid]);
+        let kill = Vramscope.run("kill", &[pid]);
         finding.advice =
             advice!["It may be waiting for work. If it is no longer wanted, end it with ", kill, "."];
         findings.push(finding);

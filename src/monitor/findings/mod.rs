@@ -40,7 +40,7 @@ pub fn diagnose(model: Model) -> Look {
     );
     findings.sort_by_key(|finding| (finding.severity, finding.kind, Reverse(finding.bytes)));
     for finding in &mut findings {
-        finding.advice = std::mem::take(&mut finding.advice).on(model.sample.host.target.as_ref());
+        finding.advice = std::mem::take(&mut finding.advice).on(model.ssh());
     }
     Look::with(model, findings)
 }

@@ -2,14 +2,16 @@
 //!
 //! A report gives the cause. A job that leaves none may still have a count, and otherwise nothing is claimed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use crate::monitor::advice::{Advice, command};
+use itertools::Itertools;
+
+use crate::monitor::advice::{Advice, Program::*};
 use crate::monitor::model::oom::{Vanished, because};
 use crate::monitor::model::{Departed, Finding, Kind, Model, Row, Severity, Split};
 use crate::monitor::sample::oom::Oom;
 use crate::monitor::sample::{Pid, Sample};
-use crate::monitor::text::{self, Text, clip, list};
+use crate::monitor::text::{self, clip, list};
 use crate::monitor::units::{Bytes, span};
 
 const COMMAND_WIDTH: usize = 40;
@@ -24,7 +26,7 @@ pub fn find(model: &Model) -> Vec<Finding> {
     let (living, ended): (Vec<&Oom>, Vec<&Oom>) =
         model.sample.ooms.iter().partition(|oom| !oom.fatal && is_alive(model, oom));
     let mut findings: Vec<Finding> = living.into_iter().filter_map(|oom| reported(model, oom)).collect();
-    for ooms in by_user(ended, |oom| oom.user.as_ref()) {
+    for ooms in BTreeMap::from_iter(ended.into_iter().into_group_map_by(|oom| &oom.user)).into_values() {
         if ooms.len() < SEVERAL {
             findings.extend(ooms.into_iter().filter_map(|oom| reported(model, oom)));
         } else {
@@ -36,8 +38,8 @@ pub fn find(model: &Model) -> Vec<Finding> {
         model.jobs().filter(|(row, _)| !has_report(row.pid)).filter_map(|(row, _)| counted(model, row)),
     );
     let unexplained = model.errors.vanished.iter().rev().filter(|last| !has_report(last.pid));
-    for gone in by_user(unexplained.collect(), |last| Some(&last.user)) {
-        let pids = distinct(gone.iter().map(|last| last.pid));
+    for gone in BTreeMap::from_iter(unexplained.into_group_map_by(|last| &last.user)).into_values() {
+        let pids = gone.iter().map(|last| last.pid).unique().collect_vec();
         if pids.len() < SEVERAL {
             findings.extend(gone.into_iter().map(|last| vanished(model, last)));
         } else {
@@ -49,24 +51,10 @@ pub fn find(model: &Model) -> Vec<Finding> {
     findings
 }
 
-fn by_user<'a, T>(
-    all: Vec<&'a T>,
-    user: impl Fn(&'a T) -> Option<&'a Text>,
-) -> impl Iterator<Item = Vec<&'a T>> {
-    let mut groups: BTreeMap<_, Vec<&T>> = BTreeMap::new();
-    all.into_iter().for_each(|each| groups.entry(user(each)).or_default().push(each));
-    groups.into_values()
-}
-
-fn distinct(pids: impl Iterator<Item = Pid>) -> Vec<Pid> {
-    let mut seen = BTreeSet::new();
-    pids.filter(|&pid| seen.insert(pid)).collect()
-}
-
 /// Makes the finding about the latest of these processes stand for them all.
 fn for_all(latest: Finding, all: Vec<Pid>, gpus: impl Iterator<Item = u32>) -> Finding {
     let departed = latest.departed.clone().map(|departed| Departed { all, ..departed });
-    Finding { gpus: Vec::from_iter(BTreeSet::from_iter(gpus)), departed, ..latest }
+    Finding { gpus: gpus.sorted().dedup().collect(), departed, ..latest }
 }
 
 fn is_alive(model: &Model, oom: &Oom) -> bool {
@@ -101,7 +89,7 @@ fn several_reported(model: &Model, ooms: &[&Oom]) -> Option<Finding> {
         span(model.sample.time_ms.saturating_sub(latest.time_ms)),
         because(latest)
     );
-    let [report, all] = [&[latest.pid][..], &[]].map(|pids| command("vramscope oom", pids));
+    let [report, all] = [&[latest.pid][..], &[]].map(|pids| Vramscope.run("oom", pids));
     let advice = advice![report, " has its report, and ", all, " lists them all."];
     Some(Finding { evidence, advice, ..finding })
 }
@@ -133,7 +121,7 @@ fn reported(model: &Model, oom: &Oom) -> Option<Finding> {
         gpus: vec![gpu],
         bytes: oom.requested,
         evidence,
-        advice: advice![oom.advice.clone(), " ", command("vramscope oom", &[pid]), " has the report."],
+        advice: advice![oom.advice.clone(), " ", Vramscope.run("oom", &[pid]), " has the report."],
         departed: rows.is_empty().then(|| Departed { pid, all: Vec::new(), user: oom.user.clone() }),
         ..Finding::about(Kind::Oom, severity, model, &rows)
     })

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::monitor::advice::{Advice, command};
+use itertools::Itertools;
+
+use crate::monitor::advice::{Advice, Program::*};
 use crate::monitor::model::orphans::role::Role;
 use crate::monitor::model::orphans::{Cause, Doubt, Orphans};
 use crate::monitor::model::{Finding, Kind, Model, Presence, Row, Severity};
@@ -49,7 +51,7 @@ fn describe(model: &Model, orphans: &Orphans) -> Finding {
 
 fn advice(pids: &[Pid], doubt: Option<&Doubt>) -> Advice {
     let (they_are, them) = (agree(pids.len(), "it is", "they are"), agree(pids.len(), "it", "them"));
-    let kill = command("vramscope kill", pids);
+    let kill = Vramscope.run("kill", pids);
     let reason = match doubt {
         None => return advice![format!("End {them} with "), kill, "."],
         Some(Doubt::Working { pid, ago_ms }) => {
@@ -72,7 +74,7 @@ fn advice(pids: &[Pid], doubt: Option<&Doubt>) -> Advice {
         Some(Doubt::Unwatched { .. }) => {
             let watch =
                 format!(" watches first, and ends {them} if that lasts. To end {them} regardless, run ");
-            return advice!["Idle so far. ", command("vramscope clean", &[]), watch, kill, "."];
+            return advice!["Idle so far. ", Vramscope.run("clean", &[]), watch, kill, "."];
         }
         Some(Doubt::BetweenBursts { pid, idle_ms, pause_ms }) => format!(
             "{pid} allocated {} ago, and has come back from a pause of {} before. ",
@@ -95,8 +97,8 @@ fn unseen_holders(model: &Model) -> Vec<Finding> {
     // A process that exits between the driver's list and `/proc` looks like this for one sample.
     let is_unexplained =
         |row: &&Row| row.presence == Presence::Dead && row.held_by.is_empty() && row.has_lasting_anomaly();
-    let mut dead: BTreeMap<Pid, Vec<&Row>> = BTreeMap::new();
-    model.sound_rows().filter(is_unexplained).for_each(|row| dead.entry(row.pid).or_default().push(row));
+    let dead =
+        BTreeMap::from_iter(model.sound_rows().filter(is_unexplained).into_group_map_by(|row| row.pid));
 
     let describe = |(pid, rows): (Pid, Vec<&Row>)| {
         let mut finding = Finding::about(Kind::Orphan, Severity::Problem, model, &rows);
@@ -105,7 +107,7 @@ fn unseen_holders(model: &Model) -> Vec<Finding> {
         finding.advice = if model.sample.host.uid != 0 {
             advice![
                 "Its holders are not yours to inspect: run ",
-                command("sudo vramscope", &[]),
+                SudoVramscope.run("doctor", &[]),
                 " to name them."
             ]
         } else if model.sample.host.unreadable_forks {

@@ -5,6 +5,8 @@
 //! like amount; warm-up, a single step and anything that is given back do not. Parts of every length
 //! are tried, since a staircase shows only in parts as long as its steps.
 
+use itertools::Itertools;
+
 use crate::monitor::sample::Floors;
 
 const PARTS: usize = 8;
@@ -125,7 +127,5 @@ fn mean(values: &[f64]) -> f64 {
 }
 
 fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {
-    let mut values: Vec<f64> = values.collect();
-    values.sort_by(f64::total_cmp);
-    values
+    values.sorted_by(f64::total_cmp).collect()
 }

@@ -1,8 +1,10 @@
 //! Whom a finding is about: the rows, processes and GPUs that every rule starts from.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use crate::monitor::advice::{Advice, command};
+use itertools::Itertools;
+
+use crate::monitor::advice::{Advice, Program::*};
 use crate::monitor::model::orphans::role;
 use crate::monitor::model::{Finding, Kind, Model, Row, Severity};
 use crate::monitor::sample::{Pid, Process};
@@ -13,8 +15,8 @@ impl Finding {
         Self {
             kind,
             severity,
-            pids: sorted(rows.iter().filter_map(|row| model.process(row)).map(|process| process.pid)),
-            gpus: sorted(rows.iter().map(|row| row.gpu)),
+            pids: rows.iter().filter_map(|row| Some(model.process(row)?.pid)).sorted().dedup().collect(),
+            gpus: rows.iter().map(|row| row.gpu).sorted().dedup().collect(),
             bytes: rows.iter().map(|row| row.used).sum(),
             evidence: String::new(),
             advice: Advice::default(),
@@ -34,20 +36,13 @@ impl Finding {
 }
 
 pub fn by_process(model: &Model, is_wanted: impl Fn(&Process) -> bool) -> BTreeMap<Pid, Vec<&Row>> {
-    let mut rows: BTreeMap<Pid, Vec<&Row>> = BTreeMap::new();
-    for (row, _) in model.jobs().filter(|(_, process)| is_wanted(process)) {
-        rows.entry(row.pid).or_default().push(row);
-    }
-    rows
-}
-
-fn sorted(numbers: impl Iterator<Item = u32>) -> Vec<u32> {
-    numbers.collect::<BTreeSet<_>>().into_iter().collect()
+    let jobs = model.jobs().filter(|(_, process)| is_wanted(process));
+    BTreeMap::from_iter(jobs.map(|(row, _)| (row.pid, row)).into_group_map())
 }
 
 /// What to put before a command that needs the agent, if the row is a Python without one.
 pub fn after_attaching(model: &Model, row: &Row) -> Option<Advice> {
     let process =
         model.process(row).filter(|process| process.channels.is_empty() && role::is_python(process))?;
-    Some(advice!["after ", command("vramscope attach", &[process.pid]), ", "])
+    Some(advice!["after ", Vramscope.run("attach", &[process.pid]), ", "])
 }

@@ -4,6 +4,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use itertools::Itertools;
+
 use super::orphans::{family, slurm};
 use super::{Model, Presence, Row, Split, Unknown, Use, ordinals, presence, split};
 use crate::monitor::sample::{Gpu, Listing, Peek, Pid, Process, Sample};
@@ -51,13 +53,8 @@ fn inherit_jobs(sample: &mut Sample) {
 
 /// Peeked counters are matched to GPUs with all of a process's rows in view.
 fn apply_peeks(sample: &Sample, rows: &mut [Row]) {
-    let mut places: BTreeMap<Pid, Vec<usize>> = BTreeMap::new();
-    for (place, row) in rows.iter().enumerate() {
-        if row.presence == Presence::Living && row.kind != Use::Graphics {
-            places.entry(row.pid).or_default().push(place);
-        }
-    }
-    for (pid, places) in places {
+    let is_computing = |row: &Row| row.presence == Presence::Living && row.kind != Use::Graphics;
+    for (pid, places) in rows.iter().positions(is_computing).into_group_map_by(|&place| rows[place].pid) {
         let Some(process) = sample.process(pid) else { continue };
         let Some(Peek::Counters { pools, variables }) = &process.peek else { continue };
         let own: Vec<&Row> = places.iter().map(|&place| &rows[place]).collect();

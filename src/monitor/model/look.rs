@@ -13,7 +13,7 @@ use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display, strum::VariantArray,
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, strum::Display, strum::VariantArray,
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -36,6 +36,7 @@ pub enum Kind {
     Debug,
     PartialEq,
     Eq,
+    Hash,
     PartialOrd,
     Ord,
     Serialize,
@@ -136,11 +137,6 @@ impl Look {
             }
         }
         Self { model, findings, places }
-    }
-
-    /// The name of its host in `--hosts`. `None` for this host or a recording.
-    pub fn host(&self) -> Option<&Text> {
-        self.model.sample.host.target.as_ref()
     }
 
     pub fn findings_on<'a>(&'a self, row: &Row) -> impl Iterator<Item = &'a Finding> + use<'a> {

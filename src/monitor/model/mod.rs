@@ -27,6 +27,7 @@ pub use self::row::{Activity, Disagreement, LASTING_MS, Row, Use};
 pub use self::split::{Split, Unknown};
 pub use self::stack::Stack;
 pub use self::watch::Watch;
+use crate::monitor::advice::Ssh;
 use crate::monitor::sample::{Gpu, Memory, Pid, Process, Sample};
 use crate::monitor::units::Bytes;
 
@@ -66,6 +67,11 @@ impl Model {
     /// The process to name in a row: its own, or for a dead PID the first that holds its memory.
     pub fn named_process(&self, row: &Row) -> Option<&Process> {
         self.process(row).or_else(|| self.sample.processes.get(row.held_by.first()?))
+    }
+
+    /// `None` for this host or a recording.
+    pub fn ssh(&self) -> Option<Ssh> {
+        Some(Ssh { target: self.sample.host.target.clone()?, program: self.sample.host.program.clone() })
     }
 
     pub fn gpu(&self, index: u32) -> Option<&Gpu> {

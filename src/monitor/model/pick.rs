@@ -5,6 +5,7 @@
 
 use std::cmp::Reverse;
 
+use itertools::Itertools;
 use serde::Serialize;
 
 use crate::monitor::sample::{Gpu, Sample};
@@ -68,8 +69,7 @@ pub fn choose(sample: &Sample, wanted: Wanted) -> Result<Choice, Shortage> {
     let roomy = devices.iter().take_while(|device| device.free >= wanted.min_free).count();
     if roomy >= wanted.count {
         devices.truncate(wanted.count);
-        let ids: Vec<&str> = devices.iter().map(|device| device.id.as_str()).collect();
-        return Ok(Choice { cuda_visible_devices: ids.join(","), devices });
+        return Ok(Choice { cuda_visible_devices: devices.iter().map(|each| &each.id).join(","), devices });
     }
     let permitted = || gpus.iter().filter(|gpu| !gpu.is_forbidden);
     // No wait adds a GPU, although one in error may recover, and show its instances.
@@ -168,8 +168,7 @@ fn visible(sample: &Sample, list: &str) -> Result<Vec<Gpu>, Unclear> {
             None => break,
         }
     }
-    indices.sort_unstable();
-    indices.dedup();
+    indices = indices.into_iter().sorted().dedup().collect();
     // The order does not matter to a list that has them all.
     if let Some(&last) = indices.last().filter(|_| indices.len() < permitted.len()) {
         check_order(&permitted, last + 1, sample.host.device_order.as_deref() == Some("PCI_BUS_ID"))?;

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::role;
-use crate::monitor::advice::{Advice, command};
+use crate::monitor::advice::{Advice, Program::*};
 use crate::monitor::sample::{Channel, Floors, Peek, PeekFailure, PoolStats, Process, SplitSource};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
@@ -58,7 +58,7 @@ pub enum Unknown {
 const LINK: &str = "a C, C++ or Rust program can report by allocating through libvramscope";
 
 fn attach() -> Advice {
-    advice!["attach it with ", command("vramscope attach PID", &[])]
+    advice!["attach it with ", Vramscope.run("attach PID", &[])]
 }
 
 /// The reason, and the remedy.
@@ -66,10 +66,7 @@ fn explain(failure: PeekFailure) -> (&'static str, Advice) {
     match failure {
         PeekFailure::Refused => (
             "the kernel refuses to let its memory be read (Yama's ptrace_scope)",
-            advice![
-                "use sudo, or attach it once with ",
-                command("sudo $(command -v vramscope) attach PID", &[])
-            ],
+            advice!["use sudo, or attach it once with ", SudoVramscope.run("attach PID", &[])],
         ),
         PeekFailure::Blocked => ("its memory map is locked", "look again in a moment".into()),
         PeekFailure::NoPytorch => {

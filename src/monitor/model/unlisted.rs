@@ -1,7 +1,6 @@
 //! GPUs whose processes are unknown, so that "none" is never said of them.
 
-use std::collections::BTreeMap;
-
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::monitor::sample::Gpu;
@@ -16,9 +15,6 @@ pub struct Unlisted {
 
 /// One for each reason.
 pub fn among<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> Vec<Unlisted> {
-    let mut reasons: BTreeMap<&str, Vec<u32>> = BTreeMap::new();
-    for (reason, index) in gpus.into_iter().filter_map(|gpu| Some((gpu.why_unlisted()?, gpu.index))) {
-        reasons.entry(reason).or_default().push(index);
-    }
-    reasons.into_iter().map(|(reason, gpus)| Unlisted { gpus, reason: reason.into() }).collect()
+    let reasons = gpus.into_iter().filter_map(|gpu| Some((gpu.why_unlisted()?, gpu.index))).into_group_map();
+    reasons.into_iter().sorted().map(|(reason, gpus)| Unlisted { gpus, reason: reason.into() }).collect()
 }

@@ -3,6 +3,8 @@
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 
+use itertools::Itertools;
+
 use crate::monitor::model::orphans::Orphans;
 use crate::monitor::model::{Departed, Finding, Kind, Look, Row};
 use crate::monitor::sample::{Gpu, Pid};
@@ -75,8 +77,7 @@ impl Selection {
     /// The sentence for filters that leave no row, so that a misspelt name never reads as an idle machine.
     pub fn unmatched(&self, look: &Look) -> Option<String> {
         fn flag(name: &str, values: &[impl Display]) -> String {
-            let values: Vec<String> = values.iter().map(ToString::to_string).collect();
-            if values.is_empty() { String::new() } else { format!(" --{name} {}", values.join(",")) }
+            if values.is_empty() { String::new() } else { format!(" --{name} {}", values.iter().join(",")) }
         }
         (self.narrows() && self.rows(look).next().is_none()).then(|| {
             let flags = [flag("gpu", &self.gpus), flag("user", &self.users), flag("pid", &self.pids)];

@@ -3,16 +3,14 @@
 //! `--once` prints `render`, and `doctor` prints `diagnosis`. Every dash in the table has a line below it
 //! that gives the reason.
 
-use std::collections::BTreeMap;
-
+use itertools::Itertools;
 use unicode_width::UnicodeWidthStr;
 
 use super::columns::{self, Column, GAP, Subject};
 use super::selection::Selection;
 use super::{bar, gpu, grid};
-use crate::monitor::advice::Advice;
 use crate::monitor::model::{Finding, Look, Model, Severity};
-use crate::monitor::sample::{Gpu, Pid};
+use crate::monitor::sample::Gpu;
 use crate::monitor::text::{count, list};
 
 const BAR_WIDTH: usize = 24;
@@ -104,9 +102,9 @@ fn gpu_lines(model: &Model, each: &Gpu, name_width: usize) -> Vec<String> {
         gpu::with_unit(each.utilization, "%"),
         gpu::usage(model, each),
     )];
-    let figures = bar::figures(&stack)
+    let mut figures = bar::figures(&stack)
         .map(|(place, size)| format!("{} {} {size}", bar::PARTS[place].glyph, bar::PARTS[place].name));
-    let figures = figures.collect::<Vec<_>>().join("  ");
+    let figures = figures.join("  ");
     lines.extend((!figures.is_empty()).then(|| format!("     {figures}")));
     lines.extend(gpu::warnings(each).iter().map(|warning| format!("     {warning}")));
     let label = if each.is_forbidden { "" } else { "error: " };
@@ -120,15 +118,10 @@ fn gpu_lines(model: &Model, each: &Gpu, name_width: usize) -> Vec<String> {
 
 /// One line for each reason that a figure is a dash, or that a GPU's processes are missing.
 fn unknowns(look: &Look, selection: &Selection) -> Vec<String> {
-    let mut reasons: BTreeMap<Advice, Vec<Pid>> = BTreeMap::new();
-    for row in selection.rows(look).filter(|row| row.held_by.is_empty()) {
-        let Some(why) = row.why_unknown() else { continue };
-        let pids = reasons.entry(why.on(look.host())).or_default();
-        if !pids.contains(&row.pid) {
-            pids.push(row.pid);
-        }
-    }
-    let dashes = reasons.into_iter().map(|(why, pids)| format!("Unknown for {}: {why}.", list(pids)));
+    let rows = selection.rows(look).filter(|row| row.held_by.is_empty());
+    let reasons = rows.filter_map(|row| Some((row.why_unknown()?.on(look.model.ssh()), row.pid))).unique();
+    let reasons = reasons.into_group_map().into_iter().sorted();
+    let dashes = reasons.map(|(why, pids)| format!("Unknown for {}: {why}.", list(pids)));
     let unlisted = gpu::unlisted_beside_findings(look, selection.gpus(look));
     unlisted.into_iter().chain(dashes).map(|line| format!("- {line}")).collect()
 }

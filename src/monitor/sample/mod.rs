@@ -77,6 +77,9 @@ pub struct Host {
     /// The name that `ssh` knows it by, if it is one of `--hosts`.
     #[serde(skip)]
     pub target: Option<Text>,
+    /// From such a host, the path of its vramscope if a login would not find that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub program: Option<Text>,
     pub name: Text,
     pub driver: Option<Text>,
     pub cuda: Option<Text>,

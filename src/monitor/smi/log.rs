@@ -1,5 +1,7 @@
 //! `-q`: which parts of the `layout` a command line asks for, and the heading above them.
 
+use itertools::Itertools;
+
 use super::exit::{Exit, USAGE};
 use super::gpu::Gpu;
 use super::layout::{PARTS, Shown};
@@ -77,8 +79,7 @@ impl Log {
             head.extend(summary);
             return tree::xml(kind, &head, gpus);
         }
-        let gpus: Vec<_> =
-            gpus.iter().map(|(id, nodes)| format!("GPU {id}\n{}", tree::text(nodes, 1))).collect();
-        format!("{TITLE}{}\n{}{}\n", tree::text(&head, 0), tree::text(&summary, 0), gpus.join("\n"))
+        let gpus = gpus.iter().map(|(id, nodes)| format!("GPU {id}\n{}", tree::text(nodes, 1))).join("\n");
+        format!("{TITLE}{}\n{}{gpus}\n", tree::text(&head, 0), tree::text(&summary, 0))
     }
 }

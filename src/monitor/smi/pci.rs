@@ -5,6 +5,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
+
 use crate::monitor::nvml::TopologyLevel;
 use crate::monitor::text::Text;
 
@@ -64,7 +66,5 @@ pub fn network_cards() -> Vec<(Text, Place)> {
     let card = |entry: fs::DirEntry| {
         Some((Text::from_os(entry.file_name()), Place::at(&entry.path().join("device"))?))
     };
-    let mut cards: Vec<_> = entries.filter_map(card).collect();
-    cards.sort_by_key(|(name, _)| (name.len(), name.clone()));
-    cards
+    entries.filter_map(card).sorted_by_key(|(name, _)| (name.len(), name.clone())).collect()
 }

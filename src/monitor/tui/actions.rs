@@ -8,6 +8,7 @@ use crate::monitor::action::jobs::{Seen, Targets};
 use crate::monitor::action::kill::Manner;
 use crate::monitor::action::refusal::{Refusal, Refused};
 use crate::monitor::action::{Action, Outcome, Proposal, Reply, Step};
+use crate::monitor::advice::Ssh;
 use crate::monitor::model::{Kind, Look};
 use crate::monitor::output::actions::{Line, Words, names};
 use crate::monitor::output::holders;
@@ -57,7 +58,8 @@ fn victims(look: &Look, line: &TableLine) -> Vec<Pid> {
 /// What the screen shows for a reply to the latest request.
 pub fn shown(state: &State, action: Action, reply: Reply) -> Mode {
     let host = state.connection.as_ref().map(|connection| &connection.target);
-    let words = Words::of(action, host, &reply);
+    let program = state.look.as_ref().and_then(|look| look.model.sample.host.program.clone());
+    let words = Words::of(action, host.map(|target| Ssh { target: target.clone(), program }), &reply);
     let (mut listing, mut lines) = (Vec::new(), Vec::new());
     for line in words.lines {
         match line {

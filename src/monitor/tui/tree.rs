@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
+
 use super::line::Line;
 use crate::monitor::model::orphans::role;
 use crate::monitor::model::{Look, Presence};
@@ -64,10 +66,7 @@ impl Forest {
 
     /// Depth first, with the branches drawn.
     fn into_lines(mut self) -> Vec<Line> {
-        let mut children: BTreeMap<Option<Pid>, Vec<Pid>> = BTreeMap::new();
-        for pid in self.order {
-            children.entry(self.parents[&pid]).or_default().push(pid);
-        }
+        let mut children = self.order.into_iter().into_group_map_by(|pid| self.parents[pid]);
         let roots = children.remove(&None).unwrap_or_default();
         // Each PID with the branches for its first line, and those for whatever is below that.
         let mut waiting: Vec<_> =

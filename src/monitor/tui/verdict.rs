@@ -22,7 +22,7 @@ pub fn verdict(look: &Look, row: &Row) -> String {
                 split.stale_ms.map(|ms| format!("As of {} ago, ", span(ms.max(1_000)))).unwrap_or_default();
             age + &of_split(row, split)
         }
-        (_, why) => format!("The split is unknown: {}.", why.unwrap_or_default().on(look.host())),
+        (_, why) => format!("The split is unknown: {}.", why.unwrap_or_default().on(look.model.ssh())),
     }
 }
 

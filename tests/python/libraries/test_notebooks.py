@@ -46,6 +46,17 @@ def test_a_full_notebook_is_named_and_tidied_from_outside():
 
 
 @within("two-gpus")
+def test_an_error_is_named_after_its_cell_and_not_after_the_shells_own_variable():
+    with start([VRAMSCOPE, "run", "--"]) as notebook:
+        notebook.cell(FIRST_CELL + "import on_cpu; on_cpu.attach()")
+        notebook.cell("(lambda batch: 1 / 0)(block(300))")
+        for later in ["x = 1", "%no_such_magic"]:
+            notebook.cell(later)
+            report = run(f"holders {notebook.pid} --json --timeout 120").json()
+            assert "the traceback of cell 2" in report["holders"][0]["paths"][0], later
+
+
+@within("two-gpus")
 def test_the_import_is_all_that_the_magic_and_the_functions_need():
     from notebook import fill
 

@@ -103,18 +103,20 @@ def _tracebacks(fields: dict[Any, Any], result: dict[Any, Any]) -> list[Leftover
         return []
     places.append(Place(vars(sys), "last_type"))
     cells = fields_of(fields.get("compile")).get("_filename_map", {})
-    cell = _cell_of(vars(sys).get("last_traceback"), cells)
-    path = dotted("sys", "last_traceback") if cell is None else phrase(f"the traceback of cell {cell}")
+    # After a usage error, the formatter still has the traceback of an earlier cell.
+    numbers = sorted({_cell_of(place.table.get(place.key), cells) for place in places} - {0})
+    name = " and of ".join(f"cell {number}" for number in numbers)
+    path = phrase(f"the traceback of {name}") if name else dotted("sys", "last_traceback")
     return [Leftover(path, TRACEBACK, places)]
 
 
-def _cell_of(traceback: object, cells: dict[str, int]) -> int | None:
-    """The outermost cell that it passes through, which is the one that was running."""
+def _cell_of(traceback: object, cells: dict[str, int]) -> int:
+    """The outermost cell that it passes through, which is the one that was running. 0 if there is none."""
     while type(traceback) is types.TracebackType:
         if traceback.tb_frame.f_code.co_filename in cells:
             return cells[traceback.tb_frame.f_code.co_filename]
         traceback = traceback.tb_next
-    return None
+    return 0
 
 
 def _outputs(fields: dict[Any, Any], result: dict[Any, Any]) -> list[Leftover]:

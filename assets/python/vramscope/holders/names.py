@@ -7,7 +7,7 @@ holds the most. `references` says which references a row has.
 from __future__ import annotations
 
 from collections import Counter
-from typing import Mapping, NamedTuple, Tuple
+from typing import Iterable, Mapping, NamedTuple, Tuple
 
 from .kinds import Role
 from .paths import Paths
@@ -97,7 +97,10 @@ class Namer:
         for exact, node in self._locals(members):
             by_name.setdefault(exact[-1], []).append((exact, node))
         candidates = list(by_name.values())[:_MOST_LOCALS]
-        return max(candidates, key=lambda alike: sum(self._divide(alike).values()), default=[])
+        # A variable that holds the error itself, as IPython's `result` does, would get the credit for every frame.
+        roles, errors = self._paths.roles, [node for _, node in members]
+        frames = self._paths.descendants(errors, lambda _, child: roles[child] is Role.STACK)
+        return max(candidates, key=lambda alike: sum(self._divide(alike, frames).values()), default=[])
 
     def parts(self, names: list[Name]) -> Counter[Path]:
         """What the memory is made of: each member of a name, or each child of one that has a single member."""
@@ -112,10 +115,10 @@ class Namer:
             starts += members + self._locals(whole) + whole
         return self._divide(starts)
 
-    def _divide(self, starts: list[_Member]) -> Counter[Path]:
+    def _divide(self, starts: list[_Member], avoided: Iterable[int] = ()) -> Counter[Path]:
         """Gives each block to the first that reaches it."""
         parts: Counter[Path] = Counter()
-        seen, counted = {node for _, node in starts}, set()
+        seen, counted = {*avoided, *(node for _, node in starts)}, set()
         for path, first in starts:
             waiting = [first]
             while waiting:

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::limits::Shortage;
-use crate::monitor::advice::{Advice, command};
+use crate::monitor::advice::{Advice, Program::*};
 use crate::monitor::sample::Pid;
 use crate::monitor::text::Text;
 
@@ -89,10 +89,10 @@ pub enum Refusal {
 impl Refusal {
     /// Its text, and any remedy that names these jobs in a command.
     pub fn advice(&self, pids: &[Pid]) -> Advice {
-        let sudo = command("sudo $(command -v vramscope) attach", pids);
+        let sudo = SudoVramscope.run("attach", pids);
         let remedy = match self {
             Self::Stopped => {
-                advice!["; resume it with `fg` or ", command("kill -CONT", pids), ", and attach it then"]
+                advice!["; resume it with `fg` or ", Kill.run("-CONT", pids), ", and attach it then"]
             }
             Self::NeedsRoot { .. } => advice!["; run ", sudo, ", after which its owner needs no sudo"],
             Self::UnknownSeccomp => advice!["; there, run ", sudo],

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 
+use itertools::Itertools;
 use procfs_core::process::{MMPermissions, MemoryMap};
 
 use super::payload::{FROM_LIBC, FROM_NEWER_PYTHON, FROM_PYTHON};
@@ -193,9 +194,8 @@ fn is_drivers(name: &[u8]) -> bool {
 
 fn driver_threads(proc: Proc, pid: Pid) -> Result<Vec<Pid>, Refusal> {
     let name = |thread| thread_name(proc, pid, thread);
-    let mut threads: Vec<Pid> =
-        proc.threads(pid).into_iter().filter(|&thread| thread != pid && is_drivers(&name(thread))).collect();
-    threads.sort_by_key(|&thread| !name(thread).starts_with(b"cuda0"));
+    let threads = proc.threads(pid).into_iter().filter(|&thread| thread != pid && is_drivers(&name(thread)));
+    let threads = threads.sorted_by_key(|&thread| !name(thread).starts_with(b"cuda0")).collect_vec();
     let has_shadow_stack = |&thread: &Pid| {
         proc.status_line(pid, thread, "x86_Thread_features:").is_some_and(|line| line.contains("shstk"))
     };

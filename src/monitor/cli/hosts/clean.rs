@@ -4,6 +4,8 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
+use itertools::Itertools;
+
 use super::group::{self, Group, PerHost, same_as};
 use crate::monitor::action::clean::{Survey, is_cleanable};
 use crate::monitor::action::jobs::Seen;
@@ -27,29 +29,27 @@ pub fn clean(group: &Group, options: &Options, request: Request) -> Done {
     let Request { action, consent, .. } = request;
     let Action::Clean(grace) = action else { unreachable!("only clean takes --hosts") };
     let (policy, idle_time, timeout) = (options.policy(), options.setup().idle_time, group.timeout);
-    let call = move |host: &group::Host, call, extra| {
+    let call = move |host: &group::Host, ssh, call, extra| {
         let pipeline = Pipeline::new(Host::Remote(Arc::clone(&host.remote), timeout + extra), policy);
         let reply = pipeline.call(call, &|| true);
-        reply.map_err(|refused| {
-            refusal(action, Some(&host.remote.target), refused.pid.as_slice(), &refused.why)
-        })
+        reply.map_err(|refused| refusal(action, ssh, refused.pid.as_slice(), &refused.why))
     };
-    let looks = group.watch(is_cleanable);
-    let same_as = same_as(&looks);
+    let looks = Arc::new(group.watch(is_cleanable));
+    let (same_as, watched) = (same_as(&looks), Arc::clone(&looks));
     // A host watches for itself any orphan that has appeared meanwhile.
     let mut steps = group.ask(idle_time, move |place, host| {
-        looks[place].as_ref()?;
-        call(host, Call::Plan(request.clone()), idle_time)
+        call(host, watched[place].as_ref()?.model.ssh(), Call::Plan(request.clone()), idle_time)
     });
+    let sshs = Vec::from_iter(looks.iter().map(|look| look.as_ref().ok()?.model.ssh()));
     let repeats = drop_repeats(&mut steps, &same_as);
     let (mut words, mut hosts) = (Words::new(action, None), 0);
     let mut all = Victims { expected: Some(Bytes::ZERO), ..Victims::default() };
-    for ((target, step), repeats) in group.targets().zip(&steps).zip(repeats) {
-        let Some(survey) = survey(step) else { continue };
-        let mut own = Words::new(action, Some(target));
+    for (place, target) in group.targets().enumerate() {
+        let Some(survey) = survey(&steps[place]) else { continue };
+        let mut own = Words::new(action, sshs[place].clone());
         own.survey(survey);
         if !own.lines.is_empty() {
-            let alias = repeats.map(|other| aliases::sentence(&group.hosts[other].remote.target));
+            let alias = repeats[place].map(|other| aliases::sentence(&group.hosts[other].remote.target));
             words.say(format!("── {target}\n{}", alias.unwrap_or(own.text()).trim_end()));
         }
         all.listed.extend(survey.victims.listed.clone());
@@ -64,21 +64,23 @@ pub fn clean(group: &Group, options: &Options, request: Request) -> Done {
     } else {
         words.question = kill_question(&all, Manner::End(grace), &format!(" on {}", count(hosts, "host")));
         confirm(options, action, consent, &words)?;
-        let proposed = steps.clone();
+        let (proposed, reach) = (steps.clone(), sshs.clone());
         // The call's own timeout comes first, as its message says that the outcome is unknown.
         let outcomes =
             group.ask(timeout + grace + ENDING, move |place, host| match proposed[place].clone()? {
-                Step::Proposed(_, Some(token)) => call(host, Call::Commit(token), grace + ENDING),
+                Step::Proposed(_, Some(token)) => {
+                    call(host, reach[place].clone(), Call::Commit(token), grace + ENDING)
+                }
                 untouched => Ok(untouched),
             });
-        for ((target, outcome), step) in group.targets().zip(&outcomes).zip(&steps) {
-            let mut words = Words::new(action, Some(target));
-            match outcome {
+        for (place, target) in group.targets().enumerate() {
+            let mut words = Words::new(action, None);
+            match &outcomes[place] {
                 Ok(done @ Step::Done(_)) => {
-                    words = Words::of(action, Some(target), &Ok(done.clone()));
+                    words = Words::of(action, sshs[place].clone(), &Ok(done.clone()));
                     text += &format!("{target}: {}", words.text());
                 }
-                Err(why) if step.is_ok() => words.failures.push(why.clone()),
+                Err(why) if steps[place].is_ok() => words.failures.push(why.clone()),
                 _ => {}
             }
             words.failures.iter().for_each(|failure| complain(&format!("{target}: {failure}")));
@@ -86,7 +88,7 @@ pub fn clean(group: &Group, options: &Options, request: Request) -> Done {
         }
         steps = outcomes;
     }
-    let document = group.document(&steps, |step| actions::json::document(step, consent));
+    let document = group.document(&steps, &same_as, |step| actions::json::document(step, consent));
     conclude(if options.json { print_json(&document) } else { print(&text) }, is_complete)
 }
 
@@ -98,10 +100,9 @@ fn survey(step: &Result<Step, String>) -> Option<&Survey> {
 /// of their own there. Returns for each host the place of the one that it repeats.
 fn drop_repeats(steps: &mut PerHost<Step>, same_as: &[Option<usize>]) -> Vec<Option<usize>> {
     let machine = |place: usize| same_as[place].unwrap_or(place);
-    let mut surveys: Vec<_> =
-        (0..steps.len()).filter_map(|place| Some((place, survey(&steps[place])?.clone()))).collect();
+    let surveys = (0..steps.len()).filter_map(|place| Some((place, survey(&steps[place])?.clone())));
     // Root's list has everyone's, so the longest comes first.
-    surveys.sort_by_key(|(_, survey)| Reverse(survey.victims.listed.len()));
+    let surveys = surveys.sorted_by_key(|(_, survey)| Reverse(survey.victims.listed.len()));
     let (mut repeats, mut kept) = (vec![None; steps.len()], Vec::<(usize, Vec<Seen>)>::new());
     for (place, mut survey) in surveys {
         let own = Vec::from_iter(survey.victims.listed.iter().map(|victim| victim.process));

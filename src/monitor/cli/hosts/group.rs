@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use crate::monitor::cli::args::Options;
 use crate::monitor::cli::output::complain;
@@ -57,9 +59,8 @@ pub fn remotes(options: &Options, timeout: Duration) -> Vec<Arc<Remote>> {
     let flags = [(options.readonly, "--readonly".into()), (options.no_peek, "--no-peek".into())];
     let times = [("--timeout", options.timeout), ("--idle", options.idle)];
     let times = times.into_iter().filter_map(|(flag, time)| Some(format!("{flag} {}", time?.as_secs_f64())));
-    let flags: Vec<String> =
-        flags.into_iter().filter_map(|(is_on, flag)| is_on.then_some(flag)).chain(times).collect();
-    let command = remote_command(options.remote_path.as_deref(), &flags.join(" "));
+    let flags = flags.into_iter().filter_map(|(is_on, flag)| is_on.then_some(flag)).chain(times).join(" ");
+    let command = remote_command(options.remote_path.as_deref(), &flags);
     let targets = options.hosts.iter().flatten().enumerate();
     targets.map(|(place, target)| Remote::new(target.clone(), place, command.clone(), timeout)).collect()
 }
@@ -132,32 +133,25 @@ impl Group {
         looks
     }
 
+    /// A second name for a machine says which name it is counted under.
     pub fn document<'a, A, T>(
         &'a self,
         answers: &'a PerHost<A>,
+        same_as: &[Option<usize>],
         own: impl Fn(&'a A) -> T,
     ) -> Document<'a, T> {
-        let entry = |(host, answer): (&'a Arc<Host>, &'a Result<A, String>)| Entry {
+        let entry = |(place, host): (usize, &'a Arc<Host>)| Entry {
             target: &host.remote.target,
-            error: answer.as_ref().err().map(String::as_str),
+            error: answers[place].as_ref().err().map(String::as_str),
             notes: host.remote.notes(),
-            same_as: None,
-            own: answer.as_ref().ok().map(&own),
+            same_as: same_as[place].map(|other| &self.hosts[other].remote.target),
+            own: answers[place].as_ref().ok().map(&own),
         };
-        Document { schema: 1, hosts: self.hosts.iter().zip(answers).map(entry).collect() }
+        Document { schema: 1, hosts: self.hosts.iter().enumerate().map(entry).collect() }
     }
 
-    /// The document of looks. A second name for a machine says which name it is counted under.
-    pub fn looks_document<'a, L: Borrow<Look>>(
-        &'a self,
-        looks: &'a PerHost<L>,
-        selection: &'a Selection,
-    ) -> Document<'a, json::Document<'a>> {
-        let mut document = self.document(looks, |look| json::document(look.borrow(), selection));
-        for (entry, other) in document.hosts.iter_mut().zip(same_as(looks)) {
-            entry.same_as = other.map(|other| &self.hosts[other].remote.target);
-        }
-        document
+    pub fn looks_document<L: Borrow<Look>>(&self, looks: &PerHost<L>, selection: &Selection) -> Value {
+        json!(self.document(looks, &same_as(looks), |look| json::document(look.borrow(), selection)))
     }
 
     /// Says on standard error why each missing host is missing. Returns whether none is.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::group::{Document, Group, PerHost};
+use super::group::{Document, Group, PerHost, same_as};
 use crate::monitor::cli::args::{Options, Pick};
 use crate::monitor::cli::failure::{Done, Failure};
 use crate::monitor::cli::output::{complain, conclude, print, print_json};
@@ -59,7 +59,7 @@ pub fn pick(group: &Group, options: &Options, request: &Pick) -> Done {
         }
         let printed = match best {
             _ if options.json => {
-                let document = group.document(&offers, |offer| Offer {
+                let document = group.document(&offers, &same_as(&looks), |offer| Offer {
                     choice: offer.as_ref().ok(),
                     shortage: offer.as_ref().err().map(|shortage| &*shortage.message),
                 });

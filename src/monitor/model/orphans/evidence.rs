@@ -9,6 +9,8 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
+
 use super::Loss;
 use super::internal;
 use super::lineage::{self, Adoption};
@@ -63,10 +65,8 @@ pub fn has_closed_socket(process: &Process) -> bool {
 /// a finished child or sibling leaves behind, has them the other way round.
 pub fn has_dead_fork_sentinel(process: &Process) -> bool {
     let is_dead = |each: &&Connection| each.is_pipe() && !each.inheritable && each.far_end == FarEnd::Closed;
-    let mut ends: Vec<&Connection> = process.connections().filter(is_dead).collect();
-    ends.sort_by_key(|end| end.descriptor);
     let (mut readers, mut writers) = (0, 0);
-    ends.into_iter().any(|end| {
+    process.connections().filter(is_dead).sorted_by_key(|end| end.descriptor).any(|end| {
         let is_reader = end.endpoint == Endpoint::PipeReader;
         let completes_a_pair = is_reader && writers > readers;
         *if is_reader { &mut readers } else { &mut writers } += 1;

@@ -12,8 +12,9 @@ use crate::monitor::action::refusal::{Refusal, Refused};
 use crate::monitor::action::tidy::Tidy;
 use crate::monitor::action::victims::Victims;
 use crate::monitor::action::{Action, Outcome, Proposal, Reply, Step};
+use crate::monitor::advice::Ssh;
 use crate::monitor::sample::Pid;
-use crate::monitor::text::{Text, agree, count, each_of, list};
+use crate::monitor::text::{agree, count, each_of, list};
 use crate::monitor::units::{Bytes, span};
 
 const WHAT_ATTACHING_DOES: &str = "Attaching runs vramscope's agent inside the job, on one more thread, until the job ends. \
@@ -59,7 +60,7 @@ pub enum Line {
 pub struct Words {
     action: Action,
     /// `None` for this host.
-    host: Option<Text>,
+    host: Option<Ssh>,
     pub lines: Vec<Line>,
     /// For a proposal: what to bear in mind, and the question itself.
     pub caveat: Option<&'static str>,
@@ -69,7 +70,7 @@ pub struct Words {
 }
 
 /// Why these processes were refused, or with none why the whole request was.
-pub fn refusal(action: Action, host: Option<&Text>, pids: &[Pid], why: &Refusal) -> String {
+pub fn refusal(action: Action, host: Option<Ssh>, pids: &[Pid], why: &Refusal) -> String {
     let verb = names(if matches!(why, Refusal::Attach(_)) { Action::Attach } else { action }).verb;
     let advice = why.advice(pids).on(host);
     if pids.is_empty() {
@@ -80,19 +81,12 @@ pub fn refusal(action: Action, host: Option<&Text>, pids: &[Pid], why: &Refusal)
 }
 
 impl Words {
-    pub fn new(action: Action, host: Option<&Text>) -> Self {
-        Self {
-            action,
-            host: host.cloned(),
-            lines: vec![],
-            caveat: None,
-            question: "".into(),
-            failures: vec![],
-        }
+    pub fn new(action: Action, host: Option<Ssh>) -> Self {
+        Self { action, host, lines: vec![], caveat: None, question: "".into(), failures: vec![] }
     }
 
-    pub fn of(action: Action, host: Option<&Text>, reply: &Reply) -> Self {
-        let mut words = Self::new(action, host);
+    pub fn of(action: Action, host: Option<Ssh>, reply: &Reply) -> Self {
+        let mut words = Self::new(action, host.clone());
         match reply {
             Ok(Step::Proposed(proposal, token)) => words.proposal(proposal, token.is_some()),
             Ok(Step::Done(outcome)) => words.outcome(outcome),
@@ -131,7 +125,7 @@ impl Words {
 
     fn refusals<T>(&mut self, answers: &Answers<T>) {
         for (pids, why) in answers.grouped(|answer| answer.refusal.as_ref()) {
-            self.failures.push(refusal(self.action, self.host.as_ref(), &pids, why));
+            self.failures.push(refusal(self.action, self.host.clone(), &pids, why));
         }
     }
 
@@ -265,7 +259,7 @@ impl Words {
         survey.unlisted.iter().for_each(|gpus| self.say(format!("{gpus}.")));
         for spared in &survey.spared {
             let why = if spared.is_another_users { "it is another user's" } else { "it is not certain" };
-            let (mark, advice) = (table::mark(spared.severity), spared.advice.clone().on(self.host.as_ref()));
+            let (mark, advice) = (table::mark(spared.severity), spared.advice.clone().on(self.host.clone()));
             self.say(format!("{mark} {}\n  {advice}\n  Left alone, as {why}.", spared.evidence));
         }
         survey.evidence.iter().for_each(|evidence| self.say(format!("! {evidence}")));
@@ -283,6 +277,9 @@ fn promise(victims: &Victims) -> String {
 pub fn kill_question(victims: &Victims, manner: Manner, place: &str) -> String {
     let who = count(victims.listed.len(), "process") + place;
     let grace = match manner {
+        Manner::End(_) if victims.are_launchers => {
+            return format!("End {who} with TERM? {}", promise(victims));
+        }
         Manner::End(grace) => span(grace.as_millis() as u64),
         Manner::Only(signal) => return format!("Send {signal} to {who}?"),
     };

@@ -7,6 +7,7 @@ pub mod totals;
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use unicode_width::UnicodeWidthStr;
 
 use self::totals::{Looks, Sum, Totals, by_job, by_user};
@@ -58,16 +59,14 @@ impl Summary {
                 summary.reclaimable.add(None);
             }
         }
-        let mut kinds: BTreeMap<_, usize> = BTreeMap::new();
-        selection
-            .findings(look)
-            .for_each(|finding| *kinds.entry((finding.severity, finding.kind)).or_default() += 1);
+        let kinds =
+            BTreeMap::from_iter(selection.findings(look).counts_by(|found| (found.severity, found.kind)));
         summary.gravest = kinds.keys().next().map(|&(severity, _)| severity);
-        let words = kinds.into_iter().map(|((_, kind), number)| {
+        let mut words = kinds.into_iter().map(|((_, kind), number)| {
             kind.to_string().replace('_', " ")
                 + &if number > 1 { format!(" ×{number}") } else { String::new() }
         });
-        summary.findings = words.collect::<Vec<_>>().join(", ");
+        summary.findings = words.join(", ");
         summary
     }
 
@@ -165,7 +164,7 @@ pub fn overview(hosts: &[Entry], width: usize) -> Vec<String> {
 /// A host's findings, and then what is odd about its connection.
 pub fn remarks(summary: &Summary, notes: &[String]) -> String {
     let findings = Some(&summary.findings).filter(|findings| !findings.is_empty());
-    findings.into_iter().chain(notes).cloned().collect::<Vec<_>>().join("; ")
+    findings.into_iter().chain(notes).cloned().join("; ")
 }
 
 /// A heading, and each user's total over all hosts.
@@ -205,12 +204,8 @@ pub fn jobs(looks: &Looks, targets: &[&Text], selection: &Selection) -> Vec<(Str
         ]);
         hosts.push(sum.hosts.first().map(|&place| Lead { place, is_part: command.is_none() }));
     };
-    let mut parts: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for &(host, look) in looks {
-        for (job, sum) in by_job(&[(host, look)], selection) {
-            parts.entry(job).or_default().push((host, sum));
-        }
-    }
+    let own = |look: &(usize, _)| by_job(&[*look], selection).into_iter().zip(std::iter::repeat(look.0));
+    let mut parts = looks.iter().flat_map(own).map(|((job, sum), host)| (job, (host, sum))).into_group_map();
     for (job, sum) in by_job(looks, selection) {
         add(&job.1, &job.0, &sum, Some(sum.command.as_deref().unwrap_or_default()));
         for (host, part) in parts.remove(&job).unwrap_or_default() {

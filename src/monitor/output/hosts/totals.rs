@@ -5,6 +5,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 
+use itertools::Itertools;
+
 use crate::monitor::findings::reclaim::reclaimable;
 use crate::monitor::model::{Look, Row};
 use crate::monitor::output::columns::UNKNOWN;
@@ -112,10 +114,8 @@ fn group<K: Ord>(
             groups.entry(key).or_default().add(host, look, row);
         }
     }
-    let mut groups = Vec::from_iter(groups);
     // Whole GiB, so that the order does not flicker.
-    groups.sort_by_key(|(_, totals)| std::cmp::Reverse(totals.used.bytes().0 >> 30));
-    groups
+    groups.into_iter().sorted_by_key(|(_, totals)| std::cmp::Reverse(totals.used.bytes().0 >> 30)).collect()
 }
 
 /// Slurm's number, or else the address at which the ranks meet. A loopback address is another on each host.

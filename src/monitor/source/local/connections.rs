@@ -9,6 +9,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
+
 use super::search::every_process;
 use super::sockets::{self, Sockets};
 use crate::monitor::model::orphans;
@@ -49,8 +51,7 @@ impl Tracer {
         let one_has_ended = self.roots.iter().any(|&pid| sample.process(pid).is_none_or(Process::has_ended));
         let ends = (fresh || one_has_ended || now >= next).then(OpenEnds::read);
         self.read_parents(ends.is_some());
-        let mut children = Children::new();
-        self.parents.iter().for_each(|(&pid, &parent)| children.entry(parent).or_default().push(pid));
+        let children = self.parents.iter().map(|(&pid, &parent)| (parent, pid)).into_group_map();
         if let Some(ends) = ends {
             (self.roots, self.connections) = ends.trace(chosen, &children);
             self.schedule = Some((since, now + (now - since).min(LONGEST_REST)));

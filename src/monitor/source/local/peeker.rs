@@ -6,6 +6,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
+
 use super::peek::{Counters, Located};
 use super::slow::Lookups;
 use crate::monitor::parallel;
@@ -42,12 +44,10 @@ pub struct Peeker {
 impl Peeker {
     /// Starts on the listed processes that `unattached` gives, and does not wait.
     pub fn begin<'a>(&mut self, sample: &Sample, unattached: impl Fn(Pid) -> Option<&'a Process>) {
-        let mut listed: BTreeMap<Pid, Vec<Option<Bytes>>> = BTreeMap::new();
-        for listing in sample.gpus.iter().flat_map(|gpu| gpu.listings()).filter(|listing| listing.compute) {
-            listed.entry(sample.pid_of(listing.pid)).or_default().push(listing.used);
-        }
+        let listings = sample.gpus.iter().flat_map(|gpu| gpu.listings()).filter(|listing| listing.compute);
+        let listed = listings.map(|listing| (sample.pid_of(listing.pid), listing.used)).into_group_map();
         let (round, known) = (self.round, self.states.len());
-        for (pid, sizes) in listed {
+        for (pid, sizes) in listed.into_iter().sorted() {
             // Only a process that is known to hold a GPU has its memory read.
             let Some(process) = unattached(pid).filter(|job| job.holds(None) == Some(true)) else { continue };
             let key = (process.identity(), process.image);

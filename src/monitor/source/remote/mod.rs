@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use self::link::Link;
-pub use self::ssh::remote_command;
+pub use self::ssh::{LOGIN_PATH, remote_command};
 use self::ssh::{Lost, Retry};
 use self::wire::{Reply, Request};
 use super::{Scan, Source};

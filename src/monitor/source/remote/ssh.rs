@@ -19,6 +19,8 @@ const GUARD: &str = r#"command -v ssh >/dev/null || { echo "ssh is not installed
 trap 'kill -s KILL 0' TERM; exec 3<&0; ssh "$@" <&3 3<&- & wait $!; code=$?; trap '' TERM; kill 0; exit $code"#;
 /// No question, no port, and no new master connection that would outlive us. An existing one is used.
 const OPTIONS: [&str; 4] = ["BatchMode=yes", "ClearAllForwardings=yes", "ControlMaster=no", "LogLevel=INFO"];
+/// The variable in which the other side finds the PATH that its login had.
+pub const LOGIN_PATH: &str = "VRAMSCOPE_LOGIN_PATH";
 const MESSAGE_WIDTH: usize = 200;
 
 /// Why a host gives no answer.
@@ -57,7 +59,7 @@ pub fn remote_command(path: Option<&str>, arguments: &str) -> String {
     let own = own.and_then(|(own, home)| Some(quoted(own.parent()?.strip_prefix(home).ok()?.to_str()?)));
     let places = own.into_iter().chain([".local/bin".into(), ".cargo/bin".into()]);
     let places: String = places.map(|place| format!(r#":"$HOME"/{place}"#)).collect();
-    format!(r#"exec env PATH="$PATH"{places} vramscope stream {arguments}"#)
+    format!(r#"exec env {LOGIN_PATH}="$PATH" PATH="$PATH"{places} vramscope stream {arguments}"#)
 }
 
 /// The guard is told of our death only if the thread that starts it lasts as long as it does.

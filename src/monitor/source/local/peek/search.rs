@@ -3,6 +3,8 @@
 //! The allocator holds a vector with a pointer for each CUDA ordinal, and each of those objects
 //! holds the counters. Where more than one place fits, the answer is "unknown".
 
+use itertools::Itertools;
+
 use super::counters::{Counters, GAPS, LENGTH};
 use crate::monitor::proc::memory::Memory;
 use crate::monitor::sample::PeekFailure;
@@ -93,10 +95,7 @@ fn vectors(memory: &impl Memory, allocator: u64) -> Vec<Vec<u64>> {
         (objects.len() == count && are_distinct && objects.iter().copied().all(is_pointer)).then_some(objects)
     };
     let words = memory.words(allocator, ALLOCATOR_REACH);
-    let mut vectors: Vec<_> = words.array_windows().filter_map(contents).take(MOST_VECTORS).collect();
-    vectors.sort();
-    vectors.dedup();
-    vectors
+    words.array_windows().filter_map(contents).take(MOST_VECTORS).sorted().dedup().collect()
 }
 
 /// An ambiguous offset needs a known layout, or NVML's confirmation.
