@@ -7,6 +7,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use itertools::Itertools;
+
 use super::role;
 use crate::monitor::model::{Presence, Row, presence};
 use crate::monitor::sample::{Pid, Process, Sample};
@@ -71,12 +73,9 @@ impl Siblings<'_> {
 }
 
 pub fn find(sample: &Sample, rows: &[Row], images: &HashMap<Pid, u32>) -> Vec<Family> {
-    let mut dead: BTreeMap<Pid, Vec<Option<u32>>> = BTreeMap::new();
-    for row in rows.iter().filter(|row| row.presence.may_be_dead() && row.pid != 0) {
-        if let Some(gpu) = sample.gpu(row.gpu).filter(|gpu| gpu.error.is_none()) {
-            dead.entry(row.pid).or_default().push(gpu.minor);
-        }
-    }
+    let minor = |row: &Row| Some((row.pid, sample.gpu(row.gpu).filter(|gpu| gpu.error.is_none())?.minor));
+    let gone = rows.iter().filter(|row| row.presence.may_be_dead() && row.pid != 0);
+    let dead = BTreeMap::from_iter(gone.filter_map(minor).into_group_map());
     if dead.is_empty() {
         return Vec::new();
     }
@@ -242,10 +241,8 @@ fn merge(groups: Vec<Siblings>) -> Vec<Family> {
             family.link = family.link.min(kin.link);
         }
         family.members.sort_unstable();
-        family.dead.sort_unstable();
-        family.dead.dedup();
+        family.dead = family.dead.into_iter().sorted().dedup().collect();
         families.push(family);
     }
-    families.sort_by_key(|family| family.dead[0]);
-    families
+    families.into_iter().sorted_by_key(|family| family.dead[0]).collect()
 }
