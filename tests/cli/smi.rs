@@ -136,6 +136,14 @@ fn gpus_are_chosen_by_any_name() {
 }
 
 #[test]
+fn the_table_says_that_unified_memory_is_not_supported() {
+    within("unified", |_| {
+        has(&run("smi").ok(), &["| Not Supported          |"]);
+        has(&run("--query-gpu=memory.used").ok(), &["\n[N/A]\n"]);
+    });
+}
+
+#[test]
 fn the_table_shows_graphics_and_mig_and_names_stay_plain() {
     within("mig", |world| {
         world.add("gpu uuid=GPU-abc name=NVIDIA_GeForce_RTX_4060_Laptop_GPU fan=30 ecc=0");

@@ -332,6 +332,26 @@ fn each_fault_is_named_and_holds_up_no_other_host() {
 
 #[test]
 #[ignore = "needs root and OpenSSH's server"]
+fn settings_that_would_take_the_stream_away_are_overridden() {
+    within("two-gpus", |world| {
+        set_up_client(world);
+        let _host = Host::start(world, 1, "");
+        let config = fs::read_to_string(".ssh/config").unwrap();
+        for setting in [
+            "StdinNull yes",
+            "ForkAfterAuthentication yes",
+            "SessionType none",
+            "IgnoreUnknown UseKeychain\nUseKeychain yes",
+        ] {
+            world.write(".ssh/config", &format!("{setting}\n{config}"));
+            let ran = run("--hosts n01 --once --timeout 25");
+            assert!(ran.code == 0 && ran.out.contains("2/2"), "{setting}: {ran:?}");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs root and OpenSSH's server"]
 fn hosts_behind_a_jump_host_that_sheds_logins_all_answer() {
     within("two-gpus", |world| {
         set_up_client(world);

@@ -112,7 +112,10 @@ fn gpu_rows(gpu: &Gpu) -> String {
     let (persistent, display) = (read("persistence_mode", ""), read("display_active", ""));
     let (fan, heat, state) = (read("fan.speed", "%"), read("temperature.gpu", "C"), read("pstate", ""));
     let [draw, cap] = ["power.draw", "enforced.power.limit"].map(|field| read(field, "W"));
-    let memory = format!("{:>10} /{:>10}", read("memory.used", "MiB"), read("memory.total", "MiB"));
+    let memory = match gpu.read("memory.total") {
+        Err(Gap::Unavailable) => format!("{:<22}", "Not Supported"),
+        _ => format!("{:>10} /{:>10}", read("memory.used", "MiB"), read("memory.total", "MiB")),
+    };
     let (busy, mode) = (read("utilization.gpu", "%"), read("compute_mode", ""));
     format!(
         "|{index:>4}  {name:<31}{persistent:<4}|{bus:>19} {display:>3} |{ecc:>21} |\n\

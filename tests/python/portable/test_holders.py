@@ -488,6 +488,13 @@ def test_a_suspended_coroutines_variables_have_the_names_that_its_author_wrote()
 
 
 @within("two-gpus")
+def test_workspaces_of_the_sizes_that_the_user_chose_are_named():
+    sizes = "os.environ.update(CUBLAS_WORKSPACE_CONFIG=':4096:3', CUBLASLT_WORKSPACE_SIZE='20480')"
+    job = start(KEPT, sizes, "for mib in (12, 20, 24): torch.cuda._allocate(mib * MIB, 0)")
+    assert run(f"holders {job.pid} --json").json()["workspaces"] == 32 * MIB
+
+
+@within("two-gpus")
 def test_a_workspace_for_each_new_stream_is_told_as_that_and_as_growth():
     def program():
         def multiply_on(streams):

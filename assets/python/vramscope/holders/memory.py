@@ -166,4 +166,6 @@ def _rounded(size: int, framework: str) -> int:
 
 def _workspace_sizes() -> tuple[int, ...]:
     chosen = re.findall(rb":(\d+):(\d+)", environ.get(b"CUBLAS_WORKSPACE_CONFIG", b""))
-    return (*_WORKSPACE_SIZES, sum(int(kib) * int(count) << 10 for kib, count in chosen))
+    of_lt = re.findall(rb"^\s*(\d{1,10})", environ.get(b"CUBLASLT_WORKSPACE_SIZE", b""))
+    of_plain = sum(int(kib) * int(count) << 10 for kib, count in chosen)
+    return (*_WORKSPACE_SIZES, of_plain, *(int(kib) << 10 for kib in of_lt))

@@ -35,11 +35,13 @@ pub fn of(cgroups: &str, logs: &str) -> Option<Pod> {
 }
 
 /// From `kubepods/burstable/pod<UID>/…`, or systemd's `kubepods-burstable-pod<UID>.slice` with underscores.
-/// The last one counts, as a cluster may run inside a pod.
+/// The last one counts, as a cluster may run inside a pod. Seen from another pod, the path starts with `/..` instead.
 fn uid(line: &str) -> Option<String> {
-    line.rsplit(['/', ':']).filter(|_| line.contains("kubepods")).find_map(|part| {
+    let may_be_pod = line.contains("kubepods") || line.contains(":/../");
+    line.rsplit(['/', ':']).filter(|_| may_be_pod).find_map(|part| {
         let uid = part.trim_end_matches(".slice").rsplit_once("pod")?.1.replace('_', "-");
-        let is_uid = uid.len() >= 32 && uid.chars().all(|digit| digit.is_ascii_hexdigit() || digit == '-');
+        let is_uid = (32..=36).contains(&uid.len())
+            && uid.chars().all(|digit| digit.is_ascii_hexdigit() || digit == '-');
         is_uid.then_some(uid)
     })
 }
@@ -62,6 +64,8 @@ mod tests {
             for cgroups in [
                 format!("0::/kubepods.slice/kubepods-burstable.slice/{slice}/cri-containerd-{id}.scope"),
                 format!("3:cpu:/\n4:memory:/kubepods/besteffort/pod{uid}/{id}"),
+                format!("0::/../../../burstable/pod{uid}/{id}"),
+                format!("0::/../../pod{uid}/{id}"),
                 format!("0::/system.slice/containerd.service/{slice}:cri-containerd:{id}"),
             ] {
                 let pod = of(&cgroups, logs.path().to_str().unwrap()).unwrap();
@@ -69,5 +73,7 @@ mod tests {
             }
         }
         assert!(of(&format!("0::/user.slice/libpod-{id}.scope"), LOGS).is_none());
+        assert!(of(&format!("0::/../libpod-{id}.scope"), LOGS).is_none());
+        assert!(of(&format!("0::/../user-libpod_pod_{id}.slice/libpod-{id}.scope"), LOGS).is_none());
     }
 }

@@ -19,6 +19,10 @@ const GUARD: &str = r#"command -v ssh >/dev/null || { echo "ssh is not installed
 trap 'kill -s KILL 0' TERM; exec 3<&0; ssh "$@" <&3 3<&- & wait $!; code=$?; trap '' TERM; kill 0; exit $code"#;
 /// No question, no port, and no new master connection that would outlive us. An existing one is used.
 const OPTIONS: [&str; 4] = ["BatchMode=yes", "ClearAllForwardings=yes", "ControlMaster=no", "LogLevel=INFO"];
+/// These would take the stream's input or output away. OpenSSH before 8.7 does not know them. Only the first
+/// `IgnoreUnknown` counts, so ours must also cover whatever the user's config names in its own.
+const KEEP_STREAM: [&str; 4] =
+    ["IgnoreUnknown=*", "StdinNull=no", "ForkAfterAuthentication=no", "SessionType=default"];
 /// The variable in which the other side finds the PATH that its login had.
 pub const LOGIN_PATH: &str = "VRAMSCOPE_LOGIN_PATH";
 const MESSAGE_WIDTH: usize = 200;
@@ -66,7 +70,8 @@ pub fn remote_command(path: Option<&str>, arguments: &str) -> String {
 pub fn command(target: &str, remote_command: &str) -> Command {
     let mut command = Command::new("/bin/sh");
     command.args(["-c", GUARD, "vramscope", "-T", "-x", "-a"]);
-    command.args(OPTIONS.iter().flat_map(|option| ["-o", option])).args(["--", target, remote_command]);
+    command.args(OPTIONS.iter().chain(&KEEP_STREAM).flat_map(|option| ["-o", option]));
+    command.args(["--", target, remote_command]);
     command.env("SSH_ASKPASS_REQUIRE", "never");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let monitor = rustix::process::getpid();
