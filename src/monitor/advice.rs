@@ -92,7 +92,9 @@ impl Display for Advice {
             (Program::Kill, _) => format!("kill {arguments}"),
             (Program::Vramscope, path) => format!("{} {arguments}", path.unwrap_or("vramscope")),
             // sudo has a PATH of its own.
-            (_, path) => format!("sudo {} {arguments}", path.unwrap_or("$(command -v vramscope)")),
+            (Program::SudoVramscope, path) => {
+                format!("sudo {} {arguments}", path.unwrap_or("$(command -v vramscope)"))
+            }
         };
         self.parts.iter().try_for_each(|part| match (part, &self.host) {
             (Part::Words(words), _) => f.write_str(words),

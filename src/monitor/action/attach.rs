@@ -13,7 +13,7 @@ use super::{Consent, Outcome, Proposal};
 use crate::monitor::agent::attach;
 use crate::monitor::model::orphans::role;
 use crate::monitor::model::{Row, Unknown};
-use crate::monitor::sample::{Process, SplitSource};
+use crate::monitor::sample::Process;
 use crate::monitor::source::Scan;
 use crate::monitor::units::Bytes;
 
@@ -31,7 +31,7 @@ pub struct Attached {
 }
 
 pub(super) fn plan(context: &Context, jobs: Jobs, consent: Consent) -> Next {
-    let is_wanted = |process: &Process| !has_agent(process);
+    let is_wanted = |process: &Process| process.agent().is_none();
     let chosen = choose(&jobs, is_wanted, consent != Consent::Given);
     let commit = |context: &Context, mut jobs, chosen| {
         Next::Done(Outcome::Attached(inject(context, &mut jobs, &chosen)))
@@ -64,10 +64,6 @@ pub(super) fn offer(
         inject(context, &mut jobs, &chosen);
         then(context, jobs)
     }))
-}
-
-fn has_agent(process: &Process) -> bool {
-    process.channels.iter().any(|channel| channel.source == SplitSource::Agent)
 }
 
 /// Whether each job is to be attached. If someone will be asked, it is checked first, so that nobody is asked in vain.
@@ -122,7 +118,7 @@ fn inject(context: &Context, jobs: &mut Jobs, chosen: &Answers<bool>) -> Answers
 }
 
 fn figures(jobs: &Jobs, job: &Process, is_new: bool, attached: &mut Attached) -> Result<(), Refusal> {
-    if !has_agent(job) {
+    if job.agent().is_none() {
         return if is_new { Err(Refusal::Attach(attach::Refusal::NoChannel)) } else { Ok(()) };
     }
     let splits = || jobs.look.model.rows_of(job.pid).filter_map(Row::split);

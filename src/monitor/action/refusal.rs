@@ -10,7 +10,7 @@ use crate::monitor::channel::mailbox;
 use crate::monitor::model::orphans::role;
 use crate::monitor::model::unlisted::{self, Unlisted};
 use crate::monitor::model::{Disagreement, Look, Presence, Unknown};
-use crate::monitor::sample::{Pid, Process, SplitSource};
+use crate::monitor::sample::{Pid, Process};
 use crate::monitor::source::local;
 use crate::monitor::text::{Text, agree, list};
 
@@ -176,6 +176,5 @@ pub(super) fn check_askable(look: &Look, process: &Process) -> Result<(), Refusa
 /// The descriptor of the channel through which a job's Python agent can be asked.
 pub(super) fn agent_of(look: &Look, process: &Process) -> Result<i32, Refusal> {
     check_askable(look, process)?;
-    let agent = process.channels.iter().find(|channel| channel.source == SplitSource::Agent);
-    Ok(agent.ok_or(Refusal::NoAgent)?.descriptor)
+    Ok(process.agent().ok_or(Refusal::NoAgent)?.descriptor)
 }

@@ -8,6 +8,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::failure::{Done, Failure};
 use crate::monitor::output::ascii;
 
+/// Whether it is a terminal on which what has been written can be written over.
+pub fn can_redraw(stream: impl IsTerminal) -> bool {
+    stream.is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
+}
+
 /// Prints text for a person, in characters that the locale has.
 pub fn print(text: &str) -> Done {
     if ascii::is_needed() { print_exact(&ascii::plain(text)) } else { print_exact(text) }

@@ -1,9 +1,10 @@
 //! Shows on the terminal how far a wait has come, on one line that is erased at the end.
 
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 
 use parking_lot::Mutex;
 
+use super::output::can_redraw;
 use crate::monitor::model::Look;
 use crate::monitor::model::orphans::Orphans;
 use crate::monitor::output::bar;
@@ -15,8 +16,7 @@ pub struct ProgressLine(Mutex<Option<String>>);
 
 impl ProgressLine {
     pub fn new() -> Self {
-        let is_dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
-        Self(Mutex::new((std::io::stderr().is_terminal() && !is_dumb).then(String::new)))
+        Self(Mutex::new(can_redraw(std::io::stderr()).then(String::new)))
     }
 
     pub fn show(&self, text: String) {

@@ -1,8 +1,7 @@
 //! The commands that only look: the screen, `--once` and `--json`, live or from a recording.
 
-use std::io::IsTerminal;
-
 use super::args::Options;
+use super::output::can_redraw;
 use super::progress::watched_look;
 use super::view::{View, require_gpus};
 use super::{Done, Failure, print, print_json, print_json_line, sleep_while_read};
@@ -26,11 +25,10 @@ pub enum Output {
 
 impl Output {
     pub fn chosen(options: &Options, view: &View) -> Self {
-        let is_dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
         match (options.json, view.once) {
             (true, false) if options.interval.is_some() => Self::JsonStream,
             (true, _) => Self::Json,
-            (false, false) if std::io::stdout().is_terminal() && !is_dumb => Self::Screen,
+            (false, false) if can_redraw(std::io::stdout()) => Self::Screen,
             (false, _) => Self::Table,
         }
     }

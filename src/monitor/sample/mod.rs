@@ -517,6 +517,11 @@ impl Gpu {
 }
 
 impl Process {
+    /// The channel of its Python agent.
+    pub fn agent(&self) -> Option<&Channel> {
+        self.channels.iter().find(|channel| channel.source == SplitSource::Agent)
+    }
+
     pub fn identity(&self) -> Identity {
         Identity { host: self.host, pid: self.pid, start: self.start }
     }
