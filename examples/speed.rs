@@ -36,16 +36,24 @@ fn mixed_turns(random: &mut Random) -> Turns {
 
 /// Runs each script on a thread and stream of its own. Gives the nanoseconds per turn, from the start
 /// of a round until its slowest thread has finished.
-fn time(allocator: &Allocator, context: &Arc<CudaContext>, scripts: &[Turns]) -> Result<u64> {
+fn time(allocator: &Allocator, context: &Arc<CudaContext>, scripts: &[Turns], borrows: bool) -> Result<u64> {
     let barrier = Barrier::new(scripts.len());
     let work = |turns: &Turns| -> Result<u64> {
-        let (stream, mut live) = (context.new_stream(), [const { None }; 256]);
+        let stream = context.new_stream();
+        let (mut owned, mut borrowed) = ([const { None }; 256], [const { None }; 256]);
         let mut round = || -> Result<()> {
             let stream = stream.as_ref().map_err(|&error| error)?;
+            let on_stream = allocator.on(stream)?;
             for &(place, bytes) in turns {
-                live[place] = None;
-                // SAFETY: nothing reads the buffers.
-                live[place] = Some(unsafe { allocator.alloc::<u8>(stream, bytes) }?);
+                if borrows {
+                    borrowed[place] = None;
+                    // SAFETY: nothing reads the buffers.
+                    borrowed[place] = Some(unsafe { on_stream.alloc::<u8>(bytes) }?);
+                } else {
+                    owned[place] = None;
+                    // SAFETY: as above.
+                    owned[place] = Some(unsafe { allocator.alloc::<u8>(stream, bytes) }?);
+                }
             }
             Ok(())
         };
@@ -78,11 +86,15 @@ fn run() -> Result<()> {
     let mut random = Random(1);
 
     let mixed = mixed_turns(&mut random);
-    say(json!({"case": "repeated", "ns": time(&allocator, stream.context(), &[vec![(0, MIB); TURNS]])?}))?;
-    let alone = time(&allocator, stream.context(), &[mixed])?;
+    say(
+        json!({"case": "repeated", "ns": time(&allocator, stream.context(), &[vec![(0, MIB); TURNS]], false)?}),
+    )?;
+    let mixed = [mixed];
+    let alone = time(&allocator, stream.context(), &mixed, false)?;
+    say(json!({"case": "mixed, borrowing", "ns": time(&allocator, stream.context(), &mixed, true)?}))?;
     say(json!({"case": "mixed", "ns": alone}))?;
     let scripts: Vec<_> = (0..THREADS).map(|seed| mixed_turns(&mut Random(seed + 2))).collect();
-    let together = time(&allocator, stream.context(), &scripts)?;
+    let together = time(&allocator, stream.context(), &scripts, false)?;
     let throughput = (THREADS * alone) as f64 / together as f64;
     say(json!({"case": "eight threads", "ns": together, "times_one_thread": throughput}))?;
 

@@ -4,7 +4,6 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
-use std::panic::Location;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, DeviceRepr, ValidAsZeroBits};
@@ -12,7 +11,7 @@ use cudarc::driver::{CudaStream, DeviceRepr, ValidAsZeroBits};
 use super::accounting::SHARDS;
 use super::blocks::Block;
 use super::devices::{Device, Devices};
-use super::handles::RawStream;
+use super::home::{OnStream, Owned};
 use super::shared::{Handle, Shared};
 use super::sync::Padded;
 use super::{Buffer, Error, Stats};
@@ -49,17 +48,17 @@ impl Allocator {
         stream: &Arc<CudaStream>,
         len: usize,
     ) -> Result<Buffer<T>, Error> {
-        let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| isize::try_from(bytes).is_ok());
-        let bytes = bytes.ok_or(Error::TooLong)? as u64;
-        if RawStream::of(stream).is_per_thread() {
-            return Err(Error::PerThreadStream);
-        }
-        let device = self.shared.devices()?.get_or_add(stream.context())?;
-        let caller = Location::caller();
-        let block = (bytes > 0).then(|| device.allocate(stream, bytes)).transpose();
-        let block = block.inspect_err(|error| self.shared.report(device, error, Some(caller)))?;
-        let handle = Arc::clone(&self.handles[block.as_ref().map_or(0, Block::shard)]);
-        Ok(Buffer::new(handle, device.place, Arc::clone(stream), block, len))
+        let on_stream = self.on(stream)?;
+        let block = on_stream.block::<T>(len)?;
+        let allocator = Arc::clone(&self.handles[block.as_ref().map_or(0, Block::shard)]);
+        let home = Owned { allocator, device: on_stream.device.place, stream: Arc::clone(stream) };
+        Ok(Buffer::new(home, block, len))
+    }
+
+    /// For a hot loop: allocates on one stream, and more quickly, since its buffers borrow the allocator and the stream.
+    #[inline]
+    pub fn on<'a>(&'a self, stream: &'a Arc<CudaStream>) -> Result<OnStream<'a>, Error> {
+        OnStream::new(&self.shared, stream)
     }
 
     /// Allocates `len` elements and queues their zeroing on the stream.
@@ -70,11 +69,7 @@ impl Allocator {
         len: usize,
     ) -> Result<Buffer<T>, Error> {
         // SAFETY: every later use is ordered after the zeroing, and zero is a valid `T`.
-        let mut buffer = unsafe { self.alloc(stream, len) }?;
-        if len > 0 && size_of::<T>() > 0 {
-            stream.memset_zeros(&mut buffer)?;
-        }
-        Ok(buffer)
+        unsafe { self.alloc(stream, len) }?.zeroed()
     }
 
     /// The figures for the device with this CUDA ordinal: all zero if nothing was allocated there,

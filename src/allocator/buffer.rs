@@ -9,13 +9,14 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{CUdeviceptr, CUresult};
 use cudarc::driver::{
-    CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, LaunchArgs, PushKernelArg, SyncOnDrop,
+    CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice, DriverError, LaunchArgs, PushKernelArg,
+    SyncOnDrop, ValidAsZeroBits,
 };
 
+use super::Error;
 use super::blocks::Block;
-use super::devices::Device;
 use super::handles::{Marker, RawStream};
-use super::shared::Handle;
+use super::home::{Home, Owned};
 use super::uses::{Access, Afterwards, Uses};
 
 /// Device memory from an [`Allocator`](super::Allocator). Dropping it returns the memory to the
@@ -25,48 +26,46 @@ use super::uses::{Access, Afterwards, Uses};
 /// `&mut buffer` to write it. Any stream may use it. Each use is ordered after the earlier uses
 /// that it conflicts with, and the memory is not reused until every stream has finished with it.
 /// [`slice`](Self::slice) and [`slice_mut`](Self::slice_mut) give parts of it, under the same rules.
-pub struct Buffer<T> {
+pub struct Buffer<T, H: Home = Owned> {
     /// Zero for an empty buffer, which has no block. A launch points at this field.
     address: CUdeviceptr,
     len: usize,
     block: Option<Block>,
     uses: Uses,
-    stream: Arc<CudaStream>,
-    /// Its place among the allocator's devices. A counted reference would cost two atomic steps a buffer.
-    device: usize,
-    allocator: Handle,
+    home: H,
     element: PhantomData<fn() -> T>,
 }
 
-impl<T> Buffer<T> {
+impl<T, H: Home> Buffer<T, H> {
     #[inline]
-    pub(super) fn new(
-        allocator: Handle,
-        device: usize,
-        stream: Arc<CudaStream>,
-        block: Option<Block>,
-        len: usize,
-    ) -> Self {
+    pub(super) fn new(home: H, block: Option<Block>, len: usize) -> Self {
         let address = block.as_ref().map_or(0, Block::address);
-        Self { address, len, block, uses: Uses::default(), stream, device, allocator, element: PhantomData }
+        Self { address, len, block, uses: Uses::default(), home, element: PhantomData }
+    }
+
+    /// Queues its zeroing on its stream.
+    pub(super) fn zeroed(mut self) -> Result<Self, Error>
+    where
+        T: DeviceRepr + ValidAsZeroBits,
+    {
+        if self.block.is_some() {
+            Arc::clone(self.home.stream()).memset_zeros(&mut self)?;
+        }
+        Ok(self)
     }
 
     pub(super) fn address(&self) -> CUdeviceptr {
         self.address
     }
 
-    fn device(&self) -> &Device {
-        self.allocator.device(self.device)
-    }
-
     /// `user` is `None` when the stream could not be identified.
     fn begin_use(&self, user: Option<RawStream>, access: Access) -> Afterwards<'_> {
-        let Some(block) = self.block.as_ref().filter(|_| !self.allocator.is_inherited()) else {
+        let Some(block) = self.block.as_ref().filter(|_| !self.home.is_inherited()) else {
             return Afterwards::Nothing;
         };
-        let cuda = self.device().cache.driver();
+        let cuda = self.home.device().cache.driver();
         user.ok_or(DriverError(CUresult::CUDA_ERROR_NOT_SUPPORTED))
-            .and_then(|user| self.uses.begin(cuda, block.range(), &self.stream, user, access))
+            .and_then(|user| self.uses.begin(cuda, block.range(), self.home.stream(), user, access))
             .unwrap_or_else(|error| {
                 self.lose_track(error);
                 Afterwards::Nothing
@@ -76,17 +75,17 @@ impl<T> Buffer<T> {
     /// cudarc's traits cannot fail, so its next call reports the error. The use went untracked, which
     /// leaves no safe moment to reuse the block.
     fn lose_track(&self, error: DriverError) {
-        self.stream.context().record_err::<()>(Err(error));
+        self.home.stream().context().record_err::<()>(Err(error));
         self.uses.pin();
     }
 
     /// Orders a use on `stream`. Dropping the result marks its end.
     pub(super) fn use_on<'a>(&'a self, stream: &'a CudaStream, access: Access) -> SyncOnDrop<'a> {
         let afterwards = self.begin_use(Some(RawStream::of(stream)), access);
-        let may_be_a_copy = access == Access::Read && std::ptr::eq(stream, &*self.stream);
-        if may_be_a_copy && self.block.is_some() && !self.allocator.is_inherited() {
+        let may_be_a_copy = access == Access::Read && std::ptr::eq(stream, &**self.home.stream());
+        if may_be_a_copy && self.block.is_some() && !self.home.is_inherited() {
             self.uses
-                .note_copy_to_peer(self.device().cache.driver())
+                .note_copy_to_peer(self.home.device().cache.driver())
                 .unwrap_or_else(|error| self.lose_track(error));
         }
         match afterwards {
@@ -121,14 +120,14 @@ impl<T> Buffer<T> {
     }
 }
 
-impl<T> Drop for Buffer<T> {
+impl<T, H: Home> Drop for Buffer<T, H> {
     #[inline]
     fn drop(&mut self) {
-        if self.allocator.is_inherited() {
+        if self.home.is_inherited() {
             // The locks may belong to threads that a forked child lacks, and the events are the parent's.
             std::mem::forget(std::mem::take(&mut self.uses));
         } else if let Some(block) = self.block.take() {
-            let cache = &self.allocator.device(self.device).cache;
+            let cache = &self.home.device().cache;
             if self.uses.hold_nothing() {
                 cache.free_now(block);
             } else {
@@ -138,45 +137,45 @@ impl<T> Drop for Buffer<T> {
     }
 }
 
-impl<T> DeviceSlice<T> for Buffer<T> {
+impl<T, H: Home> DeviceSlice<T> for Buffer<T, H> {
     fn len(&self) -> usize {
         self.len
     }
 
     fn stream(&self) -> &Arc<CudaStream> {
-        &self.stream
+        self.home.stream()
     }
 }
 
-impl<T> DevicePtr<T> for Buffer<T> {
+impl<T, H: Home> DevicePtr<T> for Buffer<T, H> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
         (self.address, self.use_on(stream, Access::Read))
     }
 }
 
-impl<T> DevicePtrMut<T> for Buffer<T> {
+impl<T, H: Home> DevicePtrMut<T> for Buffer<T, H> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
         (self.address, self.use_on(stream, Access::Write))
     }
 }
 
 // SAFETY: this pushes one device address, whose storage is borrowed for as long as the launch.
-unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b Buffer<T>> for LaunchArgs<'a> {
-    fn arg(&mut self, buffer: &'b Buffer<T>) -> &mut Self {
+unsafe impl<'a, 'b: 'a, T, H: Home> PushKernelArg<&'b Buffer<T, H>> for LaunchArgs<'a> {
+    fn arg(&mut self, buffer: &'b Buffer<T, H>) -> &mut Self {
         buffer.push(self, Access::Read);
         self
     }
 }
 
 // SAFETY: as for the shared reference.
-unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut Buffer<T>> for LaunchArgs<'a> {
-    fn arg(&mut self, buffer: &'b mut Buffer<T>) -> &mut Self {
+unsafe impl<'a, 'b: 'a, T, H: Home> PushKernelArg<&'b mut Buffer<T, H>> for LaunchArgs<'a> {
+    fn arg(&mut self, buffer: &'b mut Buffer<T, H>) -> &mut Self {
         Buffer::push(buffer, self, Access::Write);
         self
     }
 }
 
-impl<T> fmt::Debug for Buffer<T> {
+impl<T, H: Home> fmt::Debug for Buffer<T, H> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let address = format_args!("{:#x}", self.address);
         formatter

@@ -200,7 +200,7 @@ impl<D: Driver> Cache<D> {
     /// `minimal` asks for the smallest arena that holds the block.
     fn grow(&self, owner: Owner, size: u64, minimal: bool) -> Result<Option<Block>, Error> {
         let Some(mut room) = self.find_room(owner, size, minimal)? else { return Ok(None) };
-        let outcome = self.back(owner, size, &mut room);
+        let outcome = self.back(owner, size, &mut room, minimal);
         let mut shard = self.accounting.shard_of(owner.stream);
         if let Ok(true) = outcome {
             let block = shard.pool.occupy(&room, size);
@@ -232,10 +232,10 @@ impl<D: Driver> Cache<D> {
     }
 
     /// Maps what the room lacks. False if the device is full.
-    fn back(&self, owner: Owner, size: u64, room: &mut [Piece]) -> Result<bool, Error> {
+    fn back(&self, owner: Owner, size: u64, room: &mut [Piece], is_last_try: bool) -> Result<bool, Error> {
         self.trim_to_budget(owner, size, room.iter().map(Piece::unbacked).sum())?;
         for piece in room.iter_mut().filter(|piece| piece.backed == 0) {
-            piece.backed = self.driver.map(piece.block.range())?;
+            piece.backed = self.driver.map(piece.block.range(), is_last_try)?;
             self.accounting.totals().gain(piece.backed, piece.backed / PAGE);
             if piece.backed < piece.block.size() {
                 return Ok(false);

@@ -107,9 +107,9 @@ impl Driver for Cuda {
         let _ = self.enter().and_then(|_entered| vmm::unreserve(range));
     }
 
-    fn map(&self, range: Range<u64>) -> Result<u64, Error> {
+    fn map(&self, range: Range<u64>, is_last_try: bool) -> Result<u64, Error> {
         let _entered = self.enter()?;
-        Ok(vmm::map(self.context.cu_device(), &self.peers, range)?)
+        Ok(vmm::map(self.context.cu_device(), &self.peers, range, is_last_try)?)
     }
 
     fn unmap(&self, page: u64) -> Result<(), Error> {

@@ -39,8 +39,8 @@ pub trait Driver {
     /// Returns a range that has no pages. A failure loses only addresses.
     fn unreserve(&self, range: Range<u64>);
     /// Backs pages from the range's start while the device has room, and gives their total size.
-    /// After an error none is backed.
-    fn map(&self, range: Range<u64>) -> Result<u64, Error>;
+    /// After an error none is backed. Only the last try may have other jobs make room for a large range.
+    fn map(&self, range: Range<u64>, is_last_try: bool) -> Result<u64, Error>;
     /// Frees one page, without waiting for work in flight.
     fn unmap(&self, page: u64) -> Result<(), Error>;
     /// Waits for the work queued so far on these streams. False if a capture prevents that.

@@ -20,7 +20,7 @@
 // From the bottom up: `blocks` cuts address ranges into blocks; `accounting` shards and counts them; `cache` adds
 // waiting and retrying over the `driver` trait; `cuda` implements that trait with `loader`, `handles`,
 // `streams` and `vmm`; `devices` holds one cache per context; `publish` answers the monitor and `oom` writes
-// reports; `shared` starts those; and `buffer`, `view`, `api` and `raw` are what the job calls. `driver_pool` uses
+// reports; `shared` starts those; and `buffer`, `view`, `home`, `api` and `raw` are what the job calls. `driver_pool` uses
 // no cache of ours.
 mod accounting;
 mod api;
@@ -35,6 +35,7 @@ mod driver_pool;
 mod error;
 mod fork;
 mod handles;
+mod home;
 pub(crate) mod loader;
 pub(crate) mod oom;
 mod peers;
@@ -57,5 +58,6 @@ pub use api::Allocator;
 pub use buffer::Buffer;
 pub use driver_pool::attach_driver_pool;
 pub use error::Error;
+pub use home::{Home, OnStream, Owned};
 pub use stats::Stats;
 pub use view::{View, ViewMut};

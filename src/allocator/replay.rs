@@ -93,7 +93,7 @@ impl Driver for Simulated {
 
     fn unreserve(&self, _range: Range<u64>) {}
 
-    fn map(&self, range: Range<u64>) -> Result<u64, Error> {
+    fn map(&self, range: Range<u64>, _: bool) -> Result<u64, Error> {
         Ok(range.end - range.start)
     }
 

@@ -17,11 +17,12 @@ use cudarc::driver::{
 
 use super::buffer::Buffer;
 use super::handles::Marker;
+use super::home::{Home, Owned};
 use super::uses::Access;
 
 /// Part of a [`Buffer`], to read. Pass `&view` wherever you would pass `&buffer`.
-pub struct View<'a, T> {
-    buffer: &'a Buffer<T>,
+pub struct View<'a, T, H: Home = Owned> {
+    buffer: &'a Buffer<T, H>,
     /// A launch points at this field.
     address: CUdeviceptr,
     len: usize,
@@ -37,7 +38,7 @@ pub struct View<'a, T> {
 /// let (written, read) = (buffer.slice_mut(..4), buffer.slice(2..));
 /// # }
 /// ```
-pub struct ViewMut<'a, T>(View<'a, T>, PhantomData<&'a mut Buffer<T>>);
+pub struct ViewMut<'a, T, H: Home = Owned>(View<'a, T, H>, PhantomData<&'a mut Buffer<T, H>>);
 
 /// An extra stream's marker, moved to the view's address. A launch borrows its arguments, so the view
 /// keeps these in a list that only grows, one for each stream that has launched on it.
@@ -47,34 +48,34 @@ struct Alias {
     next: OnceLock<Box<Alias>>,
 }
 
-impl<T> Buffer<T> {
+impl<T, H: Home> Buffer<T, H> {
     /// These elements, to read. Like a slice's index, it panics if they are out of bounds.
     #[track_caller]
-    pub fn slice(&self, range: impl RangeBounds<usize>) -> View<'_, T> {
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> View<'_, T, H> {
         self.whole().slice(range)
     }
 
     /// These elements, to write. It panics if they are out of bounds.
     #[track_caller]
-    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> ViewMut<'_, T> {
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> ViewMut<'_, T, H> {
         self.slice(range).into_mut()
     }
 
     /// The elements before `middle` and the rest, to write. It panics if `middle` is past the end.
     #[track_caller]
-    pub fn split_at_mut(&mut self, middle: usize) -> (ViewMut<'_, T>, ViewMut<'_, T>) {
+    pub fn split_at_mut(&mut self, middle: usize) -> (ViewMut<'_, T, H>, ViewMut<'_, T, H>) {
         (self.slice(..middle).into_mut(), self.slice(middle..).into_mut())
     }
 
-    fn whole(&self) -> View<'_, T> {
+    fn whole(&self) -> View<'_, T, H> {
         View { buffer: self, address: self.address(), len: self.len(), aliases: OnceLock::new() }
     }
 }
 
-impl<'a, T> View<'a, T> {
+impl<'a, T, H: Home> View<'a, T, H> {
     /// As [`Buffer::slice`], counting from the start of this view.
     #[track_caller]
-    pub fn slice(&self, range: impl RangeBounds<usize>) -> View<'a, T> {
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> View<'a, T, H> {
         let bounds = (range.start_bound().cloned(), range.end_bound().cloned());
         // As many elements of no size, so that a real slice checks the bounds and measures them.
         let elements = &[(); usize::MAX][..self.len];
@@ -87,7 +88,7 @@ impl<'a, T> View<'a, T> {
     }
 
     /// The caller has borrowed these elements exclusively.
-    fn into_mut(self) -> ViewMut<'a, T> {
+    fn into_mut(self) -> ViewMut<'a, T, H> {
         ViewMut(self, PhantomData)
     }
 
@@ -118,27 +119,27 @@ impl<'a, T> View<'a, T> {
     }
 }
 
-impl<T> ViewMut<'_, T> {
+impl<T, H: Home> ViewMut<'_, T, H> {
     /// As [`Buffer::slice`], counting from the start of this view.
     #[track_caller]
-    pub fn slice(&self, range: impl RangeBounds<usize>) -> View<'_, T> {
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> View<'_, T, H> {
         self.0.slice(range)
     }
 
     /// As [`Buffer::slice_mut`], counting from the start of this view.
     #[track_caller]
-    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> ViewMut<'_, T> {
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> ViewMut<'_, T, H> {
         self.slice(range).into_mut()
     }
 
     /// As [`Buffer::split_at_mut`], counting from the start of this view.
     #[track_caller]
-    pub fn split_at_mut(&mut self, middle: usize) -> (ViewMut<'_, T>, ViewMut<'_, T>) {
+    pub fn split_at_mut(&mut self, middle: usize) -> (ViewMut<'_, T, H>, ViewMut<'_, T, H>) {
         (self.slice(..middle).into_mut(), self.slice(middle..).into_mut())
     }
 }
 
-impl<T> DeviceSlice<T> for View<'_, T> {
+impl<T, H: Home> DeviceSlice<T> for View<'_, T, H> {
     fn len(&self) -> usize {
         self.len
     }
@@ -148,7 +149,7 @@ impl<T> DeviceSlice<T> for View<'_, T> {
     }
 }
 
-impl<T> DeviceSlice<T> for ViewMut<'_, T> {
+impl<T, H: Home> DeviceSlice<T> for ViewMut<'_, T, H> {
     fn len(&self) -> usize {
         self.0.len
     }
@@ -158,55 +159,55 @@ impl<T> DeviceSlice<T> for ViewMut<'_, T> {
     }
 }
 
-impl<T> DevicePtr<T> for View<'_, T> {
+impl<T, H: Home> DevicePtr<T> for View<'_, T, H> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
         (self.address, self.buffer.use_on(stream, Access::Read))
     }
 }
 
-impl<T> DevicePtr<T> for ViewMut<'_, T> {
+impl<T, H: Home> DevicePtr<T> for ViewMut<'_, T, H> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
         self.0.device_ptr(stream)
     }
 }
 
-impl<T> DevicePtrMut<T> for ViewMut<'_, T> {
+impl<T, H: Home> DevicePtrMut<T> for ViewMut<'_, T, H> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
         (self.0.address, self.0.buffer.use_on(stream, Access::Write))
     }
 }
 
 // SAFETY: this pushes one device address, whose storage is borrowed for as long as the launch.
-unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b View<'_, T>> for LaunchArgs<'a> {
-    fn arg(&mut self, view: &'b View<'_, T>) -> &mut Self {
+unsafe impl<'a, 'b: 'a, T, H: Home> PushKernelArg<&'b View<'_, T, H>> for LaunchArgs<'a> {
+    fn arg(&mut self, view: &'b View<'_, T, H>) -> &mut Self {
         view.push(self, Access::Read);
         self
     }
 }
 
 // SAFETY: as for a `View`.
-unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b ViewMut<'_, T>> for LaunchArgs<'a> {
-    fn arg(&mut self, view: &'b ViewMut<'_, T>) -> &mut Self {
+unsafe impl<'a, 'b: 'a, T, H: Home> PushKernelArg<&'b ViewMut<'_, T, H>> for LaunchArgs<'a> {
+    fn arg(&mut self, view: &'b ViewMut<'_, T, H>) -> &mut Self {
         self.arg(&view.0)
     }
 }
 
 // SAFETY: as for a `View`.
-unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut ViewMut<'_, T>> for LaunchArgs<'a> {
-    fn arg(&mut self, view: &'b mut ViewMut<'_, T>) -> &mut Self {
+unsafe impl<'a, 'b: 'a, T, H: Home> PushKernelArg<&'b mut ViewMut<'_, T, H>> for LaunchArgs<'a> {
+    fn arg(&mut self, view: &'b mut ViewMut<'_, T, H>) -> &mut Self {
         view.0.push(self, Access::Write);
         self
     }
 }
 
-impl<T> fmt::Debug for View<'_, T> {
+impl<T, H: Home> fmt::Debug for View<'_, T, H> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let address = format_args!("{:#x}", self.address);
         formatter.debug_struct("View").field("address", &address).field("len", &self.len).finish()
     }
 }
 
-impl<T> fmt::Debug for ViewMut<'_, T> {
+impl<T, H: Home> fmt::Debug for ViewMut<'_, T, H> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_tuple("ViewMut").field(&self.0).finish()
     }

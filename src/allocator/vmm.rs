@@ -8,6 +8,7 @@ use cudarc::driver::sys::{self, CUdevice, CUresult};
 use cudarc::driver::{DriverError, result};
 
 use super::driver::PAGE;
+use crate::channel::server::is_sharing;
 
 /// From this size on, asking whether there is room is far cheaper than finding out page by page.
 const WORTH_ASKING: u64 = 32 * PAGE;
@@ -68,9 +69,14 @@ pub fn unreserve(range: Range<u64>) -> Result<(), DriverError> {
 }
 
 /// Backs the range from its start until the device is full, and gives the bytes backed.
-pub fn map(device: CUdevice, peers: &[CUdevice], range: Range<u64>) -> Result<u64, DriverError> {
+pub fn map(
+    device: CUdevice,
+    peers: &[CUdevice],
+    range: Range<u64>,
+    is_last_try: bool,
+) -> Result<u64, DriverError> {
     let wanted = range.end - range.start;
-    if wanted >= WORTH_ASKING && most_to_be_had(device)? < wanted {
+    if wanted >= WORTH_ASKING && most_to_be_had(device, wanted, is_last_try)? < wanted {
         return Ok(0);
     }
     let properties = properties(device);
@@ -96,9 +102,11 @@ pub fn map(device: CUdevice, peers: &[CUdevice], range: Range<u64>) -> Result<u6
 }
 
 /// With unified memory the kernel makes room by dropping caches that the driver counts as used, so only a try tells.
-fn most_to_be_had(device: CUdevice) -> Result<u64, DriverError> {
+/// In a job that shares, it is a refusal that has the neighbours make room.
+fn most_to_be_had(device: CUdevice, wanted: u64, is_last_try: bool) -> Result<u64, DriverError> {
     let (free, total) = result::mem_get_info()?;
-    Ok(if is_unified(device) { total } else { free } as u64)
+    let may_borrow = is_last_try && wanted > free as u64 && is_sharing();
+    Ok(if may_borrow || is_unified(device) { total } else { free } as u64)
 }
 
 /// Frees the page too, since its mapping was the last reference to it.

@@ -9,6 +9,9 @@
 mod descriptor;
 pub mod floors;
 pub mod layout;
+// Some of it is only for the native part.
+#[allow(dead_code)]
+pub mod ledger;
 pub mod mailbox;
 pub mod mapping;
 pub mod reports;
@@ -16,6 +19,7 @@ pub mod secrets;
 pub mod server;
 pub mod signals;
 pub mod state;
+pub mod store;
 #[cfg(all(test, feature = "monitor"))]
 mod tests;
 

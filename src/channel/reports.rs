@@ -1,6 +1,6 @@
 //! The directory of out-of-memory reports.
 //!
-//! `allocator::oom` writes them there, and the monitor reads them. `docs/oom.md` specifies the files.
+//! `store` writes them there, and the monitor reads them. `docs/oom.md` specifies the files.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -23,4 +23,10 @@ pub fn files(directory: &Path) -> io::Result<Vec<(PathBuf, SystemTime)>> {
         ours.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?.modified().ok()?))).collect();
     files.sort_by_key(|&(_, written)| std::cmp::Reverse(written));
     Ok(files)
+}
+
+/// This process's name in `squeue`, if it is a task of an array.
+pub fn slurm_task() -> Option<String> {
+    let [array, task] = ["SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"].map(|name| std::env::var(name).ok());
+    Some(format!("{}_{}", array?, task?))
 }

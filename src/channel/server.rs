@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
@@ -24,7 +25,7 @@ use super::mailbox::{Ask, Reply, Request};
 use super::mapping::Mapping;
 use super::signals::Blocked;
 use super::state::{History, Pool, State};
-use super::unix_ms;
+use super::{ledger, unix_ms};
 
 /// How often an unwatched job publishes, which is also how often it samples its floor.
 const TICK: Duration = Duration::from_millis(250);
@@ -145,6 +146,20 @@ pub fn own_start() -> io::Result<u64> {
         .rsplit_once(')')
         .and_then(|(_, fields)| fields.split_whitespace().nth(22 - 3)?.parse().ok())
         .ok_or_else(|| io::Error::other("/proc/self/stat has no start time"))
+}
+
+/// Whether this process has a ledger, its own or an inherited one, that says that it shares.
+pub fn is_sharing() -> bool {
+    let link = format!("/memfd:{} (deleted)", ledger::NAME.to_string_lossy());
+    let paths = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.path());
+    let says_so = |file: File| {
+        let mut flag = [0];
+        file.read_exact_at(&mut flag, 8 * ledger::Field::IsSharing as u64).is_ok() && flag == [1]
+    };
+    paths
+        .filter(|path| path.read_link().is_ok_and(|target| target == *link))
+        .flat_map(File::open)
+        .any(says_so)
 }
 
 pub fn identity() -> State {

@@ -79,3 +79,18 @@ fn a_range_out_of_bounds_panics_and_an_empty_one_does_not() {
         }
     });
 }
+
+#[test]
+fn a_streams_own_handle_gives_buffers_that_work_and_are_counted_like_any_other() {
+    with_gpus(|| {
+        let (allocator, owner) = job(0);
+        let (on_stream, other) = (allocator.on(&owner).unwrap(), owner.context().new_stream().unwrap());
+        let [mut out, mut from] = [(); 2].map(|()| on_stream.alloc_zeros::<u32>(4).unwrap());
+        other.memcpy_htod(&[10, 20], &mut from.slice_mut(..2)).unwrap();
+        launch(&other, &mut out.slice_mut(2..), &from.slice(..2));
+        assert_eq!(owner.clone_dtoh(&out).unwrap(), [0, 0, 20, 41]);
+        assert_eq!((allocator.stats(0).live, allocator.stats(0).allocations), (1024, 2));
+        drop((out, from));
+        assert_eq!((allocator.stats(0).live, allocator.stats(0).peak_live), (0, 1024));
+    });
+}

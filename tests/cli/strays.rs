@@ -30,8 +30,6 @@ fn q5_a_context_where_nothing_was_ever_allocated_points_to_set_device() {
             json!([[job.pid], [0], CONTEXT])
         );
         says(&finding["advice"], "set_device");
-        // That context took no time to make, so no line can be blamed for certain.
-        assert_ne!(finding["made_at"][0]["sure"], true);
         assert!(run("--once").ok().contains("stray ctx"));
     });
 }
@@ -54,12 +52,7 @@ fn the_line_that_made_a_context_is_named_whichever_thread_ran_it() {
             "query(cuda)",
             "pool = concurrent.futures.ThreadPoolExecutor(); pool.submit(query, cuda).result()",
         ] {
-            let mut job = Job::attached(
-                "kept = Tensor(64 * MIB, 1); cuda = torch.cuda._driver; cuda.standinSlowContexts(800)",
-            );
-            wait_until(|| {
-                job.run("sys.modules['vramscope.agent.service']._agent._contexts._missing") == json!([0])
-            });
+            let mut job = Job::attached("kept = Tensor(64 * MIB, 1); cuda = torch.cuda._driver");
             job.run(&format!(
                 "import concurrent.futures; sys.path.append(os.getcwd()); from careless import query; {call}"
             ));

@@ -75,6 +75,17 @@ def smi_used():
     return {int(pid): int(used) * MIB for pid, used in rows}
 
 
+def native_program(runtime):
+    """`scripts/native.cu`, with a "static" or a "shared" CUDA runtime. It is built once for all the workers of a run."""
+    path = f"{os.environ.get('XDG_STATE_HOME', tempfile.gettempdir())}/native-{runtime}"
+    with open(f"{path}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not os.path.exists(path):
+            options = ["-O2", "-arch=native", "-cudart", runtime, "-lcublas"]
+            subprocess.run(["nvcc", *options, "-o", path, SCRIPTS / "native.cu"], check=True)
+    return path
+
+
 def compare_losses(start, measured, job, script, requests, environment=None):
     """Empties a training job's cache again and again, and checks its losses against a plain run of its script.
 

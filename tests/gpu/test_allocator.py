@@ -130,3 +130,13 @@ def test_trimming_spares_a_capture_and_a_context_that_is_made_again(plain, measu
     own = plain("restart keep alloc=32 alloc=64 free=1 sync")
     assert empty_cache(plain.pid)["returned"] == own["cached"] >= 64 * MIB
     assert plain("check") == {"live": 32 * MIB, "cached": 0}
+
+
+def test_a_candle_program_shows_its_tensors_as_live_and_returns_its_cache(start):
+    job = start(Job([os.environ.get("VRAMSCOPE_CANDLE", ROOT / "target/candle/debug/candle-job")], {}))
+    for stage, figures in enumerate([(64, 0), (320, 0), (64, 256)]):
+        if stage:
+            job.tell()
+        assert job.process.stdout.readline()
+        memory = entry(job.pid)["memory"]
+        assert (memory["live"], memory["cached"]) == tuple(size * MIB for size in figures)

@@ -4,8 +4,14 @@
  * meet a capture) and keeps `ledger/PID-GPU` (used bytes) for the stand-in NVML. Device memory is
  * host memory. Work runs at once, but a test can make it look unfinished: see "Gates". Captured
  * work is discarded, so graphs launch and do nothing.
+ *
+ * Like the real one it gets all memory through its import of `ioctl`, which leads to "The kernel" below, and loads
+ * the library that CUDA_INJECTION64_PATH names. $STANDIN_REQUESTS picks the requests of another release.
  */
 #define _GNU_SOURCE
+#include <dirent.h>
+#include <dlfcn.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -31,6 +37,7 @@ enum { MAX_GPUS = 16, MAX_STREAMS = 256, CONTEXT_FILES = 3 };
 #define MACHINE_DIR "/var/lib/standin-gpus"
 #define PAGE (2ull << 20)
 #define CONTEXT_BYTES (518ull << 20)
+#define STACKS_BYTES (414ull << 20)
 
 typedef struct { int in_use, status, mode; _Atomic uint64_t gates; void *context; } Stream;
 typedef struct { _Atomic int recorded; _Atomic uint64_t gates; } Event;
@@ -40,11 +47,14 @@ typedef struct {
     int index, minor, retained, ledger, no_vmm, rdma, pools, files[CONTEXT_FILES];
     /* With unified memory: what the system uses, and its page cache, which is reclaimed unless `no_reclaim`. */
     int integrated, no_reclaim;
+    /* With `shared`, other processes' memory counts too. */
+    int shared;
+    uint32_t stacks, pool_block;
     uint64_t system, page_cache;
     uint64_t total, used, pool[9]; /* The pool's attributes, by number. */
     Stream legacy;
 } Gpu;
-typedef struct Allocation { struct Allocation *next; void *base; uint64_t size; Gpu *gpu; } Allocation;
+typedef struct Allocation { struct Allocation *next; void *base; uint64_t size; Gpu *gpu; uint32_t block; } Allocation;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static Gpu gpus[MAX_GPUS], *visible[MAX_GPUS];
@@ -115,6 +125,7 @@ static void read_scenario(void) {
             if (!strcmp(word, "rdma=1")) gpu->rdma = 1;
             if (!strcmp(word, "pools=1")) gpu->pools = 1;
             if (!strcmp(word, "integrated=1")) gpu->integrated = 1;
+            if (!strcmp(word, "shared=1")) gpu->shared = 1;
             if (!strcmp(word, "reclaim=0")) gpu->no_reclaim = 1;
             if (!strncmp(word, "system=", 7)) gpu->system = strtoull(word + 7, NULL, 10);
             if (!strncmp(word, "page_cache=", 11)) gpu->page_cache = strtoull(word + 11, NULL, 10);
@@ -123,6 +134,137 @@ static void read_scenario(void) {
         }
     }
     if (file) fclose(file);
+}
+
+/* The kernel. A GPU's device object is DEVICES plus its index, and a block's handle is its place in `blocks`. */
+
+enum { CLIENT = 0x1c1d0002, DEVICES = 0x5c000000, SUBDEVICES = 0x5d000000, MAX_BLOCKS = 1 << 17, NO_MEMORY = 0x51 };
+enum { FREE = 0x29, CONTROL = 0x2a, ALLOCATE = 0x2b, HEAP = 0x4a, UNCHECKED = 1, LEFT_ERRNO = 77 };
+static struct { Gpu *gpu; uint64_t size; } blocks[MAX_BLOCKS];
+static int (**import)(int, unsigned long, void *);
+
+static uint64_t of_others(const Gpu *gpu) {
+    DIR *ledger = gpu->shared ? opendir(in_dir("ledger")) : NULL;
+    uint64_t sum = 0;
+    for (struct dirent *entry; ledger && (entry = readdir(ledger));) {
+        int pid, index;
+        char digits[21] = {0};
+        if (sscanf(entry->d_name, "%d-%d", &pid, &index) != 2 || pid == getpid() || index != gpu->index) continue;
+        int file = openat(dirfd(ledger), entry->d_name, O_RDONLY | O_CLOEXEC);
+        flock(dirfd(ledger), LOCK_EX);
+        if (flock(file, LOCK_EX | LOCK_NB) && read(file, digits, 20) == 20) sum += strtoull(digits, NULL, 10);
+        close(file);
+        flock(dirfd(ledger), LOCK_UN);
+    }
+    if (ledger) closedir(ledger);
+    return sum;
+}
+
+static uint64_t left_beside(const Gpu *gpu, uint64_t page_cache) {
+    uint64_t taken = gpu->used + of_others(gpu) + gpu->system + page_cache;
+    return taken < gpu->total ? gpu->total - taken : 0;
+}
+
+static uint64_t room(const Gpu *gpu) { return left_beside(gpu, gpu->no_reclaim ? gpu->page_cache : 0); }
+
+static uint32_t add_block(uint32_t parent, uint32_t handle, uint32_t type, uint64_t size) {
+    Gpu *gpu = &gpus[parent - DEVICES];
+    int turn = gpu->shared ? open(in_dir("scenario"), O_RDONLY | O_CLOEXEC) : -1;
+    flock(turn, LOCK_EX);
+    int fits = type == UNCHECKED || size <= room(gpu);
+    if (fits) {
+        blocks[handle].gpu = gpu, blocks[handle].size = size;
+        set_used(gpu, gpu->used + size);
+    }
+    if (turn >= 0) close(turn);
+    return fits ? 0 : NO_MEMORY;
+}
+
+static uint32_t remove_object(uint32_t handle) {
+    int is_device = handle >= DEVICES;
+    for (uint32_t each = is_device ? 0 : handle; each < (is_device ? MAX_BLOCKS : handle + 1); each++) {
+        Gpu *gpu = blocks[each].gpu;
+        if (!gpu || (is_device && gpu->index != handle - DEVICES)) continue;
+        set_used(gpu, gpu->used - blocks[each].size);
+        blocks[each].gpu = NULL;
+    }
+    return 0;
+}
+
+static int is_requests(const char *kind) { return !strcmp(getenv("STANDIN_REQUESTS") ?: "", kind); }
+
+static int parse_uuid(unsigned char *uuid, const Gpu *gpu) {
+    const char *text = gpu->uuid + strlen("GPU-");
+    for (int i = 0; i < 16; i++, text += 2) {
+        if (*text == '-') text++;
+        if (sscanf(text, "%2hhx", &uuid[i]) != 1) return INVALID_VALUE;
+    }
+    return OK;
+}
+
+static int kernel(int file, unsigned long code, void *argument) {
+    uint32_t *words = argument, number = code & 0xff, length = code >> 16 & 0x3fff, *more = *(uint32_t **)(words + 4);
+    uint32_t *status = words + (length == 48 ? 10 : length == 32 ? 6 : 12);
+    if (number == FREE) words[3] = remove_object(words[2]);
+    /* A request that is sent again must be as it was. */
+    if (number == ALLOCATE) *status = *status ? 1 : add_block(words[1], words[2], more[1], *(uint64_t *)(more + 16));
+    if (number == HEAP) words[5] = words[2] == 3 ? remove_object(words[11]) : add_block(words[1], words[11], words[12], *(uint64_t *)(words + 22));
+    if (number == CONTROL && is_requests("no-uuid")) words[7] = 1;
+    else if (number == CONTROL && words[2] == 0x800293) more[1] = words[1] - DEVICES + SUBDEVICES, words[7] = 0;
+    else if (number == CONTROL) more[2] = 16, words[7] = parse_uuid((unsigned char *)(more + 3), &gpus[words[1] - SUBDEVICES]);
+    errno = LEFT_ERRNO;
+    return 0;
+}
+
+/* The kernel is no part of the driver, so the import leads to it through a page of its own. */
+__attribute__((constructor)) static void connect_kernel(void) {
+    size_t size = getpagesize();
+    uint64_t *jump = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+#if defined __x86_64__
+    jump[0] = 0x0000000225ff; /* jmp [rip + 2] */
+    __asm__("lea ioctl@GOTPCREL(%%rip), %0" : "=r"(import));
+#else
+    jump[0] = 0xd61f020058000050; /* ldr x16, . + 8; br x16 */
+    /* No instruction gives the entry's address, so its low bits are read out of a load of it. */
+    __asm__("adrp %0, :got:ioctl\n"
+            "1: ldr x9, [%0, :got_lo12:ioctl]; ldr w9, 1b; ubfx w9, w9, 10, 12; add %0, %0, x9, lsl 3"
+            : "=&r"(import) : : "x9");
+#endif
+    jump[1] = (uintptr_t)kernel;
+    mprotect(jump, size, PROT_READ | PROT_EXEC);
+    __builtin___clear_cache((char *)jump, (char *)(jump + 2));
+    mprotect((void *)((uintptr_t)import & -size), size, PROT_READ | PROT_WRITE);
+    *import = (void *)jump;
+}
+
+/* For a test's own hook. */
+void *standinImport(void) { return import; }
+
+static void request_of_kernel(uint32_t number, uint32_t length, uint32_t *words) {
+    errno = 0;
+    if ((*import)(-1, 0xc0004600 | length << 16 | number, words) || errno != LEFT_ERRNO) note("answer-changed", NULL);
+}
+
+/* A new block's handle, or 0. As with the real driver, a request that is refused is sent twice. */
+static uint32_t take(Gpu *gpu, uint64_t size, uint32_t type) {
+    static uint32_t handle;
+    while (blocks[handle = handle % (MAX_BLOCKS - 1) + 1].gpu) {}
+    for (int try = 0; try < 2; try++) {
+        uint64_t more[16] = {[0] = (uint64_t)type << 32, [8] = size}, request[23] = {[2] = (uintptr_t)more, [11] = size};
+        uint32_t *words = (uint32_t *)request, length = is_requests("525") ? 32 : is_requests("unknown") ? 56 : 48;
+        words[0] = CLIENT, words[1] = DEVICES + gpu->index, words[2] = handle, words[3] = 0x40;
+        if (is_requests("heap")) words[2] = 2, words[11] = handle, words[12] = type, request_of_kernel(HEAP, 184, words);
+        else request_of_kernel(ALLOCATE, length, words);
+        if (!words[is_requests("heap") ? 5 : length == 48 ? 10 : length == 32 ? 6 : 12]) return handle;
+    }
+    return 0;
+}
+
+static void give(uint32_t handle) {
+    uint64_t request[4] = {CLIENT, handle};
+    /* With "unseen-frees", memory goes in a way that no hook sees. */
+    if (is_requests("unseen-frees")) remove_object(handle);
+    else if (handle) request_of_kernel(FREE, 16, (uint32_t *)request);
 }
 
 /* Devices and contexts */
@@ -155,6 +297,9 @@ int cuInit(unsigned flags) {
     if (initialised_by && initialised_by != getpid()) return NOT_INITIALIZED;
     LOCK;
     if (!initialised_by) {
+        void *injected = getenv("CUDA_INJECTION64_PATH") ? dlopen(getenv("CUDA_INJECTION64_PATH"), RTLD_LAZY) : NULL;
+        int (*initialise)(void) = injected ? dlsym(injected, "InitializeInjection") : NULL;
+        if (initialise) initialise();
         read_scenario();
         choose_visible();
         for (int i = 0; i < visible_count; i++) open_device_file(visible[i]);
@@ -182,32 +327,25 @@ int cuDeviceGetAttribute(int *value, int which, int device) {
 
 int cuDeviceGetUuid_v2(unsigned char *uuid, int device) {
     NEED_DEVICE(device);
-    const char *text = visible[device]->uuid + strlen("GPU-");
-    for (int i = 0; i < 16; i++, text += 2) {
-        if (*text == '-') text++;
-        if (sscanf(text, "%2hhx", &uuid[i]) != 1) return INVALID_VALUE;
-    }
-    return OK;
+    return parse_uuid(uuid, visible[device]);
 }
 
 int cuDeviceGetUuid(unsigned char *uuid, int device) { return cuDeviceGetUuid_v2(uuid, device); }
-
-/* For tests. The real driver works for most of a second to make a context, and holds its lock meanwhile. */
-static int context_ms;
-void standinSlowContexts(int ms) { context_ms = ms; }
 
 int cuDevicePrimaryCtxRetain(Gpu **context, int device) {
     NEED_DEVICE(device);
     LOCK;
     Gpu *gpu = *context = visible[device];
     if (gpu->retained++) return OK;
-    for (clock_t until = clock() + context_ms * (CLOCKS_PER_SEC / 1000); context_ms && clock() < until;) {}
     for (int i = 0; i < CONTEXT_FILES; i++) gpu->files[i] = open_device_file(gpu);
     mkdir(in_dir("ledger"), 0777);
     gpu->ledger = open(ledger_path(gpu), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    set_used(gpu, CONTEXT_BYTES);
+    set_used(gpu, 0);
+    uint32_t type = gpu->shared ? 0 : UNCHECKED;
+    if (!gpu->shared) take(gpu, CONTEXT_BYTES - STACKS_BYTES, type), gpu->stacks = take(gpu, STACKS_BYTES, type);
     /* Forks share this lock, so they pin a dead parent's entry as they pin its memory. */
     flock(gpu->ledger, LOCK_SH);
+    if (gpu->shared && !take(gpu, CONTEXT_BYTES, type)) return gpu->retained = 0, OUT_OF_MEMORY;
     note("context", gpu);
     return OK;
 }
@@ -220,6 +358,7 @@ int cuDevicePrimaryCtxRelease_v2(int device) {
     if (--gpu->retained) return OK;
     for (int i = 0; i < CONTEXT_FILES; i++) close(gpu->files[i]);
     unlink(ledger_path(gpu));
+    give(DEVICES + gpu->index);
     close(gpu->ledger);
     return OK;
 }
@@ -229,6 +368,15 @@ int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
     LOCK;
     *flags = 0;
     *active = visible[device]->retained > 0;
+    return OK;
+}
+
+/* Only the limit of kernels' stacks, whose block is replaced. */
+int cuCtxSetLimit(int limit, size_t bytes) {
+    NEED_CONTEXT;
+    LOCK;
+    give(current->stacks);
+    current->stacks = take(current, STACKS_BYTES / 1024 * bytes, UNCHECKED);
     return OK;
 }
 
@@ -378,12 +526,6 @@ int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
 
 /* Memory */
 
-static uint64_t left_beside(const Gpu *gpu, uint64_t page_cache) {
-    uint64_t taken = gpu->used + gpu->system + page_cache;
-    return taken < gpu->total ? gpu->total - taken : 0;
-}
-
-static uint64_t room(const Gpu *gpu) { return left_beside(gpu, gpu->no_reclaim ? gpu->page_cache : 0); }
 /* For the stand-in PyTorch: what the driver would serve, which can be more than it calls free. */
 int standinRoom(size_t *bytes) { NEED_CONTEXT; LOCK; *bytes = room(current); return OK; }
 
@@ -393,13 +535,13 @@ int cuMemAlloc_v2(void **address, size_t bytes) {
     if (forbid_unless_relaxed()) return CAPTURE_UNSUPPORTED;
     LOCK;
     uint64_t size = (bytes + PAGE - 1) / PAGE * PAGE;
-    if (bytes > current->total || size > room(current)) return OUT_OF_MEMORY;
+    uint32_t block = bytes >> 50 ? 0 : take(current, size, 0);
+    if (!block) return OUT_OF_MEMORY;
     void *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (base == MAP_FAILED) return OUT_OF_MEMORY;
+    if (base == MAP_FAILED) return give(block), OUT_OF_MEMORY;
     Allocation *allocation = malloc(sizeof *allocation);
-    *allocation = (Allocation){allocations, base, size, current};
+    *allocation = (Allocation){allocations, base, size, current, block};
     allocations = allocation;
-    set_used(current, current->used + size);
     *address = base;
     return OK;
 }
@@ -424,7 +566,7 @@ int cuMemFree_v2(void *address) {
         if (found->base != address) continue;
         *link = found->next;
         munmap(found->base, found->size);
-        set_used(found->gpu, found->gpu->used - found->size);
+        give(found->block);
         free(found);
         return OK;
     }
@@ -445,7 +587,10 @@ enum { RESERVED = 5, RESERVED_HIGH, USED, USED_HIGH };
 #define CHUNKS(bytes) (((bytes) + 16 * PAGE - 1) / (16 * PAGE) * (16 * PAGE))
 
 static void set_pool(Gpu *gpu, uint64_t used, uint64_t reserved) {
-    set_used(gpu, gpu->used + reserved - gpu->pool[RESERVED]);
+    if (reserved != gpu->pool[RESERVED]) {
+        give(gpu->pool_block);
+        gpu->pool_block = reserved ? take(gpu, reserved, UNCHECKED) : 0;
+    }
     gpu->pool[USED] = used;
     gpu->pool[RESERVED] = reserved;
     if (used > gpu->pool[USED_HIGH]) gpu->pool[USED_HIGH] = used;
@@ -485,7 +630,7 @@ int cuMemFreeAsync(uint64_t *address, Stream *stream) {
 /* Virtual memory. A handle is one page, mapped at most once. Touching a page that is unmapped, or
  * has not been given access, is a segmentation fault. */
 
-typedef struct { Gpu *gpu; int references; } Page;
+typedef struct { Gpu *gpu; int references; uint32_t block; } Page;
 typedef struct Range { struct Range *next; char *base; uint64_t size; Page **pages; } Range;
 typedef struct { int type, handle_types, location_type, device; void *win32; char compression, rdma; } Properties;
 static Range *ranges;
@@ -504,7 +649,7 @@ static Page **slot_at(char *address) {
 
 static int drop_page(Page *page) {
     if (--page->references) return OK;
-    set_used(page->gpu, page->gpu->used - PAGE);
+    give(page->block);
     free(page);
     return OK;
 }
@@ -554,10 +699,10 @@ int cuMemCreate(Page **page, size_t bytes, const Properties *properties, uint64_
     Gpu *gpu = visible[properties->device];
     /* Stricter than the driver, which lets the mark be left out. */
     if (properties->rdma != gpu->rdma) return INVALID_VALUE;
-    if (PAGE > room(gpu)) return OUT_OF_MEMORY;
-    set_used(gpu, gpu->used + PAGE);
+    uint32_t block = take(gpu, PAGE, 0);
+    if (!block) return OUT_OF_MEMORY;
     *page = malloc(sizeof **page);
-    **page = (Page){gpu, 1};
+    **page = (Page){gpu, 1, block};
     return OK;
 }
 

@@ -46,7 +46,7 @@ _SIZE = 1 << 20
 _REQUEST = (64, 4 << 10)
 _STATE = (4 << 10, 256 << 10)
 _REPLY = (256 << 10, _SIZE)
-_HEARTBEAT, _IDENTITY, _POOL, _HISTORY, _FAULT, _OOM, _CONTEXT, _PAUSE = range(1, 9)
+_HEARTBEAT, _IDENTITY, _POOL, _HISTORY, _FAULT, _OOM, _PAUSE = 1, 2, 3, 4, 5, 6, 8
 _RELEASABLE_EXACT, _CAN_RELEASE, _EXPANDABLE, _MOSTLY_GRAPH_POOLS, _MOSTLY_PRIVATE_POOLS = 1, 2, 4, 8, 32
 _TEXT_LIMIT = 1024
 _NO_RANK = 0xFFFFFFFF
@@ -194,11 +194,6 @@ def pause_section(length_ms: int, ago_ms: int) -> bytes:
 
 def history_section(device: bytes, period_ms: int, floors_mib: Sequence[int]) -> bytes:
     return _section(_HISTORY, struct.pack(f"<16sI{len(floors_mib)}I", device, period_ms, *floors_mib))
-
-
-def context_section(device: bytes, is_sure: bool, file: str, line: int, call: str) -> bytes:
-    name = _text(file)
-    return _section(_CONTEXT, struct.pack("<16sIII", device, is_sure, line, len(name)) + name + _text(call))
 
 
 def oom_section(brief: dict[str, object]) -> bytes:

@@ -5,7 +5,6 @@
 
 mod exit;
 mod nvml;
-mod store;
 mod system;
 
 use std::collections::BTreeMap;
@@ -23,7 +22,7 @@ use super::vmm;
 use crate::channel::floors::Floors;
 use crate::channel::server::{identity, own_start};
 use crate::channel::state::Pool;
-use crate::channel::unix_ms;
+use crate::channel::{reports, store, unix_ms};
 
 /// Takes the device, the request, the device's total and what is free, as PyTorch's observers do.
 pub(crate) type Observer = extern "C" fn(i64, i64, i64, i64);
@@ -115,7 +114,7 @@ impl OomRecorder {
             "start": own_start().unwrap_or_default(),
             "rank": process.rank,
             "slurm_job": std::env::var("SLURM_JOB_ID").ok(),
-            "slurm_task": slurm_task(),
+            "slurm_task": reports::slurm_task(),
             "host": rustix::system::uname().nodename().to_string_lossy(),
             "time_ms": unix_ms(),
             "command": process.command.chars().take(1024).collect::<String>(),
@@ -185,11 +184,6 @@ fn trend(floors: &Floors, live: u64) -> Option<Value> {
         )
     });
     scales.max().map(|(rise, over_ms)| json!({"rise": rise, "over_ms": over_ms}))
-}
-
-fn slurm_task() -> Option<String> {
-    let [array, task] = ["SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"].map(|name| std::env::var(name).ok());
-    Some(format!("{}_{}", array?, task?))
 }
 
 #[cfg(test)]

@@ -71,7 +71,7 @@ impl Driver for Rc<Device> {
         assert!(self.segments.borrow().range(range).next().is_none(), "a range had pages");
     }
 
-    fn map(&self, range: Range<u64>) -> Result<u64, Error> {
+    fn map(&self, range: Range<u64>, _: bool) -> Result<u64, Error> {
         self.calls.set(self.calls.get() + 1);
         assert!(
             self.ranges.borrow().iter().any(|(&base, size)| base <= range.start && range.end <= base + size)

@@ -1,4 +1,4 @@
-//! Attaches jobs that are already running, and reports the figures that they then give.
+//! Attaches jobs that are already running, has them share if asked, and reports the figures that they then give.
 //!
 //! Planning only reads. `agent::attach` does the work in the job.
 
@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::jobs::{Answers, Jobs, Listed};
 use super::pipeline::{Context, Next};
-use super::refusal::{Refusal, Refused, held_by_another, not_yours};
+use super::refusal::{Refusal, Refused, held_by_another, is_containers_user};
 use super::{Consent, Outcome, Proposal};
-use crate::monitor::agent::attach;
+use crate::monitor::agent::attach::{self, Parts};
+use crate::monitor::agent::native;
 use crate::monitor::model::orphans::role;
 use crate::monitor::model::{Row, Unknown};
 use crate::monitor::sample::Process;
@@ -25,16 +26,20 @@ const FIGURES_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Attached {
     pub attached: bool,
     pub already: bool,
+    /// It has the native part.
+    pub native: bool,
+    pub sharing: bool,
     /// On all of its GPUs.
     pub live: Option<Bytes>,
     pub cached: Option<Bytes>,
 }
 
-pub(super) fn plan(context: &Context, jobs: Jobs, consent: Consent) -> Next {
-    let is_wanted = |process: &Process| process.agent().is_none();
+pub(super) fn plan(context: &Context, jobs: Jobs, share: Option<Duration>, consent: Consent) -> Next {
+    let is_wanted =
+        |job: &Process| lacks(&jobs, job).is_any() || (share.is_some() && job.sharing().is_none());
     let chosen = choose(&jobs, is_wanted, consent != Consent::Given);
-    let commit = |context: &Context, mut jobs, chosen| {
-        Next::Done(Outcome::Attached(inject(context, &mut jobs, &chosen)))
+    let commit = move |context: &Context, mut jobs, chosen| {
+        Next::Done(Outcome::Attached(inject(context, &mut jobs, &chosen, share)))
     };
     match listing(&jobs, &chosen) {
         listed if listed.is_empty() || consent == Consent::Given => commit(context, jobs, chosen),
@@ -44,15 +49,19 @@ pub(super) fn plan(context: &Context, jobs: Jobs, consent: Consent) -> Next {
     }
 }
 
-/// Proposes to attach those jobs that are Pythons with no agent. `then` follows, without any that could not be.
+/// Proposes to attach those jobs that are Pythons with no agent, or with `is_for_any` have nothing of ours.
+/// `then` follows, without any that could not be.
 pub(super) fn offer(
     context: &Context,
     mut jobs: Jobs,
+    is_for_any: bool,
     then: impl FnOnce(&Context, Jobs) -> Result<Next, Refused> + Send + 'static,
 ) -> Result<Next, Refused> {
     let is_wanted = |job: &Process| {
         let is_on_gpu = jobs.look.model.rows_of(job.pid).next().is_some();
-        is_on_gpu && job.channels.is_empty() && job.files.is_some() && role::is_python(job)
+        let would_gain =
+            if is_for_any { job.ledger.is_none() } else { role::is_python(job) && lacks(&jobs, job).agent };
+        is_on_gpu && job.channels.is_empty() && job.files.is_some() && would_gain
     };
     let chosen = choose(&jobs, is_wanted, true);
     let listed = listing(&jobs, &chosen);
@@ -61,22 +70,36 @@ pub(super) fn offer(
         return then(context, jobs);
     }
     Ok(Next::propose(Proposal::Attach(listed, chosen.clone()), true, move |context| {
-        inject(context, &mut jobs, &chosen);
+        inject(context, &mut jobs, &chosen, None);
         then(context, jobs)
     }))
+}
+
+/// What a job could still be given. Any program may embed a Python, so only a ledger shows that it needs no agent.
+fn lacks(jobs: &Jobs, job: &Process) -> Parts {
+    let has_no_allocator = jobs.look.model.rows_of(job.pid).all(|row| row.own_buffers().is_some());
+    let needs_no_agent = job.ledger.is_some() && (!role::is_python(job) || has_no_allocator);
+    Parts { agent: job.agent().is_none() && !needs_no_agent, native: job.ledger.is_none() }
 }
 
 /// Whether each job is to be attached. If someone will be asked, it is checked first, so that nobody is asked in vain.
 fn choose(jobs: &Jobs, is_wanted: impl Fn(&Process) -> bool + Sync, will_ask: bool) -> Answers<bool> {
     jobs.ask(|job, is_chosen| {
+        let parts = lacks(jobs, job);
         // A frozen thread cannot be borrowed, and its state does not show that.
-        if let Some(held) = held_by_another(&jobs.look, job).filter(|_| is_wanted(job)) {
-            return Err(held);
+        let check = || match held_by_another(&jobs.look, job) {
+            Some(held) => Err(held),
+            None if will_ask || job.agent().is_some() => {
+                attach::check(job.identity(), parts).map_err(|why| refusal(job, why))
+            }
+            None => Ok(()),
+        };
+        match (is_wanted(job) && parts.is_any()).then(check) {
+            // One whose agent works is attached, though it cannot have the native part.
+            Some(Err(_)) if job.agent().is_some() => {}
+            Some(Err(refusal)) => return Err(refusal),
+            _ => *is_chosen = is_wanted(job),
         }
-        if is_wanted(job) && will_ask {
-            attach::check(job.identity()).map_err(|why| refusal(job, why))?;
-        }
-        *is_chosen = is_wanted(job);
         Ok(())
     })
 }
@@ -90,7 +113,7 @@ fn listing(jobs: &Jobs, chosen: &Answers<bool>) -> Vec<Listed> {
 fn refusal(job: &Process, why: attach::Refusal) -> Refusal {
     if job.is_under_run() && why.advises_run() {
         Refusal::Unknown(Unknown::SilentUnderRun)
-    } else if why == attach::Refusal::NotYours && not_yours(job) == Refusal::ContainersUser {
+    } else if why == attach::Refusal::NotYours && is_containers_user(job) {
         Refusal::ContainersUser
     } else {
         Refusal::Attach(why)
@@ -98,39 +121,60 @@ fn refusal(job: &Process, why: attach::Refusal) -> Refusal {
 }
 
 /// Afterwards `jobs` has a look with the new agents' figures, and lacks the jobs that refused.
-fn inject(context: &Context, jobs: &mut Jobs, chosen: &Answers<bool>) -> Answers<Attached> {
-    let is_new = |job: &Process| chosen.each.iter().any(|answer| answer.pid == job.pid && answer.value);
+fn inject(
+    context: &Context,
+    jobs: &mut Jobs,
+    chosen: &Answers<bool>,
+    share: Option<Duration>,
+) -> Answers<Attached> {
     jobs.drop_refused(chosen);
-    let injected: Answers<()> = jobs.ask(|job, ()| match is_new(job) {
-        true => attach::inject(job.identity(), context.timeout.unwrap_or(TIMEOUT))
-            .map_err(|why| refusal(job, why)),
-        false => Ok(()),
+    // For each job: whether it had all that it has now, and whether an agent was started in it.
+    let injected: Answers<(bool, bool)> = jobs.ask(|job, (was_attached, has_new_agent)| {
+        let parts = lacks(jobs, job);
+        if parts.is_any() && chosen.each.iter().any(|answer| answer.pid == job.pid && answer.value) {
+            let timeout = context.timeout.unwrap_or(TIMEOUT);
+            *has_new_agent =
+                attach::inject(job.identity(), parts, timeout).map_err(|why| refusal(job, why))?;
+        }
+        *was_attached = job.agent().is_some() || (job.ledger.is_some() && !*has_new_agent);
+        native::set_up(job, share).map_err(|why| Refusal::NotSharing(why.to_string().into()))
     });
     jobs.drop_refused(&injected);
+    let done = |job: &Process| {
+        injected.each.iter().find(|it| it.pid == job.pid).map_or((true, false), |it| it.value)
+    };
     let deadline = Instant::now() + FIGURES_TIMEOUT;
     loop {
-        let answers = jobs.ask(|job, attached| figures(jobs, job, is_new(job), attached));
-        let mut new = answers.each.iter().zip(&injected.each).zip(&chosen.each);
-        let is_awaited = new.any(|((now, injected), chosen)| {
-            chosen.value && injected.refusal.is_none() && now.value.live.is_none()
-        });
+        jobs.renew(context.monitor.look(Scan::Thorough));
+        let answers = jobs.ask(|job, attached| figures(jobs, job, done(job), attached));
+        let mut pairs = answers.each.iter().zip(&injected.each);
+        let is_awaited =
+            pairs.any(|(now, then)| then.value.1 && then.refusal.is_none() && now.value.live.is_none());
         if !is_awaited || Instant::now() > deadline {
             jobs.drop_refused(&answers);
             return answers;
         }
         std::thread::sleep(Duration::from_millis(2));
-        jobs.renew(context.monitor.look(Scan::Thorough));
     }
 }
 
-fn figures(jobs: &Jobs, job: &Process, is_new: bool, attached: &mut Attached) -> Result<(), Refusal> {
-    if job.agent().is_none() {
-        return if is_new { Err(Refusal::Attach(attach::Refusal::NoChannel)) } else { Ok(()) };
+fn figures(
+    jobs: &Jobs,
+    job: &Process,
+    (already, has_new_agent): (bool, bool),
+    attached: &mut Attached,
+) -> Result<(), Refusal> {
+    if has_new_agent && job.agent().is_none() {
+        return Err(Refusal::Attach(attach::Refusal::NoChannel));
+    } else if job.agent().is_none() && job.ledger.is_none() {
+        return Err(Refusal::Attach(attach::Refusal::NoNativePart));
     }
     let splits = || jobs.look.model.rows_of(job.pid).filter_map(Row::split);
     *attached = Attached {
         attached: true,
-        already: !is_new,
+        already,
+        native: job.ledger.is_some(),
+        sharing: job.sharing().is_some(),
         live: splits().map(|split| split.live).reduce(|sum, live| sum + live),
         cached: splits().map(|split| split.cached).reduce(|sum, cached| sum + cached),
     };

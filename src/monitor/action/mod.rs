@@ -10,6 +10,7 @@ mod environment;
 pub mod holders;
 pub mod jobs;
 pub mod kill;
+pub mod make_room;
 pub mod peak;
 pub mod pipeline;
 pub mod refusal;
@@ -22,7 +23,6 @@ use serde::{Deserialize, Serialize};
 
 use self::jobs::{Answers, Listed, Targets};
 use self::refusal::Refused;
-use crate::monitor::channel::replies::Report;
 use crate::monitor::model::unlisted::Unlisted;
 use crate::monitor::profile::Profile;
 use crate::monitor::sample::Pid;
@@ -30,7 +30,8 @@ use crate::monitor::text::Text;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
-    Attach,
+    /// With the longest that the job is to wait for room, if it is to share.
+    Attach(Option<Duration>),
     EmptyCache,
     Tidy,
     Holders(holders::Question),
@@ -102,7 +103,7 @@ pub enum Outcome {
     /// There was no job to ask, as far as the GPUs list their processes.
     NoneAttached(Vec<Unlisted>),
     Tidied(Answers<tidy::Tidy>),
-    Holders(Answers<Option<Report>>),
+    Holders(Answers<Option<holders::Holdings>>),
     Peak(Answers<Option<Profile>>),
     /// `NAME=value` lines.
     Environment(Pid, Vec<Text>),

@@ -133,11 +133,14 @@ fn plan(context: &Context, request: Request) -> Result<Next, Refused> {
     let mut jobs = Jobs::find(look_for(context.monitor, &request), &request.targets);
     if matches!(
         action,
-        Action::Attach | Action::EmptyCache | Action::Tidy | Action::Holders(_) | Action::Peak(_)
+        Action::Attach(_) | Action::EmptyCache | Action::Tidy | Action::Holders(_) | Action::Peak(_)
     ) {
         jobs.expand_launchers();
-        if request.may_offer_attach && action != Action::Attach {
-            return attach::offer(context, jobs, move |context, jobs| start(context, jobs, request));
+        if request.may_offer_attach && !matches!(action, Action::Attach(_)) {
+            let is_for_any = matches!(action, Action::Holders(_));
+            return attach::offer(context, jobs, is_for_any, move |context, jobs| {
+                start(context, jobs, request)
+            });
         }
     }
     start(context, jobs, request)
@@ -162,7 +165,7 @@ fn look_for(monitor: &Monitor, request: &Request) -> Look {
 fn start(context: &Context, jobs: Jobs, request: Request) -> Result<Next, Refused> {
     let Request { action, targets, consent, .. } = request;
     let next = match action {
-        Action::Attach => attach::plan(context, jobs, consent),
+        Action::Attach(share) => attach::plan(context, jobs, share, consent),
         Action::EmptyCache => empty::plan(context, jobs, consent),
         Action::Tidy => tidy::plan(context, jobs),
         Action::Holders(question) => Next::Done(holders::ask(context, &jobs, question)),

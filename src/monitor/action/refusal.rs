@@ -57,6 +57,9 @@ pub enum Refusal {
         is_frozen: bool,
     },
     NoAgent,
+    NoAllocator,
+    /// It cannot share, for this reason.
+    NotSharing(Text),
     Disagrees(Disagreement),
     /// With the reason and the remedy.
     KeepsItsPool(Text),
@@ -144,6 +147,10 @@ impl Refusal {
             Self::NoAgent => {
                 "it has no Python agent, and its allocator does not know who owns a buffer".into()
             }
+            Self::NoAllocator => {
+                "it has no allocator that can be asked; a C, C++ or Rust program gains one by allocating through libvramscope".into()
+            }
+            Self::NotSharing(why) => format!("it is attached, but cannot share: {why}").into(),
             Self::Disagrees(how) => format!("{how}; try again when it is awake").into(),
             Self::KeepsItsPool(why) => why.clone().into(),
             Self::NotEmptied(why) => {
@@ -178,14 +185,14 @@ pub(super) fn gpu_process(look: &Look, pid: Pid) -> Result<&Process, Refusal> {
     })
 }
 
+/// Subordinate IDs have no names.
+pub(super) fn is_containers_user(process: &Process) -> bool {
+    process.container.as_ref().is_some_and(|container| container.starts_with("podman:"))
+        && process.user.is_none()
+}
+
 pub(super) fn not_yours(process: &Process) -> Refusal {
-    let is_podmans = process.container.as_ref().is_some_and(|container| container.starts_with("podman:"));
-    // Subordinate IDs have no names.
-    if is_podmans && process.user.is_none() {
-        Refusal::ContainersUser
-    } else {
-        Refusal::NotYours(process.user_name())
-    }
+    if is_containers_user(process) { Refusal::ContainersUser } else { Refusal::NotYours(process.user_name()) }
 }
 
 /// A scheduler or a container's runtime has suspended it.
@@ -209,8 +216,10 @@ pub(super) fn check_askable(look: &Look, process: &Process) -> Result<(), Refusa
         }
         _ if rows().next().is_none() => Refusal::Leftover,
         _ if let Some(held) = held_by_another(look, process) => held,
-        _ if process.channels.is_empty() && !role::is_python(process) => {
-            Refusal::Unknown(Unknown::NotPython(None))
+        _ if process.channels.is_empty()
+            && (!role::is_python(process) || rows().all(|row| row.own_buffers().is_some())) =>
+        {
+            Refusal::NoAllocator
         }
         _ if process.channels.is_empty() => Refusal::NotAttached,
         _ if process.is_stopped() => Refusal::Stopped,

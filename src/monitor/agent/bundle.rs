@@ -9,6 +9,8 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use super::native;
+
 #[derive(rust_embed::Embed)]
 #[folder = "assets/python"]
 #[include = "vramscope/*.py"]
@@ -16,15 +18,20 @@ use std::path::{Path, PathBuf};
 #[exclude = "*/.*"]
 struct Package;
 
-/// A path that is relative to a directory on `sys.path`, and the text that belongs there.
-pub type File = (String, String);
+/// A path that is relative to a directory on `sys.path`, and what belongs there.
+pub type File = (String, Vec<u8>);
 
 /// `sitecustomize.py` knows other versions' directories by this.
 const PREFIX: &str = "vramscope-agent-";
 const SITECUSTOMIZE: &str = include_str!("../../../assets/python/sitecustomize.py");
 
-/// The files of the `vramscope` package, in a fixed order, with paths like `vramscope/agent/service.py`.
+/// The files of the `vramscope` package: its sources, and the native part.
 pub fn package() -> impl Iterator<Item = File> {
+    sources().map(|(path, text)| (path, text.into())).chain([(native::PATH.into(), native::LIBRARY.into())])
+}
+
+/// In a fixed order, with paths like `vramscope/agent/service.py`.
+pub fn sources() -> impl Iterator<Item = (String, String)> {
     Package::iter().filter_map(|path| {
         Some((path.to_string(), String::from_utf8_lossy(&Package::get(&path)?.data).into_owned()))
     })
@@ -75,7 +82,8 @@ fn unpack_privately(base: &Path) -> io::Result<PathBuf> {
     // `vramscope.sample()` runs this executable, which need not be on PATH.
     let executable = std::env::current_exe().map(|path| path.to_string_lossy().into_owned());
     let extras = [("sitecustomize.py", SITECUSTOMIZE.into()), ("executable", executable.unwrap_or_default())];
-    let files: Vec<File> = package().chain(extras.map(|(name, text)| (name.into(), text))).collect();
+    let files: Vec<File> =
+        package().chain(extras.map(|(name, text)| (name.into(), text.into_bytes()))).collect();
     let mut digest = crc32fast::Hasher::new();
     files.hash(&mut digest);
 
@@ -91,7 +99,7 @@ pub fn unpack(directory: &Path, files: &[File]) -> io::Result<()> {
 }
 
 /// Gives a file these contents in one step, so that no Python ever reads half of it.
-fn put(path: &Path, text: &str) -> io::Result<()> {
+fn put(path: &Path, text: &[u8]) -> io::Result<()> {
     if holds(path, text) {
         return Ok(());
     }
@@ -103,8 +111,8 @@ fn put(path: &Path, text: &str) -> io::Result<()> {
     })
 }
 
-pub fn holds(path: &Path, text: &str) -> bool {
-    fs::read(path).is_ok_and(|found| found == text.as_bytes())
+pub fn holds(path: &Path, text: &[u8]) -> bool {
+    fs::read(path).is_ok_and(|found| found == text)
 }
 
 /// The job will run what is in here, so nobody else may be able to put anything there.
@@ -128,8 +136,8 @@ mod tests {
         find.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/assets/python"));
         let found =
             find.args(["vramscope", "-name", "[!.]*.py", "-o", "-name", "py.typed"]).output().unwrap();
-        let mut sources: Vec<&str> = str::from_utf8(&found.stdout).unwrap().lines().collect();
-        sources.sort_unstable();
-        assert_eq!(package().map(|(path, _)| path).collect::<Vec<_>>(), sources);
+        let mut files: Vec<&str> = str::from_utf8(&found.stdout).unwrap().lines().collect();
+        files.sort_unstable();
+        assert_eq!(sources().map(|(path, _)| path).collect::<Vec<_>>(), files);
     }
 }

@@ -21,13 +21,14 @@ pub enum IfUnset {
     Unknown,
 }
 
-pub fn if_unset(words: &[OsString]) -> IfUnset {
+/// The command's words, and the shell scripts that they name.
+pub fn text_of(words: &[OsString]) -> String {
     let texts: Vec<String> = words.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let program = which::which(&words[0]).ok();
     let named =
         texts.iter().flat_map(|text| text.split([' ', '\t', '\n', ';', '&', '|', '"', '\''])).map(Path::new);
     let scripts: Vec<String> = program.as_deref().into_iter().chain(named).filter_map(shell_script).collect();
-    in_text(&[texts, scripts].concat().join("\n"))
+    [texts, scripts].concat().join("\n")
 }
 
 fn shell_script(path: &Path) -> Option<String> {
@@ -45,7 +46,7 @@ fn shell_script(path: &Path) -> Option<String> {
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-fn in_text(text: &str) -> IfUnset {
+pub fn if_unset(text: &str) -> IfUnset {
     let lines =
         || text.lines().map(|line| line.trim_start().replace('"', "")).filter(|line| !line.starts_with('#'));
     let mut found = IfUnset::NothingSpecial;
@@ -108,7 +109,7 @@ mod tests {
             ("export PYTHONPATH=src${PYTHONPATH:+:$PYTHONPATH}", IfUnset::NothingSpecial),
             ("# PYTHONPATH=${PYTHONPATH:-src}", IfUnset::NothingSpecial),
         ] {
-            assert_eq!(in_text(text), expected, "{text}");
+            assert_eq!(if_unset(text), expected, "{text}");
         }
     }
 }

@@ -37,7 +37,7 @@ macro_rules! call {
     }};
 }
 
-/// Those of the borrowed thread, of the thread that loads the agent, and of the agent.
+/// Those of the borrowed thread, of the thread that loads the agent, of the agent and of the native part.
 const CALLS: &[Call] = &[
     Call { must_succeed: true, ..call!(SYS_rt_sigreturn) },
     Call { must_succeed: true, ..call!(SYS_exit) },
@@ -56,12 +56,14 @@ const CALLS: &[Call] = &[
     call!(SYS_munmap),
     call!(SYS_mremap),
     call!(SYS_madvise, 2 = libc::MADV_DONTNEED),
+    call!(SYS_madvise, 2 = libc::MADV_DONTFORK),
     call!(SYS_brk),
     call!(SYS_clone, 0 = NEW_THREAD),
     call!(SYS_clone3),
     call!(SYS_rseq),
     call!(SYS_set_robust_list),
     call!(SYS_rt_sigprocmask),
+    call!(SYS_rt_sigprocmask, 0 = -1),
     call!(SYS_prctl, 0 = libc::PR_SET_NAME),
     call!(SYS_prlimit64),
     call!(SYS_sched_getaffinity),
@@ -76,6 +78,7 @@ const CALLS: &[Call] = &[
     call!(SYS_uname),
     call!(SYS_getcwd),
     call!(SYS_memfd_create, 1 = (libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING) as i32),
+    call!(SYS_memfd_create, 1 = libc::MFD_CLOEXEC as i32),
     call!(SYS_pipe2, 1 = libc::O_CLOEXEC | libc::O_NONBLOCK),
     call!(SYS_fchmod),
     call!(SYS_ftruncate),
@@ -98,7 +101,11 @@ const CALLS: &[Call] = &[
     call!(SYS_stat),
     #[cfg(target_arch = "x86_64")]
     call!(SYS_lstat),
-    // These are for the reports of errors.
+    // These are for the reports of errors, and for sharing.
+    call!(SYS_clone, 0 = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES),
+    call!(SYS_wait4),
+    call!(SYS_rt_sigaction),
+    call!(SYS_tgkill),
     call!(SYS_ioctl),
     #[cfg(target_arch = "x86_64")]
     call!(SYS_access),
@@ -122,9 +129,13 @@ const CALLS: &[Call] = &[
     call!(SYS_unlinkat),
 ];
 
-pub fn has_own_filter() -> bool {
+/// A number that rises with each filter that this process gains, and is 0 with none. `native/sys.rs` has the same.
+pub fn own_state() -> u64 {
     let pid = std::process::id();
-    PROC.status_line(pid, pid, "Seccomp:").is_some_and(|mode| mode != "0")
+    ["Seccomp:", "Seccomp_filters:"]
+        .iter()
+        .filter_map(|key| PROC.status_line(pid, pid, key)?.parse::<u64>().ok())
+        .sum()
 }
 
 /// The name of a call that is not safe under `filter`, or under the filters that this process has itself.

@@ -51,18 +51,21 @@ fn open_checked(
     Ok(rustix::fs::open(own_path, flags, Mode::empty())?.into())
 }
 
+/// Opens a sealed memfd of this name, with a channel's size, that the process's user owns.
+pub(super) fn open_memfd(process: &Process, descriptor: i32, name: &str, access: OFlags) -> io::Result<File> {
+    let file = open_checked(process.pid, descriptor, &format!("/memfd:{name} (deleted)"), access, |file| {
+        // gVisor gives a memfd one link.
+        file.is_file() && file.nlink() <= 1 && file.uid() == process.uid && file.len() >= layout::SIZE
+    })?;
+    if !rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL) {
+        return Err(io::Error::other("it is not sealed"));
+    }
+    Ok(file)
+}
+
 impl Channel {
     pub fn open(process: &Process, descriptor: i32, access: OFlags) -> io::Result<Self> {
-        let link = format!("/memfd:{} (deleted)", layout::NAME);
-        let file = open_checked(process.pid, descriptor, &link, access, |file| {
-            // gVisor gives a memfd one link.
-            file.is_file() && file.nlink() <= 1 && file.uid() == process.uid && file.len() >= layout::SIZE
-        })?;
-        if !rustix::fs::fcntl_get_seals(&file)?
-            .contains(SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
-        {
-            return Err(io::Error::other("it is not sealed"));
-        }
+        let file = open_memfd(process, descriptor, layout::NAME, access)?;
         Ok(Self { file, pid: process.pid, uid: process.uid, descriptor })
     }
 

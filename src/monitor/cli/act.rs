@@ -25,7 +25,7 @@ use crate::monitor::source::monitor::Monitor;
 pub fn request(options: &Options, command: &Act) -> Result<Request, Failure> {
     let grace = |ending: &Ending| ending.grace.unwrap_or(kill::GRACE);
     let (action, pids, is_dry_run, has_yes) = match command {
-        Act::Attach(args) => (Action::Attach, args.pids.clone(), false, args.yes),
+        Act::Attach(args) => (Action::Attach(args.share.longest_wait()), args.pids.clone(), false, args.yes),
         Act::EmptyCache(args) => (Action::EmptyCache, args.pids.clone(), args.dry_run, true),
         Act::Tidy(args) => (Action::Tidy, args.pids.clone(), args.dry_run, args.yes),
         Act::Kill(args) => {
@@ -69,7 +69,7 @@ pub fn act(options: &Options, command: &Act) -> Done {
     let request = request(options, command)?;
     let action = request.action;
     let setup = options.setup();
-    let setup = Setup { sensors: false, peeks: setup.peeks && action != Action::Attach, ..setup };
+    let setup = Setup { sensors: false, peeks: setup.peeks && !matches!(action, Action::Attach(_)), ..setup };
     let monitor = Arc::new(Monitor::start(setup)?);
     if let Action::Clean(_) = action {
         watched_look(&monitor, |look, orphans| clean::is_cleanable(look, &request.targets, orphans));
@@ -90,7 +90,7 @@ pub fn carry_out(options: &Options, command: &Act, request: Request, host: Host,
             words.failures.iter().for_each(|failure| complain(failure));
             return conclude(printed, words.failures.is_empty());
         };
-        let is_offer = matches!(proposal, Proposal::Attach(..)) && action != Action::Attach;
+        let is_offer = matches!(proposal, Proposal::Attach(..)) && !matches!(action, Action::Attach(_));
         call = match confirm(options, action, if is_offer { Consent::Ask } else { consent }, &words) {
             Ok(()) => Call::Commit(token),
             Err(_) if is_offer => Call::Plan(Request { may_offer_attach: false, ..request.clone() }),

@@ -38,21 +38,8 @@ pub struct Arguments {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Run a command, with every Python process under it attached
-    Run {
-        /// Replace PyTorch's GPU allocator with vramscope's
-        #[arg(long)]
-        allocator: bool,
-        /// Record the run, print what made its peak at exit, and save that here
-        #[arg(long, value_name = "FILE", conflicts_with = "allocator")]
-        profile: Option<PathBuf>,
-        /// Exit 1 if the job succeeds, but a process's live memory went above this, as in 20G
-        #[arg(long, value_name = "SIZE", value_parser = size)]
-        max_peak: Option<Bytes>,
-        /// The command and its arguments, as in `vramscope run -- python train.py`
-        #[arg(required = true, trailing_var_arg = true)]
-        command: Vec<OsString>,
-    },
+    /// Run a command, with every CUDA process under it attached
+    Run(Run),
     #[command(flatten)]
     Act(Act),
     /// Print the findings; exit 1 if any is a problem
@@ -123,12 +110,59 @@ pub enum Command {
     /// Answer the `--hosts` of another vramscope, on standard input and output
     #[command(hide = true)]
     Stream,
+    /// Do for a job what its native part cannot do from inside the driver
+    #[command(hide = true, subcommand)]
+    ForJob(ForJob),
+}
+
+// `native/helper.rs` of any release may run these, so their arguments never change.
+#[derive(Debug, Subcommand)]
+pub enum ForJob {
+    /// Write the report of the error that it is dying of
+    Report { pid: Pid },
+    /// Have its neighbours make room on the device of this number in its ledger
+    Room { pid: Pid, device: usize, bytes: u64, wait_ms: u64 },
+}
+
+#[derive(Debug, Args)]
+pub struct Run {
+    /// Replace PyTorch's GPU allocator with vramscope's
+    #[arg(long)]
+    pub allocator: bool,
+    /// Record the run, print what made its peak at exit, and save that here
+    #[arg(long, value_name = "FILE", conflicts_with = "allocator")]
+    pub profile: Option<PathBuf>,
+    /// Exit 1 if the job succeeds, but a process's live memory went above this, as in 20G
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub max_peak: Option<Bytes>,
+    #[command(flatten)]
+    pub share: Share,
+    /// The command and its arguments, as in `vramscope run -- python train.py`
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Debug, Args)]
+pub struct Share {
+    /// Lend cache to, and borrow from, your other sharing jobs on the same GPU
+    #[arg(long)]
+    share: bool,
+    /// With --share, the longest to wait for a neighbour's peak to pass [default: 10]
+    #[arg(long, value_name = "SECONDS", value_parser = wait, requires = "share")]
+    share_wait: Option<Duration>,
+}
+
+impl Share {
+    /// `None` unless the job is to share.
+    pub fn longest_wait(&self) -> Option<Duration> {
+        self.share.then(|| self.share_wait.unwrap_or(Duration::from_secs(10)))
+    }
 }
 
 // The commands that go through `action`.
 #[derive(Debug, Subcommand)]
 pub enum Act {
-    /// Start the agent in Python jobs that are already running
+    /// Attach jobs that are already running
     Attach(Attach),
     /// Ask attached jobs to return their cached memory to the driver
     EmptyCache(EmptyCache),
@@ -136,7 +170,7 @@ pub enum Act {
     Kill(Kill),
     /// Watch orphans for 10 s, and end those that are certain
     Clean(Clean),
-    /// Name what keeps an attached Python job's live memory alive
+    /// Name what holds an attached job's memory, live and other
     Holders(Holders),
     /// Drop tracebacks, cell outputs and garbage, then empty the cache
     Tidy(Tidy),
@@ -177,6 +211,8 @@ pub struct Attach {
     /// The jobs to attach; a launcher stands for its ranks
     #[arg(value_name = "PID", value_parser = pid, required = true)]
     pub pids: Vec<Pid>,
+    #[command(flatten)]
+    pub share: Share,
     /// Do not ask first
     #[arg(long, short)]
     pub yes: bool,

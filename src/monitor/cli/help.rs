@@ -46,7 +46,7 @@ const GROUPS: &[(&str, &[Entry])] = &[
     ]),
     ("Keep watch", &[
         entry("record", &["interval", "no_peek", "idle"], DRIVER, "record night.jsonl.gz --interval 10"),
-        entry("replay", &["json"], None, "replay night.jsonl.gz --peaks"),
+        entry("replay", &["json", "interval"], None, "replay night.jsonl.gz --peaks"),
         entry("serve", &["interval", "no_peek", "idle"], Some("the driver to start [default: for ever]"), "serve --listen 127.0.0.1:9836"),
         entry("epilog", &["interval"], Some("a fault to pass [default: 15]"), "epilog"),
     ]),
@@ -138,7 +138,8 @@ mod tests {
         };
         assert_eq!(flags("man"), [""; 0]);
         assert_eq!(flags("diff"), ["expand", "json"]);
-        assert_eq!(flags("attach"), ["json", "readonly", "timeout"]);
+        assert_eq!(flags("attach"), ["share", "share-wait", "json", "readonly", "timeout"]);
+        assert!(flags("replay").contains(&"interval".into()));
         assert!(help_of("holders").contains("[default: 30]") && help_of("clean").contains("--hosts"));
     }
 }

@@ -8,6 +8,7 @@ mod args;
 mod doctor;
 mod epilog;
 mod failure;
+mod for_job;
 mod gate;
 mod help;
 mod hook;
@@ -70,9 +71,8 @@ fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
         Command::Act(Act::Peak(args)) if as_pid(&args.which).is_none() => peak::of_file(&options, &args),
         Command::Act(command) => act::act(&options, &command),
         Command::Diff { before, after, expand } => peak::diff(&options, &before, &after, expand),
-        Command::Run { allocator, profile, max_peak, command } => {
-            run::run(&command, allocator, profile.as_deref(), max_peak)
-        }
+        Command::Run(request) => run::run(&request),
+        Command::ForJob(task) => for_job::for_job(&task),
         Command::Doctor { watch, filters } => {
             doctor::doctor(&options, watch, &filters.or(view.filters).selection())
         }

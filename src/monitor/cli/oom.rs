@@ -70,6 +70,7 @@ fn own(options: &Options, pid: Option<Pid>, is_chosen: &dyn Fn(&Report) -> bool,
             _ => {}
         }
     }
+    reports.extend(pid.and_then(reports::of_running));
     reports.sort_by_key(|report| std::cmp::Reverse(report.oom.time_ms));
     reports.retain(is_chosen);
     let this_host = this_host();

@@ -1,36 +1,53 @@
-//! `vramscope run`: becomes the command, with the agent on its Python path. For --max-peak, `gate` waits for it instead.
+//! `vramscope run`: becomes the command, with the agent on its Python path and the native part for its driver.
+//! For --max-peak, `gate` waits for it instead.
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
+use super::args::Run;
 use super::output::complain;
 use super::{Done, Failure, gate, peak, signals};
 use crate::monitor::agent::python_path::{self, IfUnset};
-use crate::monitor::agent::{bundle, seccomp};
+use crate::monitor::agent::{bundle, native, seccomp};
 use crate::monitor::text::Text;
-use crate::monitor::units::Bytes;
 
 const LIBRARY: &str = "libvramscope.so";
 
-pub fn run(words: &[OsString], allocator: bool, profile: Option<&Path>, max_peak: Option<Bytes>) -> Done {
-    let mut command = std::process::Command::new(&words[0]);
-    let flags =
-        [(allocator, "--allocator"), (profile.is_some(), "--profile"), (max_peak.is_some(), "--max-peak")];
+pub fn run(Run { allocator, profile, max_peak, share, command: words }: &Run) -> Done {
+    let (mut command, share) = (std::process::Command::new(&words[0]), share.longest_wait());
+    let flags = [
+        (*allocator, "--allocator"),
+        (profile.is_some(), "--profile"),
+        (max_peak.is_some(), "--max-peak"),
+        (share.is_some(), "--share"),
+    ];
     let needing = flags.into_iter().find_map(|(is_given, flag)| is_given.then_some(flag));
-    if let Some(flag) =
-        needing.filter(|_| std::env::var_os("VRAMSCOPE_ATTACH").is_some_and(|value| value == "0"))
-    {
+    let is_off = std::env::var_os("VRAMSCOPE_ATTACH").is_some_and(|value| value == "0");
+    if let Some(flag) = needing.filter(|_| is_off) {
         return Err(Failure::Usage(format!(
             "{flag} needs the agent, which VRAMSCOPE_ATTACH=0 turns off; drop one of the two"
         )));
     }
-    if allocator {
+    let text = python_path::text_of(words);
+    let injectable = native::check_injectable(&text);
+    if let Some(why) = share.and(injectable.as_ref().err()) {
+        return Err(Failure::Failed(format!("--share needs the native part, but {why}")));
+    }
+    if *allocator {
         command.env("VRAMSCOPE_ALLOCATOR", find_library().map_err(Failure::Failed)?);
     }
-    match own_path(words).and_then(|own| check_seccomp().map(|()| own)) {
-        Ok(own) => _ = command.env("PYTHONPATH", with_agent(own)?),
+    let reachable = check_reachable(words).and_then(|()| check_seccomp());
+    let directory = reachable.is_ok().then(bundle::bootstrap).transpose().map_err(Failure::Failed)?;
+    command.envs(
+        directory
+            .iter()
+            .filter(|_| !is_off)
+            .flat_map(|directory| native::variables(directory, injectable.is_ok(), share)),
+    );
+    match reachable.and_then(|()| own_path(&text)) {
+        Ok(own) => _ = command.envs(directory.map(|directory| ("PYTHONPATH", with_agent(directory, own)))),
         Err(why) if let Some(flag) = needing => {
             return Err(Failure::Failed(format!("{flag} needs the agent, but {why}")));
         }
@@ -40,7 +57,7 @@ pub fn run(words: &[OsString], allocator: bool, profile: Option<&Path>, max_peak
         command.env("VRAMSCOPE_PROFILE", make_way(path)?);
     }
     signals::pass_on(command.args(&words[1..]));
-    let error = match max_peak {
+    let error = match *max_peak {
         None => command.exec(),
         Some(limit) => match gate::run(command, limit) {
             Ok(done) => return done,
@@ -78,8 +95,7 @@ fn make_way(path: &Path) -> Result<PathBuf, Failure> {
     Ok(whole)
 }
 
-/// The `PYTHONPATH` that the job would have by itself. The error says why the agent cannot be added to it.
-fn own_path(words: &[OsString]) -> Result<Option<OsString>, String> {
+fn check_reachable(words: &[OsString]) -> Result<(), String> {
     if drops_environment(words) {
         return Err(
             "the command's container does not get this environment; install vramscope in its image, and put \
@@ -87,10 +103,15 @@ fn own_path(words: &[OsString]) -> Result<Option<OsString>, String> {
                 .into(),
         );
     }
+    Ok(())
+}
+
+/// The `PYTHONPATH` that the job would have by itself. The error says why the agent cannot be added to it.
+fn own_path(text: &str) -> Result<Option<OsString>, String> {
     if let Some(inherited) = std::env::var_os("PYTHONPATH").filter(|inherited| !inherited.is_empty()) {
         return Ok(Some(inherited));
     }
-    match python_path::if_unset(words) {
+    match python_path::if_unset(text) {
         IfUnset::NothingSpecial => Ok(None),
         IfUnset::Defaults(default) => Ok(Some(default.into())),
         IfUnset::Unknown => Err("the command depends on PYTHONPATH being unset; set that first, or put \
@@ -117,18 +138,17 @@ fn drops_environment(words: &[OsString]) -> bool {
     }
 }
 
-fn with_agent(own: Option<OsString>) -> Result<OsString, Failure> {
-    let directory = bundle::bootstrap().map_err(Failure::Failed)?;
-    Ok(match own {
+fn with_agent(directory: PathBuf, own: Option<OsString>) -> OsString {
+    match own {
         Some(own) if std::env::split_paths(&own).next().as_ref() == Some(&directory) => own,
         Some(own) => [directory.into_os_string(), own].join(":".as_ref()),
         None => directory.into_os_string(),
-    })
+    }
 }
 
 /// The job inherits this process's filters.
 fn check_seccomp() -> Result<(), String> {
-    match seccomp::has_own_filter().then(|| seccomp::unsafe_call(None)) {
+    match (seccomp::own_state() > 0).then(|| seccomp::unsafe_call(None)) {
         None | Some(Ok(None)) => Ok(()),
         Some(Ok(Some(call))) => {
             Err(format!("a seccomp filter would kill the job for the system call {call}; allow that call"))

@@ -3,7 +3,9 @@
 use super::rise::{self, Climb, Rise};
 use super::subject::after_attaching;
 use crate::monitor::advice::{Advice, Program::*};
+use crate::monitor::model::breakdown::{self, Part};
 use crate::monitor::model::{Finding, GrowingPart, Growth, Kind, Model, Row, Severity};
+use crate::monitor::sample::ledger::What;
 use crate::monitor::units::{Bytes, span};
 
 /// A rise that takes longer than this to fill the GPU will outlast most jobs.
@@ -19,7 +21,12 @@ pub fn find(model: &Model) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (row, _) in model.jobs() {
         let rise = row.used.and_then(|used| rise::find(&row.activity.used, used.gib() * 1024.0));
-        findings.extend(rise.map(|rise| describe(model, row, GrowingPart::Used, rise, false)));
+        if let Some((rise, used)) = rise.zip(row.used) {
+            let climb = rise::climb(&row.activity.used, rise);
+            let may_be_loading =
+                culprit(row, rise).is_some() && may_be_loading(rise, climb, used.gib() * 1024.0, false);
+            findings.push(describe(model, row, GrowingPart::Used, rise, may_be_loading));
+        }
         let Some(split) = row.recent_split() else { continue };
         let live = if split.history.is_empty() { &row.activity.live } else { &split.history };
         // The steps of a job free their activations, and leave it below its peak.
@@ -43,6 +50,19 @@ fn may_be_loading(rise: Rise, climb: Climb, now_mib: f64, only_gains: bool) -> b
     climb.ms < LONGEST_LOAD_MS && ((only_gains && pace >= SLOWEST_LOAD) || (is_first && pace >= USUAL_LOAD))
 }
 
+/// The part outside any allocator that accounts for most of a rise.
+fn culprit(row: &Row, rise: Rise) -> Option<Part> {
+    let (age_ms, before) =
+        row.activity.parts.iter().min_by_key(|(age_ms, _)| age_ms.abs_diff(rise.over_ms))?;
+    let expected_mib = rise.mib_per_minute * rise.over_ms.min(*age_ms) as f64 / 60_000.0;
+    let is_most =
+        |part: &Part| part.grown.is_some_and(|grown| grown > 0 && 2.0 * (grown >> 20) as f64 >= expected_mib);
+    // A pool that does not report may only be filling.
+    let has_silent_pool = row.breakdown.as_ref()?.as_ref().ok()?.has_silent_pool;
+    let first = breakdown::compared(before, row.parts()?).into_iter().next();
+    first.filter(|part| is_most(part) && part.what != What::Unknown && !has_silent_pool)
+}
+
 /// What is free, and the job's own cache, which it uses up before it asks the driver for more.
 fn room(model: &Model, row: &Row) -> Option<Bytes> {
     Some(model.memory_for(row)?.free + row.split().map_or(Bytes::ZERO, |split| split.cached))
@@ -52,8 +72,9 @@ fn describe(model: &Model, row: &Row, part: GrowingPart, rise: Rise, may_be_load
     let rate = Bytes((rise.mib_per_minute * Bytes::mib(1).0 as f64) as u64);
     let seconds = room(model, row).map(|room| room.0.saturating_mul(60) / rate.0.max(1));
     let is_distant = seconds.is_some_and(|seconds| seconds > DISTANT_S);
-    // With no split, a cache that is still filling looks the same as a leak.
-    let severity = if is_distant || may_be_loading || part == GrowingPart::Used {
+    let culprit = culprit(row, rise).filter(|_| part != GrowingPart::Live);
+    // With no split and no name, a cache that is still filling looks the same as a leak.
+    let severity = if is_distant || may_be_loading || (part == GrowingPart::Used && culprit.is_none()) {
         Severity::Note
     } else {
         Severity::Problem
@@ -63,10 +84,18 @@ fn describe(model: &Model, row: &Row, part: GrowingPart, rise: Rise, may_be_load
         let filled = if model.is_unified(row.gpu) { "system memory" } else { "the GPU" };
         format!(" {premise} {filled} is full in about {}.", span(seconds.saturating_mul(1_000)))
     });
+    let holders = Vramscope.run(&format!("holders {} --growth 10", row.pid), &[]);
     let advice = match part {
+        _ if let Some(culprit) = &culprit => {
+            advice![
+                culprit.remedy().map(|remedy| format!("{remedy} ")).unwrap_or_default(),
+                holders,
+                " shows all that grows."
+            ]
+        }
         GrowingPart::Live => advice![
             after_attaching(model, row).unwrap_or_default(),
-            Vramscope.run(&format!("holders {} --growth 10", row.pid), &[]),
+            holders,
             " names what is growing, and --lines adds the lines that allocate it. Emptying the cache will not help."
         ],
         GrowingPart::Used => advice![
@@ -75,14 +104,22 @@ fn describe(model: &Model, row: &Row, part: GrowingPart, rise: Rise, may_be_load
             row.why_unknown().unwrap_or_default(),
             "."
         ],
+        GrowingPart::Other if row.breakdown.is_some() => {
+            advice!["It is outside the allocator: ", holders, " shows it by library."]
+        }
         GrowingPart::Other => advice![
-            "It is outside the allocator: look for process groups, CUDA graphs or library handles that are made again \
-             and again and never destroyed."
+            "It is outside the allocator, as process groups, CUDA graphs and library handles are. After ",
+            Vramscope.run("attach", &[row.pid]),
+            ", ",
+            holders,
+            " names the library and the line."
         ],
     };
+    let named =
+        culprit.as_ref().map(|culprit| format!(" It is in {}.", culprit.description())).unwrap_or_default();
     Finding {
         evidence: format!(
-            "The floor of {}'s {part} memory on GPU {} has risen by {rate} a minute for the last {}.{outlook}",
+            "The floor of {}'s {part} memory on GPU {} has risen by {rate} a minute for the last {}.{named}{outlook}",
             row.pid,
             row.gpu,
             span(rise.over_ms)
@@ -93,6 +130,7 @@ fn describe(model: &Model, row: &Row, part: GrowingPart, rise: Rise, may_be_load
             advice
         },
         growth: Some(Growth { part, bytes_per_minute: rate, seconds_until_full: seconds }),
+        grows_in: culprit,
         ..Finding::about(Kind::Growing, severity, model, &[row])
     }
 }

@@ -21,6 +21,7 @@ mod stray_context;
 mod subject;
 #[cfg(test)]
 mod tests;
+mod trading;
 mod worker_contexts;
 
 use std::cmp::Reverse;
@@ -43,7 +44,9 @@ pub fn diagnose(model: Model) -> Look {
         idle_cache::find(&model).into_iter().chain(idle_holder::find(&model)).chain(crowded::find(&model));
     findings.extend(idle.filter(|finding| !finding.rows.iter().any(|row| explained.contains(row))));
     findings.extend(
-        [gpu_error::find, oom::find, growing::find, fragmented::find].iter().flat_map(|find| find(&model)),
+        [gpu_error::find, oom::find, growing::find, trading::find, fragmented::find]
+            .iter()
+            .flat_map(|find| find(&model)),
     );
     findings.sort_by_key(|finding| (finding.severity, finding.kind, Reverse(finding.bytes)));
     for finding in &mut findings {

@@ -171,9 +171,10 @@ fn vanished(model: &Model, last: &Vanished) -> Finding {
             last.memory.free,
             last.memory.total,
         ),
-        advice: "It was not attached, so why it ended is not known: it may simply have finished. A PyTorch job under \
+        advice:
+            "It was not attached, so why it ended is not known: it may simply have finished. A job under \
                  `vramscope run` leaves a report if memory runs out."
-            .into(),
+                .into(),
         departed: Some(Departed { pid: last.pid, all: Vec::new(), user: Some(last.user.clone()) }),
         ..Finding::about(Kind::Oom, Severity::Note, model, &[])
     }

@@ -7,6 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::monitor::model::orphans::role;
 use crate::monitor::model::{Finding, Kind, MadeAt, Model, Row, Severity, Use};
+use crate::monitor::sample::Place;
+use crate::monitor::sample::ledger::{Location, What};
 use crate::monitor::text::{agree, clip, count, list};
 use crate::monitor::units::Bytes;
 
@@ -24,6 +26,8 @@ enum Cause {
     Untouched,
     /// Tensors passed through and none is left.
     Loaded,
+    /// It has no allocator, and no buffers there.
+    NoBuffers,
     /// There are no allocator figures.
     Unknown,
 }
@@ -68,6 +72,12 @@ fn judge(model: &Model, row: &Row) -> Option<(Cause, Vec<u32>)> {
                 && split.pools.iter().any(|pool| pool.idle_ms.is_some_and(|ms| ms < FIRST_GPU_GRACE_MS));
             (cause, elsewhere().filter(has_tensors).filter(|_| !is_in_use).map(|other| other.gpu).collect())
         }
+        None if let Some(live) = row.own_buffers() => {
+            let has_buffers = |other: &&Row| {
+                live == Bytes::ZERO && used <= largest_other && other.live() > Some(Bytes::ZERO)
+            };
+            (Cause::NoBuffers, elsewhere().filter(has_buffers).map(|other| other.gpu).collect())
+        }
         None if used <= LARGEST_CONTEXT => {
             (Cause::Unknown, elsewhere().filter(|other| dwarfs_it(other)).map(|other| other.gpu).collect())
         }
@@ -105,6 +115,7 @@ fn describe(model: &Model, cause: Cause, mut strays: Vec<Stray>) -> Option<Findi
     let proof = match cause {
         Cause::Untouched => "where no tensor was ever allocated",
         Cause::Loaded => "where tensors were allocated and none is live",
+        Cause::NoBuffers => "where it has no buffers",
         Cause::Unknown => "going by size, as there are no allocator figures",
     };
     finding.evidence = format!("{subject} {size} in {contexts} on GPU {gpu}, {proof}.");
@@ -112,15 +123,24 @@ fn describe(model: &Model, cause: Cause, mut strays: Vec<Stray>) -> Option<Findi
         Cause::Untouched => "Likely a barrier, pinned memory, a helper thread or a query before `torch.cuda.set_device`: \
                              call that first, or set CUDA_VISIBLE_DEVICES.",
         Cause::Loaded => "Likely `torch.load` without `map_location`: pass `map_location=\"cpu\"`.",
+        Cause::NoBuffers => "Select the GPU that it works on before any other call, or set CUDA_VISIBLE_DEVICES.",
         Cause::Unknown => "Call `torch.cuda.set_device` first and give `torch.load` a `map_location`, or set CUDA_VISIBLE_DEVICES.",
     }
     .into();
     finding.made_at = rows.iter().filter_map(|row| made_at(model, row)).collect();
-    name_the_lines(&mut finding);
+    name_the_lines(&mut finding, cause != Cause::NoBuffers);
     Some(finding)
 }
 
 fn made_at(model: &Model, row: &Row) -> Option<MadeAt> {
+    let context = row.parts().into_iter().flatten().find(|part| part.what == What::Context);
+    if let Some(Location { file, line, function, source, .. }) = context.and_then(|part| part.place.clone()) {
+        let call = if line.is_some() { source } else { Some(function) };
+        return Some(MadeAt {
+            pid: row.pid,
+            place: Place { file, line: line.unwrap_or(0), call, sure: true },
+        });
+    }
     let uuid = model.gpu(row.gpu)?.uuid.as_ref()?.to_ascii_lowercase();
     let mut contexts = model.process(row)?.channels.iter().flat_map(|channel| &channel.contexts);
     let context = contexts.find(|context| uuid.strip_prefix("gpu-") == Some(&context.device))?;
@@ -128,7 +148,7 @@ fn made_at(model: &Model, row: &Row) -> Option<MadeAt> {
 }
 
 /// Ranks run the same code, so most share one line.
-fn name_the_lines(finding: &mut Finding) {
+fn name_the_lines(finding: &mut Finding, has_pytorch: bool) {
     let mut lines: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for MadeAt { pid, place } in &finding.made_at {
         lines.entry((!place.sure, &*place.file, place.line, place.call.as_deref())).or_default().push(*pid);
@@ -141,9 +161,14 @@ fn name_the_lines(finding: &mut Finding) {
             all if all == finding.pids.len() => "They were".into(),
             _ => format!("In {} it was", list(pids)),
         };
-        finding.evidence += &format!(" {subject} {likely}made at {file}:{line}{call}.");
+        let place = if *line > 0 { format!("at {file}:{line}") } else { format!("in {file}") };
+        finding.evidence += &format!(" {subject} {likely}made {place}{call}.");
     }
-    if finding.made_at.iter().filter(|made| made.place.sure).count() == finding.pids.len() {
+    if !finding.made_at.is_empty() && finding.made_at.iter().all(|made| made.place.line == 0) {
+        finding.advice = "Call `cudaSetDevice` on that thread first, with the GPU that it works on, or set CUDA_VISIBLE_DEVICES.".into();
+    } else if has_pytorch
+        && finding.made_at.iter().filter(|made| made.place.sure).count() == finding.pids.len()
+    {
         finding.advice = "Call `torch.cuda.set_device` before that line, or name the device on it (for `torch.load`, with \
                           `map_location`), or set CUDA_VISIBLE_DEVICES."
             .into();

@@ -22,6 +22,7 @@ impl Finding {
             advice: Advice::default(),
             certain: None,
             growth: None,
+            grows_in: None,
             made_at: Vec::new(),
             departed: None,
             rows: rows.iter().map(|row| (row.pid, row.gpu)).collect(),

@@ -14,6 +14,7 @@ use crate::channel::layout::{Header, STATE};
 use crate::channel::mailbox::{Ask, Reply, Request};
 use crate::channel::server::{create, seal};
 use crate::channel::state::{History, Pool, State};
+use crate::monitor::action::holders::Holdings;
 use crate::monitor::channel::descriptor::Channel;
 use crate::monitor::channel::replies::Report;
 use crate::monitor::model::Watch;
@@ -117,7 +118,8 @@ proptest! {
         ],
     ) {
         let report = Reply::decode(&bytes).ok().and_then(|reply| serde_json::from_value::<Report>(reply.body).ok());
-        prop_assert!(report.is_none_or(|report| is_plain(&holders::render("7", &report, true))));
+        let holdings = Holdings { live: report, other: None, over_ms: None, is_late: false };
+        prop_assert!(is_plain(&holders::render("7", &holdings, true)));
     }
 }
 

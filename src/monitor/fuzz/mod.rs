@@ -3,6 +3,7 @@
 //! The seed is fixed, so a failure repeats. `PROPTEST_CASES` asks for a longer run.
 
 mod channel;
+mod ledger;
 mod procfs;
 mod recording;
 

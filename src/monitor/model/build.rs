@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use itertools::Itertools;
 
-use super::orphans::{family, slurm};
+use super::breakdown::{self, Breakdown, Withheld};
+use super::orphans::{family, role, slurm};
 use super::{Model, Presence, Row, Split, Unknown, Use, ordinals, presence, split};
 use crate::monitor::sample::{Gpu, Listing, Peek, Pid, Process, Sample};
 use crate::monitor::text::Text;
@@ -28,6 +29,7 @@ pub fn model(mut sample: Sample, images: &HashMap<Pid, u32>) -> Model {
     rows.sort_by_key(|row| (row.gpu, row.pid));
 
     apply_peeks(&sample, &mut rows);
+    break_down(&sample, &mut rows);
 
     let families = family::find(&sample, &rows, images);
     for row in rows.iter_mut().filter(|row| row.presence.may_be_dead()) {
@@ -62,6 +64,32 @@ fn apply_peeks(sample: &Sample, rows: &mut [Row]) {
         for (pool, place) in pools.into_iter().zip(places) {
             rows[place].split = Split::peeked(pool, rows[place].used).map_err(|why| why.suited_to(process));
         }
+    }
+}
+
+/// A ledger can also show that a job has no allocator to report.
+fn break_down(sample: &Sample, rows: &mut [Row]) {
+    let gpu_counts = rows.iter().map(|row| row.pid).counts();
+    for row in rows.iter_mut().filter(|row| row.presence == Presence::Living) {
+        let Some((process, gpu)) = sample.process(row.pid).zip(sample.gpu(row.gpu)) else { continue };
+        let Some(ledger) = process.ledger.as_ref().filter(|_| !process.is_leaving()) else { continue };
+        let devices = ledger.devices_of(gpu.uuid.as_ref(), gpu_counts[&row.pid] == 1);
+        let found = match row.split() {
+            Some(_) if row.used.is_some() && row.other().is_none() => Err(Withheld::Unsettled),
+            split => breakdown::of(ledger, &devices, row.used, split.map_or(&[], |split| &split.pools)),
+        };
+        let lacks_allocator = row.split.as_ref().is_err_and(Unknown::may_lack_allocator);
+        match &found {
+            _ if !lacks_allocator => {}
+            Ok(Breakdown { live: Some(_), .. }) => row.split = Err(Unknown::NoAllocator),
+            // Only its agent can tell whether a Python's framework has a pool.
+            _ if role::is_python(process) && (!ledger.is_from_start || process.agent().is_some()) => {}
+            Ok(Breakdown { has_silent_pool: true, .. }) if role::is_python(process) => {}
+            Ok(Breakdown { has_silent_pool: true, .. }) => row.split = Err(Unknown::SilentPool),
+            Ok(_) => row.split = Err(Unknown::PartlyCounted { is_from_start: ledger.is_from_start }),
+            Err(why) => row.split = Err(Unknown::Uncounted(*why)),
+        }
+        row.breakdown = Some(found);
     }
 }
 

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::breakdown::Part;
 use super::{Model, Row};
 use crate::monitor::advice::Advice;
 use crate::monitor::sample::{Pid, Place};
@@ -25,6 +26,7 @@ pub enum Kind {
     Crowded,
     Growing,
     Stopped,
+    Trading,
     Fragmented,
     IdleCache,
     IdleHolder,
@@ -70,6 +72,9 @@ pub struct Finding {
     /// For `growing`: what grows, and how fast.
     #[serde(flatten)]
     pub growth: Option<Growth>,
+    /// For `growing`: the part outside any allocator that accounts for most of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grows_in: Option<Part>,
     /// For `stray_context`: the lines that made the contexts, in jobs that were attached at the time.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub made_at: Vec<MadeAt>,

@@ -3,6 +3,7 @@
 //! `Watch` takes a series of samples and yields a `Model` for each, so a replay and a test get the same
 //! answers as the live screen. `findings` then makes a `Look` of it. A figure that is not known is `None`.
 
+pub mod breakdown;
 mod build;
 mod look;
 pub mod oom;
@@ -11,6 +12,7 @@ pub mod orphans;
 pub mod pick;
 mod presence;
 mod row;
+pub mod sharing;
 mod split;
 mod stack;
 pub mod unlisted;

@@ -8,7 +8,8 @@ use std::cmp::Reverse;
 use itertools::Itertools;
 use serde::Serialize;
 
-use crate::monitor::sample::{Gpu, Sample};
+use super::split;
+use crate::monitor::sample::{Gpu, Process, Sample};
 use crate::monitor::text::{self, Text, agree, count};
 use crate::monitor::units::Bytes;
 
@@ -81,7 +82,38 @@ pub fn choose(sample: &Sample, wanted: Wanted) -> Result<Choice, Shortage> {
     if let Some(list) = variable.filter(|_| count_devices(gpus) < count_devices(&sample.gpus)) {
         message += &format!(". Only those of CUDA_VISIBLE_DEVICES={:?} count, unless you add --all", &**list);
     }
+    let short = devices.iter().skip(roomy).take(wanted.count - roomy);
+    message.extend(
+        wanted
+            .min_free
+            .and_then(|least| short.filter_map(|it| cache_that_would_do(sample, it, least)).next()),
+    );
     Err(Shortage { message, is_hopeless })
+}
+
+/// A sentence on the attached jobs' releasable cache, if the device would have enough with that.
+fn cache_that_would_do(sample: &Sample, device: &Candidate, least: Bytes) -> Option<String> {
+    let releasable = |process: &Process| {
+        let split = split::of(process, device.uuid.as_ref()).ok().filter(|split| !split.is_silent())?;
+        (split.releasable >= Bytes::mib(64)).then_some((
+            process.pid,
+            split.releasable,
+            split.releasable_exact,
+        ))
+    };
+    let (pids, sizes, are_exact): (Vec<_>, Vec<_>, Vec<_>) =
+        sample.processes.values().filter_map(releasable).multiunzip();
+    let (cache, bound) =
+        (sizes.into_iter().sum::<Bytes>(), if are_exact.contains(&false) { "up to " } else { "" });
+    (device.free? + cache >= least).then(|| {
+        format!(
+            ". On GPU {}, {bound}{cache} more is releasable cache of {}: `vramscope empty-cache {}` returns it, and jobs under \
+             `vramscope run --share` borrow it from each other",
+            device.index,
+            text::list(&pids),
+            pids.iter().join(" ")
+        )
+    })
 }
 
 /// The GPUs and MIG instances that this user may open.

@@ -3,11 +3,14 @@
 //! The driver's figure and the job's own are read at different moments. Where they disagree, whatever needs
 //! both is unknown.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
+use super::breakdown::{Breakdown, Part, Withheld};
 use super::{Presence, Split, Unknown, split};
 use crate::monitor::advice::Advice;
-use crate::monitor::sample::{Floors, Gpu, Listing, Pid, Sample};
+use crate::monitor::sample::{Floors, Gpu, Listing, Pid, Sample, SplitSource};
 use crate::monitor::text::Text;
 use crate::monitor::units::{Bytes, span};
 
@@ -33,6 +36,8 @@ pub struct Row {
     pub presence: Presence,
     pub used: Option<Bytes>,
     pub split: Result<Split, Unknown>,
+    /// `None` if its process has no ledger.
+    pub breakdown: Option<Result<Breakdown, Withheld>>,
     pub sm: Option<u32>,
     pub kind: Use,
     /// For a dead PID, the living forks that keep its memory.
@@ -54,6 +59,8 @@ pub struct Activity {
     pub other: Vec<Floors>,
     /// Kept only while it has no split.
     pub used: Vec<Floors>,
+    /// Some of its earlier breakdowns, each with its age, the oldest first.
+    pub parts: Vec<(u64, Arc<[Part]>)>,
 }
 
 /// A job's counters claim more than the driver charges it, and not just for a moment.
@@ -83,6 +90,7 @@ impl Row {
             presence,
             used: listing.used,
             split,
+            breakdown: None,
             sm: listing.sm.filter(|_| !presence.may_be_dead()),
             kind: match (listing.compute, listing.graphics) {
                 (true, true) => Use::Both,
@@ -114,7 +122,32 @@ impl Row {
         self.split().zip(self.used).is_some_and(|(split, used)| split.held() > used)
     }
 
+    pub fn parts(&self) -> Option<&[Part]> {
+        Some(&self.breakdown.as_ref()?.as_ref().ok()?.parts)
+    }
+
+    /// The buffers of a program that has no caching allocator.
+    pub fn own_buffers(&self) -> Option<Bytes> {
+        self.breakdown
+            .as_ref()?
+            .as_ref()
+            .ok()?
+            .live
+            .filter(|_| matches!(self.split, Err(Unknown::NoAllocator)))
+    }
+
+    pub fn live(&self) -> Option<Bytes> {
+        self.split().map(|split| split.live).or(self.own_buffers())
+    }
+
+    pub fn source(&self) -> Option<SplitSource> {
+        self.split().map(|split| split.source).or(self.own_buffers().map(|_| SplitSource::Native))
+    }
+
     pub fn other(&self) -> Option<Bytes> {
+        if let Some(live) = self.own_buffers() {
+            return Some(self.used? - live);
+        }
         // The driver's figure is fresh, and whatever the job did since its own would land here.
         let split = self.fresh_split().filter(|_| !self.disagrees())?;
         Some(self.used? - split.held())

@@ -5,6 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::breakdown::Withheld;
 use super::role;
 use crate::monitor::advice::{Advice, Program::*};
 use crate::monitor::sample::{Channel, Floors, Peek, PeekFailure, PoolStats, Process, SplitSource};
@@ -43,8 +44,17 @@ pub enum Unknown {
     Damaged(Text),
     Fault(Text),
     NoPool,
+    /// Its native part has seen all its memory, and no caching allocator.
+    NoAllocator,
+    /// It has no allocator that reports, and its native part has seen only some of its memory.
+    PartlyCounted {
+        is_from_start: bool,
+    },
+    Uncounted(Withheld),
+    /// It is not Python, and uses a framework's caching allocator.
+    SilentPool,
     NotPeeked(PeekFailure),
-    /// The agent cannot be started in it. If it was peeked at, this is why that failed.
+    /// It is not attached, and cannot have the agent. If it was peeked at, this is why that failed.
     NotPython(Option<PeekFailure>),
     /// Its counters were peeked at, and cannot be matched to its GPUs.
     WhichGpu,
@@ -55,7 +65,7 @@ pub enum Unknown {
     },
 }
 
-const LINK: &str = "a C, C++ or Rust program can report by allocating through libvramscope";
+const COUNT_ALL: &str = "under `vramscope run -- COMMAND` all that it allocates is counted";
 
 const RESTART: &str = "restart it with `vramscope run -- COMMAND`, which needs no root";
 
@@ -195,7 +205,20 @@ impl Split {
 }
 
 impl Unknown {
-    /// Only a Python can be attached, so any other program needs other advice.
+    /// Whether this is also what a job with no caching allocator would show.
+    pub(super) fn may_lack_allocator(&self) -> bool {
+        use PeekFailure::{NoPytorch, NothingYet, Refused, RefusedToAll};
+        matches!(
+            self,
+            Self::NotAttached
+                | Self::SilentUnderRun
+                | Self::NoPool
+                | Self::NotPython(_)
+                | Self::NotPeeked(NoPytorch | NothingYet | Refused | RefusedToAll)
+        )
+    }
+
+    /// Only a Python can have the agent, so any other program needs other advice.
     pub(super) fn suited_to(self, process: &Process) -> Self {
         use PeekFailure::{Ambiguous, AsyncBackend, NoPytorch, Refused, RefusedToAll, Unrecognised};
         match self {
@@ -226,11 +249,31 @@ impl Unknown {
                 let (reason, remedy) = explain(*failure);
                 advice![format!("it is not attached, and {reason}; "), remedy]
             }
-            Self::NotPython(None) => advice!["it is not attached, and is not Python; ", LINK],
+            Self::NotPython(None) => advice![
+                "it is not attached; ",
+                COUNT_ALL,
+                ", and after ",
+                Vramscope.run("attach PID", &[]),
+                " what it allocates from then on"
+            ],
+            Self::NoAllocator => {
+                "it has no allocator that reports, so all its buffers count as live, whatever they hold".into()
+            }
+            Self::PartlyCounted { is_from_start } => advice![
+                if *is_from_start {
+                    "the driver charges it more than it was seen to ask for; "
+                } else {
+                    "it held memory before it was attached; "
+                },
+                Vramscope.run("holders PID", &[]),
+                " names the rest"
+            ],
+            Self::Uncounted(why) => why.to_string().into(),
+            Self::SilentPool => "its framework's caching allocator does not report without Python".into(),
             Self::NotPython(Some(failure)) => {
                 let sudo =
                     (*failure == PeekFailure::Refused).then_some("if it uses libtorch, use sudo; otherwise ");
-                advice!["it is not attached, and ", explain(*failure).0, "; ", sudo.unwrap_or_default(), LINK]
+                advice!["it is not attached, and ", explain(*failure).0, "; ", sudo.unwrap_or_default(), COUNT_ALL]
             }
             Self::WhichGpu => advice![
                 "it is not attached, and which of its CUDA devices is this GPU is ambiguous; ",

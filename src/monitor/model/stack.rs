@@ -31,6 +31,9 @@ impl Stack {
                     stack.other = stack.other + row.other().unwrap_or_default();
                     stack.bounded |= !split.releasable_exact;
                 }
+                _ if let Some(live) = row.own_buffers() => {
+                    (stack.live, stack.other) = (stack.live + live, stack.other + (used - live));
+                }
                 _ if row.presence == Presence::Dead => stack.orphaned = stack.orphaned + used,
                 _ => stack.unknown = stack.unknown + used,
             }

@@ -1,7 +1,9 @@
 //! What is carried from one sample to the next. It holds nothing of a PID that has left the samples.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
+use super::breakdown::Part;
 use super::oom::Tally;
 use super::work::Work;
 use super::{Activity, Model, Past, Presence, Row, Split, Unknown, build, orphans};
@@ -104,6 +106,8 @@ struct Follower {
     live: Rings,
     other: Rings,
     used: Rings,
+    /// Breakdowns with their times, which lie further apart the older they are.
+    parts: Vec<(u64, Arc<[Part]>)>,
 }
 
 /// Used, live and the count of allocations: a change in any is work.
@@ -122,6 +126,7 @@ impl Follower {
             Some(used) => self.used.note(now, used.0),
             None => self.used = Rings::default(),
         }
+        row.parts().into_iter().for_each(|parts| self.remember(now, parts));
         self.stuck_since =
             split.filter(|split| split.is_much(split.stuck())).and(self.stuck_since.or(Some(now)));
         Activity {
@@ -130,6 +135,20 @@ impl Follower {
             live: finished(&self.live),
             other: finished(&self.other),
             used: finished(&self.used),
+            parts: self
+                .parts
+                .iter()
+                .map(|(then, parts)| (now.saturating_sub(*then), parts.clone()))
+                .collect(),
+        }
+    }
+
+    fn remember(&mut self, now: u64, parts: &[Part]) {
+        const SPACING_MS: u64 = 5_000;
+        if self.parts.last().is_none_or(|(then, _)| now.saturating_sub(*then) >= SPACING_MS) {
+            // The oldest of each doubling of age stays.
+            self.parts.dedup_by_key(|(then, _)| now.saturating_sub(*then).checked_ilog2());
+            self.parts.push((now, parts.into()));
         }
     }
 

@@ -180,6 +180,12 @@ impl Library {
         Ok(logged("the driver", "vgpu_capabilities", self.nvml.vgpu_driver_capabilities(0))? != 0)
     }
 
+    /// Opens that GPU alone.
+    pub fn device_with(self, uuid: &str) -> Reading<Device> {
+        let inner = logged(uuid, "handle", self.nvml.device_by_uuid(uuid))?;
+        Ok(Device { index: inner.index().unwrap_or_default(), inner })
+    }
+
     pub fn device(self, index: u32) -> Reading<Device> {
         let inner = logged(format_args!("GPU {index}"), "handle", self.nvml.device_by_index(index))?;
         Ok(Device { inner, index })

@@ -123,7 +123,7 @@ impl Column {
             Self::Time => return Some(process?.age_ms / 1000),
             Self::Ram => process?.resident,
             Self::Used => row?.used,
-            Self::Live => row?.split().map(|split| split.live),
+            Self::Live => row?.live(),
             Self::Cached => row?.split().map(|split| split.cached),
             Self::Releasable => row?.releasable(),
             Self::Other => row?.other(),
@@ -272,6 +272,7 @@ impl Flags {
                 Kind::Oom => "oom".into(),
                 Kind::Crowded => "crowding".into(),
                 Kind::Growing => GROWING.into(),
+                Kind::Trading => "trading".into(),
                 Kind::Fragmented => "fragmented".into(),
                 Kind::IdleCache => "idle cache".into(),
                 Kind::IdleHolder => "idle".into(),
@@ -294,8 +295,12 @@ impl Flags {
             Err(Unknown::Fault(_)) => Some("agent failed".into()),
             _ => None,
         };
-        let sound = row.split.as_ref().ok().filter(|_| state.is_none());
-        let source = sound.map(|split| if split.source == SplitSource::Peek { "peeked" } else { "attached" });
+        let source = match row.source() {
+            _ if state.is_some() => None,
+            _ if look.model.process(row).and_then(Process::sharing).is_some() => Some("sharing"),
+            Some(SplitSource::Peek) => Some("peeked"),
+            source => (source.is_some() || row.breakdown.is_some()).then_some("attached"),
+        };
         flags.extend(state);
         let is_growing = look.findings_on(row).any(|finding| finding.kind == Kind::Growing);
         Self { warnings: flags.join(", "), source, is_growing }

@@ -5,6 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use super::other;
+use crate::monitor::action::holders::Holdings;
 use crate::monitor::action::jobs::Answers;
 use crate::monitor::channel::replies::{ByKind, Holder, Note, Report};
 use crate::monitor::text::{count, each_of};
@@ -15,6 +17,7 @@ pub const SIZE_WIDTH: usize = 9;
 const WIDTH: usize = 80;
 const HEIGHT: usize = 23;
 const MOST_PATHS: usize = 4;
+const LEAST_OTHERS: usize = 3;
 const MOST_SOURCE_LINES: usize = 5;
 
 /// What a line is for, which decides how it looks.
@@ -32,7 +35,7 @@ pub struct Entry {
     pub words: String,
 }
 
-fn entry(role: Role, size: impl ToString, words: impl ToString) -> Entry {
+pub(super) fn entry(role: Role, size: impl ToString, words: impl ToString) -> Entry {
     Entry { role, size: size.to_string(), words: words.to_string() }
 }
 
@@ -192,35 +195,52 @@ fn written(entries: Vec<Entry>) -> Vec<String> {
     lines
 }
 
-pub fn render(who: &str, report: &Report, is_expanded: bool) -> String {
-    let page = |shown: usize, is_spaced: bool| {
-        let mut lines = vec![heading(who, report)];
-        let kinds = kinds_line(&report.by_kind);
-        lines.extend(kinds.iter().flat_map(|kinds| textwrap::wrap(kinds, WIDTH)).map(String::from));
-        let rows = report.holders.iter().take(shown).map(|holder| written(entries(holder, is_expanded)));
-        for (place, block) in rows.chain([written(remainder(report, shown))]).enumerate() {
-            let has_gap = !block.is_empty() && (is_spaced || place == 0 || place == shown);
-            lines.extend(has_gap.then(String::new).into_iter().chain(block));
-        }
-        lines
+fn live_lines(who: &str, report: &Report, shown: usize, is_spaced: bool, is_expanded: bool) -> Vec<String> {
+    let mut lines = vec![heading(who, report)];
+    let kinds = kinds_line(&report.by_kind);
+    lines.extend(kinds.iter().flat_map(|kinds| textwrap::wrap(kinds, WIDTH)).map(String::from));
+    let rows = report.holders.iter().take(shown).map(|holder| written(entries(holder, is_expanded)));
+    for (place, block) in rows.chain([written(remainder(report, shown))]).enumerate() {
+        let has_gap = !block.is_empty() && (is_spaced || place == 0 || place == shown);
+        lines.extend(has_gap.then(String::new).into_iter().chain(block));
+    }
+    lines
+}
+
+fn other_lines(who: &str, holdings: &Holdings, most: usize, is_expanded: bool) -> Vec<String> {
+    let Some(heading) = other::heading(who, holdings) else { return Vec::new() };
+    let gap = holdings.live.as_ref().map(|_| String::new());
+    let heading = textwrap::wrap(&heading, WIDTH).into_iter().map(String::from);
+    gap.into_iter().chain(heading).chain(written(other::entries(holdings, most, is_expanded))).collect()
+}
+
+pub fn render(who: &str, holdings: &Holdings, is_expanded: bool) -> String {
+    let page = |shown: usize, is_spaced: bool, others: usize| {
+        let live =
+            holdings.live.iter().flat_map(|report| live_lines(who, report, shown, is_spaced, is_expanded));
+        Vec::from_iter(live.chain(other_lines(who, holdings, others, is_expanded)))
     };
     let lines = if is_expanded {
-        page(report.holders.len(), true)
+        page(usize::MAX, true, usize::MAX)
     } else {
-        let most = weighty(report);
-        let tighter = (1..=most).rev().map(|shown| page(shown, false));
-        let fitting = [page(most, true)].into_iter().chain(tighter).find(|lines| lines.len() <= HEIGHT);
-        fitting.unwrap_or_else(|| page(most.min(1), false))
+        // Other memory gives way first, down to its largest rows.
+        let most = holdings.live.as_ref().map_or(0, weighty);
+        let fewer_others = (LEAST_OTHERS..HEIGHT).rev().map(|others| page(most, false, others));
+        let tighter = (1..most).rev().map(|shown| page(shown, false, LEAST_OTHERS));
+        let mut pages = [page(most, true, HEIGHT)].into_iter().chain(fewer_others).chain(tighter);
+        pages.find(|lines| lines.len() <= HEIGHT).unwrap_or_else(|| page(most.min(1), false, 1))
     };
     lines.into_iter().map(|line| line + "\n").collect()
 }
 
 /// Each answer with its subject. Ranks that agree, as far as it is shown, share one with the longest of their pauses.
-pub fn grouped(answers: &Answers<Option<Report>>, is_expanded: bool) -> Vec<(String, Report)> {
-    let reports = || answers.each.iter().filter_map(|answer| Some((answer.pid, answer.value.as_ref()?)));
-    let held_ms = reports().map(|(_, report)| report.held_ms).max().unwrap_or_default();
-    let reports: BTreeMap<_, _> =
-        reports().map(|(pid, report)| (pid, Report { held_ms, ..report.clone() })).collect();
-    let groups = answers.grouped(|answer| Some(render("", reports.get(&answer.pid)?, is_expanded)));
-    groups.into_iter().map(|(pids, _)| (each_of(&pids, "Each"), reports[&pids[0]].clone())).collect()
+pub fn grouped(answers: &Answers<Option<Holdings>>, is_expanded: bool) -> Vec<(String, Holdings)> {
+    let mut each = BTreeMap::from_iter(
+        answers.each.iter().filter_map(|answer| Some((answer.pid, answer.value.clone()?))),
+    );
+    let held_ms =
+        each.values().flat_map(|it| &it.live).map(|report| report.held_ms).max().unwrap_or_default();
+    each.values_mut().flat_map(|it| &mut it.live).for_each(|report| report.held_ms = held_ms);
+    let groups = answers.grouped(|answer| Some(render("", each.get(&answer.pid)?, is_expanded)));
+    groups.into_iter().map(|(pids, _)| (each_of(&pids, "Each"), each[&pids[0]].clone())).collect()
 }

@@ -6,7 +6,8 @@ use serde::Serialize;
 
 use super::selection::Selection;
 use crate::monitor::model::{Finding, Look, Model, Row};
-use crate::monitor::sample::{Gpu, MigInstance, Pid, Pod, Sensors, SplitSource};
+use crate::monitor::sample::ledger::Sharing;
+use crate::monitor::sample::{Gpu, MigInstance, Pid, Pod, Process, Sensors, SplitSource};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
 
@@ -61,6 +62,7 @@ struct ProcessEntry<'a> {
     mig_uuid: &'a Option<Text>,
     source: Option<SplitSource>,
     attached: bool,
+    sharing: Option<&'a Sharing>,
     unknown_reason: Option<String>,
     stale_ms: Option<u64>,
     sm: Option<u32>,
@@ -138,8 +140,9 @@ fn process_entry<'a>(model: &'a Model, row: &'a Row) -> ProcessEntry<'a> {
         alive: row.presence.alive(),
         held_by: &row.held_by,
         mig_uuid: &row.mig_uuid,
-        source: split.map(|split| split.source),
-        attached: process.is_some_and(|process| !process.channels.is_empty()),
+        source: row.source(),
+        attached: process.is_some_and(Process::is_attached),
+        sharing: process.and_then(Process::sharing),
         unknown_reason: row.why_unknown().map(|why| why.to_string()),
         stale_ms: split.and_then(|split| split.stale_ms),
         sm: row.sm,
@@ -153,7 +156,7 @@ fn process_entry<'a>(model: &'a Model, row: &'a Row) -> ProcessEntry<'a> {
         rank: named_process.and_then(|process| process.rank()),
         memory: ProcessMemory {
             used: row.used,
-            live: split.map(|split| split.live),
+            live: row.live(),
             cached: split.map(|split| split.cached),
             releasable: row.releasable(),
             releasable_exact: row.releasable().and(split).map(|split| split.releasable_exact),

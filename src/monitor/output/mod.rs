@@ -15,6 +15,7 @@ pub mod hosts;
 pub mod json;
 pub mod metrics;
 pub mod oom;
+pub mod other;
 pub mod peak;
 pub mod peaks;
 pub mod selection;

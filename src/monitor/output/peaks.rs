@@ -71,7 +71,7 @@ impl Peaks {
             let Some(process) = model.process(row) else { continue };
             let new = || Life { pid: row.pid, gpu: row.gpu, first_ms: now_ms, ..Life::default() };
             let life = self.0.entry((row.pid, process.start, row.gpu)).or_insert_with(new);
-            let live = row.split().map(|split| split.live);
+            let live = row.live();
             (life.command, life.last_ms, life.ended) = (process.title().clone(), now_ms, false);
             life.peak_used = life.peak_used.max(row.used);
             life.peak_live = life.peak_live.max(live).max(row.split().map(|split| split.peak_live));

@@ -10,7 +10,7 @@ use rustix::fs::{AtFlags, Mode, OFlags, RawDir};
 use rustix::io::Errno;
 
 use super::files::{PROC, Proc};
-use crate::channel::layout;
+use crate::channel::{layout, ledger};
 use crate::monitor::sample::Pid;
 
 #[derive(Clone, Debug, Default)]
@@ -20,6 +20,8 @@ pub struct Descriptors {
     pub dxg: bool,
     /// Descriptors whose link reads like a channel's. That proves nothing yet.
     pub channels: Vec<i32>,
+    /// The same for ledgers.
+    pub ledgers: Vec<i32>,
     /// For each pipe beyond standard input and output, by inode, the ends that are held.
     pub pipes: BTreeMap<u64, Ends>,
     /// A descriptor for each socket beyond standard input and output, by inode.
@@ -146,6 +148,8 @@ impl Descriptors {
             self.dxg = true;
         } else if is_channel(link) {
             self.channels.push(number);
+        } else if link.strip_prefix("/memfd:") == ledger::NAME.to_str().ok() {
+            self.ledgers.push(number);
         } else if number <= 2 {
             self.streams.extend(pipe.or(socket));
             self.outputs.extend(pipe.filter(|_| number > 0));

@@ -7,6 +7,7 @@ mod descriptors;
 mod ends;
 mod files;
 pub mod memory;
+pub mod own_pages;
 pub mod symbols;
 
 pub use self::descriptors::{Descriptors, own_devices};

@@ -4,6 +4,7 @@
 //! misread an older recording, `source::recording::upgrade` fills the field in.
 
 mod connections;
+pub mod ledger;
 pub mod oom;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -278,6 +279,9 @@ pub struct Process {
     /// Read only for processes whose role is in question.
     pub libraries: Option<Libraries>,
     pub channels: Vec<Channel>,
+    /// What its native part has counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ledger: Option<Box<ledger::Ledger>>,
     /// `None` if it has a channel or no GPU, or peeking is off.
     pub peek: Option<Peek>,
 }
@@ -354,6 +358,8 @@ pub struct Libraries {
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum SplitSource {
+    /// The native part, which knows of no cache.
+    Native,
     Peek,
     #[default]
     Agent,
@@ -384,7 +390,7 @@ pub struct Channel {
     pub oom: Option<oom::Oom>,
 }
 
-/// A context that the job's agent saw being made.
+/// A context that an earlier release's agent saw being made.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Context {
@@ -397,8 +403,9 @@ pub struct Context {
 #[serde(default)]
 pub struct Place {
     pub file: Text,
+    /// 0 for a native function, whose library or program `file` then is.
     pub line: u32,
-    /// The text of the line, if it could be read.
+    /// The text of the line, if it could be read, or the native function.
     pub call: Option<Text>,
     /// False when the job may have moved on before the line was noted.
     pub sure: bool,
@@ -536,6 +543,15 @@ impl Process {
     /// The channel of its Python agent.
     pub fn agent(&self) -> Option<&Channel> {
         self.channels.iter().find(|channel| channel.source == SplitSource::Agent)
+    }
+
+    pub fn sharing(&self) -> Option<&ledger::Sharing> {
+        self.ledger.as_ref()?.sharing.as_ref()
+    }
+
+    /// It has a channel, or a ledger.
+    pub fn is_attached(&self) -> bool {
+        !self.channels.is_empty() || self.ledger.is_some()
     }
 
     pub fn identity(&self) -> Identity {

@@ -102,6 +102,9 @@ pub struct Neighbour {
     pub user: Option<Text>,
     pub command: Option<Text>,
     pub cached: Option<Bytes>,
+    /// What it would lend under `--share`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub releasable: Option<Bytes>,
     /// The cache that it could return and would not take back.
     pub spare: Option<Bytes>,
     /// False when `spare` is an upper bound.
@@ -122,8 +125,12 @@ pub struct Trend {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Line {
     pub file: Text,
+    /// 0 for a native function.
     pub line: u32,
     pub function: Text,
+    /// For a native function that only allocates, the one that it does so for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub caller: Option<Text>,
 }
 
 impl Oom {

@@ -350,6 +350,12 @@ impl Masker {
             });
             let contexts = process.channels.iter_mut().flat_map(|channel| &mut channel.contexts);
             contexts.flat_map(|context| &mut context.made_at.call).for_each(|call| *call = mask(call).into());
+            if let Some(ledger) = &mut process.ledger {
+                let at_failure =
+                    ledger.failure.iter_mut().flat_map(|it| it.sites.iter_mut().chain([&mut it.request]));
+                let places = ledger.sites.iter_mut().chain(at_failure).flat_map(|site| &mut site.place);
+                places.flat_map(|place| &mut place.source).for_each(|source| *source = mask(source).into());
+            }
         }
         // A job wrote these, and is not trusted to have masked them.
         for oom in &mut sample.ooms {

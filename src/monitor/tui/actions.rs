@@ -83,11 +83,14 @@ pub fn shown(state: &State, action: Action, reply: Reply) -> Mode {
             if answers.each.iter().any(|answer| answer.value.is_some()) =>
         {
             let mut groups = holders::grouped(&answers, true);
-            groups.iter_mut().for_each(|(_, report)| report.holders.truncate(MOST_ROWS));
+            for (_, holdings) in &mut groups {
+                holdings.live.iter_mut().for_each(|report| report.holders.truncate(MOST_ROWS));
+                holdings.other.iter_mut().flatten().for_each(|parts| parts.truncate(MOST_SENTENCES));
+            }
             return Mode::Holders(Box::new(Holders { groups, refusals: dialog.lines, ..Holders::default() }));
         }
         Ok(Step::Proposed(proposal, Some(token))) => {
-            let action = if matches!(proposal, Proposal::Attach(..)) { Action::Attach } else { action };
+            let action = if matches!(proposal, Proposal::Attach(..)) { Action::Attach(None) } else { action };
             (dialog.title, dialog.tone, dialog.on_yes) =
                 (names(action).title.into(), Tone::Plain, Some((action, token)));
             if let Proposal::Kill(victims, _) = proposal {

@@ -11,7 +11,7 @@ use crate::monitor::action::Action;
 use crate::monitor::action::holders::Question;
 use crate::monitor::action::jobs::Targets;
 use crate::monitor::action::kill::{Manner, SIGNALS, Signal};
-use crate::monitor::output::holders;
+use crate::monitor::output::{holders, other};
 use crate::monitor::text::Text;
 
 /// No command is wider.
@@ -75,7 +75,10 @@ fn scroll(state: &mut State, by: isize) {
         },
         Mode::Help { scroll } => *scroll = scroll.saturating_add_signed(by),
         Mode::Holders(page) => {
-            page.cursor = moved(page.cursor, by, holders::listed(&page.groups[page.shown].1))
+            // Beyond the rows of live memory, the cursor only scrolls.
+            let holdings = &page.groups[page.shown].1;
+            let rows = holdings.live.as_ref().map_or(0, holders::listed);
+            page.cursor = moved(page.cursor, by, rows + 2 * other::entries(holdings, usize::MAX, true).len())
         }
         Mode::Dialog(dialog) => dialog.scroll = dialog.scroll.saturating_add_signed(by),
         Mode::Signals { cursor, .. } => *cursor = moved(*cursor, by, SIGNALS.len()),

@@ -9,10 +9,10 @@ use ratatui::layout::Rect;
 use super::table::Table;
 use super::theme::Theme;
 use super::trends::Trends;
-use crate::monitor::action::holders::Question;
+use crate::monitor::action::holders::{Holdings, Question};
 use crate::monitor::action::jobs::{Seen, Targets};
 use crate::monitor::action::{Action, Call, Consent, Request, Token};
-use crate::monitor::channel::replies::{ByKind, Report};
+use crate::monitor::channel::replies::ByKind;
 use crate::monitor::model::{Look, Row};
 use crate::monitor::output::actions::names;
 use crate::monitor::output::columns::Column;
@@ -148,7 +148,7 @@ impl Mode {
 #[derive(Clone, Debug, Default)]
 pub struct Holders {
     /// One answer for each group of ranks that agree, with its subject. There is at least one.
-    pub groups: Vec<(String, Report)>,
+    pub groups: Vec<(String, Holdings)>,
     pub shown: usize,
     /// Of the other ranks.
     pub refusals: Vec<String>,

@@ -51,7 +51,10 @@ pub fn update(state: &mut State, event: Event) -> Option<Effect> {
         Event::Replied(ticket, reply) => {
             let request = state.request.as_ref().filter(|_| ticket == state.ticket)?;
             if let Ok(Step::Done(Outcome::Holders(answers))) = &*reply {
-                let by_kind = answers.each.first().and_then(|answer| Some(answer.value.as_ref()?.by_kind));
+                let by_kind = answers
+                    .each
+                    .first()
+                    .and_then(|answer| Some(answer.value.as_ref()?.live.as_ref()?.by_kind));
                 state.kinds = Some(request.targets.clone()).zip(by_kind);
             }
             if state.mode.awaits_reply() {

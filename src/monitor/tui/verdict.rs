@@ -22,6 +22,11 @@ pub fn verdict(look: &Look, row: &Row) -> String {
                 split.stale_ms.map(|ms| format!("As of {} ago, ", span(ms.max(1_000)))).unwrap_or_default();
             age + &of_split(row, split)
         }
+        _ if let Some((live, other)) = row.own_buffers().zip(row.other()) => {
+            format!(
+                "{live} is in its buffers, and {other} in CUDA's context and libraries; press w to see where each was made."
+            )
+        }
         (_, why) => format!("The split is unknown: {}.", why.unwrap_or_default().on(look.model.ssh())),
     }
 }
@@ -40,7 +45,8 @@ fn of_split(row: &Row, split: &Split) -> String {
     let kept: u64 = split.pools.iter().filter(|pool| !pool.can_release).map(|pool| pool.cached.0).sum();
     let is_mostly_kept = Bytes(kept) >= cached - Bytes(kept);
     if other > live + cached && cached < NEGLIGIBLE.max(Bytes(other.0 / 4)) {
-        format!("{other} is other: the CUDA context and libraries, outside any cache. {live} is live.")
+        let which = if row.parts().is_some() { "; press w to see which" } else { "" };
+        format!("{other} is other: the CUDA context and libraries, outside any cache{which}. {live} is live.")
     } else if let Some(why) = cannot_release(&split.pools).filter(|_| is_mostly_kept) {
         let rest = if releasable >= NEGLIGIBLE {
             format!(" E would return {gain} of the rest.")

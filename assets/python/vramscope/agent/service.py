@@ -11,13 +11,13 @@ import contextlib
 from functools import partial
 from typing import TYPE_CHECKING, Any, ContextManager
 
+from .. import native
 from .._runtime import capi, collector, log
 from .._runtime.stdlib import atexit, posix, signal, thread, time
 from .._runtime.work import RefusedError
 from ..channel import EMPTY_CACHE, PREDICT, WHILE_LOCKED, Channel, Doorbell, Request
 from ..frameworks import driver, fork_lock, registry
 from ..frameworks.base import Adapter, Pool
-from .contexts import Contexts
 from .history import History
 
 if TYPE_CHECKING:
@@ -72,7 +72,6 @@ class _Agent:
             self._doorbell.close()
             raise
         self._history = History()
-        self._contexts = Contexts()
         self._adapters: list[Adapter] = []
         self._added: set[str] = set()
         self._fault: str | None = None
@@ -155,9 +154,7 @@ class _Agent:
                     self._serve(requests)
                     if self._whole_run:
                         self._whole_run.tick()
-                    seconds = self._contexts.wait_seconds(
-                        _PROFILING_SECONDS if self._whole_run else _TICK_SECONDS
-                    )
+                    seconds = _PROFILING_SECONDS if self._whole_run else _TICK_SECONDS
                     # The last round publishes what the job holds as it begins to exit.
                     self._publish(watched=self._wait(seconds) and not self._stopping)
                 if self._recorder:
@@ -186,8 +183,6 @@ class _Agent:
         return [pool for adapter in self._adapters for pool in adapter.pools_for_report()]
 
     def _publish(self, watched: bool) -> None:
-        # First, since a framework's figures may not be had while it is making a context.
-        self._contexts.poll()
         pools: list[Pool] = []
         fault = self._fault
         for adapter in self._adapters:
@@ -200,7 +195,7 @@ class _Agent:
             self._recorder.peaks.note(pools)
         now = time.monotonic()
         self._next_tick = now + _TICK_SECONDS
-        sections = self._history.sections(pools, int(now * 1000)) + self._contexts.sections
+        sections = self._history.sections(pools, int(now * 1000))
         self._channel.publish([*sections, self._recorder.section if self._recorder else b""], fault)
 
     def _rest(self, seconds: float) -> None:
@@ -255,6 +250,7 @@ def add(framework: str) -> None:
         if _agent is None:
             _agent = _Agent()
             if not _IS_LOADED_PRIVATELY:
+                native.load()
                 _agent.complete()
             _agent.add(framework)
             _agent.start()

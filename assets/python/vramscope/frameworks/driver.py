@@ -86,13 +86,6 @@ def blocking_stream_is_capturing() -> bool:
     return bool(status == _ERROR_STREAM_CAPTURE_IMPLICIT)
 
 
-def has_context(ordinal: int) -> bool:
-    """This waits while the job is making a context."""
-    active = ctypes.c_int()
-    _call("cuDevicePrimaryCtxGetState", ordinal, ctypes.byref(ctypes.c_uint()), ctypes.byref(active))
-    return bool(active.value)
-
-
 @contextlib.contextmanager
 def on_device(ordinal: int) -> Iterator[None]:
     """Put this thread on a device where the job holds memory, and then back exactly as it was.

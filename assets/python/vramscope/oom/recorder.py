@@ -199,6 +199,7 @@ class Recorder:
             "outside_allocator": False,
             "neighbours": around.neighbours,
             "more_neighbours": around.more_neighbours,
+            "sharing": around.sharing,
             "children": around.children,
             "usual_peak": self.peaks.usual(pool),
             "trend": around.trend,

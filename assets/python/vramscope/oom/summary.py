@@ -66,8 +66,21 @@ def _lines(report: Report) -> Iterator[str]:
         if each["bytes"] * 50 >= it.live:
             yield f"{title}: {size(each['bytes'])} in {_clipped(_tensor(each))}"
     yield f"{_what_is_left(report['memory'], it)}; {_others(report, it)}"
+    if report.get("sharing"):
+        yield f"Sharing: {report['sharing']}"
+    yield from _would_share(report, it)
     if it.rise:
         yield f"Trend: live memory rose by {size(it.rise)} in the last {span(report['trend']['over_ms'])}"
+
+
+def _would_share(report: Report, it: Figures) -> Iterator[str]:
+    """Only the same user's neighbours show their cache. They would lend all that is releasable, spare or not."""
+    lenders = [each for each in report["neighbours"] or () if each.get("releasable")]
+    lendable = min(sum(each["releasable"] for each in lenders), it.elsewhere)
+    is_enough = report["needs"]["bytes"] <= it.unlimited + lendable and not report["needs"]["is_growing"]
+    if report["cause"] == "neighbours" and report.get("sharing") is None and lenders and is_enough:
+        pids = ", ".join(str(each["pid"]) for each in lenders)
+        yield f"Next time: with `vramscope run --share` for this job and {pids}, it could borrow up to {size(lendable)} of cache"
 
 
 def _needs(report: Report, it: Figures) -> str:

@@ -11,7 +11,7 @@ import pwd
 from os import O_NOCTTY, O_NONBLOCK, O_RDONLY
 from typing import Any, NamedTuple, Sequence
 
-from .. import channel
+from .. import channel, native
 from .._runtime import capi, proc
 from .._runtime.stdlib import posix
 from ..frameworks import nvml
@@ -38,6 +38,8 @@ class Surroundings(NamedTuple):
     more_neighbours: int
     children: dict[str, int] | None
     trend: dict[str, int] | None
+    # As `native.sharing` gives it.
+    sharing: str | None
 
 
 def take(device: bytes, live: int, held: int) -> Surroundings:
@@ -63,7 +65,15 @@ def take(device: bytes, live: int, held: int) -> Surroundings:
     scales = [scale for state in _states(posix.getpid()) for scale in channel.histories_in(state, device)]
     command = secrets.own_command()
     return Surroundings(
-        command, reading.uuid, reading.free, other, neighbours, more, children, trend(scales, live)
+        command,
+        reading.uuid,
+        reading.free,
+        other,
+        neighbours,
+        more,
+        children,
+        trend(scales, live),
+        native.sharing(),
     )
 
 
@@ -106,10 +116,11 @@ def _neighbour(pid: int, used: int, device: bytes, is_visible: bool) -> dict[str
         found["cached"] = sum(pool.cached for pool, _ in pools)
         releasing = [pool for pool, _ in pools if pool.can_release]
         found["spare_exact"] = all(pool.releasable_exact for pool in releasing)
+        found["releasable"] = sum(pool.releasable for pool in releasing)
         found["spare"] = spare(
             live=sum(pool.live for pool, _ in pools),
             cached=found["cached"],
-            releasable=sum(pool.releasable for pool in releasing),
+            releasable=found["releasable"],
             peak=sum(pool.peak_live for pool, _ in pools),
             idle_ms=min(idle_ms for _, idle_ms in pools),
         )

@@ -32,6 +32,7 @@ def add_splits(report: Report) -> None:
                 ((cached, releasable, is_exact),) = found
                 each.update(
                     cached=int(cached),
+                    releasable=int(releasable),
                     spare=int(releasable),
                     spare_exact=is_exact == b"true",
                     is_attached=False,

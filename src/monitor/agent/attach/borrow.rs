@@ -7,13 +7,13 @@
 //! finishes that call and puts itself back into `poll`. The worst that can remain is one unused mapping.
 //!
 //! A thread that waits in `poll` holds none of the C library's locks, which is why no other is taken.
-//! `tracee` makes the requests, `native` knows the registers and the frame, and `payload` is what the new thread runs.
+//! `tracee` makes the requests, `processor` knows the registers and the frame, and `payload` is what the new thread runs.
 
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use super::native::{self, PAGE};
 use super::payload::Payload;
+use super::processor::{self, PAGE};
 use super::target::Target;
 use super::tracee::{Registers, Tracee};
 use crate::channel::signals::FAULTS;
@@ -59,19 +59,19 @@ struct Borrowed<'a> {
 impl<'a> Borrowed<'a> {
     fn new(tracee: &'a Tracee, target: &'a Target) -> io::Result<Self> {
         let found = tracee.registers()?;
-        let stack = native::stack_pointer(&found);
-        if !native::is_idle(tracee, &target.memory, &found)?
+        let stack = processor::stack_pointer(&found);
+        if !processor::is_idle(tracee, &target.memory, &found)?
             || !target.is_writable(stack.saturating_sub(STACK_NEEDED)..stack)
         {
             return Err(io::ErrorKind::Interrupted.into());
         }
-        let registers = native::write_frame(tracee, &target.memory, &found, target.sigreturn)?;
+        let registers = processor::write_frame(tracee, &target.memory, &found, target.sigreturn)?;
         Ok(Self { tracee, target, registers })
     }
 
     /// Points the thread at a call. From this one write on, the thread needs nothing more from us.
     fn begin(&self, address: u64, number: u64, arguments: [u64; 6]) -> io::Result<()> {
-        self.tracee.set_registers(&native::calling(&self.registers, address, number, arguments))?;
+        self.tracee.set_registers(&processor::calling(&self.registers, address, number, arguments))?;
         // Only now, when the frame is sure to restore the mask. Signals go to the job's own threads meanwhile,
         // and the new thread inherits the mask.
         let never_blocked = FAULTS.iter().chain(&OF_GLIBC);
@@ -90,7 +90,7 @@ impl<'a> Borrowed<'a> {
         self.begin(self.target.pthread_create, 0, arguments)?;
         let mut outcome = Err(io::ErrorKind::OutOfMemory.into());
         loop {
-            let number = native::call_number(&self.tracee.step()?);
+            let number = processor::call_number(&self.tracee.step()?);
             let left = self.tracee.step()?;
             match number {
                 libc::SYS_clone | libc::SYS_clone3 => outcome = result_of(&left).map(drop),
@@ -102,7 +102,7 @@ impl<'a> Borrowed<'a> {
 }
 
 fn result_of(registers: &Registers) -> io::Result<u64> {
-    match native::call_result(registers) {
+    match processor::call_result(registers) {
         error @ FIRST_ERROR.. => Err(io::Error::from_raw_os_error(-(error as i32))),
         result => Ok(result),
     }

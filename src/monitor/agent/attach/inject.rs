@@ -8,7 +8,7 @@ use super::payload::Payload;
 use super::refusal::Refusal;
 use super::target::Target;
 use super::tracee::Tracee;
-use super::{borrow, filters, limits, native, sandbox, stops};
+use super::{Parts, borrow, filters, limits, processor, sandbox, stops};
 use crate::monitor::proc::{CONTROL_GROUPS, PROC};
 use crate::monitor::sample::Identity;
 
@@ -17,30 +17,33 @@ const BORROW_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(1);
 
 /// Whether `inject` would try. This only reads.
-pub fn check(process: Identity) -> Result<(), Refusal> {
-    examine(process).map(drop)
+pub fn check(process: Identity, parts: Parts) -> Result<(), Refusal> {
+    examine(process, parts).map(drop)
 }
 
-/// Returns once the agent has been started. If `timeout` passes first, it may still start later.
-pub fn inject(process: Identity, timeout: Duration) -> Result<(), Refusal> {
-    let target = examine(process)?;
+/// Returns whether an agent has been started. If `timeout` passes first, it may still start later.
+pub fn inject(process: Identity, parts: Parts, timeout: Duration) -> Result<bool, Refusal> {
+    let target = examine(process, parts)?;
     let payload = Payload::new(&target);
     let mapping = start_thread(&target, &payload)?;
     let started = Instant::now();
     loop {
         match payload.outcome(&target.memory, mapping) {
-            Some(outcome) => return outcome.and_then(|()| target.check_state()),
+            Some(outcome) => {
+                return outcome
+                    .and_then(|has_agent| target.check_state().map(|()| has_agent && target.has_python));
+            }
             None if started.elapsed() > timeout => return Err(Refusal::Busy),
             None => std::thread::sleep(POLL),
         }
     }
 }
 
-fn examine(process: Identity) -> Result<Target, Refusal> {
+fn examine(process: Identity, parts: Parts) -> Result<Target, Refusal> {
     if sandbox::is_imitation(PROC) {
         return Err(Refusal::Sandbox);
     }
-    let target = Target::examine(PROC, process)?;
+    let target = Target::examine(PROC, process, parts)?;
     match limits::shortage(PROC, process.pid, Path::new(CONTROL_GROUPS)) {
         Some(shortage) => Err(Refusal::NearLimit(shortage)),
         None => Ok(target),
@@ -82,11 +85,11 @@ fn try_thread(target: &Target, payload: &Payload, thread: u32) -> io::Result<Res
         return Err(ErrorKind::Interrupted.into());
     }
     tracee.interrupt()?;
-    if native::has_shadow_stack(&tracee)? {
+    if processor::has_shadow_stack(&tracee)? {
         return Ok(Err(Refusal::ShadowStack));
     }
     match filters::check(PROC, target.process.pid, thread, &tracee) {
         Ok(()) => borrow::start_thread(&tracee, target, payload).map(Ok),
-        Err(refusal) => native::poll_again(&tracee).map(|()| Err(refusal)),
+        Err(refusal) => processor::poll_again(&tracee).map(|()| Err(refusal)),
     }
 }

@@ -1,9 +1,9 @@
-//! Starts the agent in a Python that is already running. Nothing else in vramscope writes to a process.
+//! Starts the native part in a job that is already running, and the agent too in a Python. Nothing else in vramscope writes to a process.
 //!
 //! `target` finds the addresses that are needed, and with `sandbox`, `limits` and `filters` decides whether it is safe.
 //! `borrow` has an idle thread of the CUDA driver copy `payload` in and start a thread on it, in steps that the job
 //! survives without us. None of the job's own threads is stopped. `action::attach` asks for this, and only after a yes.
-//! All that depends on the processor is in `native`, which is `x86_64` or `aarch64`.
+//! All that depends on the processor is in `processor`, which is `x86_64` or `aarch64`.
 
 #[cfg(target_arch = "aarch64")]
 mod aarch64;
@@ -33,7 +33,7 @@ mod tracee;
 mod x86_64;
 
 #[cfg(target_arch = "aarch64")]
-use self::aarch64 as native;
+use self::aarch64 as processor;
 #[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
 pub use self::inject::{check, inject};
 pub use self::refusal::Refusal;
@@ -41,18 +41,31 @@ pub use self::stops::between_borrows;
 #[cfg(not(any(target_arch = "aarch64", target_arch = "x86_64")))]
 pub use self::unsupported::{check, inject};
 #[cfg(target_arch = "x86_64")]
-use self::x86_64 as native;
+use self::x86_64 as processor;
+
+/// What is to be started in a job.
+#[derive(Clone, Copy, Debug)]
+pub struct Parts {
+    pub agent: bool,
+    pub native: bool,
+}
+
+impl Parts {
+    pub fn is_any(self) -> bool {
+        self.agent || self.native
+    }
+}
 
 #[cfg(not(any(target_arch = "aarch64", target_arch = "x86_64")))]
 mod unsupported {
-    use super::Refusal;
+    use super::{Parts, Refusal};
     use crate::monitor::sample::Identity;
 
-    pub fn check(_: Identity) -> Result<(), Refusal> {
+    pub fn check(_: Identity, _: Parts) -> Result<(), Refusal> {
         Err(Refusal::Architecture)
     }
 
-    pub fn inject(process: Identity, _: std::time::Duration) -> Result<(), Refusal> {
-        check(process)
+    pub fn inject(_: Identity, _: Parts, _: std::time::Duration) -> Result<bool, Refusal> {
+        Err(Refusal::Architecture)
     }
 }

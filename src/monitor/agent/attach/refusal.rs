@@ -32,9 +32,7 @@ pub enum Refusal {
     NobodyMayTrace,
     #[error("it forbids that with {0}; restart it without that setting, or ask whoever set it")]
     Forbidden(Text),
-    #[error(
-        "it is not CPython 3.8 or later; a C, C++ or Rust program can report by allocating through libvramscope"
-    )]
+    #[error("it has the native part already, and is not CPython 3.8 or later, which the agent needs")]
     NotPython,
     #[error("its Python is built for another processor, and runs in an emulator; {RESTART}")]
     Emulated,
@@ -75,8 +73,11 @@ pub enum Refusal {
         "its interpreter is held by one long C call, and the agent will start when that ends; look again then"
     )]
     Busy,
-    #[error("it uses the GPU through none of PyTorch, CuPy and JAX, and the agent follows only those")]
-    NoFramework,
+    #[error(
+        "it uses none of PyTorch, CuPy and JAX, and the native part did not start in it, as where code may not be loaded \
+         from memory; {RESTART}"
+    )]
+    NoNativePart,
     #[error("its interpreter would not run the agent's code, as when an audit hook forbids it; {RESTART}")]
     Raised,
     #[error("the agent failed to start ({0}), and the job goes on as before")]

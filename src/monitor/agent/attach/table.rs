@@ -11,6 +11,13 @@ pub const SIZE: usize = 24;
 pub const SYSTEM_CALL: usize = 32;
 pub const HAS_KNOWN_COLLECTOR: usize = 40;
 pub const FUNCTIONS: usize = 48;
+/// The native part's place after the table's start, its length, and the function that loads it.
+pub const LIBRARY: usize = FUNCTIONS + 8 * (FROM_LIBC.len() + FROM_PYTHON.len() + 1);
+pub const LIBRARY_LENGTH: usize = LIBRARY + 8;
+pub const DLOPEN: usize = LIBRARY + 16;
+/// The folder of the job's descriptors, and then slashes. The thread writes its memfd's number over the last of those.
+pub const PATH: usize = 2048;
+pub const PATH_END: usize = PATH + 48;
 pub const ANSWER: usize = 256;
 pub const ANSWER_LIMIT: usize = 1024;
 
@@ -23,8 +30,9 @@ pub const HEADROOM: i32 = 1 << 16;
 pub const ANSWERED: u64 = 1;
 pub const NOT_RUNNING: u64 = 2;
 pub const RAISED: u64 = 3;
+pub const NO_PYTHON: u64 = 4;
 
-/// What the code calls, in the order of its table. Every CPython from 3.8 on exports them all.
+/// What the code calls, in the order of its table. Every CPython from 3.8 on exports them all, and without one they are 0.
 pub const FROM_LIBC: [&str; 2] = ["pthread_self", "pthread_detach"];
 pub const FROM_PYTHON: [&str; 14] = [
     "Py_IsInitialized",

@@ -11,15 +11,17 @@ use std::os::unix::fs::FileExt;
 use itertools::Itertools;
 use procfs_core::process::{MMPermissions, MMapPath, MemoryMap};
 
-use super::native;
 use super::refusal::Refusal;
 use super::table::{FROM_LIBC, FROM_NEWER_PYTHON, FROM_PYTHON};
+use super::{Parts, processor};
+use crate::monitor::agent::native::SWITCH;
 use crate::monitor::proc::memory::{self, Map, Memory, file_name};
 use crate::monitor::proc::{Proc, symbols};
 use crate::monitor::sample::{Identity, Pid};
 
-/// Before glibc 2.34, threads had a library of their own.
-const LIBC_NAMES: [&str; 5] = ["libc.so", "libc-2.", "libpthread.so", "libpthread-2.", "ld-musl-"];
+/// Before glibc 2.34, threads and `dlopen` had libraries of their own.
+const LIBC_NAMES: [&str; 7] =
+    ["libc.so", "libc-2.", "libpthread.so", "libpthread-2.", "libdl.so", "libdl-2.", "ld-musl-"];
 /// Only CPython exports this, and only from 3.8 on.
 const MARK_OF_PYTHON: &str = "Py_RunMain";
 /// Only a free-threaded build exports this.
@@ -39,13 +41,18 @@ pub struct Target {
     pub pthread_create: u64,
     /// The addresses of the functions that `payload` calls, in order. One that only newer Pythons have may be 0.
     pub functions: Vec<u64>,
+    /// Whether the agent is wanted, and it has a Python for that.
+    pub has_python: bool,
+    /// `None` unless the native part is wanted and allowed.
+    pub dlopen: Option<u64>,
+    pub inner_pid: Pid,
     /// Whether its collector counts new objects in the place that `payload` knows.
     pub has_known_collector: bool,
     mappings: Vec<MemoryMap>,
 }
 
 impl Target {
-    pub fn examine(proc: Proc, process: Identity) -> Result<Self, Refusal> {
+    pub fn examine(proc: Proc, process: Identity, parts: Parts) -> Result<Self, Refusal> {
         let pid = process.pid;
         check_state(proc, process)?;
         let refusal = |error: io::Error| match error.kind() {
@@ -53,7 +60,7 @@ impl Target {
             ErrorKind::NotFound => Refusal::Exiting,
             _ => check_state(proc, process).err().unwrap_or(Refusal::Kernel(error.to_string().into())),
         };
-        check_environment(proc, pid).map_err(refusal)??;
+        let allows_native = check_environment(proc, pid).map_err(refusal)??;
         let file = File::options().read(true).write(true).open(proc.path(pid, "mem")).map_err(refusal)?;
         let directory = proc.path(pid, "");
         let mappings = memory::mappings(&directory).map_err(refusal)?;
@@ -64,20 +71,30 @@ impl Target {
         let images = mappings.windows(3).filter(|next| starts_image(next)).map(|next| next[0].address.0);
         let mut images = images.clone().take(1).chain(images.rev());
         let python = images.find(|&image| symbols::find(&memory, image, MARK_OF_PYTHON).is_some());
-        if python.is_some_and(|image| !is_native(&memory, image)) {
+        let libc = || mappings.iter().filter(is_of_libc);
+        let libc_images = libc().filter(|mapping| mapping.offset == 0).map(|mapping| mapping.address.0);
+        if python.into_iter().chain(libc_images).any(|image| !is_for_this_processor(&memory, image)) {
             return Err(Refusal::Emulated);
         }
         let in_python = |name: &str| symbols::find(&memory, python?, name);
         let of_python: Option<Vec<u64>> = FROM_PYTHON.iter().map(|name| in_python(name)).collect();
-        let of_python =
-            of_python.ok_or_else(|| check_state(proc, process).err().unwrap_or(Refusal::NotPython))?;
+        let of_python = of_python.filter(|_| parts.agent);
+        let (has_python, wants_native) = (of_python.is_some(), parts.native && allows_native);
+        if !has_python && !wants_native {
+            check_state(proc, process)?;
+            return Err(if parts.native {
+                Refusal::Forbidden(format!("{SWITCH}=0").into())
+            } else {
+                Refusal::NotPython
+            });
+        }
+        let of_python = of_python.unwrap_or_else(|| vec![0; FROM_PYTHON.len()]);
 
         // Pythons before 3.11 do not export their version.
         let version = in_python("Py_Version").and_then(|address| memory.word(address));
         let has_known_collector = version.is_none_or(|version| version < FIRST_UNKNOWN_PYTHON)
             && in_python(MARK_OF_NO_GIL).is_none();
 
-        let libc = || mappings.iter().filter(is_of_libc);
         let in_libc = |name: &str| {
             let mut images = libc().filter(|mapping| mapping.offset == 0);
             images.find_map(|image| symbols::find(&memory, image.address.0, name)).ok_or(Refusal::UnknownLibc)
@@ -88,9 +105,11 @@ impl Target {
         };
         let mut functions = FROM_LIBC.iter().map(|name| in_libc(name)).collect::<Result<Vec<u64>, _>>()?;
         functions.extend(of_python.into_iter().chain([in_python(FROM_NEWER_PYTHON).unwrap_or(0)]));
-        let sigreturn =
-            instructions(native::SIGRETURN, if native::IS_SIGRETURN_IN_VDSO { is_vdso } else { is_of_libc })?;
-        let system_call = instructions(native::SYSTEM_CALL, is_of_libc)?;
+        let sigreturn = instructions(
+            processor::SIGRETURN,
+            if processor::IS_SIGRETURN_IN_VDSO { is_vdso } else { is_of_libc },
+        )?;
+        let system_call = instructions(processor::SYSTEM_CALL, is_of_libc)?;
         let (pthread_create, threads) = (in_libc("pthread_create")?, driver_threads(proc, pid)?);
         let target = Self {
             proc,
@@ -101,6 +120,9 @@ impl Target {
             system_call,
             pthread_create,
             functions,
+            has_python,
+            dlopen: in_libc("dlopen").ok().filter(|_| wants_native),
+            inner_pid: proc.status(pid).ok_or(Refusal::Exiting)?.inner_pid,
             has_known_collector,
             mappings,
         };
@@ -120,7 +142,7 @@ impl Target {
     /// Some calls fail when they are interrupted, so a thread that is seen to be in any but `poll` is left alone.
     pub fn may_be_idle(&self, thread: Pid) -> bool {
         let is_wait = |line: &[u8]| {
-            native::IDLE_CALLS.iter().any(|call| line.starts_with(format!("{call} ").as_bytes()))
+            processor::IDLE_CALLS.iter().any(|call| line.starts_with(format!("{call} ").as_bytes()))
         };
         self.proc
             .read(self.process.pid, &format!("task/{thread}/syscall"), 256)
@@ -160,9 +182,9 @@ fn is_vdso(mapping: &&MemoryMap) -> bool {
 }
 
 /// An emulator maps another processor's images, whose functions would crash a thread that called them.
-fn is_native(memory: &impl Memory, image: u64) -> bool {
+fn is_for_this_processor(memory: &impl Memory, image: u64) -> bool {
     const MACHINE_AT: u64 = 18;
-    memory.bytes(image + MACHINE_AT, 2) == native::MACHINE.to_le_bytes()
+    memory.bytes(image + MACHINE_AT, 2) == processor::MACHINE.to_le_bytes()
 }
 
 fn search(memory: &File, (first, end): (u64, u64), wanted: &[u8]) -> Option<u64> {
@@ -171,7 +193,7 @@ fn search(memory: &File, (first, end): (u64, u64), wanted: &[u8]) -> Option<u64>
         let mut bytes = vec![0; (STEP + wanted.len()).min((end - start) as usize)];
         let filled = memory.read_at(&mut bytes, start).ok()?;
         let mut found = memchr::memmem::find_iter(&bytes[..filled], wanted).map(|place| start + place as u64);
-        found.find(|address| address.is_multiple_of(native::ALIGNMENT))
+        found.find(|address| address.is_multiple_of(processor::ALIGNMENT))
     })
 }
 
@@ -185,16 +207,18 @@ fn check_state(proc: Proc, process: Identity) -> Result<(), Refusal> {
     }
 }
 
-fn check_environment(proc: Proc, pid: Pid) -> io::Result<Result<(), Refusal>> {
+/// Whether it allows the native part too.
+fn check_environment(proc: Proc, pid: Pid) -> io::Result<Result<bool, Refusal>> {
     const OURS: &str = "VRAMSCOPE_ATTACH";
     const PYTHONS: &str = "PYTHON_DISABLE_REMOTE_DEBUG";
-    let variables = proc.environment(pid, |name| [OURS, PYTHONS].contains(&name))?;
+    let variables = proc.environment(pid, |name| [OURS, PYTHONS, SWITCH].contains(&name))?;
     let setting = variables.iter().find_map(|(name, value)| match (&**name, &**value) {
         (OURS, "0") => Some(format!("{OURS}=0")),
         (PYTHONS, value) if !value.is_empty() => Some(PYTHONS.into()),
         _ => None,
     });
-    Ok(setting.map_or(Ok(()), |setting| Err(Refusal::Forbidden(setting.into()))))
+    let allows_native = variables.get(&SWITCH.into()).is_none_or(|value| &**value != "0");
+    Ok(setting.map_or(Ok(allows_native), |setting| Err(Refusal::Forbidden(setting.into()))))
 }
 
 fn thread_name(proc: Proc, pid: Pid, thread: Pid) -> Vec<u8> {

@@ -77,7 +77,7 @@ impl Site<'_> {
 /// The hook's files, in the order in which they must be written.
 fn files(created: usize) -> Vec<File> {
     // This comes first, so that `remove` can undo an installation that stops half way.
-    let mut files = vec![(PTH.into(), pth(created))];
+    let mut files = vec![(PTH.into(), pth(created).into())];
     files.extend(bundle::package().map(|(name, text)| (format!("{COPY}/{name}"), text)));
     files.push((format!("{COPY}/__init__.py"), LOADER.into()));
     files.push((format!("{STARTER}/__init__.py"), STARTER_SOURCE.into()));

@@ -7,7 +7,9 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::monitor::model::breakdown::Part;
 use crate::monitor::sample::UNSEEN_PROCESS;
+use crate::monitor::sample::ledger::What;
 use crate::monitor::sample::oom::{Culprit, Figures, Neighbour, Oom, Report};
 use crate::monitor::units::{Bytes, span};
 
@@ -100,6 +102,18 @@ struct Derived {
     /// Page cache that would have served the request, had the driver reclaimed it.
     unreclaimed: Bytes,
     rise: Bytes,
+}
+
+/// What a job with no allocator held, largest first.
+fn parts(report: &Report) -> Vec<Part> {
+    let mut parts =
+        report.rest.get("other").and_then(|parts| Vec::<Part>::deserialize(parts).ok()).unwrap_or_default();
+    parts.sort_by_key(|part| std::cmp::Reverse(part.bytes));
+    parts
+}
+
+fn is_native(report: &Report) -> bool {
+    report.rest.get("backend").is_some_and(|backend| backend == super::native::BACKEND)
 }
 
 fn times(size: Bytes, factor: u64) -> Bytes {
@@ -198,6 +212,17 @@ impl Derived {
                 let cached = memory.cached;
                 ("fragmented", cached, format!("{cached} of its cache is stuck between live blocks"))
             }
+            (cause, ..)
+                if let Some(part) =
+                    parts(report).first().filter(|it| it.bytes > requested && cause != "request") =>
+            {
+                let title = if part.what == What::Unknown {
+                    "what it held before it was attached".into()
+                } else {
+                    part.description()
+                };
+                ("buffers", part.bytes, format!("{} is in {title}", part.bytes))
+            }
             (_, Some(other), _) if other > self.needed => {
                 ("other", other, format!("{other} is outside its allocator, in CUDA's context and libraries"))
             }
@@ -205,7 +230,8 @@ impl Derived {
                 ("growth", rise, format!("its live memory grew by {rise} in {}", span(trend.over_ms)))
             }
             _ if times(requested, 2) >= self.room => {
-                ("request", requested, format!("one result takes {requested}"))
+                let thing = if is_native(report) { "request" } else { "result" };
+                ("request", requested, format!("one {thing} takes {requested}"))
             }
             _ => ("unknown", memory.live, because(oom)),
         };
@@ -230,15 +256,18 @@ impl Derived {
     }
 
     /// Each of the two changes alone, or both if neither is enough.
-    fn remedies(&self, Report { memory, .. }: &Report) -> Vec<Remedy> {
+    fn remedies(&self, report @ Report { memory, .. }: &Report) -> Vec<Remedy> {
         let (live, requested) = (memory.live.0 as f64, self.requested.0 as f64);
         let fits = |passing: f64, room: Bytes| {
-            let lost = (LOST_OF_FIXED * live + LOST_OF_LARGE * passing).max(memory.cached.0 as f64);
+            // The driver maps pages, and so loses nothing between blocks.
+            let lost = if is_native(report) { 0.0 } else { LOST_OF_FIXED * live + LOST_OF_LARGE * passing };
+            let lost = lost.max(memory.cached.0 as f64);
             (live + passing + lost) as u64 <= room.0
         };
         let piece = |count: u32| requested * (PIECES_AT_ONCE / f64::from(count));
         let remedy = |is_relieved: bool, is_split: bool| {
-            if is_split && times(self.requested, 4) < self.room {
+            // A program's own buffer is no result that could be computed in pieces.
+            if is_split && (times(self.requested, 4) < self.room || is_native(report)) {
                 return None;
             }
             let (mut changes, mut clauses) = (Map::new(), Vec::new());
@@ -269,6 +298,8 @@ impl Derived {
     fn nothing_fits(&self, report: &Report) -> String {
         if self.is_leak(report.memory.live) {
             "Something keeps what it allocates, so more room would only put the error off.".into()
+        } else if let Some(remedy) = parts(report).first().and_then(Part::remedy) {
+            remedy.into()
         } else if &*report.oom.cause == "fragmented" {
             "Nothing is known to fit. Allocate what lives long first, and use fewer distinct sizes.".into()
         } else {
@@ -279,14 +310,22 @@ impl Derived {
     fn summary(&self, report: &Report, remedies: &[Remedy]) -> Vec<String> {
         let Report { oom, memory, ordinal, .. } = report;
         let rank = report.rank.map(|rank| format!(" (rank {rank})")).unwrap_or_default();
-        let place = report.place.as_ref().map(|at| format!(" at {}:{}", at.file, at.line));
+        let place = report.place.as_ref().map(|at| match (at.line, &at.caller) {
+            (1.., _) => format!(" at {}:{}", at.file, at.line),
+            (0, None) => format!(" in {}", at.function),
+            (0, Some(caller)) => format!(" in {}, for {caller}", at.function),
+        });
+        // The native part knows the GPU by its UUID, and not by its number in the job.
+        let (gpu, held) = match is_native(report) {
+            true => (format!("GPU {ordinal}"), format!("{} in its buffers", memory.live)),
+            false => (format!("cuda:{ordinal}"), format!("{} live, {} cached", memory.live, memory.cached)),
+        };
         let other = memory.other.map_or("unknown".into(), |other| other.to_string());
         let is_stuck = memory.cached > Bytes::ZERO && self.needed <= self.room;
         let stuck = if is_stuck { &format!(", less {} that its cache holds", memory.cached) } else { "" };
         let needs =
             if self.is_leak(memory.live) { "ever more" } else { &format!("at least {}", self.needed) };
-        let mut lines =
-            vec![format!("{}{rank} ran out of memory on cuda:{ordinal}: {}.", oom.pid, because(oom))];
+        let mut lines = vec![format!("{}{rank} ran out of memory on {gpu}: {}.", oom.pid, because(oom))];
         lines.extend(
             remedies
                 .iter()
@@ -297,9 +336,16 @@ impl Derived {
         lines.extend([
             format!("It needs {needs}, and has room for {}{stuck}.", self.room),
             format!("Asked for: {}{}", self.requested, place.unwrap_or_default()),
-            format!("It held: {} live, {} cached and {other} other", memory.live, memory.cached),
-            format!("{}; {}", what_is_left(memory), self.others(report)),
+            format!("It held: {held} and {other} other"),
         ]);
+        let largest = ["Largest", "Then", "Then"].into_iter().zip(parts(report));
+        lines.extend(
+            largest.map(|(title, part)| format!("{title}: {} in {}", part.bytes, part.description())),
+        );
+        lines.push(format!("{}; {}", what_is_left(memory), self.others(report)));
+        lines.extend(
+            report.rest.get("sharing").and_then(Value::as_str).map(|text| format!("Sharing: {text}")),
+        );
         let rising = report.trend.filter(|trend| trend.rise > Bytes::ZERO);
         lines
             .extend(rising.map(|it| {

@@ -2,6 +2,7 @@
 
 mod errors;
 mod explain;
+pub mod native;
 mod tally;
 
 pub use self::errors::{Errors, Vanished};

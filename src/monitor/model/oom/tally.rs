@@ -76,7 +76,7 @@ impl Tally {
 
         self.on_full_gpus.retain(|_, last| now.saturating_sub(last.uptime_ms) < DYING_MS);
         for (row, process) in
-            model.jobs().filter(|(row, process)| process.channels.is_empty() && row.kind != Use::Graphics)
+            model.jobs().filter(|(row, process)| !process.is_attached() && row.kind != Use::Graphics)
         {
             if let Some(memory) = model.memory_for(row).filter(Memory::is_nearly_full) {
                 let (user, command) = (process.user_name(), process.title().clone());

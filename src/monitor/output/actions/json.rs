@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::monitor::action::empty::Cache;
+use crate::monitor::action::holders::Holdings;
 use crate::monitor::action::jobs::{Answer, Answers};
 use crate::monitor::action::tidy::Tidy;
 use crate::monitor::action::{Consent, Outcome::*, Proposal, Step, Step::*, kill};
@@ -14,8 +15,10 @@ pub fn document(step: &Step, consent: Consent) -> Option<Value> {
         Done(NoneAttached(_)) => json!({"results": []}),
         Done(Emptied(answers)) | Proposed(Proposal::EmptyCache(answers), _) => results(answers, cache),
         Done(Tidied(answers)) | Proposed(Proposal::Tidy(answers), _) => results(answers, tidy),
-        Done(Holders(answers)) if answers.has_launcher => results(answers, |report| json!(report)),
-        Done(Holders(answers)) => json!(answers.each.first()?.value.as_ref()?),
+        Done(Holders(answers)) if answers.has_launcher => {
+            results(answers, |it| it.as_ref().map_or(Value::Null, holdings))
+        }
+        Done(Holders(answers)) => holdings(answers.each.first()?.value.as_ref()?),
         Done(Peak(answers)) if answers.has_launcher => results(answers, |profile| json!(profile)),
         Done(Peak(answers)) => json!(answers.each.first()?.value.as_ref()?),
         Done(Ended(outcome)) => ended(outcome),
@@ -38,6 +41,19 @@ fn results<T>(answers: &Answers<T>, fields: impl Fn(&T) -> Value) -> Value {
         result
     };
     json!({"results": Vec::from_iter(answers.each.iter().map(result))})
+}
+
+fn holdings(Holdings { live, other, over_ms, .. }: &Holdings) -> Value {
+    let mut document = live.as_ref().map_or(json!({"live": null, "holders": null}), |report| json!(report));
+    let why = other
+        .as_ref()
+        .map_or(Some("it has no native part".into()), |found| Some(found.as_ref().err()?.to_string()));
+    document["other"] = json!(other.as_ref().and_then(|found| found.as_ref().ok()));
+    document["other_unknown_reason"] = json!(why);
+    if let Some(over_ms) = over_ms.filter(|_| live.is_none()) {
+        document["over_ms"] = json!(over_ms);
+    }
+    document
 }
 
 fn cache(Cache { predicted, is_upper_bound, returned, driver_returned, .. }: &Cache) -> Value {

@@ -21,7 +21,7 @@ use crate::monitor::sample::Pid;
 use crate::monitor::text::{agree, count, each_of, list};
 use crate::monitor::units::{Bytes, span};
 
-const WHAT_ATTACHING_DOES: &str = "Attaching runs vramscope's agent inside the job, on one more thread, until the job ends. \
+const WHAT_ATTACHING_DOES: &str = "Attaching runs vramscope's code inside the job until the job ends, in Python on one more thread. \
     It is put there with ptrace, through an idle thread of the CUDA driver. None of the job's own threads is stopped.";
 
 /// What the screen has room for at 80 columns.
@@ -45,7 +45,7 @@ pub struct Names {
 pub fn names(action: Action) -> Names {
     let ending = ["Checking who holds the memory", "Waiting to see what comes back"];
     let (title, verb, participle, doing) = match action {
-        Action::Attach => ("Attach", "attach", "attached", ["Checking the job", "Attaching"]),
+        Action::Attach(_) => ("Attach", "attach", "attached", ["Checking the job", "Attaching"]),
         Action::EmptyCache => ("Empty cache", "empty the cache of", "emptied", ["Asking the job what it would return", "Emptying the cache"]),
         Action::Tidy => ("Tidy", "tidy", "dropped", ["Asking the job what it would drop", "Tidying"]),
         Action::Holders(_) => ("Holders", "name the holders in", "asked", ["Asking the job what holds its memory"; 2]),
@@ -91,7 +91,7 @@ pub struct Words {
 
 /// Why these processes were refused, or with none why the whole request was.
 pub fn refusal(action: Action, host: Option<Ssh>, pids: &[Pid], why: &Refusal) -> String {
-    let verb = names(if matches!(why, Refusal::Attach(_)) { Action::Attach } else { action }).verb;
+    let verb = names(if matches!(why, Refusal::Attach(_)) { Action::Attach(None) } else { action }).verb;
     let advice = why.advice(pids).on(host);
     if pids.is_empty() {
         advice.to_string()
@@ -156,10 +156,12 @@ impl Words {
                 self.list(listed);
                 self.caveat = Some(WHAT_ATTACHING_DOES);
                 let (are, them) = (agree(listed.len(), "is", "are"), agree(listed.len(), "it", "them"));
-                format!(
-                    "{} {are} not attached. Attach {them} now?",
-                    list(listed.iter().map(|job| job.process.pid))
-                )
+                let pids = list(listed.iter().map(|job| job.process.pid));
+                if matches!(self.action, Action::Attach(Some(_))) {
+                    format!("Have {pids} lend cache to, and borrow from, the same user's other sharing jobs?")
+                } else {
+                    format!("{pids} {are} not attached. Attach {them} now?")
+                }
             }
             Proposal::EmptyCache(answers) => {
                 self.answers(answers, |answer| Some(&answer.value), Self::cache);
@@ -229,10 +231,12 @@ impl Words {
         }
     }
 
-    fn attached(&mut self, who: &str, Attached { already, live, cached, .. }: Attached) {
+    fn attached(&mut self, who: &str, Attached { already, live, cached, native, sharing, .. }: Attached) {
         let state = if already { "was attached already" } else { "is attached" };
+        let state = if sharing { &format!("{state}, and shares") } else { state };
         self.say(match live.zip(cached) {
             Some((live, cached)) => format!("{who} {state}: {live} live, {cached} cached."),
+            None if native => format!("{who} {state}: `vramscope holders` names what it allocates."),
             None => format!("{who} {state}, and has no figures yet."),
         });
     }

@@ -58,7 +58,7 @@ fn memory(page: &mut Page, model: &Model, gpu: &Gpu, labels: &Labels) {
 fn split(page: &mut Page, model: &Model, gpu: &Gpu, labels: &Labels) {
     let rows = model.rows_on(gpu.index);
     // Here `other` stands for a split that is fresh and borne out by the driver.
-    let is_known = |row: &&Row| row.other().is_some();
+    let is_known = |row: &&Row| row.other().is_some() && row.split().is_some();
     let is_dead = |row: &&Row| row.presence == Presence::Dead;
     let counted = rows.iter().filter(|row| is_known(row) || is_dead(row));
     let Some(stack) = model.used(gpu).map(|used| Stack::of(counted).filled_to(used)) else { return };

@@ -12,7 +12,9 @@ use strum::VariantArray;
 
 use self::page::{Labels, Page, ratio};
 use crate::monitor::findings::reclaim::reclaimable;
+use crate::monitor::model::breakdown::{self, Part};
 use crate::monitor::model::{Finding, Kind, Look, Model, Presence, Row, Severity};
+use crate::monitor::sample::Process;
 use crate::monitor::units::Bytes;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -65,20 +67,61 @@ fn add_processes(page: &mut Page, model: &Model) {
         page.add("process_memory_used_bytes", "What the driver charges the process.", &labels, row.used);
         let busy = ratio(row.sm);
         page.add("process_utilization_ratio", "The share of time in which its kernels ran.", &labels, busy);
-        let Some(split) = row.fresh_split() else { continue };
-        page.add("process_info", "Where its split comes from.", &labels.with("source", split.source), 1);
+        add_native_part(page, &labels, model, row);
+        let split = row.fresh_split();
+        let Some(source) = row.source().filter(|_| split.is_some() || row.split().is_none()) else {
+            continue;
+        };
+        page.add("process_info", "Where its split comes from.", &labels.with("source", source), 1);
         let mut add = |name, help, size| page.add(name, help, &labels, size);
         let releasable = row.releasable();
-        add("process_memory_live_bytes", "Held by tensors or buffers.", Some(split.live));
-        add("process_memory_cached_bytes", "Kept by the allocator for reuse.", Some(split.cached));
+        add("process_memory_live_bytes", "Held by tensors or buffers.", row.live());
+        add(
+            "process_memory_cached_bytes",
+            "Kept by the allocator for reuse.",
+            split.map(|split| split.cached),
+        );
         add("process_memory_releasable_bytes", "The part of cached that emptying would return.", releasable);
         add("process_memory_other_bytes", "Outside the allocator: context, kernels, NCCL.", row.other());
+        let Some(split) = split else { continue };
         let is_exact = row.releasable().map(|_| split.releasable_exact);
         page.add("process_memory_releasable_exact", "0 if releasable is an upper bound.", &labels, is_exact);
         let (retries, ooms) = split.failures().unzip();
         let help = "Allocations tried again after emptying the cache.";
         page.add("process_allocation_retries_total", help, &labels, retries);
         page.add("process_ooms_total", "Out-of-memory errors.", &labels, ooms);
+    }
+}
+
+/// Other memory by library, and what sharing has done.
+fn add_native_part(page: &mut Page, labels: &Labels, model: &Model, row: &Row) {
+    let label = |part: &Part| breakdown::label(part.library.as_deref());
+    for part in breakdown::merged(row.parts().unwrap_or_default().iter().cloned(), label) {
+        let help = "Other memory by library, or all memory where no allocator reports.";
+        page.add("process_memory_library_bytes", help, &labels.with("library", label(&part)), part.bytes);
+    }
+    // The counts are the whole process's, so they go with its first GPU alone.
+    let is_first = model.rows_of(row.pid).next().is_some_and(|first| first.gpu == row.gpu);
+    if let Some(sharing) = model.process(row).and_then(Process::sharing).filter(|_| is_first) {
+        page.add("process_sharing", "1 if it lends its cache and borrows.", labels, 1);
+        page.add(
+            "process_rooms_made_total",
+            "Requests served after room was made.",
+            labels,
+            sharing.rooms_made,
+        );
+        page.add(
+            "process_rooms_refused_total",
+            "Requests that no room could be made for.",
+            labels,
+            sharing.rooms_refused,
+        );
+        page.add(
+            "process_room_wait_seconds_total",
+            "Time spent waiting for room.",
+            labels,
+            sharing.waited_ms as f64 / 1e3,
+        );
     }
 }
 

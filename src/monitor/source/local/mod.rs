@@ -17,6 +17,7 @@ mod relations;
 pub mod reports;
 mod search;
 mod sensors;
+pub mod sharers;
 pub mod signal;
 mod slow;
 mod sockets;
@@ -52,6 +53,9 @@ const SEARCH_AGAIN: Duration = Duration::from_secs(30);
 /// The same while a GPU offers no list.
 const SEARCH_FOR_JOBS: Duration = Duration::from_secs(3);
 
+/// By this sample a command is one that stays up, and has done all that it does only once.
+const SETTLED_SAMPLES: u64 = 3;
+
 /// What the driver's lists fail to explain. A change in it calls for a new search.
 #[derive(Debug, Default, PartialEq, Eq)]
 struct Unexplained {
@@ -85,6 +89,9 @@ impl Source for Collector {
 
     fn sample(&mut self, scan: Scan) -> Result<Sample, Infallible> {
         self.reports.begin();
+        if self.load.samples == SETTLED_SAMPLES {
+            proc::own_pages::give_back();
+        }
         let round = self.driver.ask();
         // A GPU's first sensor readings are slow, so its processes are read meanwhile.
         let early = self.driver.first_lists(round).map(|gpus| self.join(self.doubting(gpus), scan));

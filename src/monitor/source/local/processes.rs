@@ -6,9 +6,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
+use rustix::fs::OFlags;
+
 use super::slow::Lookups;
 use super::{cgroup, jobs, pod, relations};
 use crate::monitor::agent::bundle;
+use crate::monitor::channel::ledger::Ledger;
 use crate::monitor::parallel;
 use crate::monitor::proc::{CONTROL_GROUPS, Descriptors, Proc, Stat, Status};
 use crate::monitor::sample::{Files, HostId, Identity, Libraries, Pid, Process};
@@ -265,6 +268,13 @@ impl Processes {
             .collect();
         self.lookups.start(1);
         jobs::read(&mut jobs, std::mem::replace(&mut self.has_sampled, true));
+        for process in processes.values_mut() {
+            let entry =
+                self.entries.get(&process.identity()).filter(|entry| entry.interest() != Interest::Ancestor);
+            let ledger =
+                entry.and_then(|it| Ledger::among(process, &it.descriptors()?.ledgers, OFlags::RDONLY));
+            process.ledger = ledger.and_then(|ledger| ledger.read().ok()).map(Box::new);
+        }
 
         self.take_answers();
         self.ask_for_libraries(&processes);
@@ -413,7 +423,8 @@ impl Cached {
 
     /// A job may attach, or open its GPU, at any time.
     fn look_for_a_new_channel(&mut self, proc: Proc, pid: Pid, interest: Interest) {
-        let lacks_one = self.descriptors().is_some_and(|found| found.channels.is_empty());
+        let lacks_one =
+            self.descriptors().is_some_and(|found| found.channels.is_empty() || found.ledgers.is_empty());
         if lacks_one && interest != Interest::Ancestor {
             let count = proc.descriptor_count(pid);
             if std::mem::replace(&mut self.files.descriptor_count, count) != count {

@@ -13,14 +13,20 @@ use rustix::fs::{Mode, OFlags};
 use serde_json::Value;
 
 use super::slow::Lookups;
+use super::{Collector, Setup, sharers};
 use crate::channel::layout::STATE;
 use crate::channel::mapping::ReadOnlyMapping;
 use crate::channel::reports::{self, MOST_FILES};
 use crate::channel::state::State;
+use crate::channel::store;
 use crate::monitor::channel::descriptor::Channel;
-use crate::monitor::model::oom::{parse, parse_brief};
+use crate::monitor::channel::ledger::Ledger;
+use crate::monitor::model::LASTING_MS;
+use crate::monitor::model::oom::{native, parse, parse_brief};
+use crate::monitor::sample::ledger::Failure;
 use crate::monitor::sample::oom::{Oom, Report};
-use crate::monitor::sample::{Identity, Sample};
+use crate::monitor::sample::{Identity, Pid, Process, Sample};
+use crate::monitor::source::{Scan, Source};
 use crate::monitor::text::Text;
 
 /// Our writers keep to a quarter of this.
@@ -86,6 +92,30 @@ pub fn sent(path: &Path) -> Result<Vec<Report>, String> {
         .iter()
         .map(|each| parse(each.to_string().as_bytes()).map_err(|why| format!("cannot be opened: {why}")))
         .collect()
+}
+
+/// Stores the report of a job that is dying, and whose native part has run this process.
+pub fn write_fatal(job: Process, ledger: &Ledger) -> Option<()> {
+    let sample = quick_sample()?;
+    // Once CUDA has shut down in it, the driver no longer lists it.
+    let listed = sample.process(job.pid).cloned();
+    let job = Process { ledger: Some(ledger.read().ok()?.into()), ..listed.unwrap_or(job) };
+    let mut facts = native::facts(&sample, &job, true)?;
+    facts["slurm_job"] = std::env::var("SLURM_JOB_ID").ok().into();
+    facts["slurm_task"] = reports::slurm_task().into();
+    store::save(&facts).ok()
+}
+
+/// The report of an error that a running job has caught, which only its ledger has.
+pub fn of_running(pid: Pid) -> Option<Report> {
+    sharers::ledger_of(pid, OFlags::RDONLY)?.1.read().ok()?.failure?;
+    let sample = quick_sample()?;
+    parse(native::facts(&sample, sample.process(pid)?, false)?.to_string().as_bytes()).ok()
+}
+
+fn quick_sample() -> Option<Sample> {
+    let setup = Setup { peeks: false, sensors: false, traces: false, ..Setup::default() };
+    Collector::start(setup).ok()?.sample(Scan::Routine).ok()
 }
 
 /// The recent files by path, each with the time at which it was written.
@@ -162,6 +192,16 @@ impl Reports {
             self.heard
                 .insert(process, Oom { pid: process.pid, start: process.start, user: Some(user), ..oom });
         };
+        // The driver and many programs answer a refusal at once with a request that is served.
+        let has_lasted = |failure: &Failure| sample.time_ms.saturating_sub(failure.time_ms) >= LASTING_MS;
+        for job in sample.processes.values().filter(|job| job.channels.is_empty()) {
+            if job.ledger.as_ref().and_then(|ledger| ledger.failure.as_ref()).is_some_and(has_lasted)
+                && let Some(oom) =
+                    native::facts(sample, job, false).and_then(|it| parse_brief(it.to_string().as_bytes()))
+            {
+                hear(job.identity(), job.user_name(), oom);
+            }
+        }
         let host = sample.host.id;
         for process in sample.processes.values_mut() {
             let identity = Identity { host, pid: process.pid, start: process.start };

@@ -14,7 +14,7 @@ use crate::monitor::text::Text;
 
 /// A line with this and the protocol's version ends whatever the login printed.
 pub const GREETING: &str = "vramscope stream ";
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 /// The monitor sends an empty line this often. A host that misses several takes it for gone, and exits.
 pub const HEARTBEAT: Duration = Duration::from_secs(10);
 pub const LINE_LIMIT: u64 = 16 << 20;

@@ -8,8 +8,10 @@ use super::{chart, findings, gpus};
 use crate::monitor::action::jobs::{Seen, Targets};
 use crate::monitor::model::{Look, Row, Stack};
 use crate::monitor::output::columns::{Column, Subject};
-use crate::monitor::output::holders;
-use crate::monitor::text::list;
+use crate::monitor::output::{holders, other};
+use crate::monitor::sample::Process;
+use crate::monitor::sample::ledger::Sharing;
+use crate::monitor::text::{count, list};
 use crate::monitor::tui::state::State;
 use crate::monitor::tui::theme::Theme;
 use crate::monitor::tui::trends::{self, Series};
@@ -43,6 +45,9 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, row: &R
             wrap(&format!("When last asked{scope}: {kinds}"), area.width).into_iter().map(Line::from),
         );
     }
+    let by_library = row.parts().map(|parts| other::line(parts, row.split().is_some()));
+    let sharing = look.model.process(row).and_then(Process::sharing).map(sharing_line);
+    above.extend(by_library.iter().chain(&sharing).flat_map(|line| wrap(line, area.width)).map(Line::from));
     above.extend(headroom(theme, look, row).into_iter().chain([Line::default()]));
     let below: Vec<Line> =
         look.findings_on(row).flat_map(|finding| findings::paragraph(theme, finding, area.width)).collect();
@@ -55,6 +60,14 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, row: &R
         chart::memory(middle, buffer, theme, "Over time", series, None);
     }
     Paragraph::new(below).render(bottom, buffer);
+}
+
+fn sharing_line(&Sharing { rooms_made, rooms_refused, waited_ms, waiting, .. }: &Sharing) -> String {
+    let now = waiting.map(|it| format!(" It is waiting for {} now.", it.bytes)).unwrap_or_default();
+    let (made, waited) = (count(rooms_made as usize, "time"), waited_ms as f64 / 1e3);
+    format!(
+        "Sharing: room was made {made} and refused {rooms_refused}, after {waited:.1} s of waiting in all.{now}"
+    )
 }
 
 fn facts(theme: Theme, look: &Look, row: &Row) -> Line<'static> {

@@ -33,7 +33,7 @@ fn answer(state: &State, finding: &Finding) -> Option<String> {
     let key = match finding.kind {
         Kind::Orphan if !finding.pids.is_empty() && state.access == Access::Full => "K",
         Kind::Crowded | Kind::IdleCache if state.access == Access::Full => "E",
-        Kind::Growing if is_of_live && !state.is_recording() => "w",
+        Kind::Growing if (is_of_live || finding.grows_in.is_some()) && !state.is_recording() => "w",
         _ => "Enter",
     };
     Some(format!(" {key} on {pid} "))

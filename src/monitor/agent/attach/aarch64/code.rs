@@ -36,7 +36,42 @@ vramscope_thread:
     call_function 0                         // pthread_self
     call_function 1                         // pthread_detach
 
-    mov x24, {not_running}                  // The state to report.
+    ldr x21, [x19, {library_length}]
+    cbz x21, 26f
+    mov x8, {memfd_create}
+    adr x0, 27f
+    mov x1, {close_on_exec}
+    svc 0
+    tbnz x0, 63, 26f
+    mov x23, x0
+    mov x8, {write}
+    ldr x1, [x19, {library}]
+    add x1, x1, x19
+    mov x2, x21
+    svc 0
+    cmp x0, x21                             // Half a library would crash the loader.
+    b.ne 25f
+    mov x9, x23
+    add x10, x19, {path_end}
+    mov x11, 10
+24: udiv x12, x9, x11                       // The descriptor's digits, from the last.
+    msub x13, x12, x11, x9
+    add x13, x13, 48
+    strb w13, [x10, -1]!
+    mov x9, x12
+    cbnz x9, 24b
+    add x0, x19, {path}
+    mov w1, {bind_now}
+    ldr x16, [x19, {dlopen}]
+    blr x16                                 // The library starts itself.
+25: mov x8, {close}
+    mov x0, x23
+    svc 0
+
+26: mov x24, {no_python}                    // The state to report.
+    ldr x9, [x19, {functions} + 8 * 2]
+    cbz x9, 6f
+    mov x24, {not_running}
     call_function 2                         // Py_IsInitialized
     cbz w0, 6f
     call_function 3                         // PyGILState_Ensure
@@ -121,6 +156,8 @@ vramscope_thread:
 7:  .asciz "vramscope"
 8:  .asciz "answer"
 22: .asciz "MODULES"
+    .balign 4
+27: .asciz "vramscope-native"
     .org vramscope_thread + {length}
     .popsection
     .purgem call_function
@@ -144,6 +181,17 @@ vramscope_thread:
     answered = const table::ANSWERED,
     not_running = const table::NOT_RUNNING,
     raised = const table::RAISED,
+    no_python = const table::NO_PYTHON,
+    library = const table::LIBRARY,
+    library_length = const table::LIBRARY_LENGTH,
+    dlopen = const table::DLOPEN,
+    path = const table::PATH,
+    path_end = const table::PATH_END,
+    memfd_create = const libc::SYS_memfd_create,
+    close_on_exec = const libc::MFD_CLOEXEC,
+    write = const libc::SYS_write,
+    close = const libc::SYS_close,
+    bind_now = const libc::RTLD_NOW,
 );
 
 // SAFETY: the assembly above defines it as that many constant bytes.

@@ -26,7 +26,44 @@ vramscope_thread:
     mov rdi, rax
     call [rbx + {functions} + 8 * 1]        // pthread_detach
 
-    mov r15d, {not_running}                 // The state to report.
+    cmp qword ptr [rbx + {library_length}], 0
+    je 26f
+    mov eax, {memfd_create}
+    lea rdi, [rip + 27f]
+    mov esi, {close_on_exec}
+    syscall
+    test eax, eax
+    js 26f
+    mov r12d, eax
+    mov edi, eax
+    mov eax, {write}
+    mov rsi, [rbx + {library}]
+    add rsi, rbx
+    mov rdx, [rbx + {library_length}]
+    syscall
+    cmp rax, rdx                            // Half a library would crash the loader.
+    jne 25f
+    mov eax, r12d
+    lea rdi, [rbx + {path_end}]
+    mov ecx, 10
+24: xor edx, edx                            // The descriptor's digits, from the last.
+    div ecx
+    add edx, 48
+    dec rdi
+    mov [rdi], dl
+    test eax, eax
+    jnz 24b
+    lea rdi, [rbx + {path}]
+    mov esi, {bind_now}
+    call [rbx + {dlopen}]                   // The library starts itself.
+25: mov eax, {close}
+    mov edi, r12d
+    syscall
+
+26: mov r15d, {no_python}                   // The state to report.
+    cmp qword ptr [rbx + {functions} + 8 * 2], 0
+    je 6f
+    mov r15d, {not_running}
     call [rbx + {functions} + 8 * 2]        // Py_IsInitialized
     test eax, eax
     jz 6f
@@ -118,6 +155,7 @@ vramscope_thread:
 7:  .asciz "vramscope"
 8:  .asciz "answer"
 22: .asciz "MODULES"
+27: .asciz "vramscope-native"
 9:  .quad 1, 0                              // One second.
     .org vramscope_thread + {page}
     .popsection
@@ -140,6 +178,17 @@ vramscope_thread:
     answered = const table::ANSWERED,
     not_running = const table::NOT_RUNNING,
     raised = const table::RAISED,
+    no_python = const table::NO_PYTHON,
+    library = const table::LIBRARY,
+    library_length = const table::LIBRARY_LENGTH,
+    dlopen = const table::DLOPEN,
+    path = const table::PATH,
+    path_end = const table::PATH_END,
+    memfd_create = const libc::SYS_memfd_create,
+    close_on_exec = const libc::MFD_CLOEXEC,
+    write = const libc::SYS_write,
+    close = const libc::SYS_close,
+    bind_now = const libc::RTLD_NOW,
 );
 
 // SAFETY: the assembly above defines it as one page of constant bytes.

@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime};
 use rustix::process::{Resource, geteuid, getrlimit};
 use serde_json::Value;
 
-use crate::channel::reports::{self, MOST_FILES};
+use super::reports::{self, MOST_FILES};
 
 const MOST_JOBS: usize = 100;
 /// In a file's name, this comes before the tag that the processes of one job share.
@@ -95,7 +95,7 @@ mod tests {
     #[test]
     fn reports_expire_as_they_do_in_the_agent() {
         let cases: Vec<Value> =
-            serde_json::from_str(include_str!("../../../tests/data/oom-retention.json")).unwrap();
+            serde_json::from_str(include_str!("../../tests/data/oom-retention.json")).unwrap();
         assert!(!cases.is_empty());
         for case in cases {
             let (groups, now) = (case["files"].as_array().unwrap(), SystemTime::now());
