@@ -1,6 +1,6 @@
 """Measures `--share`: how long making room takes, what it costs while nothing fails, and two jobs' throughput.
 
-Needs an idle GPU and PyTorch. Each job's step needs three quarters of the card.
+Needs an idle GPU and PyTorch. Two jobs' steps each need three quarters of the room that they have.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ import time
 from typing import Iterator
 
 sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[1] / "tests" / "gpu"))
-from harness import SCRIPTS, VRAMSCOPE, Job
+from harness import PRELUDE, PUPPET, SCRIPTS, VRAMSCOPE, Job
 
-TURNS, STEPS_IN_A_TURN = 6, 20
+TURNS, STEPS_IN_A_TURN = 2, 10
 
 
 @contextlib.contextmanager
@@ -48,18 +48,28 @@ def steps_a_second(pair: list[Job]) -> float:
     return len(times) / sum(times)
 
 
-def main() -> None:
-    with jobs(*[(["--share"], ["0.75"])] * 2) as pair:
-        waits = sorted(step(job) * 1e3 for _ in range(30) for job in pair)
-        print(
-            f"A request for which room is made: {statistics.median(waits):.0f} ms, and {waits[-1]:.0f} ms at worst"
-        )
+def trade(share: float, gib: float) -> None:
+    with jobs(*[(["--share"], [str(share)])] * 2) as pair:
+        waits = sorted(step(job) * 1e3 for _ in range(10) for job in pair)
         sharing = steps_a_second(pair)
-    with jobs(*[([], ["0.75", "--empty"])] * 2) as pair:
+    with jobs(*[([], [str(share), "--empty"])] * 2) as pair:
         emptying = steps_a_second(pair)
-    print(
-        f"In turns of {STEPS_IN_A_TURN} steps: {sharing:.0f} steps a second, and {emptying:.0f} if each empties its cache"
-    )
+    cells = f"{statistics.median(waits):.0f} ms, {waits[-1]:.0f} ms | {1e3 / emptying:.0f} ms"
+    print(f"| {gib:.0f} GiB | {cells} | {sharing:.0f} | {emptying:.0f} |", flush=True)
+
+
+def main() -> None:
+    print("| Lent | Making room (median, worst) | A step that empties | Steps a second | If each empties |")
+    print("|---" * 5 + "|")
+    ballast = Job.python(PUPPET)
+    try:
+        ballast(PRELUDE)
+        total = ballast("torch.cuda.mem_get_info()[1]") / 2**30
+        for gib in (0.75 * total, 8):
+            ballast(f"kept = None; kept = block(int({max(total - 3 - gib / 0.75, 0)} * 1024) * MIB)")
+            trade(gib / total, gib)
+    finally:
+        ballast.end()
     with jobs((["--share"], ["0.3"]), ([], ["0.3"])) as pair:
         times = [[timed_step(job) * 1e6 for job in pair] for _ in range(2000)]
         ours, plain = map(statistics.median, zip(*times))

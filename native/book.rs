@@ -49,7 +49,7 @@ struct Device {
     bytes: u64,
     /// The place in the driver through which its context was made.
     context_entry: usize,
-    /// The last block to go may have been that of kernels' stacks, which the driver frees before it replaces it.
+    /// The block of kernels' stacks may have gone, which the driver frees before it replaces it.
     has_freed_stacks: bool,
 }
 
@@ -126,7 +126,9 @@ impl Book {
         let site = self.sites.all().get_mut(usize::from(number))?;
         (site.bytes, site.blocks) = (site.bytes + bytes, site.blocks + 1);
         let device = self.devices.get_mut(asker.origin.device as usize)?;
-        (device.bytes, device.has_freed_stacks) = (device.bytes + bytes, false);
+        device.bytes += bytes;
+        // Other threads may allocate before the stacks are replaced. After a late start, that they went is only a guess.
+        device.has_freed_stacks &= asker.origin.what > what::STACKS && ledger.get(Field::IsFromStart) == 1;
         self.last_device = asker.origin.device;
         ledger.add(Field::Changes, 1);
         Some(())

@@ -118,5 +118,5 @@ pub fn may_resize_stacks(call: &[u8]) -> bool {
     starts_with_any(
         call,
         &["cuLaunch", "cuCtxSetLimit", "cuGraphLaunch", "cuGraphInstantiate", "cuGraphUpload"],
-    )
+    ) || starts_with_any(call, &["cuKernel", "cuFunc", "cuModuleGetFunction", "cuOccupancy"])
 }

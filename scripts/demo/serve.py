@@ -6,4 +6,4 @@ import torch
 
 sys.stdin.readline()
 weights = torch.zeros(2 << 30, dtype=torch.uint8, device="cuda")
-cache = torch.zeros(torch.cuda.mem_get_info()[0] + (4 << 30), dtype=torch.uint8, device="cuda")
+cache = torch.zeros(torch.cuda.mem_get_info()[0] + (1 << 30), dtype=torch.uint8, device="cuda")

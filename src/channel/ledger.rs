@@ -1,4 +1,4 @@
-//! The ledger: where a job's native part counts GPU memory, for monitors to read. `docs/channel.md` is the specification.
+//! The ledger: where a job's native part counts GPU memory, for monitors to read.
 //!
 //! `native/` compiles this file too, so it uses nothing but `core`.
 

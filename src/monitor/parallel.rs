@@ -40,15 +40,6 @@ pub fn map_on<T: Sync, R: Send>(threads: usize, items: &[T], work: impl Fn(&T) -
     results.into_iter().map(|(_, result)| result).collect()
 }
 
-/// Does both, and with `at_once` side by side if a thread can be had.
-pub fn both<A: Send, B>(at_once: bool, first: impl Fn() -> A + Sync, second: impl FnOnce() -> B) -> (A, B) {
-    std::thread::scope(|scope| {
-        let thread = at_once.then(|| std::thread::Builder::new().spawn_scoped(scope, &first).ok()).flatten();
-        let second = second();
-        (thread.and_then(|thread| thread.join().ok()).unwrap_or_else(&first), second)
-    })
-}
-
 #[cfg(test)]
 mod tests {
     #[test]

@@ -33,15 +33,15 @@ fn a_job_that_dropped_one_large_tensor_and_rests_has_only_cache() {
 }
 
 #[test]
-fn a_program_that_is_not_python_is_not_told_to_use_run() {
+fn a_program_that_is_not_python_is_told_to_attach_but_not_for_its_cache() {
     within("h100", |world| {
         let program = Job::holding(0, &mut Command::new("cat"));
         world.add(&format!("process gpu=0 pid={} used={MIB}", program.pid));
-        let refusals =
-            ["empty-cache", "holders"].map(|command| run(&format!("{command} {}", program.pid)).err);
-        let reports = ["--once", "--once --no-peek", "--json", "doctor"].map(|command| run(command).ok());
-        for text in refusals.iter().chain(&reports) {
-            assert!(text.contains("libvramscope") && !text.contains("vramscope attach"), "{text}");
+        let refusal = run(&format!("empty-cache {}", program.pid)).err;
+        assert!(refusal.contains("libvramscope") && !refusal.contains("vramscope attach"), "{refusal}");
+        run(&format!("holders {}", program.pid)).fails(1, &["vramscope attach"]);
+        for text in ["--once", "--once --no-peek", "--json", "doctor"].map(|command| run(command).ok()) {
+            assert!(text.contains("vramscope run") && text.contains("vramscope attach"), "{text}");
         }
     });
 }

@@ -41,17 +41,19 @@ fn a_job_is_attached_like_any_other_and_nothing_else_changes() {
         let mut job = Job::puppet(Command::new(python()).stderr(Stdio::piped()), &code);
         let own = "sorted(globals()), gc.isenabled(), gc.get_threshold(), sys.path, threading.active_count()";
         let (before, threads) = (job.run(own), job.run(THREADS).as_u64().unwrap());
+        let loose_code = "[line for line in open('/proc/self/maps') if line.split()[1::3] == ['r-xp', '0']]";
+        let code_before = job.run(loose_code);
         attaches_and_answers(&job);
         assert!(run(&format!("holders {}", job.pid)).ok().contains("kept"));
         assert_eq!(look().entry(job.pid)["source"], "agent");
         assert_eq!(json!([job.run(own), job.run("damage()")]), json!([before, 0]));
         assert_eq!(world.events(job.pid), ["context gpu=1"]);
 
-        let again = json!({"pid": job.pid, "attached": true, "already": true, "live": 100 * MIB, "cached": 0, "error": null});
+        let again = json!({"pid": job.pid, "attached": true, "already": true, "live": 100 * MIB, "cached": 0, "native": true, "sharing": false, "error": null});
         assert_eq!(run(&format!("attach {} --json", job.pid)).json(), json!({"results": [again]}));
         // The thread that loaded the agent ends, and takes its code with it.
         wait_until(|| job.run(THREADS) == threads + 1);
-        assert_eq!(job.run("[line for line in open('/proc/self/maps') if line.split()[1::3] == ['r-xp', '0'] and '[' not in line]"), json!([]));
+        assert_eq!(job.run(loose_code), code_before);
         let ended = job.child.wait_with_output().unwrap();
         assert_eq!((ended.status.code(), &ended.stderr[..]), (Some(0), &b""[..]));
     });
@@ -268,7 +270,7 @@ fn each_refusal_has_its_reason_and_leaves_the_job_as_it_was() {
 
         let sleep = Job::holding(0, Command::new("sleep").arg("999"));
         world.add(&format!("process gpu=0 pid={} used={CONTEXT}", sleep.pid));
-        attach(&sleep).fails(1, &["not CPython", "libvramscope"]);
+        attach(&sleep).fails(1, &["no thread of the CUDA driver"]);
         run("attach 99999 --yes").fails(1, &["no such process"]);
 
         let mut job =

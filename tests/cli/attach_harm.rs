@@ -397,10 +397,6 @@ fn a_job_of_another_library_under_run_is_not_sent_in_a_circle() {
                 assert!(!said.contains("vramscope attach") && !said.contains("vramscope run"), "{said}");
             }
         }
-        let program = Job::holding(0, vramscope("run -- sleep").arg("999"));
-        world.add(&format!("process gpu=0 pid={} used={CONTEXT}", program.pid));
-        entry_when(program.pid, |entry| entry["unknown_reason"].to_string().contains("libvramscope"));
-        attach(&program).fails(1, &["libvramscope"]);
         // This Python ignores `run`, so attaching it may help.
         let isolated = Job::holding(0, vramscope("run --").args([&python(), "-Ic", "input()"]));
         world.add(&format!("process gpu=0 pid={} used={CONTEXT}", isolated.pid));

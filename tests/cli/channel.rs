@@ -48,7 +48,7 @@ fn parsed(inspector: &mut Job, pid: u32) -> Value {
     inspector.run(&format!(
         r#"
 import glob, struct, zlib
-path = next(path for path in glob.glob("/proc/{pid}/fd/*") if "memfd:vramscope" in os.readlink(path))
+path = next(path for path in glob.glob("/proc/{pid}/fd/*") if "memfd:vramscope " in os.readlink(path))
 while True:
     data = open(path, "rb").read()
     length, checksum = struct.unpack_from("<II", data, 4096)

@@ -19,11 +19,11 @@ case $2 in
     down) [ -e mended ] || { echo "ssh: connect to host down port 22: No route to host" >&2; exit 255; };;
     hung) sleep 600 & echo $$ $! >hung.new; mv hung.new hung; wait;;
     chatty) exec yes;;
-    endless) echo vramscope stream 2; exec cat /dev/zero;;
-    newer) echo vramscope stream 3; exec cat;;
+    endless) echo vramscope stream 3; exec cat /dev/zero;;
+    newer) echo vramscope stream 4; exec cat;;
     older) echo vramscope stream 1; exec cat;;
-    unasked) echo vramscope stream 2; exec yes '{"id":99,"body":{"done":1}}';;
-    forged) echo vramscope stream 2; read request; cat forged; exec sleep 600;;
+    unasked) echo vramscope stream 3; exec yes '{"id":99,"body":{"done":1}}';;
+    forged) echo vramscope stream 3; read request; cat forged; exec sleep 600;;
     rude) printf 'a\033[2Jb\n' >&2; exit 1;;
 esac
 exec sh -c "$3"
@@ -188,7 +188,7 @@ fn a_host_refuses_a_pid_that_has_another_start_time() {
         let (_, workers) = dead_family(Job::plain);
         let mut host = Job::start(&mut vramscope("stream"));
         let mut input = host.child.stdin.take().unwrap();
-        assert_eq!([host.line(), host.line()], ["\n", "vramscope stream 2\n"]);
+        assert_eq!([host.line(), host.line()], ["\n", "vramscope stream 3\n"]);
         let mut send = |body: Value| {
             writeln!(input, "{}", json!({"id": 1, "body": body})).unwrap();
             host.read()["body"].take()

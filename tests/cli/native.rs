@@ -70,6 +70,15 @@ fn parts(pid: u32) -> Vec<String> {
 const A_CONTEXT: &str = "CUDA context 518 select_gpu";
 
 #[test]
+fn stacks_that_grow_as_a_kernel_is_loaded_are_not_its_code() {
+    within("h100", |_| {
+        let job = attached("gpu 0; kernel 0");
+        let expected = ["CUDA stacks 828 main", "CUDA context 104 select_gpu", "decoder code 2 main"];
+        assert_eq!(parts(job.pid), expected);
+    });
+}
+
+#[test]
 fn a_c_program_has_its_buffers_as_live_and_each_is_named_by_its_function() {
     within("h100", |world| {
         let mut job = attached("gpu 0; frame 32; frame 32; model 2000; limit 4096");

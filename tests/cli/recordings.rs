@@ -220,6 +220,22 @@ fn the_demo_needs_no_driver_and_shows_a_job_a_cache_leftovers_and_a_death() {
     assert!(run("--demo").ok().starts_with("This is a recording"));
 }
 
+#[test]
+fn the_demo_answers_for_one_job_and_acts_on_none() {
+    let document = run("--demo --json").json();
+    let is_leaking = |entry: &&Value| entry["command"] == "python speech.py";
+    let pid = &document["processes"].as_array().unwrap().iter().find(is_leaking).unwrap()["pid"];
+    let holders = run(&format!("--demo holders {pid}")).ok();
+    assert!(
+        ["losses", "NCCL's communicators", "kernels' stacks"].iter().all(|row| holders.contains(row)),
+        "{holders}"
+    );
+    assert!(run(&format!("--demo holders {pid} --growth 10")).ok().contains("GiB  losses"));
+    assert!(run(&format!("--demo peak {pid}")).ok().contains("in a backward pass"));
+    run("--demo holders 1").fails(1, &[&pid.to_string()]);
+    run(&format!("--demo kill {pid} --yes")).fails(2, &["holders and peak"]);
+}
+
 /// Each process's GPU, source and state, and its used, live, cached and releasable MiB.
 fn figures(document: &Document) -> Value {
     let figures = |process: &Value| {

@@ -48,7 +48,7 @@ def heartbeats(pid):
     """How often the job's agent has published. A job with no context has no row that would say."""
     for descriptor in pathlib.Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            if "memfd:vramscope" in os.readlink(descriptor):
+            if "memfd:vramscope " in os.readlink(descriptor):
                 return int.from_bytes(descriptor.read_bytes()[4112:4120], "little")
     return 0
 

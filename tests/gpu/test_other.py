@@ -228,8 +228,8 @@ LEAKS = {
     "numba": (
         "import numba.cuda; kept = [numba.cuda.device_array(1)]",
         "kept.append(numba.cuda.device_array(1 << 23))",
-        "numba.cuda.current_context().deallocations.clear()",
-        "del kept[1:]; numba.cuda.current_context().deallocations.clear()",
+        "numba.cuda.current_context().memory_manager.deallocations.clear()",
+        "del kept[1:]; numba.cuda.current_context().memory_manager.deallocations.clear()",
     ),
 }
 

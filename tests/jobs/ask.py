@@ -12,7 +12,7 @@ _REQUEST, _REPLY = 64, 256 << 10
 
 def ask(pid, kind):
     paths = (f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd"))
-    channel = os.open(next(path for path in paths if "memfd:vramscope" in os.path.realpath(path)), os.O_RDWR)
+    channel = os.open(next(path for path in paths if "memfd:vramscope " in os.path.realpath(path)), os.O_RDWR)
     number = time.time_ns()
     request = struct.pack("<QQII", number, int(time.time() * 1000) + 10_000, kind, 0)
     os.pwrite(channel, struct.pack("<II", len(request), zlib.crc32(request)) + request, _REQUEST)

@@ -15,6 +15,7 @@
 
 int cuInit(unsigned), cuDevicePrimaryCtxRetain(void **, int), cuDevicePrimaryCtxRelease_v2(int), cuCtxSetCurrent(void *);
 int cuMemAlloc_v2(void **, size_t), cuMemFree_v2(void *), cuCtxSetLimit(int, size_t), standinStartThreads(void);
+int cuKernelGetFunction(void **, void *);
 void **standinImport(void);
 
 static void *context, *frames[1 << 15];
@@ -90,6 +91,7 @@ int main(void) {
         IF("model") value = load_model(number);
         IF("free") while (number--) cuMemFree_v2(frames[--frame_count]);
         IF("limit") cuCtxSetLimit(0, number);
+        IF("kernel") cuKernelGetFunction(NULL, NULL);
         IF("churn") pthread_create(&(pthread_t){0}, NULL, churn, (void *)number);
         IF("churned") value = churned;
         IF("storm") value = storm(number);

@@ -380,6 +380,16 @@ int cuCtxSetLimit(int limit, size_t bytes) {
     return OK;
 }
 
+/* Loads a kernel that needs larger stacks. Its code is allocated between the old block and the new. */
+int cuKernelGetFunction(void **function, void *kernel) {
+    NEED_CONTEXT;
+    LOCK;
+    give(current->stacks);
+    take(current, 2 << 20, UNCHECKED);
+    current->stacks = take(current, 2 * STACKS_BYTES, UNCHECKED);
+    return OK;
+}
+
 int cuCtxSetCurrent(Gpu *context) { NEED_INIT; current = context; return OK; }
 int cuCtxDestroy_v2(Gpu *context) { return INVALID_VALUE; } /* There are only primary ones. */
 int cuCtxGetCurrent(Gpu **context) { NEED_INIT; *context = current; return OK; }

@@ -1,4 +1,4 @@
-"""Loads the native part where the driver has not, and reads its ledger. `docs/channel.md` specifies that."""
+"""Loads the native part where the driver has not, and reads its ledger. `src/channel/ledger.rs` has its layout."""
 
 from __future__ import annotations
 

@@ -167,7 +167,7 @@ fn figures(
     if has_new_agent && job.agent().is_none() {
         return Err(Refusal::Attach(attach::Refusal::NoChannel));
     } else if job.agent().is_none() && job.ledger.is_none() {
-        return Err(Refusal::Attach(attach::Refusal::NoNativePart));
+        return Err(refusal(job, attach::Refusal::NoNativePart));
     }
     let splits = || jobs.look.model.rows_of(job.pid).filter_map(Row::split);
     *attached = Attached {

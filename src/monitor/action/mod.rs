@@ -5,6 +5,7 @@
 
 pub mod attach;
 pub mod clean;
+mod demo;
 pub mod empty;
 mod environment;
 pub mod holders;

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::jobs::{Jobs, Targets};
 use super::refusal::{Refusal, Refused};
 use super::{Action, Call, Consent, Outcome, Proposal, Reply, Request, Step, Token};
-use super::{attach, clean, empty, environment, holders, kill, peak, tidy};
+use super::{attach, clean, demo, empty, environment, holders, kill, peak, tidy};
 use crate::monitor::model::{Look, Row};
 use crate::monitor::source::Scan;
 use crate::monitor::source::monitor::Monitor;
@@ -29,6 +29,7 @@ pub enum Host {
     Local(Arc<Monitor>),
     /// With the time that it may take over a step.
     Remote(Arc<Remote>, Duration),
+    Demo,
 }
 
 pub struct Pipeline {
@@ -92,6 +93,8 @@ impl Pipeline {
         let monitor = match &self.host {
             Host::Local(monitor) => monitor,
             Host::Remote(remote, timeout) => return forward(remote, &call, *timeout, is_wanted),
+            Host::Demo if let Call::Plan(request) = &call => return demo::answer(request),
+            Host::Demo => return Err(Refusal::Expired.into()),
         };
         let context = Context { monitor, timeout: self.policy.timeout, is_wanted };
         let pending = || self.pending.lock();

@@ -27,6 +27,8 @@ pub enum Refusal {
     /// The token is not that of the latest proposal.
     Expired,
     OrphansChanged,
+    /// With the one job whose answers the demo has.
+    NotInDemo(Pid),
     Host {
         why: Text,
         is_outcome_unknown: bool,
@@ -93,6 +95,7 @@ impl Refusal {
         match self {
             Self::ReadOnly => "actions are off, as vramscope was started with --readonly".into(),
             Self::Expired => "the connection was made again after the question, so nothing was done".into(),
+            Self::NotInDemo(pid) => format!("the demo is a recording, which has the holders and the peak of {pid} alone").into(),
             Self::OrphansChanged => "nothing was signalled, as the orphans have changed; run it again".into(),
             Self::Host { why, is_outcome_unknown: false } => why.clone().into(),
             Self::Host { why, .. } => format!(

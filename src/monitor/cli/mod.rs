@@ -33,6 +33,7 @@ use std::process::ExitCode;
 use self::args::{Act, Arguments, Command, as_pid};
 use self::failure::{Done, Failure};
 use self::output::{complain, conclude, print, print_exact, print_json, print_json_line, sleep_while_read};
+use crate::monitor::action::pipeline::Host;
 use crate::monitor::source::recording::Origin;
 
 pub fn main() -> ExitCode {
@@ -48,8 +49,12 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
+    if let Some(Command::Act(asked @ (Act::Holders(_) | Act::Peak(_)))) = command.as_ref().filter(|_| demo) {
+        return act::carry_out(&options, asked, act::request(&options, asked)?, Host::Demo, None);
+    }
     if demo && (options.hosts.is_some() || command.is_some()) {
-        let lack = if options.hosts.is_some() { "has no hosts" } else { "takes no command" };
+        let lack =
+            if options.hosts.is_some() { "has no hosts" } else { "takes no command but holders and peak" };
         return Err(Failure::Usage(format!("--demo plays a recording, which {lack}; drop one of the two")));
     }
     let Some(command) = command else {

@@ -1,27 +1,32 @@
-//! Gives back the pages of this executable that only its start needed.
+//! Gives back the pages of this executable and its libraries that only its start needed. Most are the driver's.
 #![allow(unsafe_code)]
 
-use itertools::Itertools;
-use procfs_core::process::MMPermissions;
+use procfs_core::FromRead;
+use procfs_core::process::{MMPermissions, MemoryMap, MemoryMaps};
 
 use super::files::PROC;
-use super::memory::{file_name, mappings};
 
 /// Those that are still wanted come back from the page cache as they are used.
 pub fn give_back() {
-    let Ok(all) = mappings(&PROC.path("self", "")) else { return };
-    let here = give_back as *const () as u64;
-    let Some(code) = all.iter().find(|mapping| (mapping.address.0..mapping.address.1).contains(&here)) else {
+    // gVisor reports no private copies, whatever there are.
+    if PROC.is_gvisor() {
         return;
+    }
+    let Ok(all) = MemoryMaps::from_file(PROC.path("self", "smaps")) else { return };
+    let is_program = |file: &MemoryMap| {
+        let is_its_code =
+            |each: &MemoryMap| each.inode == file.inode && each.perms.contains(MMPermissions::EXECUTE);
+        file.inode != 0 && all.iter().any(is_its_code)
     };
-    // What the loader has written to comes after the code.
-    let of_file = all.iter().filter(|mapping| mapping.inode == code.inode && file_name(mapping).is_some());
-    for mapping in of_file.take_while_inclusive(|mapping| mapping.address != code.address) {
-        if !mapping.perms.contains(MMPermissions::WRITE) {
-            let (start, end) = mapping.address;
-            // SAFETY: these pages have never been written, so they are read again from the file unchanged.
-            unsafe { libc::madvise(start as *mut _, (end - start) as usize, libc::MADV_DONTNEED) };
-        }
+    let is_unchanged = |mapping: &MemoryMap| {
+        !mapping.perms.intersects(MMPermissions::WRITE | MMPermissions::SHARED)
+            && mapping.extension.map.get("Anonymous") == Some(&0)
+            && mapping.extension.map.get("Swap") == Some(&0)
+    };
+    for mapping in all.iter().filter(|&it| is_program(it) && is_unchanged(it)) {
+        let (start, end) = mapping.address;
+        // SAFETY: no page of it is a private copy, and none can become one, so each is read again from the file.
+        unsafe { libc::madvise(start as *mut _, (end - start) as usize, libc::MADV_DONTNEED) };
     }
     // SAFETY: this only returns free pages of the heap.
     unsafe { libc::malloc_trim(0) };

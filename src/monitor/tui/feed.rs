@@ -62,7 +62,11 @@ impl Feed {
                 state.connection = Some(Connection { target: remote.target.clone(), trouble: None })
             }
             Self::Recording { origin, reader } => {
-                state.access = Access::Recording { name: origin.name(), note: reader.note.clone() }
+                state.access = Access::Recording {
+                    name: origin.name(),
+                    note: reader.note.clone(),
+                    is_demo: matches!(origin, Origin::Demo),
+                }
             }
         }
         state
@@ -105,6 +109,9 @@ impl Link {
                 })
             }
             Feed::Recording { origin, reader } => {
+                if let Origin::Demo = origin {
+                    pipeline.get_or_init(|| Pipeline::new(Host::Demo, policy));
+                }
                 Player { link: self, origin, recording: Monitor::of(reader), position: 0, pace: None }.play()
             }
         }

@@ -94,7 +94,7 @@ pub struct Hits {
 pub enum Access {
     Full,
     ReadOnly,
-    Recording { name: Text, note: Option<Text> },
+    Recording { name: Text, note: Option<Text>, is_demo: bool },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

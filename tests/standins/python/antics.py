@@ -92,7 +92,7 @@ def channel():
     """This process's channel, for a test to damage."""
     for name in os.listdir("/proc/self/fd"):
         path = f"/proc/self/fd/{name}"
-        if os.path.lexists(path) and "memfd:vramscope" in os.readlink(path):
+        if os.path.lexists(path) and "memfd:vramscope " in os.readlink(path):
             return mmap.mmap(int(name), 0)
     raise LookupError("not attached")
 

@@ -62,7 +62,7 @@ impl Part {
                 "Reuse one, or destroy it when it is done with."
             }
             (What::Buffers, "numba", _) if is_growing => {
-                "Drop those that are done with. `numba.cuda.current_context().deallocations.clear()` then frees them at once."
+                "Drop those that are done with. `numba.cuda.current_context().memory_manager.deallocations.clear()` then frees them at once."
             }
             (What::Buffers, "program", _) if is_growing && !is_python => {
                 "Free those that are done with, or reuse one."

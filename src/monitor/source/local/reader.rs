@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use super::sensors::{self, Meter, SmShares};
 use crate::monitor::nvml::{self, ComputeMode, Device, Library, List, Listed, NvmlError, Reading, optional};
-use crate::monitor::parallel;
 use crate::monitor::sample::{Gpu, ListError, Listing, MigInstance, Pid, Sensors};
 use crate::monitor::units::Bytes;
 
@@ -108,30 +107,22 @@ impl GpuReader {
             return Err(error);
         }
         gpu.unified = unified && !self.is_partitioned;
-        let is_first = first_lists.is_some();
         if let Some(first_lists) = first_lists {
             // Nobody may be waiting any more.
             let _ = first_lists.send(gpu.clone());
         }
 
-        let has_meter = self.meter.is_some();
-        let (seldom, (utilization, (temperature, power))) = parallel::both(
-            is_first,
-            || is_due.then(|| sensors::seldom(device, has_meter)),
-            || {
-                let thermal = || (device.temperature(nvml::TemperatureSensor::Gpu), device.power_usage());
-                parallel::both(is_first, || device.utilization_rates(), thermal)
-            },
-        );
-        if let Some(seldom) = seldom {
-            (self.seldom_read, self.fixed.sensors) = (Some(Instant::now()), seldom);
-            if has_meter {
+        if is_due {
+            self.seldom_read = Some(Instant::now());
+            self.fixed.sensors = sensors::seldom(device, self.meter.is_some());
+            if self.meter.is_some() {
                 self.compute_mode = optional(device.compute_mode())?;
                 self.fixed.power_limit_mw = optional(device.enforced_power_limit())?;
             }
         }
-        gpu.utilization = optional(utilization)?.map(|rates| rates.gpu);
-        (gpu.temperature, gpu.power_mw) = (optional(temperature)?, optional(power)?);
+        gpu.utilization = optional(device.utilization_rates())?.map(|rates| rates.gpu);
+        gpu.temperature = optional(device.temperature(nvml::TemperatureSensor::Gpu))?;
+        gpu.power_mw = optional(device.power_usage())?;
         gpu.power_limit_mw = self.fixed.power_limit_mw;
         gpu.sensors = sensors::read(device, &self.fixed.sensors, self.meter.as_ref());
         if !self.is_partitioned {

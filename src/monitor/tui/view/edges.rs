@@ -17,7 +17,7 @@ pub fn header(area: Rect, buffer: &mut Buffer, state: &State) {
         Span::styled(host.map(gpu::heading).unwrap_or_default(), theme.ink(theme::MUTED)),
     ]);
     let (about, kind) = match &state.access {
-        Access::Recording { name, note } => {
+        Access::Recording { name, note, .. } => {
             (format!("  {} ", note.as_ref().unwrap_or(name)), Some("recording"))
         }
         Access::ReadOnly => (" ".into(), Some("read-only")),
