@@ -21,7 +21,9 @@ const MOST_ROUNDS: u64 = 16;
 /// The helper may take this much longer than it is told to wait.
 const OVERTIME_MS: u64 = 15_000;
 /// For this long, a refusal also answers each request that is larger than all that could be had.
-const REFUSAL_HOLDS_MS: u64 = 1_000;
+const REFUSAL_HOLDS_MS: u64 = 50;
+/// The same for a search that manages without. Tries of an allocator that are this close are in a row.
+const SEARCH_MS: u64 = 1_000;
 /// Time that was waited in vain is taken off the next waits, and is forgiven this many times more slowly.
 const FORGIVING: u64 = 10;
 
@@ -49,7 +51,7 @@ pub fn make_room(
     });
     let Some((device, bytes, may_wait)) = found.flatten() else { return };
     let is_hopeless = || {
-        sys::unix_ms() - ledger.get(Field::RefusedMs) < REFUSAL_HOLDS_MS
+        sys::unix_ms() - ledger.get(Field::RefusedMs) < if may_wait { REFUSAL_HOLDS_MS } else { SEARCH_MS }
             && bytes > ledger.get(Field::MostToBeHad)
     };
     let started = sys::monotonic_ms();
@@ -93,7 +95,7 @@ fn is_first_try(signature: usize) -> bool {
     let is_first =
         FIRST.compare_exchange(0, signature, Relaxed, Relaxed).err().is_none_or(|first| first == signature);
     let now = sys::monotonic_ms();
-    let is_in_a_row = now - LAST_MS.swap(now, Relaxed) < REFUSAL_HOLDS_MS && is_first;
+    let is_in_a_row = now - LAST_MS.swap(now, Relaxed) < SEARCH_MS && is_first;
     let count = if is_in_a_row { IN_A_ROW.load(Relaxed) + 1 } else { is_first.into() };
     IN_A_ROW.store(count, Relaxed);
     // Were its second try made from the same place, it would otherwise never borrow.

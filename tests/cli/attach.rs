@@ -40,9 +40,9 @@ fn a_job_is_attached_like_any_other_and_nothing_else_changes() {
             + &running_code("");
         let mut job = Job::puppet(Command::new(python()).stderr(Stdio::piped()), &code);
         let own = "sorted(globals()), gc.isenabled(), gc.get_threshold(), sys.path, threading.active_count()";
-        let (before, threads) = (job.run(own), job.run(THREADS).as_u64().unwrap());
         let loose_code = "[line for line in open('/proc/self/maps') if line.split()[1::3] == ['r-xp', '0']]";
         let code_before = job.run(loose_code);
+        let (before, threads) = (job.run(own), job.run(THREADS).as_u64().unwrap());
         attaches_and_answers(&job);
         assert!(run(&format!("holders {}", job.pid)).ok().contains("kept"));
         assert_eq!(look().entry(job.pid)["source"], "agent");

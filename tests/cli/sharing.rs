@@ -57,6 +57,17 @@ fn a_request_is_served_from_one_neighbours_cache_and_the_borrower_sees_no_child(
 }
 
 #[test]
+fn a_job_that_was_refused_asks_again_once_there_is_cache() {
+    on_a_small_gpu(|_| {
+        let (mut lender, mut borrower) =
+            (python_with("--share", "kept = Tensor(6000 * MIB)"), native("--share-wait 0 --share"));
+        assert_eq!(value(&mut borrower, "frame 5000"), 0);
+        lender.run("del kept; time.sleep(0.1)");
+        ask(&mut borrower, "frame 5000");
+    });
+}
+
+#[test]
 fn both_sides_must_have_agreed() {
     on_a_small_gpu(|_| {
         for (of_lender, of_borrower) in [("", "--share"), ("--share", "")] {
@@ -64,8 +75,13 @@ fn both_sides_must_have_agreed() {
             assert_eq!([value(&mut borrower, "frame 5000"), times_emptied(&mut lender)], [0, 0]);
             let text = run(&format!("oom {}", borrower.pid)).ok();
             assert_eq!(
-                text.contains("Sharing: nobody was asked; no other job of this user shares"),
+                text.contains("Sharing: no other job of this user shares"),
                 of_lender.is_empty(),
+                "{text}"
+            );
+            assert_eq!(
+                text.contains("Next time: with `vramscope run --share`"),
+                of_borrower.is_empty(),
                 "{text}"
             );
             run("pick --min-free 5G").fails(1, &["5.9 GiB more is releasable cache", "--share"]);

@@ -13,7 +13,7 @@ from ._runtime.stdlib import posix, struct, time
 _LINK = "/memfd:vramscope-ledger (deleted)"
 _PID, _IS_SHARING, _REFUSED_MS = 1, 12, 22
 _NO_ROOM_AT, _LONGEST_STRING = 8 << 10, 4 << 10
-# The native part remembers a refusal for a second, and the error comes a little later.
+# The error comes a little after the refusal.
 _RECENT_SECONDS = 5
 
 

@@ -35,6 +35,7 @@ pub(super) fn answer(request: &Request) -> Reply {
         over_ms: document["over_ms"].as_u64(),
         live: serde_json::from_value(document).ok(),
         is_late: false,
+        has_no_pool: false,
     };
     Ok(Step::Done(match request.action {
         Action::Holders(Question::Growth { .. }) if is_asked => Outcome::Holders(only(pid, holdings(growth))),

@@ -56,6 +56,8 @@ pub struct Holdings {
     pub over_ms: Option<u64>,
     /// The native part was not there from the job's start.
     pub is_late: bool,
+    /// No allocator reports, so `other` is all that it uses.
+    pub has_no_pool: bool,
 }
 
 pub(super) fn ask(context: &Context, jobs: &Jobs, question: Question) -> Outcome {
@@ -95,7 +97,8 @@ pub(super) fn ask(context: &Context, jobs: &Jobs, question: Question) -> Outcome
             (_, now) => now,
         };
         let is_late = job.ledger.as_ref().is_some_and(|ledger| !ledger.is_from_start);
-        *holdings = Some(Holdings { live, other, over_ms, is_late });
+        let has_no_pool = job.channels.iter().all(|channel| channel.pools.is_empty());
+        *holdings = Some(Holdings { live, other, over_ms, is_late, has_no_pool });
         Ok(())
     }))
 }

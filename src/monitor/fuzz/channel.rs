@@ -118,7 +118,7 @@ proptest! {
         ],
     ) {
         let report = Reply::decode(&bytes).ok().and_then(|reply| serde_json::from_value::<Report>(reply.body).ok());
-        let holdings = Holdings { live: report, other: None, over_ms: None, is_late: false };
+        let holdings = Holdings { live: report, other: None, over_ms: None, is_late: false, has_no_pool: false };
         prop_assert!(is_plain(&holders::render("7", &holdings, true)));
     }
 }

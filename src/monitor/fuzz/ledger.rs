@@ -47,7 +47,7 @@ proptest! {
 
         let parts = parts_of(&ledger.sites);
         for parts in [compared(&parts[..parts.len() / 2], &parts), parts] {
-            let holdings = Holdings { live: None, other: Some(Ok(parts)), over_ms: None, is_late: true };
+            let holdings = Holdings { live: None, other: Some(Ok(parts)), over_ms: None, is_late: true, has_no_pool: false };
             prop_assert!(is_plain(&holders::render("7", &holdings, false)));
         }
         let mut scene = Scene::new(1);

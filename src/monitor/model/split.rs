@@ -266,7 +266,7 @@ impl Unknown {
                     "it held memory before it was attached; "
                 },
                 Vramscope.run("holders PID", &[]),
-                " names the rest"
+                " has what is known"
             ],
             Self::Uncounted(why) => why.to_string().into(),
             Self::SilentPool => "its framework's caching allocator does not report without Python".into(),
@@ -295,7 +295,7 @@ impl Unknown {
                 format!("its agent failed ({fault}); the job is unaffected, and a restart tries again").into()
             }
             Self::NoPool => {
-                "its allocator reports nothing for this GPU; other code in the job is using it".into()
+                "its allocator reports nothing for this GPU: it keeps no figures, or other code in the job is using it".into()
             }
         }
     }

@@ -28,7 +28,11 @@ pub fn line(parts: &[Part], has_allocator: bool) -> String {
 
 /// `None` if the job has no native part. `who` is used only where nothing was said of live memory.
 pub fn heading(who: &str, holdings: &Holdings) -> Option<String> {
-    let subject = if holdings.live.is_some() { "Its other memory".into() } else { format!("{who}'s memory") };
+    let subject = match holdings.live {
+        Some(_) if holdings.has_no_pool => "All its memory, with the above,".into(),
+        Some(_) => "Its other memory".into(),
+        None => format!("{who}'s memory"),
+    };
     let parts = match holdings.other.as_ref()? {
         Ok(parts) => parts,
         Err(why) => return Some(format!("{subject} is not broken down: {why}.")),
@@ -61,7 +65,7 @@ pub fn entries(holdings: &Holdings, most: usize, is_expanded: bool) -> Vec<Entry
     for row in &rows[..shown] {
         let words = match (row.what, parts.iter().filter(|part| key(part) == key(row)).count()) {
             (What::Unknown, _) if holdings.is_late => {
-                "unknown: it was there before the job was attached".into()
+                "unknown: it cannot be traced, since the job was attached after its start".into()
             }
             (What::Unknown, _) => "unknown: the driver charges it, and was not seen to ask for it".into(),
             (What::Buffers | What::Graphs, places @ 2..) => {

@@ -124,6 +124,7 @@ impl Refusal {
                 | Sandbox
                 | NoDriverThread
                 | NoIdleThread
+                | NoNativePart
                 | Kernel(_)
                 | Raised
         )

@@ -343,15 +343,26 @@ impl Derived {
             largest.map(|(title, part)| format!("{title}: {} in {}", part.bytes, part.description())),
         );
         lines.push(format!("{}; {}", what_is_left(memory), self.others(report)));
-        lines.extend(
-            report.rest.get("sharing").and_then(Value::as_str).map(|text| format!("Sharing: {text}")),
-        );
+        lines.extend(match report.rest.get("sharing").and_then(Value::as_str) {
+            Some(text) => (!text.is_empty()).then(|| format!("Sharing: {text}")),
+            None => self.would_share(report),
+        });
         let rising = report.trend.filter(|trend| trend.rise > Bytes::ZERO);
         lines
             .extend(rising.map(|it| {
                 format!("Trend: live memory rose by {} in the last {}", it.rise, span(it.over_ms))
             }));
         lines
+    }
+
+    fn would_share(&self, report: &Report) -> Option<String> {
+        let lenders = report.neighbours.iter().flatten().filter(|it| it.releasable > Some(Bytes::ZERO));
+        let lendable = lenders.clone().filter_map(|it| it.releasable).sum::<Bytes>().min(self.elsewhere);
+        let is_enough = lendable > Bytes::ZERO && self.needed <= self.unlimited + lendable;
+        (&*report.oom.cause == "neighbours" && is_enough && !self.is_leak(report.memory.live)).then(|| {
+            let pids = lenders.map(|it| it.pid).join(", ");
+            format!("Next time: with `vramscope run --share` for this job and {pids}, it could borrow up to {lendable} of cache")
+        })
     }
 
     fn others(&self, report: &Report) -> String {

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use crate::channel::secrets::mask_command;
@@ -49,7 +50,17 @@ pub fn facts(sample: &Sample, job: &Process, fatal: bool) -> Option<Value> {
     let neighbour = |listing: &&Listing| {
         let process = sample.process(sample.pid_of(listing.pid));
         let (user, command) = process.map(|it| (it.user_name(), command(it))).unzip();
-        json!({"pid": listing.pid, "used": listing.used.unwrap_or_default(), "user": user, "command": command})
+        // Only the same user's jobs lend.
+        let pools = process
+            .filter(|it| it.uid == job.uid)
+            .into_iter()
+            .flat_map(|it| &it.channels)
+            .flat_map(|it| &it.pools);
+        let here = pools.filter(|pool| gpu.uuid.as_ref().is_some_and(|uuid| uuid.ends_with(&*pool.device)));
+        let releasable: Option<Bytes> =
+            here.filter(|pool| pool.can_release).map(|pool| pool.releasable).sum1();
+        let used = listing.used.unwrap_or_default();
+        json!({"pid": listing.pid, "used": used, "user": user, "command": command, "releasable": releasable})
     };
     let place = failure.request.place.as_ref();
     let place = place.map(|at| json!({"file": at.file, "line": at.line.unwrap_or(0), "function": at.function, "caller": at.caller}));
@@ -84,6 +95,6 @@ pub fn facts(sample: &Sample, job: &Process, fatal: bool) -> Option<Value> {
         "stack": place.as_slice(),
         "place": place,
         "other": parts,
-        "sharing": refusal.map(|refusal| &refusal.text),
+        "sharing": job.sharing().map(|_| refusal.map_or("", |refusal| &refusal.text)),
     }))
 }

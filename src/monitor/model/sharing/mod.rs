@@ -22,6 +22,8 @@ const ASK_AGAIN_MS: u64 = 250;
 const DEADLOCK_MS: u64 = 100;
 /// Beyond its own time, a job waits this long for one that has given way to it to exit.
 const GRACE_MS: u64 = 10_000;
+/// A job that has left the driver's list may take this long to give its memory back.
+const LEAVING_MS: u64 = 3_000;
 /// A job that has held its memory for this long is not at a peak.
 const LONGEST_PEAK_MS: u64 = 60_000;
 
@@ -36,8 +38,9 @@ pub struct Neighbour {
     pub above_floor: Bytes,
     pub idle_ms: u64,
     pub waiting: Option<Waiting>,
-    /// It was refused room a moment ago, and may be about to exit.
-    pub was_refused: bool,
+    /// How long ago it was refused room, if so lately that it may be about to exit. 0 if it is exiting.
+    pub refused_ms: Option<u64>,
+    pub is_stopped: bool,
     /// It is stopped, or its figures are late or contradict the driver's.
     pub is_unreachable: bool,
 }
@@ -84,6 +87,8 @@ pub struct Borrower {
     wait_ms: u64,
     asked: Vec<Asked>,
     deadlocked_ms: Option<u64>,
+    /// When the neighbours last had enough between them.
+    hopeful_ms: Option<u64>,
 }
 
 impl Neighbour {
@@ -117,20 +122,21 @@ impl Neighbour {
             above_floor: releasing.map_or(Bytes::ZERO, |split| split.held() - floor(split)),
             idle_ms: split.and_then(Split::idle_ms).unwrap_or(0),
             waiting: sharing.waiting,
-            was_refused: refused_ms.is_some_and(|ms| ms < GRACE_MS) || process.is_leaving(),
+            refused_ms: if process.is_leaving() { Some(0) } else { refused_ms.filter(|&ms| ms < GRACE_MS) },
+            is_stopped: process.is_stopped(),
             is_unreachable: process.is_stopped() || row.disagrees() || split.is_some_and(Split::is_silent),
         })
     }
 
     /// What may come back from it by itself.
     fn may_free(&self) -> Bytes {
-        if self.was_refused { self.used } else { self.above_floor }
+        if self.refused_ms.is_some() { self.used } else { self.above_floor }
     }
 }
 
 impl Borrower {
     pub fn new(pid: Pid, request: Waiting, wait_ms: u64) -> Self {
-        Self { pid, request, wait_ms, asked: Vec::new(), deadlocked_ms: None }
+        Self { pid, request, wait_ms, asked: Vec::new(), deadlocked_ms: None, hopeful_ms: None }
     }
 
     /// `now_ms` counts from the start of this wait.
@@ -143,6 +149,10 @@ impl Borrower {
             return Move::GiveUp(Why::TooLarge);
         }
         let (waiting, running): (Vec<_>, Vec<_>) = neighbours.iter().partition(|it| it.waiting.is_some());
+        let from_running: Bytes = running.iter().map(|it| it.may_free()).sum();
+        let from_waiting: Bytes = waiting.iter().map(|it| it.used).sum();
+        let is_hopeful = from_running + from_waiting >= missing;
+        self.hopeful_ms = is_hopeful.then_some(now_ms).or(self.hopeful_ms);
         let lenders = running.iter().copied().filter(|it| self.may_ask(now_ms, it)).collect_vec();
         // No cache is taken that would not be enough. One job alone is best, and of several such the idlest.
         let is_in_time = now_ms <= self.wait_ms + GRACE_MS;
@@ -151,10 +161,9 @@ impl Borrower {
                 lenders.iter().max_by_key(|it| (it.releasable.min(missing), it.idle_ms, it.releasable));
             return best.map_or(Move::Wait, |it| Move::Ask(it.pid));
         }
-        let from_running: Bytes = running.iter().map(|it| it.may_free()).sum();
-        let from_waiting: Bytes = waiting.iter().map(|it| it.used).sum();
-        if from_running + from_waiting < missing {
-            return Move::GiveUp(Why::NotEnough);
+        if !is_hopeful {
+            let may_be_coming = is_in_time && self.hopeful_ms.is_some_and(|then| now_ms < then + LEAVING_MS);
+            return if may_be_coming { Move::Wait } else { Move::GiveUp(Why::NotEnough) };
         }
         // Those that wait are served in turn if the running jobs can do that. Otherwise one has to go.
         let needs_ours = |other: &&&Neighbour| {
@@ -167,7 +176,9 @@ impl Borrower {
         };
         let earlier = waiting.iter().find(needs_ours).filter(|_| from_running < missing);
         self.deadlocked_ms = earlier.map(|_| self.deadlocked_ms.unwrap_or(now_ms));
-        let is_one_going = from_running < missing || running.iter().any(|it| it.was_refused);
+        // The wait is longer only if it depends on a job that must give way, or has done so meanwhile.
+        let staying = running.iter().filter(|it| it.refused_ms.is_none_or(|ago| ago > now_ms));
+        let is_one_going = staying.map(|it| it.may_free()).sum::<Bytes>() < missing;
         match earlier.zip(self.deadlocked_ms) {
             Some((earlier, since_ms)) if now_ms >= since_ms + DEADLOCK_MS => {
                 Move::GiveUp(Why::GaveWay(earlier.pid))
@@ -196,8 +207,13 @@ impl Borrower {
             Ok(returned) => format!("{pid} returned {returned}"),
             Err(why) => format!("{pid} did not lend, as {why}"),
         });
-        let pids = list(situation.neighbours.iter().map(|it| it.pid));
-        let missing = self.request.bytes - situation.free;
+        let stopped = situation.neighbours.iter().filter(|it| it.is_stopped);
+        let stopped =
+            stopped.map(|it| format!("{} is stopped, with {} that it cannot lend", it.pid, it.used));
+        let holding =
+            situation.neighbours.iter().filter(|it| it.may_free() > Bytes::ZERO || it.waiting.is_some());
+        let missing =
+            format!("{} of {} was still missing", self.request.bytes - situation.free, self.request.bytes);
         let reason = match why {
             Why::TooLarge => "the request would not fit even with the GPU to itself".into(),
             Why::GaveWay(pid) => {
@@ -206,14 +222,15 @@ impl Borrower {
             _ if situation.neighbours.is_empty() => "no other job of this user shares this GPU".into(),
             Why::NotEnough => {
                 let most: Bytes = situation.neighbours.iter().map(Neighbour::may_free).sum();
-                format!("{missing} was still missing, and {pids} could spare at most {most}")
+                format!("{missing}, and the sharing jobs could spare at most {most}")
             }
             Why::TimedOut => {
-                format!("{missing} was still missing after {} of waiting for {pids}", span(now_ms))
+                format!("{missing} after {} of waiting for {}", span(now_ms), list(holding.map(|it| it.pid)))
             }
         };
-        let nobody = self.asked.is_empty().then(|| "nobody was asked".into());
-        format!("{}; {reason}", asked.chain(nobody).format(", "))
+        let nobody = self.asked.is_empty().then(|| "no job had enough idle cache to be asked".into());
+        let nobody = nobody.filter(|_| why != Why::TooLarge && !situation.neighbours.is_empty());
+        asked.chain(nobody).chain(stopped).chain([reason]).join("; ")
     }
 }
 

@@ -34,6 +34,33 @@ fn the_idlest_that_has_enough_is_asked_or_else_the_richest_and_nobody_in_vain() 
     );
 }
 
+fn at_its_peak(pid: Pid) -> Neighbour {
+    Neighbour { releasable: Bytes::ZERO, ..neighbour(pid, 30_000, 0) }
+}
+
+/// A borrower of 20,000 MiB, which moves at each time among those neighbours.
+fn moves<const N: usize>(scenes: [(u64, Vec<Neighbour>); N]) -> [Move; N] {
+    let mut borrower = Borrower::new(1, Waiting { since_ms: 1, bytes: Bytes::mib(20_000) }, WAIT_MS);
+    scenes.map(|(now_ms, neighbours)| {
+        borrower
+            .next_move(now_ms, &Situation { total: Bytes::mib(TOTAL), neighbours, ..Situation::default() })
+    })
+}
+
+#[test]
+fn the_memory_of_a_neighbour_that_has_left_the_list_is_waited_for() {
+    let scenes = [(0, vec![at_its_peak(2)]), (500, vec![]), (500 + LEAVING_MS, vec![])];
+    assert_eq!(moves(scenes), [Move::Wait, Move::Wait, Move::GiveUp(Why::NotEnough)]);
+}
+
+#[test]
+fn only_a_job_that_gave_way_meanwhile_and_is_needed_lengthens_the_wait() {
+    let refused = |ago| Neighbour { refused_ms: Some(ago), ..at_its_peak(3) };
+    let scenes = [vec![refused(100)], vec![refused(WAIT_MS + 1)], vec![at_its_peak(2), refused(100)]];
+    let timed_out = Move::GiveUp(Why::TimedOut);
+    assert_eq!(moves(scenes.map(|scene| (WAIT_MS, scene))), [Move::Wait, timed_out.clone(), timed_out]);
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
     Killed,
@@ -57,13 +84,13 @@ struct Job {
 }
 
 impl Job {
-    fn seen(&self, pid: Pid) -> Neighbour {
+    fn seen(&self, pid: Pid, now: u64) -> Neighbour {
         let used = Bytes::mib(self.live + self.cached);
         Neighbour {
             used,
             above_floor: used,
             waiting: self.wait.as_ref().map(|wait| wait.request),
-            was_refused: self.died_ms.is_some(),
+            refused_ms: self.died_ms.map(|then| now - then),
             is_unreachable: self.is_stopped,
             ..neighbour(pid, self.cached, 0)
         }
@@ -73,7 +100,7 @@ impl Job {
 fn take_turn(jobs: &mut [Job], own: usize, now: u64) {
     let free = TOTAL - jobs.iter().map(|job| job.live + job.cached).sum::<u64>();
     let others = jobs.iter().enumerate().filter(|(place, job)| *place != own && job.live + job.cached > 0);
-    let neighbours = others.map(|(place, job)| job.seen(place as Pid)).collect();
+    let neighbours = others.map(|(place, job)| job.seen(place as Pid, now)).collect();
     let job = &mut jobs[own];
     if job.died_ms.is_some_and(|then| now >= then + 1_000) || job.rounds == 0 {
         (job.live, job.cached, job.rounds) = (0, 0, 0);
