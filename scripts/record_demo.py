@@ -57,7 +57,11 @@ def record(built: pathlib.Path, path: str) -> dict[str, Any]:
         starved.communicate("\n")
         if recorder.wait() != 0:
             sys.exit("the recording failed")
-        commands = {"holders": ["holders"], "growth": ["holders", "--growth=10"], "peak": ["peak", "--seconds=2"]}
+        commands = {
+            "holders": ["holders"],
+            "growth": ["holders", "--growth=10"],
+            "peak": ["peak", "--seconds=2"],
+        }
         answers = {
             name: json.loads(subprocess.check_output([vramscope, *words, str(leaking.pid), "--json"]))
             for name, words in commands.items()

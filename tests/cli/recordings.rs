@@ -216,7 +216,7 @@ fn the_demo_needs_no_driver_and_shows_a_job_a_cache_leftovers_and_a_death() {
         |name: &str| processes.iter().filter_map(|entry: &Value| entry["memory"][name].as_u64()).max();
     assert!(largest("live") > Some(4 << 30) && largest("releasable") > Some(4 << 30));
     assert_eq!(document.finding("orphan")["certain"], json!(true));
-    says(&document.finding("oom")["advice"], "vramscope empty-cache");
+    says(&document.finding("oom")["advice"], "vramscope oom");
     assert!(run("--demo").ok().starts_with("This is a recording"));
 }
 

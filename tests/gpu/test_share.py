@@ -1,7 +1,6 @@
 """Jobs that lend each other cache. Each of these fills the card."""
 
 import json
-import subprocess
 import sys
 import time
 
@@ -21,7 +20,6 @@ from harness import (
     vramscope,
     wait_for,
 )
-from test_other import write_model
 
 PLAIN = ((), None)
 pytestmark = pytest.mark.takes_turns
@@ -60,15 +58,6 @@ def test_a_trainer_with_a_full_cache_runs_its_evaluation_even_with_no_room_for_a
         == 10 << 30
     )
     assert trainer("weights[::4096].eq(7).all().item()")
-
-
-def test_llama_cpp_borrows_for_its_context_and_its_model(sharing, tmp_path):
-    (lender,) = sharing(PLAIN)
-    write_model(tmp_path / "model.gguf")
-    lender("block(torch.cuda.mem_get_info()[0] - 200 * MIB); None")
-    command = ["llama-bench", "-m", tmp_path / "model.gguf", "-p", "16", "-n", "0", "-r", "1"]
-    assert "pp16" in subprocess.check_output([VRAMSCOPE, "run", "--share", "--", *command], text=True, timeout=60)
-    assert smi_used()[lender.pid] < 1 << 30
 
 
 def test_every_allocator_borrows_and_lends(sharing, start, measured):

@@ -27,7 +27,7 @@ use crate::monitor::units::Bytes;
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Option<Command>,
-    /// Play a built-in recording; needs no GPU
+    /// Play a built-in recording, which also answers holders and peak; needs no GPU
     #[arg(long)]
     pub demo: bool,
     #[command(flatten)]
