@@ -21,28 +21,28 @@ fn blocks(language: &str) -> Vec<String> {
 }
 
 #[test]
-fn the_guide_shows_what_its_commands_print() {
-    for block in blocks("console") {
-        let (command, shown) = block.strip_prefix("$ vramscope ").unwrap().split_once('\n').unwrap();
-        let printed = Ran::of(vramscope(command).current_dir(ROOT).env_clear()).ok();
-        assert!(printed.contains(shown), "{printed}");
-    }
+fn the_guide_works_as_it_is_printed() {
+    within("two-gpus", |world| follow_the_guide(world, Path::new(VRAMSCOPE)));
 }
 
-#[test]
-fn the_guides_commands_work_on_a_job() {
-    within("two-gpus", |world| {
-        world.write("train.py", &format!("{TRAINING}step()"));
-        let mut job = Job::attached(&format!("{TRAINING}step()"));
-        entry_when(job.pid, |entry| entry["attached"] == true);
-        job.tell("while True: step()");
-        for line in blocks("sh").concat().lines() {
-            let line = line.replace("4120", &job.pid.to_string()).replace("python", &python());
-            let words = line.split(' ').skip(1).chain(line.contains(" peak ").then_some("--seconds=1"));
-            let printed = Ran::of(Command::new(VRAMSCOPE).args(words)).ok();
-            assert!(!line.contains("holders") || printed.contains("losses"), "{printed}");
-        }
-    });
+pub fn follow_the_guide(world: &World, executable: &Path) {
+    for block in blocks("console") {
+        let (command, shown) = block.strip_prefix("$ vramscope ").unwrap().split_once('\n').unwrap();
+        let printed =
+            Ran::of(Command::new(executable).args(command.split(' ')).current_dir(ROOT).env_clear()).ok();
+        assert!(printed.contains(shown), "{printed}");
+    }
+    world.write("train.py", &format!("{TRAINING}step()"));
+    let mut job =
+        Job::puppet(Command::new(executable).args(["run", &python()]), &format!("{TRAINING}step()"));
+    entry_when(job.pid, |entry| entry["attached"] == true);
+    job.tell("while True: step()");
+    for line in blocks("sh").concat().lines() {
+        let line = line.replace("4120", &job.pid.to_string()).replace("python", &python());
+        let words = line.split(' ').skip(1).chain(line.contains(" peak ").then_some("--seconds=1"));
+        let printed = Ran::of(Command::new(executable).args(words)).ok();
+        assert!(!line.contains("holders") || printed.contains("losses"), "{printed}");
+    }
 }
 
 fn anchor(heading: &str) -> String {

@@ -39,6 +39,7 @@ files! {
     test_harmless
     test_holders
     test_hook
+    test_native
     test_oom
     test_peak
     test_peak_files

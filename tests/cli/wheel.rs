@@ -58,10 +58,21 @@ fn it_plays_the_demo_and_attaches_jobs_in_every_way() {
                 let entry = document.entry(job.pid);
                 json!([entry["source"], entry["memory"]["live"]]) == json!([source, 128 * MIB])
             });
+            let holders = Ran::of(Command::new(INSTALLED).args(["holders", "--json", &job.pid.to_string()]));
+            assert!(holders.json()["other"].is_array(), "{source} has no native part: {holders:?}");
             let emptied =
                 Ran::of(Command::new(INSTALLED).args(["empty-cache", "--json", &job.pid.to_string()]));
             assert!(emptied.json()["results"][0]["returned"].as_u64() >= Some(256 * MIB), "{emptied:?}");
         }
+    });
+}
+
+#[test]
+#[ignore = "needs the wheel"]
+fn it_runs_the_guide() {
+    within("two-gpus", |world| {
+        install();
+        crate::manual::follow_the_guide(world, &world.directory.join(INSTALLED));
     });
 }
 
