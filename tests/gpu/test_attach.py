@@ -194,27 +194,3 @@ def test_freeing_on_the_jobs_own_thread_leaves_the_losses_bit_identical(start, m
     job.read()
     job(f"import torch; {CACHING}; None")
     assert empty(job.pid)[0]["returned"] > 900 * MIB
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        "torch.cuda.mem_get_info(0)",
-        "torch.ones(8).pin_memory()",
-        "torch.cuda.synchronize(0)",
-        "torch.zeros(1, device=0)",
-    ],
-)
-def test_the_line_that_made_a_context_is_noted(start, tmp_path, measured, call):
-    """A finding takes two GPUs, so this reads the line from a recording."""
-    script = tmp_path / "careless.py"
-    script.write_text(
-        f"import time, torch; torch.cuda.init()\nmade = {call}\nprint(0, flush=True)\ntime.sleep(600)"
-    )
-    job = start(script)
-    job.read()
-    wait_for(lambda: (entry(job.pid) or {}).get("source") == "agent")
-    recording = vramscope("record", "-", "--count", 1)
-    place = f'"file":"{script}","line":2,"call":"made = {call}","sure":'
-    assert place in recording, [part[:200] for part in recording.split('"made_at"')[1:]]
-    measured("sure" if place + "true" in recording else "probable")

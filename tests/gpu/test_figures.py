@@ -33,7 +33,7 @@ def test_the_monitor_is_never_listed(puppet, screen, measured):
     job("block(MIB)")
     screen.select(job.pid)
     screen.press("E")
-    screen.line_with("would return")
+    screen.line_with(f"{job.pid} would return")
     screen.press("y")
     screen.line_with("returned")
     listed = smi_used()

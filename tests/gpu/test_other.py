@@ -254,9 +254,12 @@ def test_a_leak_is_named_with_its_line_and_its_remedy_frees_it(start, measured, 
     assert freed >= (0.6 if "CuPy" in name else 0.85) * held
 
 
-def test_the_line_that_made_a_context_is_exact(start, tmp_path):
+@pytest.mark.parametrize(
+    "call", ["cuda.mem_get_info()", "ones(8).pin_memory()", "cuda.synchronize(0)", "zeros(1, device=0)"]
+)
+def test_the_line_that_made_a_context_is_exact(start, tmp_path, call):
     script = tmp_path / "careless.py"
-    script.write_text("import torch\n\ntorch.cuda.mem_get_info()\nprint(1, flush=True)\ninput()\n")
+    script.write_text(f"import torch\n\ntorch.{call}\nprint(1, flush=True)\ninput()\n")
     job = start(script)
     job.read()
     (context,) = [part for part in other(job.pid) if part["what"] == "context"]
@@ -264,7 +267,7 @@ def test_the_line_that_made_a_context_is_exact(start, tmp_path):
         "file": str(script),
         "line": 3,
         "function": "<module>",
-        "source": "torch.cuda.mem_get_info()",
+        "source": f"torch.{call}",
     }
 
 

@@ -406,7 +406,8 @@ def test_kinds_add_up_and_many_rows_fit_a_small_screen():
     }
     assert found["holders"][0]["by_kind"]["optimizer"] == 200 * MIB
     lines = run(f"holders {job.pid}").ok().splitlines()
-    assert len(lines) < 24 and max(map(len, lines)) <= 80 and "in smaller rows" in lines[-2], lines
+    assert len(lines) < 24 and max(map(len, lines)) <= 80, lines
+    assert any("is named, in smaller rows" in line for line in lines) and "CUDA's context" in lines[-2], lines
     assert "x0  ([9437184] uint8)\n" in run(f"holders {job.pid} --expand").ok()
 
 
