@@ -119,7 +119,7 @@ impl Book {
     pub fn allocated(&mut self, ledger: Ledger, asker: Asker, handle: Handle, bytes: u64) -> Option<()> {
         // The handle is free again, so a block that still has it went in a way that was not seen.
         if let Some(stale) = self.blocks.remove(handle) {
-            self.uncount(ledger, stale);
+            self.uncount(stale);
         }
         let number = self.sites.number_of(asker.origin).filter(|_| bytes > 0)?;
         self.blocks.insert(Block { handle, bytes, site: number, parent: asker.parent })?;
@@ -130,14 +130,13 @@ impl Book {
         // Other threads may allocate before the stacks are replaced. After a late start, that they went is only a guess.
         device.has_freed_stacks &= asker.origin.what > what::STACKS && ledger.get(Field::IsFromStart) == 1;
         self.last_device = asker.origin.device;
-        ledger.add(Field::Changes, 1);
         Some(())
     }
 
     /// Freeing a parent or a client frees what is under it.
     pub fn freed(&mut self, ledger: Ledger, handle: Handle) {
         if let Some(block) = self.blocks.remove(handle) {
-            self.uncount(ledger, block);
+            self.uncount(block);
             return;
         }
         if ledger.get(Field::IsFromStart) == 0 {
@@ -151,13 +150,13 @@ impl Book {
             if let Some(parent) = self.parents.get_mut(number).filter(is_gone) {
                 parent.handle.client = 0;
                 let Self { blocks, sites, devices, .. } = self;
-                blocks.remove_under(number as u16, |block| _ = uncount(ledger, sites, devices, block));
+                blocks.remove_under(number as u16, |block| _ = uncount(sites, devices, block));
             }
         }
     }
 
-    fn uncount(&mut self, ledger: Ledger, block: Block) {
-        uncount(ledger, &mut self.sites, &mut self.devices, block);
+    fn uncount(&mut self, block: Block) {
+        uncount(&mut self.sites, &mut self.devices, block);
     }
 
     /// The numbers of a parent and of its device.
@@ -183,12 +182,11 @@ impl Book {
     }
 }
 
-fn uncount(ledger: Ledger, sites: &mut Sites, devices: &mut [Device], block: Block) -> Option<()> {
+fn uncount(sites: &mut Sites, devices: &mut [Device], block: Block) -> Option<()> {
     let site = sites.all().get_mut(usize::from(block.site))?;
     (site.bytes, site.blocks) = (site.bytes - block.bytes, site.blocks - 1);
     let device = devices.get_mut(site.origin.device as usize)?;
     device.bytes -= block.bytes;
     device.has_freed_stacks |= site.origin.what <= what::STACKS && block.bytes >= SMALLEST_STACKS;
-    ledger.add(Field::Changes, 1);
     Some(())
 }

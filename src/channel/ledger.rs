@@ -32,8 +32,6 @@ pub enum Field {
     HasMissed,
     Sites,
     TextLength,
-    /// Rises with each change to a site.
-    Changes,
 
     Errors,
     /// 1 if nothing has been allocated since the last error.

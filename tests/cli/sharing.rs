@@ -68,6 +68,21 @@ fn a_job_that_was_refused_asks_again_once_there_is_cache() {
 }
 
 #[test]
+fn a_python_jobs_report_says_why_no_room_was_made() {
+    on_a_small_gpu(|_| {
+        let _lender = caching("", 6000);
+        // The stand-in PyTorch raises without asking the driver.
+        let failing = "torch.cuda._driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(5000 * MIB))\n\
+                       try: Tensor(5000 * MIB)\nexcept torch.OutOfMemoryError: pass";
+        let borrower = python_with("--share", &format!("kept = Tensor(MIB)\n{failing}"));
+        let report = || run(&format!("oom {}", borrower.pid));
+        wait_until(|| report().code == 0);
+        let text = report().ok();
+        assert!(text.contains("Sharing: no other job of this user shares"), "{text}");
+    });
+}
+
+#[test]
 fn both_sides_must_have_agreed() {
     on_a_small_gpu(|_| {
         for (of_lender, of_borrower) in [("", "--share"), ("--share", "")] {

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from os import O_RDONLY
 
 from ._runtime import proc
 from ._runtime.files import OUR_FILES
 from ._runtime.stdlib import posix, struct, time
 
 _LINK = "/memfd:vramscope-ledger (deleted)"
-_PID, _IS_SHARING, _REFUSED_MS = 1, 12, 22
+_PID, _IS_SHARING, _REFUSED_MS = 1, 11, 21
 _NO_ROOM_AT, _LONGEST_STRING = 8 << 10, 4 << 10
 # The error comes a little after the refusal.
 _RECENT_SECONDS = 5
@@ -25,18 +24,12 @@ def load() -> None:
 
 def sharing() -> str | None:
     """`None` unless this job shares. Then why no room could be made just now, which may be empty."""
-    with contextlib.suppress(OSError):
-        for name in posix.listdir("/proc/self/fd"):
-            with contextlib.suppress(OSError):
-                if posix.readlink(f"/proc/self/fd/{name}") == _LINK:
-                    with proc.opened(f"/proc/self/fd/{name}", O_RDONLY) as file:
-                        ledger = posix.pread(file, _NO_ROOM_AT + _LONGEST_STRING, 0)
-                    fields = struct.unpack_from("<32Q", ledger)
-                    if fields[_PID] == posix.getpid() and fields[_IS_SHARING]:
-                        is_recent = time.time() - fields[_REFUSED_MS] / 1000 < _RECENT_SECONDS
-                        return (
-                            ledger[_NO_ROOM_AT:].partition(b"\0")[0].decode(errors="replace")
-                            if is_recent
-                            else ""
-                        )
+    pid = posix.getpid()
+    for ledger in proc.read_memfds(
+        pid, _LINK, lambda file: posix.pread(file, _NO_ROOM_AT + _LONGEST_STRING, 0)
+    ):
+        fields = struct.unpack_from("<32Q", ledger)
+        if fields[_PID] == pid and fields[_IS_SHARING]:
+            is_recent = time.time() - fields[_REFUSED_MS] / 1000 < _RECENT_SECONDS
+            return ledger[_NO_ROOM_AT:].partition(b"\0")[0].decode(errors="replace") if is_recent else ""
     return None

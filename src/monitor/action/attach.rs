@@ -34,6 +34,13 @@ pub struct Attached {
     pub cached: Option<Bytes>,
 }
 
+/// What `inject` did for one job.
+#[derive(Clone, Copy, Default)]
+struct Injected {
+    was_attached: bool,
+    has_new_agent: bool,
+}
+
 pub(super) fn plan(context: &Context, jobs: Jobs, share: Option<Duration>, consent: Consent) -> Next {
     let is_wanted =
         |job: &Process| lacks(&jobs, job).is_any() || (share.is_some() && job.sharing().is_none());
@@ -128,8 +135,7 @@ fn inject(
     share: Option<Duration>,
 ) -> Answers<Attached> {
     jobs.drop_refused(chosen);
-    // For each job: whether it had all that it has now, and whether an agent was started in it.
-    let injected: Answers<(bool, bool)> = jobs.ask(|job, (was_attached, has_new_agent)| {
+    let injected: Answers<Injected> = jobs.ask(|job, Injected { was_attached, has_new_agent }| {
         let parts = lacks(jobs, job);
         if parts.is_any() && chosen.each.iter().any(|answer| answer.pid == job.pid && answer.value) {
             let timeout = context.timeout.unwrap_or(TIMEOUT);
@@ -141,15 +147,20 @@ fn inject(
     });
     jobs.drop_refused(&injected);
     let done = |job: &Process| {
-        injected.each.iter().find(|it| it.pid == job.pid).map_or((true, false), |it| it.value)
+        injected
+            .each
+            .iter()
+            .find(|it| it.pid == job.pid)
+            .map_or(Injected { was_attached: true, has_new_agent: false }, |it| it.value)
     };
     let deadline = Instant::now() + FIGURES_TIMEOUT;
     loop {
         jobs.renew(context.monitor.look(Scan::Thorough));
         let answers = jobs.ask(|job, attached| figures(jobs, job, done(job), attached));
         let mut pairs = answers.each.iter().zip(&injected.each);
-        let is_awaited =
-            pairs.any(|(now, then)| then.value.1 && then.refusal.is_none() && now.value.live.is_none());
+        let is_awaited = pairs.any(|(now, then)| {
+            then.value.has_new_agent && then.refusal.is_none() && now.value.live.is_none()
+        });
         if !is_awaited || Instant::now() > deadline {
             jobs.drop_refused(&answers);
             return answers;
@@ -161,7 +172,7 @@ fn inject(
 fn figures(
     jobs: &Jobs,
     job: &Process,
-    (already, has_new_agent): (bool, bool),
+    Injected { was_attached, has_new_agent }: Injected,
     attached: &mut Attached,
 ) -> Result<(), Refusal> {
     if has_new_agent && job.agent().is_none() {
@@ -172,7 +183,7 @@ fn figures(
     let splits = || jobs.look.model.rows_of(job.pid).filter_map(Row::split);
     *attached = Attached {
         attached: true,
-        already,
+        already: was_attached,
         native: job.ledger.is_some(),
         sharing: job.sharing().is_some(),
         live: splits().map(|split| split.live).reduce(|sum, live| sum + live),

@@ -62,18 +62,16 @@ pub struct Holdings {
 
 pub(super) fn ask(context: &Context, jobs: &Jobs, question: Question) -> Outcome {
     let timeout = context.timeout.unwrap_or(TIMEOUT);
-    let (ask, flags, timeout) = match question {
-        Question::Holders => (Ask::Holders, 0, timeout),
-        Question::WithGarbage => (Ask::Holders, WITH_GARBAGE, timeout),
-        Question::Kinds => (Ask::Kinds, 0, timeout),
+    let (ask, flags, timeout, over) = match question {
+        Question::Holders => (Ask::Holders, 0, timeout, None),
+        Question::WithGarbage => (Ask::Holders, WITH_GARBAGE, timeout, None),
+        Question::Kinds => (Ask::Kinds, 0, timeout, None),
         Question::Growth { over, lines } => {
             let over = over.min(LONGEST_GROWTH);
             let time = ((over.as_millis() / 10) as u32) << ARGUMENT_SHIFT;
-            (Ask::Growth, time | if lines { WITH_LINES } else { 0 }, over + 2 * timeout)
+            (Ask::Growth, time | if lines { WITH_LINES } else { 0 }, over + 2 * timeout, Some(over))
         }
     };
-    let over =
-        if let Question::Growth { over, .. } = question { Some(over.min(LONGEST_GROWTH)) } else { None };
     let wants_other = question != Question::Kinds;
     Outcome::Holders(jobs.ask(|job, holdings| {
         let breakdown = || job.ledger.as_ref().filter(|_| wants_other).map(|_| settled_parts(context, job));

@@ -43,8 +43,13 @@ pub trait Memory {
 
 /// The mappings of the process that has this `directory` in `/proc`. It can block on that process's memory lock.
 pub fn mappings(directory: &str) -> io::Result<Vec<MemoryMap>> {
+    read_maps(&format!("{directory}/maps"))
+}
+
+/// From a `maps` or `smaps` file.
+pub(super) fn read_maps(path: &str) -> io::Result<Vec<MemoryMap>> {
     let mut maps = Vec::with_capacity(64 << 10);
-    File::open(format!("{directory}/maps"))?.take(MAPS_LIMIT as u64).read_to_end(&mut maps)?;
+    File::open(path)?.take(MAPS_LIMIT as u64).read_to_end(&mut maps)?;
     parse_maps(&maps)
 }
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from os import O_CLOEXEC, O_RDONLY
-from typing import Iterator, NamedTuple
+from os import O_CLOEXEC, O_NOCTTY, O_NONBLOCK, O_RDONLY
+from typing import Callable, Iterator, NamedTuple
 
 from .stdlib import posix, time
+
+# Some conda builds of Python lack this constant.
+_O_PATH = 0o10000000
 
 
 class Stat(NamedTuple):
@@ -24,6 +27,23 @@ def opened(path: str, flags: int = O_RDONLY) -> Iterator[int]:
         yield descriptor
     finally:
         posix.close(descriptor)
+
+
+def read_memfds(pid: int, link: str, read: Callable[[int], bytes]) -> list[bytes]:
+    """What `read` gives for each file that the process has open under this link. One that fails is left out."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for name in posix.listdir(f"/proc/{pid}/fd"):
+            path = f"/proc/{pid}/fd/{name}"
+            with contextlib.suppress(OSError):
+                if posix.readlink(path) != link:
+                    continue
+                # Pinned and checked again before it is opened, since the number may be reused at any moment.
+                with opened(path, _O_PATH) as pinned:
+                    if posix.readlink(f"/proc/self/fd/{pinned}") == link:
+                        with opened(f"/proc/self/fd/{pinned}", O_RDONLY | O_NONBLOCK | O_NOCTTY) as file:
+                            found[posix.fstat(file).st_ino] = read(file)
+    return list(found.values())
 
 
 def stat(entry: int | str) -> Stat:

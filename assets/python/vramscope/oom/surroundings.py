@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import pwd
-from os import O_NOCTTY, O_NONBLOCK, O_RDONLY
 from typing import Any, NamedTuple, Sequence
 
 from .. import channel, native
@@ -17,8 +16,6 @@ from .._runtime.stdlib import posix
 from ..frameworks import nvml
 from ..profile import secrets
 
-# Some conda builds of Python lack this constant.
-_O_PATH = 0o10000000
 _MOST_NEIGHBOURS, _MOST_GENERATIONS = 8, 8
 _MOST_COMMAND = 120
 # As in the monitor's `findings::cache`.
@@ -141,17 +138,7 @@ def spare(live: int, cached: int, releasable: int, peak: int, idle_ms: int) -> i
 
 def _states(pid: int) -> list[bytes]:
     """The state in each channel that the process has. A fork's inherited ones are left out."""
-    states = {}
     with contextlib.suppress(OSError):
         start = proc.stat(pid).start_time
-        for name in posix.listdir(f"/proc/{pid}/fd"):
-            path = f"/proc/{pid}/fd/{name}"
-            with contextlib.suppress(OSError):
-                if posix.readlink(path) != channel.LINK:
-                    continue
-                # Pinned and checked again before it is opened, since the number may be reused at any moment.
-                with proc.opened(path, _O_PATH) as pinned:
-                    if posix.readlink(f"/proc/self/fd/{pinned}") == channel.LINK:
-                        with proc.opened(f"/proc/self/fd/{pinned}", O_RDONLY | O_NONBLOCK | O_NOCTTY) as file:
-                            states[posix.fstat(file).st_ino] = channel.read_state(file, start)
-    return list(states.values())
+        return proc.read_memfds(pid, channel.LINK, lambda file: channel.read_state(file, start))
+    return []

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::channel::secrets::mask_command;
 use crate::monitor::model::breakdown::{self, Part};
+use crate::monitor::model::split;
 use crate::monitor::sample::ledger::Site;
 use crate::monitor::sample::{Listing, Process, Sample};
 use crate::monitor::units::Bytes;
@@ -51,14 +52,10 @@ pub fn facts(sample: &Sample, job: &Process, fatal: bool) -> Option<Value> {
         let process = sample.process(sample.pid_of(listing.pid));
         let (user, command) = process.map(|it| (it.user_name(), command(it))).unzip();
         // Only the same user's jobs lend.
-        let pools = process
-            .filter(|it| it.uid == job.uid)
-            .into_iter()
-            .flat_map(|it| &it.channels)
-            .flat_map(|it| &it.pools);
-        let here = pools.filter(|pool| gpu.uuid.as_ref().is_some_and(|uuid| uuid.ends_with(&*pool.device)));
-        let releasable: Option<Bytes> =
-            here.filter(|pool| pool.can_release).map(|pool| pool.releasable).sum1();
+        let split =
+            process.filter(|it| it.uid == job.uid).and_then(|it| split::of(it, gpu.uuid.as_ref()).ok());
+        let releasing = split.iter().flat_map(|split| &split.pools).filter(|pool| pool.can_release);
+        let releasable: Option<Bytes> = releasing.map(|pool| pool.releasable).sum1();
         let used = listing.used.unwrap_or_default();
         json!({"pid": listing.pid, "used": used, "user": user, "command": command, "releasable": releasable})
     };
