@@ -123,7 +123,7 @@ impl Accounting {
     }
 
     /// A free block of this size, now counted as live.
-    #[inline]
+    #[inline(always)]
     pub fn take(&self, owner: Owner, size: u64) -> Option<Block> {
         let mut shard = self.shard_of(owner.stream);
         let block = shard.pool.take(owner, size)?;

@@ -132,7 +132,7 @@ impl Blocks {
     }
 
     /// The free block that fits best, cut to `size`, a multiple of [`ALIGNMENT`].
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, owner: Owner, size: u64) -> Option<Block> {
         let lane = self.lane_of(owner, size)?;
         let (bins, nodes) = (&mut self.lanes[lane].bins, &mut self.nodes[..]);
@@ -145,7 +145,8 @@ impl Blocks {
             let rest = self.split(id, address + size);
             list(&mut self.nodes, &mut self.lanes[lane].bins, rest);
         }
-        Some(self.hand_out(id))
+        // Not read back from the node: a load that spans a fresh store stalls.
+        Some(Block { address, size, ..self.hand_out(id) })
     }
 
     #[inline]

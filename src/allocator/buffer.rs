@@ -5,6 +5,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{CUdeviceptr, CUresult};
@@ -15,6 +16,7 @@ use cudarc::driver::{
 
 use super::Error;
 use super::blocks::Block;
+use super::devices::Device;
 use super::handles::{Marker, RawStream};
 use super::home::{Home, Owned};
 use super::uses::{Access, Afterwards, Uses};
@@ -31,7 +33,8 @@ pub struct Buffer<T, H: Home = Owned> {
     address: CUdeviceptr,
     len: usize,
     block: Option<Block>,
-    uses: Uses,
+    /// `drop` takes it if it holds anything, and so spares most buffers its destructor.
+    uses: ManuallyDrop<Uses>,
     home: H,
     element: PhantomData<fn() -> T>,
 }
@@ -40,7 +43,7 @@ impl<T, H: Home> Buffer<T, H> {
     #[inline]
     pub(super) fn new(home: H, block: Option<Block>, len: usize) -> Self {
         let address = block.as_ref().map_or(0, Block::address);
-        Self { address, len, block, uses: Uses::default(), home, element: PhantomData }
+        Self { address, len, block, uses: ManuallyDrop::default(), home, element: PhantomData }
     }
 
     /// Queues its zeroing on its stream.
@@ -123,18 +126,19 @@ impl<T, H: Home> Buffer<T, H> {
 impl<T, H: Home> Drop for Buffer<T, H> {
     #[inline]
     fn drop(&mut self) {
-        if self.home.is_inherited() {
-            // The locks may belong to threads that a forked child lacks, and the events are the parent's.
-            std::mem::forget(std::mem::take(&mut self.uses));
-        } else if let Some(block) = self.block.take() {
-            let cache = &self.home.device().cache;
-            if self.uses.hold_nothing() {
-                cache.free_now(block);
-            } else {
-                cache.free(block, std::mem::take(&mut self.uses).finish());
-            }
+        // The locks may belong to threads that a forked child lacks, and the events are the parent's.
+        let Some(block) = self.block.take().filter(|_| !self.home.is_inherited()) else { return };
+        if self.uses.hold_nothing() {
+            self.home.device().cache.free_now(block);
+        } else {
+            free_after_uses(self.home.device(), block, &mut self.uses);
         }
     }
+}
+
+#[cold]
+fn free_after_uses(device: &Device, block: Block, uses: &mut Uses) {
+    device.cache.free(block, std::mem::take(uses).finish());
 }
 
 impl<T, H: Home> DeviceSlice<T> for Buffer<T, H> {

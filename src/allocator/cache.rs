@@ -49,7 +49,7 @@ impl<D: Driver> Cache<D> {
     }
 
     /// A block from the cache, with no driver call. `bytes` is from 1 to `isize::MAX`.
-    #[inline]
+    #[inline(always)]
     pub fn reuse(&self, owner: Owner, bytes: u64) -> Option<Block> {
         self.accounting.take(owner, bytes.next_multiple_of(ALIGNMENT))
     }

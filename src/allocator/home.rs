@@ -74,11 +74,21 @@ impl<'a> OnStream<'a> {
     }
 
     /// `None` for no bytes.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub(super) fn block<T>(self, len: usize) -> Result<Option<Block>, Error> {
         let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| isize::try_from(bytes).is_ok());
-        let (bytes, caller) = (bytes.ok_or(Error::TooLong)? as u64, Location::caller());
+        if let Some(bytes @ 1..) = bytes
+            && let Some(block) = self.device.cache.reuse(RawStream::of(self.stream).id.into(), bytes as u64)
+        {
+            return Ok(Some(block));
+        }
+        self.new_block(bytes, Location::caller())
+    }
+
+    #[cold]
+    fn new_block(self, bytes: Option<usize>, caller: &Location) -> Result<Option<Block>, Error> {
+        let bytes = bytes.ok_or(Error::TooLong)? as u64;
         let block = (bytes > 0).then(|| self.device.allocate(self.stream, bytes)).transpose();
         block.inspect_err(|error| self.shared.report(self.device, error, Some(caller)))
     }
