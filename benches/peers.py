@@ -169,8 +169,8 @@ def main() -> None:
             "nvitop": ["nvitop", "--monitor", "--interval", "1"],
         }
         shares, sizes = watch(present(watchers), jobs[0])
-        report("CPU at 1 Hz", "%", shares, {"nvtop": 0.45, "nvitop": None})
-        report("Resident memory", "MiB", sizes, {"nvtop": 1.05, "nvitop": None})
+        report("CPU at 1 Hz", "%", shares, {"nvtop": 0.41, "nvitop": None})
+        report("Resident memory", "MiB", sizes, {"nvtop": 1.08, "nvitop": None})
 
 
 if __name__ == "__main__":

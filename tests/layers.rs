@@ -42,7 +42,7 @@ const RESTRICTED: &[(&[&str], &[&str])] = &[
     (&["::nvml_wrapper", "::nvml_wrapper_sys"], &["monitor::nvml"]),
     (&["monitor::nvml"], &["monitor::nvml", "monitor::source::local", "monitor::smi"]),
     (&["::cudarc", "allocator", "capi"], &["allocator", "capi"]),
-    (&["::libloading", "::libc::dlopen", "::libc::dlmopen", "::libc::dlsym"], &["allocator::loader"]),
+    (&["::libloading", "::libc::dlopen", "::libc::dlmopen", "::libc::dlsym"], &["allocator::loader", "monitor::nvml::pages"]),
     // Above the source, a PID may be another host's. nvidia-smi's interface is about this host by definition.
     (&["monitor::proc", "::procfs_core", "::sysinfo"],
         &["monitor::proc", "monitor::channel", "monitor::agent", "monitor::source::local", "monitor::smi"]),

@@ -12,6 +12,8 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::struct_wrappers::device::*;
 use nvml_wrapper::structs::device::*;
 
+use super::pages;
+
 /// A value, or why it is unknown.
 pub type Reading<T> = Result<T, NvmlError>;
 
@@ -156,6 +158,7 @@ pub struct Library {
 impl Library {
     /// Opens no GPU yet, as each takes milliseconds.
     pub fn start() -> Reading<Self> {
+        pages::prepare();
         let nvml = logged("the driver", "init", Nvml::builder().lib_path(LIBRARY.as_ref()).init())?;
         let nvml = Box::leak(Box::new(nvml));
         Ok(Self { count: logged("the driver", "device_count", nvml.device_count())?, nvml })

@@ -7,6 +7,7 @@
 
 mod device;
 mod links;
+mod pages;
 mod processes;
 mod raw;
 mod states;

@@ -112,6 +112,10 @@ impl GpuReader {
             let _ = first_lists.send(gpu.clone());
         }
 
+        // The first readings cost least in this order.
+        gpu.power_mw = optional(device.power_usage())?;
+        gpu.temperature = optional(device.temperature(nvml::TemperatureSensor::Gpu))?;
+        gpu.utilization = optional(device.utilization_rates())?.map(|rates| rates.gpu);
         if is_due {
             self.seldom_read = Some(Instant::now());
             self.fixed.sensors = sensors::seldom(device, self.meter.is_some());
@@ -120,9 +124,6 @@ impl GpuReader {
                 self.fixed.power_limit_mw = optional(device.enforced_power_limit())?;
             }
         }
-        gpu.utilization = optional(device.utilization_rates())?.map(|rates| rates.gpu);
-        gpu.temperature = optional(device.temperature(nvml::TemperatureSensor::Gpu))?;
-        gpu.power_mw = optional(device.power_usage())?;
         gpu.power_limit_mw = self.fixed.power_limit_mw;
         gpu.sensors = sensors::read(device, &self.fixed.sensors, self.meter.as_ref());
         if !self.is_partitioned {
