@@ -71,7 +71,7 @@ impl Header {
         file.write_all_at(&bytes, 0)
     }
 
-    pub fn read(file: &File) -> Result<Self, Damage> {
+    pub fn read(file: &impl FileExt) -> Result<Self, Damage> {
         let mut bytes = [0; HEADER_LEN];
         file.read_exact_at(&mut bytes, 0)?;
         let mut fields = Fields(&bytes);

@@ -5,13 +5,15 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::layout::SIZE;
+
+const WORD: usize = size_of::<usize>();
 
 pub struct Mapping(MmapRaw);
 
@@ -30,7 +32,9 @@ impl Mapping {
 
 impl FileExt for Mapping {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        Ok(copy(self.bytes_from(offset), buffer))
+        let bytes = self.bytes_from(offset);
+        buffer.iter_mut().zip(bytes).for_each(|(to, from)| *to = from.load(Ordering::Relaxed));
+        Ok(buffer.len().min(bytes.len()))
     }
 
     fn write_at(&self, buffer: &[u8], offset: u64) -> io::Result<usize> {
@@ -40,7 +44,7 @@ impl FileExt for Mapping {
     }
 }
 
-/// Another process's channel, which stays readable after that process has ended and takes no descriptor.
+/// Another process's channel or ledger, which stays readable after that process has ended and takes no descriptor.
 pub struct ReadOnlyMapping(MmapRaw);
 
 impl ReadOnlyMapping {
@@ -56,10 +60,15 @@ impl ReadOnlyMapping {
 
 impl FileExt for ReadOnlyMapping {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        // SAFETY: the mapping has this length and lives as long as `self`. Its writer may change it at any
-        // moment, which atomics allow, and relaxed loads of bytes are allowed on read-only memory.
-        let bytes: &[AtomicU8] = unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len()) };
-        Ok(copy(bytes.get(offset as usize..).unwrap_or_default(), buffer))
+        // SAFETY: the mapping is aligned, has this length and lives as long as `self`. Its writer may change it at
+        // any moment, which atomics allow, and relaxed loads of words are allowed on read-only memory.
+        let words: &[AtomicUsize] =
+            unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / WORD) };
+        // Whole words, so that a counter is never seen half changed.
+        let (first, skipped) = (offset as usize / WORD, offset as usize % WORD);
+        let wanted = words.iter().skip(first).take((skipped + buffer.len()).div_ceil(WORD));
+        let loaded = Vec::from_iter(wanted.map(|word| word.load(Ordering::Relaxed).to_ne_bytes()));
+        loaded.as_flattened().get(skipped..).unwrap_or_default().read(buffer)
     }
 
     fn write_at(&self, _: &[u8], _: u64) -> io::Result<usize> {
@@ -67,7 +76,22 @@ impl FileExt for ReadOnlyMapping {
     }
 }
 
-fn copy(bytes: &[AtomicU8], buffer: &mut [u8]) -> usize {
-    buffer.iter_mut().zip(bytes).for_each(|(to, from)| *to = from.load(Ordering::Relaxed));
-    buffer.len().min(bytes.len())
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_read_only_mapping_reads_as_its_file_does() {
+        let file = File::from(rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::empty()).unwrap());
+        file.write_all_at(&Vec::from_iter((0..SIZE).map(|place| (place % 251) as u8)), 0).unwrap();
+        let mapping = ReadOnlyMapping::new(&file).unwrap();
+        for offset in (0..17).chain(SIZE - 17..SIZE + 17) {
+            for length in 0..20 {
+                let (mut ours, mut theirs) = (vec![0; length], vec![0; length]);
+                let counts =
+                    (mapping.read_at(&mut ours, offset).unwrap(), file.read_at(&mut theirs, offset).unwrap());
+                assert_eq!((counts.0, ours), (counts.1, theirs));
+            }
+        }
+    }
 }

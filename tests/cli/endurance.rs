@@ -3,9 +3,9 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::job::Job;
+use crate::job::{CACHING, Job};
 use crate::world::*;
 
 /// What the memory allocator may add by itself, in KiB.
@@ -14,6 +14,38 @@ const SLACK: u64 = 512;
 fn heap_kib(pid: u32) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+fn links(pid: u32) -> impl Iterator<Item = String> {
+    let entries = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
+    entries.filter_map(|entry| Some(entry.path().read_link().ok()?.display().to_string()))
+}
+
+#[test]
+fn a_watcher_follows_a_job_without_holding_its_descriptors_and_sees_it_close_them() {
+    within("h100", |_| {
+        let mut job = Job::attached(CACHING);
+        let mut stream = Job::start(&mut vramscope("--json --interval 0.02"));
+        let (pid, watcher) = (job.pid, stream.pid);
+        let mut until =
+            |holds: &dyn Fn(&Value) -> bool| wait_until(|| holds(Document(stream.read()).entry(pid)));
+        for count in 1..4 {
+            job.run(&format!("kept{count} = Tensor(400 * MIB)"));
+            until(&|entry| entry["memory"]["live"] == (100 + 400 * count) * MIB);
+        }
+        assert!(
+            std::fs::read_to_string(format!("/proc/{watcher}/maps"))
+                .unwrap()
+                .contains("memfd:vramscope-ledger")
+        );
+        wait_until(|| links(watcher).all(|link| !link.contains("memfd:")));
+        job.run(
+            "for fd in map(int, os.listdir('/proc/self/fd')):
+                link = os.path.realpath(f'/proc/self/fd/{fd}')
+                if fd > 2 and ('memfd:vramscope ' in link or 'pipe:' in link): os.close(fd)",
+        );
+        until(&|entry| entry["source"] != "agent");
+    });
 }
 
 /// Watches for at least so many samples, while processes come and go and absent PIDs never repeat.
@@ -35,8 +67,11 @@ fn churn(world: &World, samples: u32) {
             processes.iter_mut().for_each(Job::kill);
             // A sample in progress holds a few more, so the fewest of the last stretch is what counts.
             if seen + 200 >= end {
-                let descriptors = std::fs::read_dir(format!("/proc/{monitor}/fd")).unwrap().count();
-                fewest_descriptors = fewest_descriptors.min(descriptors);
+                let (stats, others): (Vec<_>, Vec<_>) =
+                    links(monitor).partition(|link| link.contains("/stat"));
+                // Each process of a sample has one kept open.
+                assert!(stats.len() < 24, "{stats:?}");
+                fewest_descriptors = fewest_descriptors.min(others.len());
             }
         }
         (heap_kib(monitor), fewest_descriptors)

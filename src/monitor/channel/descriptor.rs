@@ -3,11 +3,12 @@
 
 use std::fs::{File, Metadata};
 use std::io::{self, Write};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags, SealFlags};
 
+use super::view::View;
 use crate::channel::layout::{self, Damage, Header, STATE, Writer};
 use crate::channel::state::{self, State};
 use crate::channel::unix_ms;
@@ -20,8 +21,8 @@ use crate::monitor::units::Bytes;
 const RETRY_PAUSES_US: [u64; 6] = [0, 0, 50, 200, 1_000, 4_000];
 
 /// An open, verified channel of some process.
-pub struct Channel {
-    pub file: File,
+pub struct Channel<F = File> {
+    pub file: F,
     pid: Pid,
     uid: u32,
     descriptor: i32,
@@ -73,6 +74,13 @@ impl Channel {
         self.file.metadata().map_or(0, |file| file.ino())
     }
 
+    pub fn into_view(self, should_last: bool) -> Channel<View> {
+        let Self { file, pid, uid, descriptor } = self;
+        Channel { file: View::of(file, should_last), pid, uid, descriptor }
+    }
+}
+
+impl<F: FileExt> Channel<F> {
     /// Wakes the writer. Returns false if it has no doorbell, and then it wakes by itself.
     pub fn ring(&self, header: &Header) -> bool {
         header.doorbell.is_some_and(|bell| {

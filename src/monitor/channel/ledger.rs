@@ -15,6 +15,7 @@ use rustix::fs::OFlags;
 use uuid::Uuid;
 
 use super::descriptor::open_memfd;
+use super::view::View;
 use crate::channel::ledger::{self as layout, Field, HEADER_FIELDS, LONGEST_STRING, Origin, PERIOD_MS, what};
 use crate::channel::unix_ms;
 use crate::monitor::sample::Process;
@@ -31,8 +32,8 @@ const LONGEST_NAME: usize = 512;
 const IMPOSSIBLE: u64 = 1 << 50;
 
 /// An open ledger that its process wrote itself, and did not inherit.
-pub struct Ledger {
-    file: File,
+pub struct Ledger<F = File> {
+    file: F,
     descriptor: i32,
     header: [u64; HEADER_FIELDS],
 }
@@ -47,9 +48,7 @@ struct Record<'a> {
 impl Ledger {
     pub fn open(process: &Process, descriptor: i32, access: OFlags) -> io::Result<Self> {
         let file = open_memfd(process, descriptor, &layout::NAME.to_string_lossy(), access)?;
-        let mut bytes = [[0; 8]; HEADER_FIELDS];
-        file.read_exact_at(bytes.as_flattened_mut(), 0)?;
-        let ledger = Self { file, descriptor, header: bytes.map(u64::from_le_bytes) };
+        let ledger = Self { header: read_header(&file)?, file, descriptor };
         let is_own = ledger.get(Field::Magic) == layout::MAGIC
             && ledger.get(Field::Pid) == u64::from(process.inner_pid);
         if is_own {
@@ -64,6 +63,23 @@ impl Ledger {
         descriptors.iter().take(4).find_map(|&descriptor| Self::open(process, descriptor, access).ok())
     }
 
+    pub fn into_view(self, should_last: bool) -> Ledger<View> {
+        Ledger { file: View::of(self.file, should_last), descriptor: self.descriptor, header: self.header }
+    }
+}
+
+impl Ledger<View> {
+    pub fn may_be_kept(&self) -> bool {
+        self.file.may_be_kept()
+    }
+
+    /// As if it had just been opened.
+    pub fn reopened(self) -> io::Result<Self> {
+        Ok(Self { header: read_header(&self.file)?, ..self })
+    }
+}
+
+impl<F: FileExt> Ledger<F> {
     fn get(&self, field: Field) -> u64 {
         self.header[field as usize]
     }
@@ -162,6 +178,11 @@ impl Ledger {
         self.set(Field::MostToBeHad, most_to_be_had.0)?;
         self.set(Field::RefusedMs, unix_ms())
     }
+}
+
+fn read_header(file: &impl FileExt) -> io::Result<[u64; HEADER_FIELDS]> {
+    let mut bytes = [[0; 8]; HEADER_FIELDS];
+    file.read_exact_at(bytes.as_flattened_mut(), 0).map(|()| bytes.map(u64::from_le_bytes))
 }
 
 /// The sites that have bytes at this place in their records, largest first.

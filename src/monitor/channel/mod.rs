@@ -7,3 +7,4 @@ pub mod descriptor;
 pub mod ledger;
 pub mod mailbox;
 pub mod replies;
+pub mod view;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use rustix::buffer::spare_capacity;
 
@@ -52,6 +52,17 @@ pub struct Stat {
     pub resident_pages: Option<u64>,
     /// A digest of where `exec` put the stack. The address itself stays out of recordings.
     pub image: Option<u32>,
+}
+
+/// One process's `stat`. Reading it again costs half of what opening it anew does, and fails once that process has gone.
+pub struct StatFile(File);
+
+impl StatFile {
+    pub fn read(&self) -> Option<Stat> {
+        let mut bytes = [0; 2048];
+        let length = self.0.read_at(&mut bytes, 0).ok()?;
+        parse_stat(&bytes[..length])
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -106,7 +117,11 @@ impl Proc {
     }
 
     pub fn stat(self, pid: Pid) -> Option<Stat> {
-        parse_stat(&self.read_record(pid, "stat", 2048).ok()?)
+        self.open_stat(pid)?.read()
+    }
+
+    pub fn open_stat(self, pid: Pid) -> Option<StatFile> {
+        File::open(self.path(pid, "stat")).ok().map(StatFile)
     }
 
     /// `None` once its PID is free or another process's, and always for a process of another host.

@@ -6,14 +6,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use rustix::fs::OFlags;
-
+use super::jobs::{self, Job, Kept};
 use super::slow::Lookups;
-use super::{cgroup, jobs, pod, relations};
+use super::{cgroup, pod, relations};
 use crate::monitor::agent::bundle;
-use crate::monitor::channel::ledger::Ledger;
 use crate::monitor::parallel;
-use crate::monitor::proc::{CONTROL_GROUPS, Descriptors, Proc, Stat, Status};
+use crate::monitor::proc::{CONTROL_GROUPS, Descriptors, Proc, Stat, StatFile, Status};
 use crate::monitor::sample::{Files, HostId, Identity, Libraries, Pid, Process};
 use crate::monitor::text::Text;
 use crate::monitor::units::Bytes;
@@ -22,6 +20,8 @@ use crate::monitor::units::Bytes;
 const REFRESH: Duration = Duration::from_secs(15);
 
 const CPU_WINDOW_MS: u64 = 400;
+/// A small part of the usual limit of 1,024 descriptors.
+const MOST_STAT_FILES: usize = 48;
 
 /// The only variables that are kept. Others may be secrets, and samples go into recordings.
 const VARIABLES: [&str; 14] = [
@@ -114,8 +114,8 @@ struct StatusAndFds {
 
 impl QuickFiles {
     /// If `id` is a thread's, this is of its process.
-    fn take(proc: Proc, known: &HashMap<Identity, Cached>, id: Pid, interest: Interest) -> Option<Self> {
-        let stat = proc.stat(id)?;
+    fn take(proc: Proc, known: &Entries, open: &StatFiles, id: Pid, interest: Interest) -> Option<Self> {
+        let stat = open.get(&id).and_then(|(_, file)| file.read()).or_else(|| proc.stat(id))?;
         let identity = Identity { host: HostId::Local, pid: id, start: stat.start };
         let still_holds = |entry: &Cached| {
             entry.signature == signature(&stat, interest)
@@ -126,7 +126,7 @@ impl QuickFiles {
         }
         let status = proc.status(id)?;
         if status.process != id {
-            return Self::take(proc, known, status.process, interest);
+            return Self::take(proc, known, open, status.process, interest);
         }
         let (descriptor_count, descriptors) = (proc.descriptor_count(id), proc.descriptors(id));
         let pipes = descriptors.iter().flat_map(|found| found.pipes.values());
@@ -144,6 +144,7 @@ struct Cached {
     /// `None` asks for it to be read again.
     read: Option<Instant>,
     files: StatusAndFds,
+    kept: Kept,
     details: Box<Process>,
     libraries: Option<Libraries>,
     /// A look-up that has not come back is not started again.
@@ -171,10 +172,15 @@ impl CpuUse {
     }
 }
 
+type Entries = HashMap<Identity, Cached>;
+/// Each with the start of the process that it was opened for.
+type StatFiles = BTreeMap<Pid, (u64, StatFile)>;
+
 #[derive(Default)]
 pub struct Processes {
     proc: Proc,
-    entries: HashMap<Identity, Cached>,
+    entries: Entries,
+    stat_files: StatFiles,
     users: HashMap<u32, Option<Text>>,
     lookups: Lookups<Lookup>,
     /// The sample in progress.
@@ -205,16 +211,16 @@ impl Processes {
         if self.current.contains_key(&id) {
             return Some(id);
         }
-        self.add(QuickFiles::take(self.proc, &self.entries, id, interest)?)
+        self.add(QuickFiles::take(self.proc, &self.entries, &self.stat_files, id, interest)?)
     }
 
     /// The same for many at once.
     pub fn read_all(&mut self, wanted: &[(Pid, Interest)]) -> Vec<Option<Pid>> {
-        let (proc, entries) = (self.proc, &self.entries);
+        let (proc, entries, open) = (self.proc, &self.entries, &self.stat_files);
         // A job's hundreds of descriptors are read when it is first met, and later mostly its `stat` alone.
         let threads = parallel::threads_for(wanted.len(), if entries.is_empty() { 2 } else { 128 });
         let readings = parallel::map_on(threads, wanted, |&(id, interest)| {
-            QuickFiles::take(proc, entries, id, interest)
+            QuickFiles::take(proc, entries, open, id, interest)
         });
         let threads = parallel::threads_for(wanted.len().saturating_sub(entries.len()), 32);
         let pids = readings.into_iter().map(|reading| self.add(reading?)).collect();
@@ -258,23 +264,16 @@ impl Processes {
         let mut processes = std::mem::take(&mut self.current);
         self.entries
             .retain(|identity, _| processes.get(&identity.pid).is_some_and(|p| p.start == identity.start));
-        let mut jobs: Vec<_> = (processes.values_mut())
-            .filter_map(|process| {
-                let entry = self.entries.get(&process.identity())?;
-                let channels = entry.descriptors()?.channels.as_slice();
-                (entry.interest() != Interest::Ancestor && !channels.is_empty())
-                    .then_some((process, channels))
-            })
-            .collect();
-        self.lookups.start(1);
-        jobs::read(&mut jobs, std::mem::replace(&mut self.has_sampled, true));
-        for process in processes.values_mut() {
+        self.keep_stat_files(&processes);
+        let mut entries =
+            BTreeMap::from_iter(self.entries.iter_mut().map(|(identity, entry)| (identity.pid, entry)));
+        let jobs = processes.values_mut().filter_map(|process| {
             let entry =
-                self.entries.get(&process.identity()).filter(|entry| entry.interest() != Interest::Ancestor);
-            let ledger =
-                entry.and_then(|it| Ledger::among(process, &it.descriptors()?.ledgers, OFlags::RDONLY));
-            process.ledger = ledger.and_then(|ledger| ledger.read().ok()).map(Box::new);
-        }
+                entries.remove(&process.pid).filter(|entry| entry.interest() != Interest::Ancestor)?;
+            Some(Job { process, descriptors: entry.files.descriptors.as_ref()?, kept: &mut entry.kept })
+        });
+        self.lookups.start(1);
+        jobs::read(&mut Vec::from_iter(jobs), std::mem::replace(&mut self.has_sampled, true));
 
         self.take_answers();
         self.ask_for_libraries(&processes);
@@ -305,10 +304,23 @@ impl Processes {
         processes
     }
 
+    fn keep_stat_files(&mut self, processes: &BTreeMap<Pid, Process>) {
+        let mut earlier = std::mem::take(&mut self.stat_files);
+        let kept =
+            processes.values().filter(|_| self.has_sampled).take(MOST_STAT_FILES).filter_map(|process| {
+                let known = earlier.remove(&process.pid).filter(|&(start, _)| start == process.start);
+                Some((
+                    process.pid,
+                    known.or_else(|| Some((process.start, self.proc.open_stat(process.pid)?)))?,
+                ))
+            });
+        self.stat_files = kept.collect();
+    }
+
     fn refresh(&mut self, identity: Identity, signature: Signature, fresh: StatusAndFds) {
         let (proc, pid, uid) = (self.proc, identity.pid, fresh.status.uid);
         let entry = self.entries.entry(identity).or_default();
-        (entry.signature, entry.files) = (signature, fresh);
+        (entry.signature, entry.files, entry.kept) = (signature, fresh, Kept::default());
         (entry.read, entry.libraries_asked) = (Some(Instant::now()), false);
         if entry.lookups_out == 0 {
             entry.lookups_out += 1;
@@ -428,7 +440,7 @@ impl Cached {
         if lacks_one && interest != Interest::Ancestor {
             let count = proc.descriptor_count(pid);
             if std::mem::replace(&mut self.files.descriptor_count, count) != count {
-                self.files.descriptors = proc.descriptors(pid);
+                (self.files.descriptors, self.kept) = (proc.descriptors(pid), Kept::default());
             }
         }
     }
