@@ -7,20 +7,50 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::monitor::text::clip;
 
-/// Each command within `width`. Those that would be cut to the same text keep what the others lack.
+const ROUNDS: usize = 4;
+
+/// Each command within `width`. One that does not fit first loses its program's folder, and those that would then be
+/// cut to the same text keep what the others lack.
 pub fn tell_apart(commands: &[String], width: usize) -> Vec<String> {
-    let alike = commands.iter().unique().into_group_map_by(|command| clip(command, width));
-    let shortened: HashMap<&String, String> =
-        alike.values().flat_map(|group| group.iter().copied().zip(shorten(group, width))).collect();
-    commands.iter().map(|command| shortened[command].clone()).collect()
+    let distinct = Vec::from_iter(commands.iter().map(String::as_str).unique());
+    let namesakes = distinct.iter().map(|command| without_folder(command)).counts();
+    let brief = |command| {
+        Some(without_folder(command))
+            .filter(|rest| command.width() > width && namesakes[rest] == 1)
+            .unwrap_or(command)
+    };
+    let briefs = Vec::from_iter(distinct.iter().copied().map(brief));
+    let clipped = briefs.iter().map(|command| clip(command, width)).collect();
+    let shortened =
+        HashMap::<_, _>::from_iter(distinct.iter().copied().zip(refine(&briefs, clipped, width, ROUNDS)));
+    commands.iter().map(|command| shortened[command.as_str()].clone()).collect()
 }
 
-fn shorten(group: &[&String], width: usize) -> Vec<String> {
+fn without_folder(command: &str) -> &str {
+    let is_long_path = |word: &&str| word.starts_with(['/', '.', '~']) && word.matches('/').count() > 1;
+    let program = command.split(' ').next().filter(is_long_path);
+    &command[program.and_then(|program| program.rfind('/')).map_or(0, |slash| slash + 1)..]
+}
+
+/// Shortens anew each group of commands that are shown alike. A smaller group has less to keep.
+fn refine(commands: &[&str], mut shown: Vec<String>, width: usize, rounds: usize) -> Vec<String> {
+    let alike = (0..commands.len()).into_group_map_by(|&place| shown[place].clone());
+    for places in alike.into_values().filter(|places| places.len() > 1 && rounds > 0) {
+        let group = Vec::from_iter(places.iter().map(|&place| commands[place]));
+        for (place, text) in places.into_iter().zip(refine(&group, shorten(&group, width), width, rounds - 1))
+        {
+            shown[place] = text;
+        }
+    }
+    shown
+}
+
+fn shorten(group: &[&str], width: usize) -> Vec<String> {
     let mut kept = uncommon(group, |argument| vec![argument]);
     if kept.iter().any(|text| text.width() + "… ".width() > width) {
         kept = uncommon(group, |argument| argument.split([' ', '=', '/', ',']).collect());
     }
-    let join = |(command, kept): (&&String, String)| {
+    let join = |(command, kept): (&&str, String)| {
         if kept.is_empty() {
             return clip(command, width);
         }
@@ -31,7 +61,7 @@ fn shorten(group: &[&String], width: usize) -> Vec<String> {
 }
 
 /// For each command, the pieces of its arguments that not all of the group have under the same flag.
-fn uncommon(group: &[&String], split: fn(&str) -> Vec<&str>) -> Vec<String> {
+fn uncommon(group: &[&str], split: fn(&str) -> Vec<&str>) -> Vec<String> {
     let pieces = |command| {
         arguments(command).into_iter().flat_map(|argument: &str| {
             let flag = argument.split_once([' ', '=']).map(|(flag, _)| flag);
@@ -77,6 +107,36 @@ mod tests {
             shown(["runs/名前/config.yaml", "runs/b/config.yaml"], 12),
             ["python… 名前", "python tr… b"]
         );
+    }
+
+    #[test]
+    fn a_sweep_is_told_apart_among_other_jobs_of_the_same_python() {
+        let sweep = |tail| format!("sweep.py --config configs/imagenet/base.yaml --model vit_tiny {tail}");
+        let scripts = [
+            "train.py victim steady".into(),
+            "lit.py".into(),
+            sweep("--lr 0.001 --batch-size 32"),
+            sweep("--lr 0.0003 --batch-size 32"),
+            sweep("--lr 0.001 --batch-size 64"),
+        ];
+        let commands = scripts.map(|script| format!("/opt/torch/.venv/bin/python {script}"));
+        assert_eq!(
+            tell_apart(&commands, 17),
+            [
+                "python train.py …",
+                "python lit.py",
+                "python … 0.001 32",
+                "python… 0.0003 32",
+                "python … 0.001 64"
+            ]
+        );
+        assert!((8..140).all(|width| tell_apart(&commands, width).iter().all_unique()));
+    }
+
+    #[test]
+    fn a_folder_stays_if_nothing_else_differs() {
+        let commands = ["/envs/old/bin/python train.py", "/envs/new/bin/python train.py"].map(String::from);
+        assert_eq!(tell_apart(&commands, 6), ["/… old", "/… new"]);
     }
 
     #[test]
