@@ -54,6 +54,35 @@ def test_nothing_is_freed_during_a_capture():
 
 
 @within("two-gpus")
+def test_a_request_that_is_taken_late_blames_no_capture_and_no_busy_gpu():
+    def late():
+        import time
+
+        from vramscope._runtime.work import RefusedError
+        from vramscope.frameworks import captures, sharded
+
+        def refusal(work):
+            try:
+                work()
+            except RefusedError as error:
+                return str(error)
+
+        def free(left):
+            with captures.excluded(time.time() + left, time.sleep):
+                pass
+
+        refusals = [
+            refusal(lambda: free(0.09)),
+            refusal(lambda: free(-1)),
+            refusal(lambda: sharded.at_safe_moment(int, [1], time.time() + 0.2, time.sleep)),
+        ]
+
+    refusals = Job.plain(ATTACH, ON_GPU_1, late).run("refusals")
+    too_late = "too little of the request's time was left; try again, or use a longer --timeout"
+    assert refusals[0] in (None, too_late) and refusals[1:] == [too_late] * 2
+
+
+@within("two-gpus")
 def test_without_its_capture_guard_the_agent_would_free_during_one():
     job = under_edited_agent("frameworks/captures.py", "not _in_progress and ", "")
     job.run(CAPTURE)

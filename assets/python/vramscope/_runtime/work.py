@@ -14,6 +14,11 @@ class RefusedError(Exception):
     """A request cannot be served safely. The message is shown to the person who asked."""
 
 
+class TooLateError(RefusedError):
+    def __init__(self) -> None:
+        super().__init__("too little of the request's time was left; try again, or use a longer --timeout")
+
+
 class OutOfTimeError(Exception):
     """A `TimeLimit` has passed."""
 

@@ -10,7 +10,7 @@ import contextlib
 from typing import Callable, Iterator
 
 from .._runtime.stdlib import thread, time
-from .._runtime.work import RefusedError, Rest
+from .._runtime.work import RefusedError, Rest, TooLateError
 from . import driver
 
 # Held through a release, and for a moment by each capture that begins.
@@ -52,14 +52,16 @@ def refuse_if_under_way() -> None:
 @contextlib.contextmanager
 def excluded(deadline: float, rest: Rest) -> Iterator[None]:
     """Wait until no capture is under way, and hold back any that would begin."""
-    # Give up a little early, so that the reason reaches a monitor that is still listening.
-    while time.time() < deadline - 0.1:
+    while time.time() < deadline:
         with lock:
             if not _in_progress and not _is_unseen_capture_possible():
                 yield
                 return
+        # Give up a little early, so that the reason reaches a monitor that is still listening.
+        if time.time() >= deadline - 0.1:
+            raise RefusedError(_REFUSAL)
         rest(0.001)
-    raise RefusedError(_REFUSAL)
+    raise TooLateError
 
 
 def _is_unseen_capture_possible() -> bool:

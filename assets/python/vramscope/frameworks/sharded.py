@@ -11,7 +11,7 @@ from typing import Callable, TypeVar
 
 from .._runtime import cpython, hold, main_thread, pause, threads
 from .._runtime.stdlib import thread, time
-from .._runtime.work import RefusedError, Rest
+from .._runtime.work import RefusedError, Rest, TooLateError
 from . import captures, driver, registry
 
 _Result = TypeVar("_Result")
@@ -45,7 +45,10 @@ def at_safe_moment(free: Callable[[], _Result], ordinals: list[int], deadline: f
     def attempt() -> list[_Result]:
         return [] if _is_any_at_work(is_held=False) else next(iter(hold.run(while_held)), [])
 
-    while time.time() < deadline - _SERVE_SECONDS - 0.2:
+    last_try = deadline - _SERVE_SECONDS - 0.2
+    if time.time() >= last_try:
+        raise TooLateError
+    while time.time() < last_try:
         if _drain is None or _drain.is_over():
             with captures.excluded(deadline, rest):
                 try:
