@@ -183,11 +183,31 @@ fn older_drivers_requests_are_read_and_unknown_ones_are_never_guessed_at() {
         );
 
         let job = with("unseen-frees", "gpu 0; frame 32; free 1");
-        assert_eq!(
-            json!([holders(job.pid)["other"], look().entry(job.pid)["memory"]["live"]]),
-            json!([null, null])
-        );
-        says(&holders(job.pid)["other_unknown_reason"], "550 MiB was counted and the driver charges 518 MiB");
+        let report = holders(job.pid);
+        assert_eq!(json!([report["other"], look().entry(job.pid)["memory"]["live"]]), json!([null, null]));
+        says(&report["other_unknown_reason"], "550 MiB was counted and the driver charges 518 MiB");
+    });
+}
+
+#[test]
+fn holders_waits_for_figures_that_disagree_for_a_while() {
+    within("h100", |world| {
+        let job = attached("gpu 0; frame 32");
+        let charge = world.directory.join(format!("ledger/{}-0", job.pid));
+        let set = |mib: u64| {
+            let mut file = std::fs::File::options().write(true).open(&charge).unwrap();
+            write!(file, "{:020}", mib * MIB).unwrap()
+        };
+        set(100);
+        let mut asking = Job::start(&mut vramscope(&format!("holders {} --json", job.pid)));
+        // Each look reads the stand-in's files several times, so by then it has had many more than eight.
+        let reads = || {
+            let counts = std::fs::read_to_string(format!("/proc/{}/io", asking.pid)).unwrap();
+            counts.split_once("syscr:").unwrap().1.split_whitespace().next().unwrap().parse::<u32>().unwrap()
+        };
+        wait_until(|| reads() > 500);
+        set(550);
+        assert_eq!(asking.read()["other"][1]["bytes"], 32 * MIB);
     });
 }
 

@@ -79,7 +79,9 @@ def growth(pid, step):
         for _ in range(8):
             concurrent.futures.wait(reports, 0.5)
             step()
-    return reports[0].result()["other"][0], " ".join(reports[1].result().split())
+    report = reports[0].result()
+    assert report["other"], report["other_unknown_reason"]
+    return report["other"][0], " ".join(reports[1].result().split())
 
 
 @pytest.mark.parametrize("allocator", ["native", "expandable", "async", "ours"])

@@ -26,6 +26,7 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(30);
 /// This much fits in a request's flags.
 const LONGEST_GROWTH: Duration = Duration::from_secs(86_400);
 const MOST_LOOKS: usize = 8;
+const SETTLING: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(20);
 const WITH_GARBAGE: u32 = 1;
 const WITH_LINES: u32 = 4;
@@ -107,7 +108,8 @@ fn settled_parts(context: &Context, job: &Process) -> Result<Result<Vec<Part>, W
     let unknown =
         |parts: &[Part]| parts.iter().filter(|part| part.what == What::Unknown).map(|part| part.bytes).sum();
     let (mut best, mut last): (Result<Vec<Part>, _>, Option<Bytes>) = (Err(Withheld::Unsettled), None);
-    for _ in 0..MOST_LOOKS {
+    let (started, mut looks) = (Instant::now(), 0);
+    while looks < MOST_LOOKS {
         let model = context.monitor.look(Scan::Routine).model;
         model
             .sample
@@ -128,6 +130,13 @@ fn settled_parts(context: &Context, job: &Process) -> Result<Result<Vec<Part>, W
             best = found;
         }
         last = now;
+        // While a job makes a communicator, say, its figures may disagree for longer than a few looks take.
+        let may_settle = matches!(best, Err(Withheld::Unsettled | Withheld::Exceeds { .. }));
+        if may_settle && started.elapsed() < SETTLING && (context.is_wanted)() {
+            std::thread::sleep(POLL);
+        } else {
+            looks += 1;
+        }
     }
     Ok(best)
 }
