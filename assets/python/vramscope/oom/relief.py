@@ -81,7 +81,9 @@ def _elsewhere(report: Report, it: Figures) -> Iterator[Change]:
         yield _with_more("free_system", others, words)
     elif it.is_much(others):
         yield _with_more(
-            "other_gpu", others, "wait for that memory, or let `vramscope pick` choose another GPU"
+            "other_gpu",
+            others,
+            "wait for the memory that others hold, or let `vramscope pick` choose another GPU",
         )
 
 

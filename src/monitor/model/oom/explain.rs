@@ -250,7 +250,7 @@ impl Derived {
             );
             is_much(movable).then_some(("free_system", movable, clause))
         } else {
-            let clause = "wait for that memory, or let `vramscope pick` choose another GPU";
+            let clause = "wait for the memory that others hold, or let `vramscope pick` choose another GPU";
             is_much(movable).then(|| ("other_gpu", movable, clause.into()))
         }
     }
