@@ -143,7 +143,7 @@ fn pick_and_a_profile_go_by_the_system_memory_that_is_available() {
         let mut job = Job::attached("kept = Tensor(2 << 30); from vramscope.profile import recording");
         meminfo(world, 30 * GIB, 45 * GIB);
         // What it holds and what is available, less the twentieth that is left to the system.
-        assert_eq!(job.run("recording._room(0)"), json!([(2 + 50 - 4) * GIB, CONTEXT]));
+        assert_eq!(job.run("recording._room(0)"), json!([(2 + 50 - 4) * GIB, false, CONTEXT]));
     });
 }
 

@@ -52,3 +52,17 @@ def test_a_block_leaves_the_counters_and_another_recording_alone(puppet, measure
     job("torch.cuda.memory._record_memory_history(stacks='python'); block(MIB); None")
     vramscope("peak", job.pid, code=1)
     assert job("len(torch.cuda.memory._snapshot()['device_traces'][0])") >= 3
+
+
+def test_a_memory_fraction_is_named_as_what_the_batch_must_fit(puppet):
+    job = puppet()
+    job("""
+        torch.cuda.set_per_process_memory_fraction(0.02)
+        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8))).cuda()
+        optimizer = torch.optim.AdamW(model.parameters())
+        def step():
+            model(torch.ones(4096, 1024, device="cuda")).sum().backward(); optimizer.step(); optimizer.zero_grad()
+        step()
+    """)
+    job.tell('"while True: step()"')
+    assert wait_for(lambda: "fits its memory fraction" in vramscope("peak", job.pid, code=None))

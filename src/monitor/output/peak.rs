@@ -7,7 +7,7 @@ use super::grid::flush_left;
 use super::holders::{SIZE_WIDTH, signed};
 use crate::monitor::action::jobs::Answers;
 use crate::monitor::profile::diff::{Diff, change};
-use crate::monitor::profile::{Column, Profile, Row};
+use crate::monitor::profile::{Batch, Column, Profile, Row};
 use crate::monitor::text::{clip, count, each_of};
 use crate::monitor::units::Bytes;
 
@@ -110,9 +110,25 @@ fn doubts(profile: &Profile) -> Vec<String> {
     doubts.into_iter().flatten().collect()
 }
 
+/// The least that a whole training step has of them, if that is much of its peak.
+fn lasting_activations(profile: &Profile) -> Option<Bytes> {
+    let has = |phase: &str| profile.timeline.iter().any(|column| &*column.phase == phase);
+    let sizes = profile.timeline.iter().map(|column| column.by_kind.get(&"activations".into()).copied());
+    sizes.min()?.filter(|least| has("optimizer") && has("forward") && least.0 > profile.peak.live.0 / 3)
+}
+
 fn notes(profile: &Profile) -> Vec<String> {
     let mut notes = doubts(profile);
-    let room = if profile.batch.unified { "the available system memory" } else { "this GPU" };
+    notes.extend(lasting_activations(profile).map(|size| {
+        format!(
+            "About {size} of activations stay all through the step. If that is a leak, `holders --growth` names it."
+        )
+    }));
+    let room = match profile.batch {
+        Batch { limited: true, .. } => "its memory fraction",
+        Batch { unified: true, .. } => "the available system memory",
+        _ => "this GPU",
+    };
     let fits = profile.batch.fits.map(|fits| format!(", and up to {fits} fits {room}")).unwrap_or_default();
     let predicted = profile.predicted.map(|it| format!(" At {} it would peak at {}.", it.batch, it.live));
     notes.extend(
@@ -144,9 +160,13 @@ fn line(size: &str, row: &Row, width: usize) -> String {
     format!("{size:>SIZE_WIDTH$} {glyph} {what}{place}").trim_end().into()
 }
 
-/// The end of a module's path says the most.
+/// The end of a module's path says the most, after whether it is a gradient.
 fn clip_start(text: &str, width: usize) -> String {
-    clip(&text.chars().rev().collect::<String>(), width).chars().rev().collect()
+    const GRADIENT: &str = "gradient of ";
+    match text.strip_prefix(GRADIENT).filter(|_| width > 2 * GRADIENT.len()) {
+        Some(rest) => GRADIENT.to_owned() + &clip_start(rest, width - GRADIENT.len()),
+        None => clip(&text.chars().rev().collect::<String>(), width).chars().rev().collect(),
+    }
 }
 
 fn legend(profile: &Profile, width: usize) -> Vec<String> {

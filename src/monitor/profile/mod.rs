@@ -102,6 +102,9 @@ pub struct Batch {
     /// The GPU shares the system's memory.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unified: bool,
+    /// The job's memory fraction decides what fits, and not the GPU.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub limited: bool,
     /// The peak at any batch is the highest of these.
     #[serde(default)]
     pub lines: Vec<Line>,

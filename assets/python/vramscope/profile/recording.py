@@ -135,10 +135,11 @@ class Recording:
 
     def profile(self) -> dict[str, Any]:
         assert self._highest is not None
-        most, other = _room(self._highest.device)
+        most, is_limited, other = _room(self._highest.device)
         found = peak.describe(self._highest, self._survey or survey.NOTHING, most)
         found["peak"]["used"] = None if other is None else found["peak"]["held"] + other
         found["batch"]["unified"] = self._highest.device in driver.unified
+        found["batch"]["limited"] = is_limited
         found["counter_peak"] = counter_peak(self._highest.device)
         return {**found, "command": secrets.own_command(), "time_ms": time.time_ns() // 1_000_000}
 
@@ -183,8 +184,8 @@ def counter_peak(device: int | None) -> int:
     return int(max(peaks, default=0) if device is None else peaks[device])
 
 
-def _room(device: int) -> tuple[int | None, int | None]:
-    """The most that the allocator could have, and what the driver charges beyond it. Either may be unknown."""
+def _room(device: int) -> tuple[int | None, bool, int | None]:
+    """The most that the allocator could have, whether its fraction decides that, and what the driver charges beyond it."""
     held = counters.by_ordinal()[device]["reserved_bytes"]["all"]["current"]
     reading = nvml.read(driver.device_uuids()[device])
     used = (reading.used or {}).get(posix.getpid())
@@ -192,11 +193,12 @@ def _room(device: int) -> tuple[int | None, int | None]:
     if device in driver.unified and (left := system_memory.left(total - held)):
         free = max(left.available - int(_SYSTEM_SHARE * total), 0)
     if not held or free is None:
-        return None, None
+        return None, False, None
     # Releases before 2.6 do not tell their fraction, and some select the device to do so.
     with driver.on_device(device):
         fraction = getattr(sys.modules["torch"]._C, "_cuda_getMemoryFraction", lambda _: 1)(device)
-    return min(held + free, int(fraction * total)), used and max(used - held, 0)
+    limit = int(fraction * total)
+    return min(held + free, limit), fraction < 1 and limit < held + free, used and max(used - held, 0)
 
 
 def record(seconds: float | None, rest: Rest) -> dict[str, Any]:

@@ -45,6 +45,7 @@ def lines(profile: dict[str, Any]) -> list[tuple[str | None, str]]:
         found.append((None, "No backward pass follows that pass, as in an evaluation."))
     if batch["fits"]:
         where = " in the system memory that is available" if batch.get("unified") else ""
+        where = " in its memory fraction" if batch.get("limited") else where
         found.append((None, f"The batch is {batch['size']}, and up to {batch['fits']} would fit{where}."))
     found += [
         (size(remedy["needs"]), f"would be the peak: {remedy['text']}") for remedy in profile["remedies"]
