@@ -217,7 +217,7 @@ fn the_demo_needs_no_driver_and_shows_a_job_a_cache_leftovers_and_a_death() {
     assert!(largest("live") > Some(4 << 30) && largest("releasable") > Some(4 << 30));
     assert_eq!(document.finding("orphan")["certain"], json!(true));
     says(&document.finding("oom")["advice"], "vramscope oom");
-    assert!(run("--demo").ok().starts_with("This is a recording"));
+    assert!(run("--demo").ok().starts_with("This is a recording (demo, from a real GPU)."));
 }
 
 #[test]
@@ -231,7 +231,9 @@ fn the_demo_answers_for_one_job_and_acts_on_none() {
         "{holders}"
     );
     assert!(run(&format!("--demo holders {pid} --growth 10")).ok().contains("GiB  losses"));
-    assert!(run(&format!("--demo peak {pid}")).ok().contains("in a backward pass"));
+    let peak = run(&format!("peak {pid} --demo --ascii")).ok();
+    assert!(peak.is_ascii() && peak.contains("in a backward pass"), "{peak}");
+    assert!(peak.contains("GiB of activations stay all through the step"), "{peak}");
     run("--demo holders 1").fails(1, &[&pid.to_string()]);
     run(&format!("--demo kill {pid} --yes")).fails(2, &["holders and peak"]);
 }

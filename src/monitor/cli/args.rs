@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use super::values::{DEFAULT_ADDRESS, List, address, idle, interval, pid, size, timeout, wait};
+use super::values::{DEFAULT_ADDRESS, List, address, idle, interval, pid, positive, size, timeout, wait};
 use super::view::{Filters, View};
 use crate::monitor::action::pipeline::Policy;
 use crate::monitor::sample::Pid;
@@ -27,8 +27,8 @@ use crate::monitor::units::Bytes;
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Option<Command>,
-    /// Play a built-in recording, which also answers holders and peak; needs no GPU
-    #[arg(long)]
+    /// Use a built-in recording, which also answers holders and peak; needs no GPU
+    #[arg(long, global = true)]
     pub demo: bool,
     #[command(flatten)]
     pub view: View,
@@ -183,6 +183,9 @@ pub struct Options {
     /// Print JSON
     #[arg(long, global = true)]
     pub json: bool,
+    /// Draw with ASCII alone; the default in a locale that is not UTF-8
+    #[arg(long, global = true)]
+    pub ascii: bool,
     /// Time between samples [default: 1]
     #[arg(long, global = true, value_name = "SECONDS", value_parser = interval)]
     pub interval: Option<Duration>,
@@ -280,7 +283,7 @@ pub struct Peak {
     #[arg(long, value_name = "SECONDS", value_parser = timeout)]
     pub seconds: Option<Duration>,
     /// Also predict the peak at this batch size
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(long, value_name = "N", value_parser = positive::<u64>)]
     pub batch: Option<u64>,
     /// Save the profile, for `peak` and `diff`
     #[arg(long, short, value_name = "FILE")]
@@ -317,10 +320,10 @@ pub struct Tidy {
 #[derive(Debug, Args)]
 pub struct Pick {
     /// How many GPUs [default: 1]
-    #[arg(value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(value_name = "COUNT", value_parser = positive::<u16>)]
     pub number: Option<u16>,
     /// The same as COUNT
-    #[arg(long, value_name = "N", conflicts_with = "number", value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "N", conflicts_with = "number", value_parser = positive::<u16>)]
     pub count: Option<u16>,
     /// Only GPUs with this much free memory, as in 20G or 500M
     #[arg(long, value_name = "SIZE", value_parser = size)]
@@ -370,7 +373,7 @@ pub struct Record {
     /// Where to write, or - for standard output; a name that ends in .gz is compressed
     pub file: PathBuf,
     /// Stop after this many samples
-    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(long, value_parser = positive::<u64>)]
     pub count: Option<u64>,
     /// A few words to show when it is played
     #[arg(long)]

@@ -2,6 +2,7 @@
 //!
 //! The shared flags parse anywhere on a line, so that an alias may hold one. A command lists those that affect it.
 
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Arg, CommandFactory, Parser};
 
 use super::args::Arguments;
@@ -26,9 +27,9 @@ const ACTION: &[&str] = &["json", "readonly"];
 const GROUPS: &[(&str, &[Entry])] = &[
     ("Find out what is wrong", &[
         entry("doctor", &["json", "interval", "no_peek", "idle", "hosts", "remote_path"], DRIVER_OR_HOST, "doctor --gpu 0"),
-        entry("holders", ACTION, SLOW_JOB, "holders 4120 --growth 30"),
-        entry("peak", &["json", "readonly", "hosts", "remote_path"], SLOW_JOB, "peak 4120 --batch 64 --output new.json"),
-        entry("diff", &["json"], None, "diff old.json new.json"),
+        entry("holders", &["json", "readonly", "demo"], SLOW_JOB, "holders 4120 --growth 30"),
+        entry("peak", &["json", "ascii", "readonly", "demo", "hosts", "remote_path"], SLOW_JOB, "peak 4120 --batch 64 --output new.json"),
+        entry("diff", &["json", "ascii"], None, "diff old.json new.json"),
         entry("oom", &["json"], None, "oom 4120"),
     ]),
     ("Get memory back", &[
@@ -46,7 +47,7 @@ const GROUPS: &[(&str, &[Entry])] = &[
     ]),
     ("Keep watch", &[
         entry("record", &["interval", "no_peek", "idle"], DRIVER, "record night.jsonl.gz --interval 10"),
-        entry("replay", &["json", "interval"], None, "replay night.jsonl.gz --peaks"),
+        entry("replay", &["json", "ascii", "interval"], None, "replay night.jsonl.gz --peaks"),
         entry("serve", &["interval", "no_peek", "idle"], Some("the driver to start [default: for ever]"), "serve --listen 127.0.0.1:9836"),
         entry("epilog", &["interval"], Some("a fault to pass [default: 15]"), "epilog"),
     ]),
@@ -67,7 +68,18 @@ const fn entry(
 
 /// Exits with help or a usage error. A line that parses does not pay for either.
 pub fn parse() -> Arguments {
-    Arguments::try_parse().unwrap_or_else(|plain| command().try_get_matches().err().unwrap_or(plain).exit())
+    Arguments::try_parse()
+        .unwrap_or_else(|plain| helpful(command().try_get_matches().err().unwrap_or(plain)).exit())
+}
+
+fn helpful(mut error: clap::Error) -> clap::Error {
+    let is_demo = error.get(ContextKind::InvalidSubcommand).is_some_and(|word| word.to_string() == "demo");
+    // clap's tip is to pass the unknown flag as a value, after `--`, which is never what was meant.
+    if is_demo || error.kind() == ErrorKind::UnknownArgument {
+        let tips = Vec::from_iter(is_demo.then(|| "the demo is a flag: vramscope --demo".into()));
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(tips));
+    }
+    error
 }
 
 pub fn command() -> clap::Command {
@@ -128,6 +140,16 @@ mod tests {
     }
 
     #[test]
+    fn a_slip_gets_no_misleading_tip() {
+        let said =
+            |line: &str| helpful(command().try_get_matches_from(line.split(' ')).unwrap_err()).to_string();
+        assert!(!said("vramscope empty-cache 1 --yes").contains("tip"));
+        assert!(said("vramscope demo").contains("vramscope --demo"));
+        assert!(said("vramscope holders 1 --grwth 5").contains("--growth"));
+        assert!(said("vramscope peak 1 --batch 0").contains("1 or more"));
+    }
+
+    #[test]
     fn a_command_lists_only_the_flags_that_it_takes() {
         let flags = |name| {
             Vec::from_iter(
@@ -137,7 +159,7 @@ mod tests {
             )
         };
         assert_eq!(flags("man"), [""; 0]);
-        assert_eq!(flags("diff"), ["expand", "json"]);
+        assert_eq!(flags("diff"), ["expand", "ascii", "json"]);
         assert_eq!(flags("attach"), ["share", "share-wait", "json", "readonly", "timeout"]);
         assert!(flags("replay").contains(&"interval".into()));
         assert!(help_of("holders").contains("[default: 30]") && help_of("clean").contains("--hosts"));

@@ -34,6 +34,7 @@ use self::args::{Act, Arguments, Command, as_pid};
 use self::failure::{Done, Failure};
 use self::output::{complain, conclude, print, print_exact, print_json, print_json_line, sleep_while_read};
 use crate::monitor::action::pipeline::Host;
+use crate::monitor::output::ascii;
 use crate::monitor::source::recording::Origin;
 
 pub fn main() -> ExitCode {
@@ -49,6 +50,9 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(Arguments { command, options, view, demo }: Arguments) -> Done {
+    if options.ascii {
+        ascii::ask_for();
+    }
     if let Some(Command::Act(asked @ (Act::Holders(_) | Act::Peak(_)))) = command.as_ref().filter(|_| demo) {
         return act::carry_out(&options, asked, act::request(&options, asked)?, Host::Demo, None);
     }

@@ -1,5 +1,7 @@
 //! The commands that only look: the screen, `--once` and `--json`, live or from a recording.
 
+use itertools::Itertools;
+
 use super::args::Options;
 use super::output::can_redraw;
 use super::progress::watched_look;
@@ -40,10 +42,7 @@ impl Output {
         match self {
             Self::Json => print_json(&json::document(look, selection)),
             Self::JsonStream => print_json_line(&json::document(look, selection)),
-            Self::Screen | Self::Table => {
-                let text = table::render(look, selection, output_width());
-                print(&if view.ascii { ascii::plain(&text) } else { text })
-            }
+            Self::Screen | Self::Table => print(&table::render(look, selection, output_width())),
         }
     }
 }
@@ -95,8 +94,8 @@ pub fn replay(origin: &Origin, options: &Options, view: &View) -> Done {
         Some(_) if output == Output::JsonStream => {}
         Some(look) => {
             if output == Output::Table {
-                let note = note.map(|note| format!(": {note}")).unwrap_or_default();
-                print(&format!("This is a recording ({}{note}).\n", origin.name()))?;
+                let name = (!matches!(origin, Origin::Demo)).then(|| origin.name());
+                print(&format!("This is a recording ({}).\n", name.iter().chain(&note).join(": ")))?;
             }
             output.print(look, view)?;
         }
@@ -130,7 +129,7 @@ pub fn screen(feeds: Vec<Feed>, options: &Options, view: &View, origin: Option<&
         interval: options.interval,
         policy: options.policy(),
         selection: view.filters.selection(),
-        ascii: view.ascii || ascii::is_needed(),
+        ascii: ascii::is_needed(),
         mouse: !view.no_mouse,
     };
     match (tui::run(feeds, settings), origin) {

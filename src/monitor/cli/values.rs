@@ -1,6 +1,7 @@
 //! Reads the values of arguments. Each error says what to give instead.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use crate::monitor::output::selection::GpuId;
@@ -13,6 +14,11 @@ pub const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOC
 fn seconds(text: &str, least: f64) -> Result<Duration, String> {
     let seconds = text.parse().ok().filter(|seconds| (least..=86_400.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or(format!("give a number of seconds from {least} to 86400"))
+}
+
+pub fn positive<T: TryFrom<u64>>(text: &str) -> Result<T, &'static str> {
+    let number = text.parse::<NonZeroU64>().map_err(|_| "give a whole number, 1 or more")?;
+    number.get().try_into().map_err(|_| "give a smaller number")
 }
 
 /// Or a Slurm job's number.

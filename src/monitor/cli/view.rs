@@ -16,9 +16,6 @@ pub struct View {
     pub once: bool,
     #[command(flatten)]
     pub filters: Filters,
-    /// Draw with ASCII alone; the default in a locale that is not UTF-8
-    #[arg(long)]
-    pub ascii: bool,
     /// Leave the mouse to the terminal
     #[arg(long)]
     pub no_mouse: bool,
@@ -43,7 +40,6 @@ impl View {
         Self {
             once: self.once || other.once,
             filters: self.filters.or(other.filters),
-            ascii: self.ascii || other.ascii,
             no_mouse: self.no_mouse || other.no_mouse,
         }
     }

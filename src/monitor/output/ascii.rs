@@ -1,13 +1,25 @@
 //! Stand-ins for every glyph that the outputs use, for terminals and logs that have only ASCII.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use unicode_width::UnicodeWidthChar;
 
 const GLYPHS: &str = "█▓▒░▚▞·─│╭╮╰╯├└▸…≤≥×°→←↑↓▁▂▃▄▅▆▇▲▼●≡";
 const PLAIN: &str = "#=+:x?.-|..``|`>~<>x ><^v__..::#^v*%";
 
-/// Whether the locale has a character set other than UTF-8, as with `LC_ALL=C`. Containers often set
-/// no locale at all, and their terminals show UTF-8.
+static IS_ASKED_FOR: AtomicBool = AtomicBool::new(false);
+
+/// Like the locale, `--ascii` holds for all that this process prints.
+pub fn ask_for() {
+    IS_ASKED_FOR.store(true, Ordering::Relaxed);
+}
+
 pub fn is_needed() -> bool {
+    IS_ASKED_FOR.load(Ordering::Relaxed) || locale_lacks_utf8()
+}
+
+/// As with `LC_ALL=C`. Containers often set no locale at all, and their terminals show UTF-8.
+fn locale_lacks_utf8() -> bool {
     let mut settings = ["LC_ALL", "LC_CTYPE", "LANG"].into_iter().filter_map(|name| std::env::var(name).ok());
     let locale = settings.find(|locale| !locale.is_empty());
     locale.is_some_and(|locale| !locale.to_ascii_lowercase().replace('-', "").contains("utf8"))

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::line::Line as TableLine;
-use super::state::{Access, Dialog, Holders, Mode, Page, State, Tone};
+use super::state::{Dialog, Holders, Mode, Page, State, Tone};
 use crate::monitor::action::jobs::{Seen, Targets};
 use crate::monitor::action::kill::Manner;
 use crate::monitor::action::refusal::{Refusal, Refused};
@@ -21,8 +21,7 @@ const MOST_SENTENCES: usize = 256;
 
 /// Whom an action is for. `None`, perhaps with a notice, if nobody.
 pub fn targets(state: &mut State, action: Action) -> Option<Targets> {
-    let is_demo = matches!(state.access, Access::Recording { is_demo: true, .. });
-    if state.is_recording() && !(is_demo && matches!(action, Action::Holders(_) | Action::Peak(_))) {
+    if !state.can_answer(action) {
         state.notify(
             "No actions",
             "This is a recording, so it has no actions. Its processes are not on this machine.".into(),

@@ -154,9 +154,7 @@ struct Player<'a> {
 
 impl Player<'_> {
     fn play(&mut self) -> Result<(), Closed> {
-        let is_demo = matches!(self.origin, Origin::Demo);
-        let opening = if is_demo { DEMO_OPENING } else { 1 };
-        self.advance_to(opening)?;
+        self.advance_to(if matches!(self.origin, Origin::Demo) { DEMO_OPENING } else { 1 })?;
         if self.position == 0 {
             return self.link.send(Event::Demand(Effect::Quit));
         }
@@ -177,9 +175,6 @@ impl Player<'_> {
                 Some(Control::Seek(by)) => self.seek(self.position.saturating_add_signed(by).max(1))?,
                 Some(Control::Refresh | Control::Workers(_)) => {}
                 None => self.advance_to(self.position + 1)?,
-            }
-            if is_demo && self.pace.is_none() {
-                self.seek(opening)?;
             }
         }
     }

@@ -67,7 +67,7 @@ pub const BINDINGS: &[Binding] = {
         bind("← →", "scroll commands sideways", &[(Left, Shift(-12)), (Right, Shift(12))]),
         hinted("empty cache", bind("E", "empty its cache, after showing what would come back", &[(Char('E'), Act(Action::EmptyCache))])),
         hinted("kill", bind("K", "end it, or an orphan's whole family, after asking", &[(Char('K'), Act(Action::Kill(Manner::End(GRACE))))])),
-        bind("T F9", "send only TERM; choose a signal", &[(Char('T'), Act(Action::Kill(Manner::Only(Signal::Term)))), (F(9), Signals), (Char('s'), Signals)]),
+        bind("T s F9", "send only TERM; choose a signal", &[(Char('T'), Act(Action::Kill(Manner::Only(Signal::Term)))), (F(9), Signals), (Char('s'), Signals)]),
         hinted("holders", bind("w", "name what keeps its live memory alive", &[(Char('w'), Act(Action::Holders(Question::Holders)))])),
         hinted("peak", bind("P", "record a few steps, and show what is live at their peak", &[(Char('P'), Act(Action::Peak(None)))])),
         bind("D", "drop its tracebacks, cell outputs and garbage, after asking", &[(Char('D'), Act(Action::Tidy))]),

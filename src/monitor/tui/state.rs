@@ -274,6 +274,16 @@ impl State {
             || (self.page == Page::Details && self.request.as_ref().is_some_and(is_for_kinds))
     }
 
+    /// A recording has no processes to ask, though the demo has kept some answers.
+    pub fn can_answer(&self, action: Action) -> bool {
+        match self.access {
+            Access::Recording { is_demo, .. } => {
+                is_demo && matches!(action, Action::Holders(_) | Action::Peak(_))
+            }
+            _ => true,
+        }
+    }
+
     pub fn is_recording(&self) -> bool {
         matches!(self.access, Access::Recording { .. })
     }

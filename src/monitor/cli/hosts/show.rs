@@ -14,7 +14,7 @@ use crate::monitor::cli::view::View;
 use crate::monitor::model::{Look, Severity};
 use crate::monitor::output::hosts::{self, Summary, aliases};
 use crate::monitor::output::selection::Selection;
-use crate::monitor::output::{ascii, table};
+use crate::monitor::output::table;
 use crate::monitor::source::{Scan, sleep, ticks, ticks_for};
 use crate::monitor::text::count;
 use crate::monitor::tui::Feed;
@@ -43,7 +43,7 @@ pub fn show(options: &Options, view: &View) -> Done {
         print_json(&group.looks_document(&looks, &selection))
     } else {
         let text = tables(&group, &looks, &selection);
-        print(&if view.ascii { ascii::plain(&text) } else { text })
+        print(&text)
     };
     conclude(printed, group.report_missing(&looks))
 }

@@ -71,7 +71,7 @@ pub fn footer(area: Rect, buffer: &mut Buffer, state: &State, wants_legend: bool
     }
 
     let applies = |command: Command| match command {
-        Command::Act(action) if action.only_looks() => !state.is_recording(),
+        Command::Act(action) if action.only_looks() => state.can_answer(action),
         Command::Act(_) => state.access == Access::Full,
         Command::Details | Command::Filter | Command::Tree | Command::Gpus => state.page == Page::Overview,
         Command::Back => state.page != Page::Overview || !line.spans.is_empty() || state.connection.is_some(),

@@ -1,9 +1,8 @@
 //! The findings, in plain sentences.
 
 use ratatui::prelude::*;
-use ratatui::widgets::Paragraph;
 
-use super::widgets::{section, wrap};
+use super::widgets::{put, section, wrap};
 use crate::monitor::model::{Finding, GrowingPart, Kind, Look, Severity};
 use crate::monitor::text::count;
 use crate::monitor::tui::state::{Access, State};
@@ -67,5 +66,5 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, lines: 
     let aside =
         key.map(|key| Span::styled(key, theme.bold(theme::ACCENT))).into_iter().chain(tallies).collect();
     let area = section(area, buffer, theme, "Findings", aside);
-    Paragraph::new(lines).render(area, buffer);
+    put(&lines, area, buffer);
 }

@@ -1,10 +1,9 @@
 //! One line for each GPU, with its memory as a stacked bar.
 
 use ratatui::prelude::*;
-use ratatui::widgets::Paragraph;
 use unicode_width::UnicodeWidthStr;
 
-use super::widgets::{labelled, scrolled, section};
+use super::widgets::{labelled, put, scrolled, section};
 use crate::monitor::model::{Look, Model, Stack};
 use crate::monitor::output::columns::UNKNOWN;
 use crate::monitor::output::grid::flush_left;
@@ -83,7 +82,7 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, detail:
         lines.push(Line::styled(why, theme.ink(theme::MUTED)));
     }
     let first = scrolled(cursor, lines.len(), area.height.into());
-    Paragraph::new(lines.split_off(first)).render(area, buffer);
+    put(&lines[first..], area, buffer);
 }
 
 /// Everything about each GPU from the `first` on, with a dash for what it does not report.
@@ -107,7 +106,7 @@ pub fn page(area: Rect, buffer: &mut Buffer, state: &State, look: &Look, first: 
         lines.extend(instances(theme, model, each, &widths));
         lines.push(Line::default());
     }
-    Paragraph::new(lines).render(area, buffer);
+    put(&lines, area, buffer);
 }
 
 fn indented(by: usize, mut line: Line<'static>) -> Line<'static> {

@@ -1,9 +1,9 @@
 //! The first page, which shares its height among the panels.
 
 use ratatui::prelude::*;
-use ratatui::widgets::Paragraph;
 
 use super::gpus::{self, Detail};
+use super::widgets::put;
 use super::{chart, findings, processes};
 use crate::monitor::model::Look;
 use crate::monitor::tui::state::{Hits, State};
@@ -68,7 +68,7 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) -> (Hit
     gpus::draw(Rect { height: cards.min(cards_area.height), ..cards_area }, buffer, state, look, detail);
     chart::draw(Rect { height: graphs.min(graphs_area.height), ..graphs_area }, buffer, state, look);
     let hits = processes::draw(table_area, buffer, state, look);
-    Paragraph::new(verdict).render(summary_area, buffer);
+    put(&verdict, summary_area, buffer);
     findings::draw(problems_area, buffer, state, look, found);
     (hits, detail != Detail::Bar)
 }

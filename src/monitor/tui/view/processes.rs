@@ -1,9 +1,8 @@
 //! The process table, and the sentence on its selected row.
 
 use ratatui::prelude::*;
-use ratatui::widgets::Paragraph;
 
-use super::widgets::{scrolled, wrap};
+use super::widgets::{put, scrolled, wrap};
 use crate::monitor::model::{Look, Severity};
 use crate::monitor::output::columns::{self, Column, Flags, GAP, Subject, UNKNOWN};
 use crate::monitor::output::gpu;
@@ -64,7 +63,7 @@ pub fn draw(area: Rect, buffer: &mut Buffer, state: &State, look: &Look) -> Hits
         };
         lines.push(Line::styled(format!("  {why}"), theme.ink(theme::MUTED)));
     }
-    Paragraph::new(lines).render(area, buffer);
+    put(&lines, area, buffer);
     if table.lines.len() > height {
         let position = format!(" {}/{}", table.cursor + 1, table.lines.len());
         Line::from(Span::styled(position, theme.ink(theme::MUTED))).right_aligned().render(area, buffer);

@@ -15,8 +15,15 @@ pub fn section(area: Rect, buffer: &mut Buffer, theme: Theme, title: &str, aside
     }
     let block = block.title(Span::styled(format!("{title} "), theme.bold(theme::ACCENT)));
     let inner = block.inner(area);
-    block.render(area, buffer);
+    block.render(Rect { height: area.height.min(1), ..area }, buffer);
     inner
+}
+
+/// Unlike a `Paragraph`, this touches only the cells that have text.
+pub fn put(lines: &[Line], area: Rect, buffer: &mut Buffer) {
+    for (line, row) in lines.iter().zip(area.intersection(buffer.area).rows()) {
+        buffer.set_line(row.x, row.y, line, row.width);
+    }
 }
 
 /// Muted labels, each followed by its value. A pair with no value is left out.
