@@ -30,7 +30,14 @@ pub fn follow_the_guide(world: &World, executable: &Path) {
         let (command, shown) = block.strip_prefix("$ vramscope ").unwrap().split_once('\n').unwrap();
         let printed =
             Ran::of(Command::new(executable).args(command.split(' ')).current_dir(ROOT).env_clear()).ok();
-        assert!(printed.contains(shown), "{printed}");
+        // A line of `...` stands for those that are left out.
+        let mut rest = &*printed;
+        for (place, part) in shown.split("...\n").enumerate() {
+            let at =
+                rest.find(part).filter(|&at| place > 0 || at == 0).unwrap_or_else(|| panic!("{printed}"));
+            rest = &rest[at + part.len()..];
+        }
+        assert!(rest.is_empty() || shown.ends_with("...\n"), "{printed}");
     }
     world.write("train.py", &format!("{TRAINING}step()"));
     let mut job =
