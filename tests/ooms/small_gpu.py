@@ -109,7 +109,7 @@ def attach(room):
 
     history.History, history.require, history.is_recording = History, lambda _: None, bool
     recording.counters = types.SimpleNamespace(by_ordinal=stats, total=lambda *_: counters()[2])
-    recording._room = lambda _: (room, 0)
+    recording._room = lambda _: (room, False, 0)
     registry.register("torch", TorchInRam())
     snapshots.take, driver.total_memory = segments, lambda _: room
     nvml.read = lambda _: nvml.Reading("GPU-0", room - counters()[0], {os.getpid(): counters()[0]})

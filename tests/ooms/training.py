@@ -11,6 +11,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
 from torch.optim import SGD, Adafactor, AdamW
+from torch.utils.checkpoint import checkpoint
 
 
 def train_language_model(job, model, batch_size, length, optimizer=AdamW, steps=3):
@@ -53,6 +54,27 @@ def large_vocabulary_with_checkpointing_on(job):
     model = models.llama(job, words=150_000, width=512)
     model.gradient_checkpointing_enable()
     train_language_model(job, model, 8, 1024)
+
+
+@case("logits")
+def only_the_graph_has_the_inputs_in_the_backward_pass(job):
+    words, batch_size, length = job.small(32_000), job.change("batch", 24), job.length(512)
+    model = job.build(lambda: nn.Sequential(nn.Embedding(words, 64), nn.Linear(64, words)))
+    optimizer = job.optimizer(AdamW, model.parameters())
+    chunk = job.change("chunked_loss")
+
+    def loss_of(hidden):
+        return F.cross_entropy(model[1](hidden), job.tokens(words, len(hidden)))
+
+    for _ in range(2):
+        hidden = model[0](job.tokens(words, batch_size, length)).flatten(0, 1)
+        if chunk:
+            loss = sum(checkpoint(loss_of, each, use_reentrant=False) for each in hidden.split(chunk))
+        else:
+            loss = loss_of(hidden)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 @case("attention")

@@ -40,6 +40,15 @@ def test_no_advice_rests_on_what_a_model_lacks(results):
     assert fixed_side["step"]["model"]["has_fixed_side"]
 
 
+def test_the_batch_is_found_though_no_variable_has_the_inputs(results):
+    report = report_of("only_the_graph_has_the_inputs_in_the_backward_pass", results)
+    assert (report["phase"], report["batch"]["shape"], report["batch"]["setting"]) == (
+        "backward",
+        [24, 64],
+        "batch_size",
+    )
+
+
 def test_a_model_with_batch_norm_is_never_told_a_batch_of_one(results):
     report, advised = report_of("sgd_with_a_large_batch", results), set()
     for limit in range(2 << 20, 12 << 20, 1 << 18):

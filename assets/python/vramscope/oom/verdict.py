@@ -14,6 +14,7 @@ from .figures import Figures, Report
 
 # A step that needs this many times the usual peak is unlike the others.
 _UNLIKE = 1.25
+_BUFFERS = ("empty", "empty_like", "new_empty")
 
 
 def judge(report: Report) -> dict[str, Any]:
@@ -74,7 +75,9 @@ def _whole_step(report: Report, it: Figures, has_graph: bool = True) -> Step:
         return room._replace(moments={part.NOW: now}, stuck=stuck)
     # A request of unknown size is for the driver's own needs, which no change to the step shrinks.
     live = {**facts["live"], part.OTHER: facts["live"].get(part.OTHER, 0) + it.wanted - it.requested}
-    has_twin = bool(facts["batch"]) and not is_planned and not facts["is_reduced_next"]
+    # A buffer is filled where it is, while a result is as a rule the input of another as large.
+    is_buffer = (facts.get("operation") or {}).get("name") in _BUFFERS
+    has_twin = bool(facts["batch"]) and not (is_planned or is_buffer or facts["is_reduced_next"])
     step = estimate.whole_step({**facts, "live": live}, it.requested, has_twin, room, has_graph)
     passing = part.scaling_in(live) + it.requested
     # Blocks that come and go leave the holes, where they are most of what is live.

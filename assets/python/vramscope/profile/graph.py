@@ -14,6 +14,8 @@ from .modules import Parameter
 
 _PRODUCTS = ("AddmmBackward", "MmBackward", "ConvolutionBackward")
 _SOFTMAXES = ("SoftmaxBackward", "SafeSoftmaxBackward")
+# What a layer does to its weights before it uses them, in this order.
+_ON_WEIGHTS = ("ToCopyBackward", "TBackward")
 # A softmax over fewer rows or columns than this is no attention matrix.
 _SHORTEST_ATTENTION = 32
 # The operations between the two scale, mask and reshape.
@@ -72,6 +74,20 @@ class Graph:
         """The `id` of every tensor whose memory an operation has saved."""
         blocks = self.blocks(child for node in self.operations for _, child in self._paths.children[node])
         return {id(self._graph.objects[node]) for block in blocks for node in self._scan.rows.nodes[block]}
+
+    def first_saved(self, nodes: set[int]) -> list[object]:
+        """What was saved by the operations that have nothing but weights behind them. A model's inputs are among it."""
+
+        def earlier(node: int) -> set[int]:
+            return {child for _, child in self._paths.children[node]} & self.operations
+
+        of_weights = set(self._named(nodes, ("AccumulateGrad",)))
+        for beginning in _ON_WEIGHTS:
+            of_weights.update(
+                [node for node in self._named(nodes, (beginning,)) if earlier(node) <= of_weights]
+            )
+        first = (node for node in sorted(nodes & self.operations - of_weights) if earlier(node) <= of_weights)
+        return [self._graph.objects[child] for node in first for _, child in self._paths.children[node]]
 
     def _named(self, nodes: set[int], beginnings: tuple[str, ...]) -> list[int]:
         kinds = self._graph.kinds

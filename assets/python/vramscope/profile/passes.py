@@ -43,6 +43,8 @@ class Pass:
         self.optimizers = [each for each in found if each.sizes.keys() & self.model.parameters.keys()]
         inputs = batches.inputs_of(scan, calls, graph.saved_tensors())
         self.batch, inputs = batches.describe(calls, inputs, self.model)
+        if not self.batch and not self.running:
+            self.batch, inputs = batches.describe(calls, self._unnamed_inputs(), self.model)
         # Without a model's call, only a tensor with the batch's size is known to be an input.
         size = self.batch and self.batch["shape"][0]
         self.inputs = inputs if self.running else [each for each in inputs if each.form.shape[0] == size]
@@ -81,6 +83,16 @@ class Pass:
         for each in known:
             used.update(each.sizes if used & each.sizes.keys() or not each.has_stepped else ())
         return Model(scan, [*(top.modules[0].item for top in tops if used & top.parameters.keys()), *running])
+
+    def _unnamed_inputs(self) -> list[batches.Input]:
+        """After `model(x.cuda())` only the graph has them. It may have reshaped them, so a setting must agree."""
+        weights = {each.form.shape for each in self.model.parameters.values()}
+        forms = ((each, self.scan.form_of(each)) for each in self.graph.first_saved(self.nodes))
+        return [
+            batches.Input("", each, form)
+            for each, form in forms
+            if form and len(form.shape) > 1 and form.shape not in weights
+        ]
 
     def _commonest_weight(self) -> tuple[str, int]:
         sizes: Counter[tuple[str, int]] = Counter()
