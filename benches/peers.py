@@ -21,7 +21,8 @@ ROOT = pathlib.Path(__file__).resolve().parents[1]
 VRAMSCOPE = os.path.abspath(sys.argv[1] if len(sys.argv) > 1 else ROOT / "target" / "release" / "vramscope")
 QUERY = ["--query-gpu=memory.used", "--format=csv"]
 RACE_S = 4
-SETTLE_S = 3
+# Past the first samples, after which vramscope gives back the pages that only its start needed.
+SETTLE_S = 6
 WATCH_S = 20
 
 # It ends when its input closes, so it cannot outlive the benchmark.

@@ -68,7 +68,7 @@ def test_every_allocator_borrows_and_lends(sharing, start, measured):
     for job in [*jobs, jobs[0]]:
         assert job("share(0.6)[-MIB:].fill_(1).sum().item()") == 1 << 20
     native = start(Job([VRAMSCOPE, "run", "--share", "--", native_program("static")], {}))
-    native.tell("frame 50000")
+    native.tell(f"frame {jobs[0]('total * 6 // 10 // MIB')}")
     assert native.read() == 1
     counts = [entry(job.pid)["sharing"] for job in [*jobs, native]]
     measured(", ".join(f"{each['rooms_made']} in {each['waited_ms']} ms" for each in counts))
