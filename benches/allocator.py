@@ -5,6 +5,7 @@ It needs PyTorch, torchvision, transformers and g++. Arguments pick the parts wh
 
 from __future__ import annotations
 
+import os
 import pathlib
 import statistics
 import sys
@@ -49,11 +50,23 @@ def step_time(*jobs: Job) -> Sequence[str]:
     return [*cells, f"{statistics.median(changes):+.1%} (rounds {changes[0]:+.1%} to {changes[-1]:+.1%})"]
 
 
-def allocate_and_free(job: Job) -> Sequence[str]:
-    # Ours moves pages for about ten rounds, until this loop has earned the room that it needs.
-    rounds = [job.step() for _ in range(3 * ROUNDS)][-ROUNDS:]
+def times_as_quick(rounds: Sequence[Sequence[float]]) -> Sequence[str]:
     mine, peer = map(statistics.median, zip(*rounds))
     return f"{mine:.0f} ns", f"{peer:.0f} ns", f"{peer / mine:.1f} times as quick"
+
+
+def allocate_and_free(job: Job) -> Sequence[str]:
+    # Ours moves pages for about ten rounds, until this loop has earned the room that it needs.
+    return times_as_quick([job.step() for _ in range(3 * ROUNDS)][-ROUNDS:])
+
+
+def allocate_and_free_from_rust(rust: Job, pytorch: Job) -> Sequence[str]:
+    # A host's cores differ by more than the two do from round to round, so both get the same one.
+    core = {max(os.sched_getaffinity(0))}
+    for job in (rust, pytorch):
+        os.sched_setaffinity(job.pid, core)
+    rounds = [(rust.step(), pytorch.step()[1]) for _ in range(WARM_UP_ROUNDS + ROUNDS)][-ROUNDS:]
+    return times_as_quick(rounds)
 
 
 def peak_reserved(*jobs: Job) -> Sequence[str]:
@@ -87,6 +100,12 @@ def parts() -> Iterator[tuple[str, str, Measure, Start]]:
         "`raw_alloc`",
         allocate_and_free,
         lambda: [theirs("loop", LIBRARY)],
+    )
+    yield (
+        "Allocate and free, from Rust",
+        "`raw_alloc`",
+        allocate_and_free_from_rust,
+        lambda: [Job([str(BUILT / "examples" / "speed"), "--in-turns"], {}), theirs("loop", LIBRARY)],
     )
     yield "Step time, ResNet-50", "default", step_time, pair("resnet")
     yield "Step time, variable-length GPT-2", "default", step_time, pair("gpt2")

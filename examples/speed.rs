@@ -1,4 +1,6 @@
 //! Times a warm allocate and free on one thread and on eight, and measures the share of a fragmented cache that is returned.
+//!
+//! With `--in-turns` it times one case for each line of input, so that `benches/allocator.py` can put PyTorch's in between.
 
 // Zeroing would time the driver instead.
 #![allow(unsafe_code)]
@@ -85,11 +87,16 @@ fn run() -> Result<()> {
     let alloc = |bytes| unsafe { allocator.alloc::<u8>(&stream, bytes) };
     let mut random = Random(1);
 
-    let mixed = mixed_turns(&mut random);
+    let mixed = [mixed_turns(&mut random)];
+    if std::env::args().any(|argument| argument == "--in-turns") {
+        say(json!("ready"))?;
+        return std::io::stdin()
+            .lines()
+            .try_for_each(|_| say(json!(time(&allocator, stream.context(), &mixed, true)?)));
+    }
     say(
         json!({"case": "repeated", "ns": time(&allocator, stream.context(), &[vec![(0, MIB); TURNS]], false)?}),
     )?;
-    let mixed = [mixed];
     let alone = time(&allocator, stream.context(), &mixed, false)?;
     say(json!({"case": "mixed, borrowing", "ns": time(&allocator, stream.context(), &mixed, true)?}))?;
     say(json!({"case": "mixed", "ns": alone}))?;
