@@ -64,7 +64,7 @@ _BY_CLASS = {
     "builtins.traceback": "exception",
 }
 
-GARBAGE = "is garbage in reference cycles: `{tidy}` or `gc.collect()` frees it"
+GARBAGE = "is garbage in reference cycles: `gc.collect()` frees it, as does `{tidy}` if it has no finaliser"
 GARBAGE_UNCOLLECTED = "is garbage in reference cycles, and the collector is off: `gc.collect()` frees it"
 SENT = "was sent to another process, and stays until that one lets go and this one calls `torch.cuda.ipc_collect()`"
 HELD_FROM_CPP = "is unnamed: tensors that only C or C++ code refers to"
