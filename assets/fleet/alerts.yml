@@ -24,7 +24,7 @@ groups:
           severity: warning
         annotations:
           summary: >-
-            The {{ $labels.part }} memory of {{ $labels.pid }} fills GPU {{ $labels.gpu }} of {{ $labels.instance }}
+            The {{ $labels.part }} memory of {{ $labels.pid }} runs out of room on GPU {{ $labels.gpu }} of {{ $labels.instance }}
             in about {{ $value | humanizeDuration }}.
           description: Run `vramscope doctor` there, and for live memory `vramscope holders {{ $labels.pid }}`.
 

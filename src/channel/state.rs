@@ -12,6 +12,7 @@ const FAULT: u32 = 5;
 const OOM: u32 = 6;
 const CONTEXT: u32 = 7;
 const PAUSE: u32 = 8;
+const LIMIT: u32 = 9;
 
 const RELEASABLE_EXACT: u32 = 1;
 const CAN_RELEASE: u32 = 2;
@@ -80,6 +81,8 @@ pub struct Pool {
     pub pause_ms: u64,
     /// Time since that pause ended.
     pub since_pause_ms: u64,
+    /// The most that it may take, if the job has set that.
+    pub limit: Option<u64>,
 }
 
 /// The lowest live memory on one device in each of a run of periods, oldest first.
@@ -117,6 +120,9 @@ impl State {
             section(POOL, &[&pool.encode()]);
             if pool.pause_ms > 0 {
                 section(PAUSE, &[&pool.pause_ms.to_le_bytes(), &pool.since_pause_ms.to_le_bytes()]);
+            }
+            if let Some(limit) = pool.limit {
+                section(LIMIT, &[&limit.to_le_bytes()]);
             }
         }
         for history in &self.history {
@@ -157,6 +163,11 @@ impl State {
                 PAUSE => {
                     if let Some(pool) = state.pools.last_mut() {
                         (pool.pause_ms, pool.since_pause_ms) = (body.u64()?, body.u64()?);
+                    }
+                }
+                LIMIT => {
+                    if let Some(pool) = state.pools.last_mut() {
+                        pool.limit = Some(body.u64()?).filter(|&limit| limit < IMPOSSIBLE_BYTES);
                     }
                 }
                 HISTORY => state.history.push(History {
@@ -267,6 +278,7 @@ mod tests {
             idle_ms: 5,
             pause_ms: 2_000,
             since_pause_ms: 6,
+            limit: Some(30),
             ..Pool::default()
         };
         State {
@@ -297,7 +309,7 @@ mod tests {
 
     #[test]
     fn a_pool_may_grow_new_fields() {
-        let pool = Pool { pause_ms: 0, since_pause_ms: 0, ..example().pools.remove(0) };
+        let pool = Pool { pause_ms: 0, since_pause_ms: 0, limit: None, ..example().pools.remove(0) };
         let longer = [pool.encode(), vec![0xff; 24]].concat();
         assert_eq!(Pool::decode(Fields(&longer)).unwrap(), pool);
     }

@@ -29,6 +29,15 @@ fn one_look_sees_a_leak_in_the_jobs_own_history() {
 }
 
 #[test]
+fn a_leak_is_timed_to_the_limit_that_its_job_has_set() {
+    within("two-gpus", |_| {
+        let mut job = Job::attached("torch.cuda.set_per_process_memory_fraction(0.5); losses = []");
+        job.run(LEAK);
+        says(&finding_of("growing")["evidence"], "it reaches its own limit of 40.0 GiB");
+    });
+}
+
+#[test]
 fn a_graphs_pool_is_noted_as_stuck() {
     within("two-gpus", |_| {
         let _job = Job::attached(

@@ -42,7 +42,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, gpu: "0", user: user1, pid: "7", part: live, severity: warning}
             exp_annotations:
-              summary: The live memory of 7 fills GPU 0 of a in about 1h 0m 0s.
+              summary: The live memory of 7 runs out of room on GPU 0 of a in about 1h 0m 0s.
               description: Run `vramscope doctor` there, and for live memory `vramscope holders 7`.
       - {eval_time: 13m, alertname: VramscopeMemoryGrowing}
 

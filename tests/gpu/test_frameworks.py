@@ -85,6 +85,31 @@ def test_a_cupy_graph_keeps_the_cache(start, shows):
     assert shows(job, live, held)["releasable"] == 0
 
 
+def test_the_limits_that_are_published_are_the_allocators_own(puppet):
+    job = puppet()
+    job(CUPY)
+    job("""
+        torch.cuda.set_per_process_memory_fraction(0.01)
+        pool.set_limit(size=500 * MIB)
+        kept = block(512)
+        def fits(size):
+            try:
+                return block(size) is not None
+            except torch.cuda.OutOfMemoryError:
+                return False
+    """)
+
+    def limits():
+        sample = json.loads(vramscope("record", "-", "--count", 1).splitlines()[-1])
+        channels = sample["processes"].get(str(job.pid), {}).get("channels", ())
+        found = {pool["backend"]: pool.get("limit") for each in channels for pool in each["pools"]}
+        return found.get("pytorch") and found.get("cupy") and found
+
+    shown = wait_for(limits)
+    assert shown["cupy"] == 500 * MIB
+    assert job(f"[fits({shown['pytorch']} + change) for change in (-8 * MIB, MIB)]") == [True, False]
+
+
 def test_jax_is_exact_and_says_that_it_cannot_release(start, shows):
     job = start(PUPPET, environment={"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.05"})
     assert job(f"import jax, numpy; {AGENT_IS_LOADED}") is False

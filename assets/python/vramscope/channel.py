@@ -46,7 +46,7 @@ _SIZE = 1 << 20
 _REQUEST = (64, 4 << 10)
 _STATE = (4 << 10, 256 << 10)
 _REPLY = (256 << 10, _SIZE)
-_HEARTBEAT, _IDENTITY, _POOL, _HISTORY, _FAULT, _OOM, _PAUSE = 1, 2, 3, 4, 5, 6, 8
+_HEARTBEAT, _IDENTITY, _POOL, _HISTORY, _FAULT, _OOM, _PAUSE, _LIMIT = 1, 2, 3, 4, 5, 6, 8, 9
 _RELEASABLE_EXACT, _CAN_RELEASE, _EXPANDABLE, _MOSTLY_GRAPH_POOLS, _MOSTLY_PRIVATE_POOLS = 1, 2, 4, 8, 32
 _TEXT_LIMIT = 1024
 _NO_RANK = 0xFFFFFFFF
@@ -184,7 +184,8 @@ def pool_section(pool: Pool, idle_ms: int) -> bytes:
     which = (pool.device, pool.backend.encode(), flags, pool.ordinal)
     sizes = (pool.live, pool.cached, pool.releasable, pool.peak_live, pool.peak_held)
     counts = (pool.retries, pool.ooms, pool.allocations, idle_ms)
-    return _section(_POOL, struct.pack(_POOL_FIELDS, *which, *sizes, *counts))
+    limit = _section(_LIMIT, struct.pack("<Q", pool.limit)) if pool.limit else b""
+    return _section(_POOL, struct.pack(_POOL_FIELDS, *which, *sizes, *counts)) + limit
 
 
 def pause_section(length_ms: int, ago_ms: int) -> bytes:

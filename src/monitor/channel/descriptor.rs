@@ -153,6 +153,7 @@ fn pool(pool: state::Pool) -> sample::PoolStats {
         idle_ms: Some(pool.idle_ms),
         last_pause: (pool.pause_ms > 0)
             .then_some(sample::Pause { length_ms: pool.pause_ms, ago_ms: pool.since_pause_ms }),
+        limit: pool.limit.map(Bytes),
     }
 }
 

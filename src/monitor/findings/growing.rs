@@ -8,7 +8,7 @@ use crate::monitor::model::{Finding, GrowingPart, Growth, Kind, Model, Row, Seve
 use crate::monitor::sample::ledger::What;
 use crate::monitor::units::{Bytes, span};
 
-/// A rise that takes longer than this to fill the GPU will outlast most jobs.
+/// A rise that takes longer than this to run out of room will outlast most jobs.
 const DISTANT_S: u64 = 7 * 86_400;
 /// A climb that outlasts this is not the loading of a model.
 const LONGEST_LOAD_MS: u64 = 10 * 60_000;
@@ -63,14 +63,23 @@ fn culprit(row: &Row, rise: Rise) -> Option<Part> {
     first.filter(|part| is_most(part) && part.what != What::Unknown && !has_silent_pool)
 }
 
-/// What is free, and the job's own cache, which it uses up before it asks the driver for more.
-fn room(model: &Model, row: &Row) -> Option<Bytes> {
-    Some(model.memory_for(row)?.free + row.split().map_or(Bytes::ZERO, |split| split.cached))
+/// How much further a part can grow, and the job's own limit if that is what stops it.
+fn room(model: &Model, row: &Row, part: GrowingPart) -> Option<(Bytes, Option<Bytes>)> {
+    let free = model.memory_for(row)?.free;
+    // Only what is live can use up the job's cache, and only that is held to its limit.
+    let Some(split) = row.recent_split().filter(|_| part == GrowingPart::Live) else {
+        return Some((free, None));
+    };
+    let reachable = split.held() + free;
+    // A limit that was lowered below what is held binds only new memory.
+    let limit = split.limit().map(|limit| limit.max(split.held())).filter(|&limit| limit < reachable);
+    Some((limit.unwrap_or(reachable) - split.live, limit.and(split.limit())))
 }
 
 fn describe(model: &Model, row: &Row, part: GrowingPart, rise: Rise, may_be_loading: bool) -> Finding {
     let rate = Bytes((rise.mib_per_minute * Bytes::mib(1).0 as f64) as u64);
-    let seconds = room(model, row).map(|room| room.0.saturating_mul(60) / rate.0.max(1));
+    let (room, limit) = room(model, row, part).unzip();
+    let seconds = room.map(|room| room.0.saturating_mul(60) / rate.0.max(1));
     let is_distant = seconds.is_some_and(|seconds| seconds > DISTANT_S);
     let culprit = culprit(row, rise).filter(|_| part != GrowingPart::Live);
     // With no split and no name, a cache that is still filling looks the same as a leak.
@@ -81,8 +90,12 @@ fn describe(model: &Model, row: &Row, part: GrowingPart, rise: Rise, may_be_load
     };
     let outlook = seconds.map_or(String::new(), |seconds| {
         let premise = if may_be_loading { "If that goes on," } else { "At that rate" };
-        let filled = if model.is_unified(row.gpu) { "system memory" } else { "the GPU" };
-        format!(" {premise} {filled} is full in about {}.", span(seconds.saturating_mul(1_000)))
+        let end = match limit.flatten() {
+            Some(limit) => format!("it reaches its own limit of {limit}"),
+            None if model.is_unified(row.gpu) => "system memory is full".into(),
+            None => "the GPU is full".into(),
+        };
+        format!(" {premise} {end} in about {}.", span(seconds.saturating_mul(1_000)))
     });
     let holders = Vramscope.run(&format!("holders {} --growth 10", row.pid), &[]);
     let advice = match part {

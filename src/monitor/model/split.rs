@@ -114,6 +114,12 @@ impl Split {
         self.cached - self.releasable
     }
 
+    /// The most that the job lets its pools take, if each one in use has a limit.
+    pub fn limit(&self) -> Option<Bytes> {
+        let in_use = self.pools.iter().filter(|pool| pool.live + pool.cached > Bytes::ZERO);
+        in_use.map(|pool| pool.limit).reduce(|sum, limit| Some(sum? + limit?)).flatten()
+    }
+
     /// Whether `cache` is enough to matter, both in itself and as a share of what is held.
     pub fn is_much(&self, cache: Bytes) -> bool {
         cache >= Bytes::mib(1_024).max(Bytes(self.held().0 / 5))

@@ -438,6 +438,8 @@ pub struct PoolStats {
     pub idle_ms: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_pause: Option<Pause>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit: Option<Bytes>,
 }
 
 /// A time without allocations, after which a job allocated again.

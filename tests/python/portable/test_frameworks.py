@@ -1,6 +1,8 @@
 """CuPy and JAX, alone and beside PyTorch, and attaching from code."""
 
-from world import ATTACH, CACHING, CONTEXT, MIB, THREADS, Job, entry_when, events, run, within
+import json
+
+from world import ATTACH, CACHING, CONTEXT, MIB, THREADS, Job, entry_when, events, run, wait_for, within
 
 CUPY = "import cupy; array = cupy.empty(10 * MIB); cupy.empty(30 * MIB)"
 OWN_POOL = "import cupy; cupy.cuda.set_allocator(cupy.cuda.MemoryPool().malloc)"
@@ -18,6 +20,34 @@ def shows(job, live, cached):
 
 def empty(job):
     return run(f"empty-cache {job.pid} --timeout 60")
+
+
+def has_limits(job, **mib):
+    """Waits until the job's pools that hold memory have these limits, in whole MiB."""
+
+    def limits():
+        sample = json.loads(run("record - --count 1").ok().splitlines()[-1])
+        channels = sample["processes"][str(job.pid)].get("channels", ())
+        pools = [pool for each in channels for pool in each["pools"] if pool["live"] + pool["cached"]]
+        return {pool["backend"]: pool.get("limit") and pool["limit"] // MIB for pool in pools}
+
+    wait_for(lambda: limits() == mib)
+
+
+@within("two-gpus")
+def test_each_pool_publishes_the_limit_that_it_has_now():
+    setting = {"PYTORCH_CUDA_ALLOC_CONF": "per_process_memory_fraction: .5,max_split_size_mb:64"}
+    job = Job.attached(JAX, CUPY, CACHING, **setting)
+    total = 80 * 1024  # As the stand-in's CUDA reports it.
+    has_limits(job, jax=1024, cupy=None, pytorch=total // 2)
+    job.run("torch.cuda.set_per_process_memory_fraction(0.25)")
+    job.run("cupy.get_default_memory_pool().set_limit(size=500 * MIB)")
+    has_limits(job, jax=1024, cupy=500, pytorch=total // 4)
+    job.run(f"torch.cuda.set_per_process_memory_fraction(1.0); {OWN_POOL}; more = cupy.empty(MIB)")
+    has_limits(job, jax=1024, cupy=None, pytorch=None)
+    assert events(job.pid) == ["context gpu=0"]
+    # It may have set another before it was attached.
+    has_limits(Job.plain(CACHING, ATTACH, **setting), pytorch=None)
 
 
 @within("two-gpus")

@@ -26,7 +26,7 @@ class Pool(NamedTuple):
     allocations: int = 0
     mostly_graph_pools: bool = False
     mostly_private_pools: bool = False
-    # The most that the pool may take, where it says. This one is not published.
+    # The most that the pool may take, where that is known.
     limit: int | None = None
 
 

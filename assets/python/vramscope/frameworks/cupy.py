@@ -182,6 +182,15 @@ def _sizes(cupy: Any) -> list[tuple[int, int, int]]:
     return [(ordinal, _ask(part, "used_bytes"), _ask(part, "total_bytes")) for part, ordinal in parts]
 
 
+def _limit(ordinal: int) -> int | None:
+    """Each pool has its own, so one that the job has left for another does not count."""
+    parts = [part for part, each in _parts.copy().items() if each == ordinal]
+    limits = [_ask(part, "get_limit") for part in parts if _ask(part, "total_bytes")]
+    if not limits:
+        return max((_ask(part, "get_limit") for part in parts), default=0) or None
+    return sum(limits) if all(limits) else None
+
+
 class CupyAdapter(Adapter):
     def __init__(self) -> None:
         self._cupy: Any = sys.modules["cupy"]
@@ -193,13 +202,6 @@ class CupyAdapter(Adapter):
             live, held = sizes.get(ordinal, (0, 0))
             sizes[ordinal] = (live + used, held + total)
         return [_pool(ordinal, live, max(held - live, 0)) for ordinal, (live, held) in sizes.items()]
-
-    def pools_for_report(self) -> list[Pool]:
-        pools = self.pools(watched=False)
-        limits = {
-            ordinal: limit for part, ordinal in _parts.copy().items() if (limit := _ask(part, "get_limit"))
-        }
-        return [pool._replace(limit=limits.get(pool.ordinal)) for pool in pools]
 
     def predict(self) -> tuple[int, bool]:
         bound = sum(pool.releasable for pool in self.pools(watched=False))
@@ -223,7 +225,8 @@ def _pool(ordinal: int, live: int, cached: int) -> Pool:
     # Only blocks that are not split can go, and CuPy does not say which those are.
     bound = 0 if _may_have_captured else cached
     device = driver.device_uuids()[ordinal]
-    return Pool(device, ordinal, "cupy", live, cached, bound, releasable_exact=bound == 0, can_release=True)
+    pool = Pool(device, ordinal, "cupy", live, cached, bound, releasable_exact=bound == 0, can_release=True)
+    return pool._replace(limit=_limit(ordinal))
 
 
 def _storages(pointer: Any, viewed: int | None = None) -> list[Storage]:

@@ -57,6 +57,7 @@ def device_uuids() -> list[bytes]:
     return uuids
 
 
+@functools.lru_cache(maxsize=None)
 def total_memory(ordinal: int) -> int:
     device, total = ctypes.c_int(), ctypes.c_size_t()
     _call("cuDeviceGet", ctypes.byref(device), ordinal)

@@ -14,7 +14,7 @@ from .._runtime import cpython, log, malloc, threads
 from .._runtime.stdlib import posix, time
 from .._runtime.work import RefusedError, Rest, TimeLimit
 from ..frameworks import driver, nvml, system_memory
-from ..frameworks.torch import counters, history
+from ..frameworks.torch import counters, fraction, history
 from ..holders.scanner import Scanner
 from . import estimate, peak, secrets, survey, trace
 
@@ -196,9 +196,9 @@ def _room(device: int) -> tuple[int | None, bool, int | None]:
         return None, False, None
     # Releases before 2.6 do not tell their fraction, and some select the device to do so.
     with driver.on_device(device):
-        fraction = getattr(sys.modules["torch"]._C, "_cuda_getMemoryFraction", lambda _: 1)(device)
-    limit = int(fraction * total)
-    return min(held + free, limit), fraction < 1 and limit < held + free, used and max(used - held, 0)
+        share = getattr(sys.modules["torch"]._C, "_cuda_getMemoryFraction", fraction.of)(device)
+    limit = int(share * total)
+    return min(held + free, limit), share < 1 and limit < held + free, used and max(used - held, 0)
 
 
 def record(seconds: float | None, rest: Rest) -> dict[str, Any]:

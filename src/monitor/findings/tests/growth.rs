@@ -147,6 +147,40 @@ fn one_look_at_a_jobs_history_gives_the_rate_and_the_time_left() {
 }
 
 #[test]
+fn the_time_left_ends_at_a_jobs_own_limit_and_its_cache_is_no_room_for_other() {
+    // 20 MiB a second, to 1,400 MiB. The cache is 6,000 MiB, and 30,000 MiB are free.
+    for (grows_live, limits, seconds, words) in [
+        (true, &[None][..], 1_800, "the GPU is full"),
+        (true, &[Some(8_192)], 339, "it reaches its own limit of 8.0 GiB"),
+        (true, &[Some(2_048)], 300, "it reaches its own limit of 2.0 GiB"),
+        (true, &[Some(60_000)], 1_800, "the GPU is full"),
+        (true, &[Some(8_192), None], 1_805, "the GPU is full"),
+        (false, &[Some(8_192)], 1_500, "the GPU is full"),
+    ] {
+        let mut watch = Watch::default();
+        let looks = (0..=45).map(|second| {
+            let [live, other] = if grows_live { [500 + 20 * second, 500] } else { [500, 500 + 20 * second] };
+            let mut scene = Scene::new(1);
+            let mut job = scene.process(100, 50, "python train.py").pool(0, [live, 6_000, 0]).uses(0, other);
+            if limits.len() > 1 {
+                job = job.pool(0, [0, 100, 0]);
+            }
+            job.with(|job| {
+                let pools = job.channels[0].pools.iter_mut();
+                pools.zip(limits).for_each(|(pool, limit)| pool.limit = limit.map(Bytes::mib));
+            });
+            scene.0.gpus[0].memory.as_mut().unwrap().free = Bytes::mib(30_000);
+            scene.0.uptime_ms = second * 1_000;
+            diagnose(watch.observe(scene.0))
+        });
+        let findings = looks.last().unwrap().findings;
+        let finding = findings.iter().find(|finding| finding.growth.is_some()).unwrap();
+        assert_eq!(finding.growth.unwrap().seconds_until_full, Some(seconds), "{limits:?}");
+        assert!(finding.evidence.contains(words), "{}", finding.evidence);
+    }
+}
+
+#[test]
 fn a_watching_monitor_sees_live_and_other_grow_and_ignores_cache() {
     for (rates, expected) in
         [([20, 0, 0], Some(GrowingPart::Live)), ([0, 20, 0], None), ([0, 0, 20], Some(GrowingPart::Other))]

@@ -156,7 +156,7 @@ fn add_share(page: &mut Page, process: &Labels, finding: &Finding, row: &Row) {
         let part = process.with("part", growth.part);
         let rate = Bytes(growth.bytes_per_minute.0 / 60);
         page.add("process_memory_growth_bytes_per_second", "How fast a floor is rising.", &part, rate);
-        let help = "At that rate, the time until the GPU is full.";
+        let help = "At that rate, the time until the GPU is full or the job reaches its own limit.";
         page.add("process_memory_until_full_seconds", help, &part, growth.seconds_until_full);
     }
     let size = if matches!(finding.kind, Kind::IdleCache | Kind::Crowded) { finding.bytes } else { row.used };

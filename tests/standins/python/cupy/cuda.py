@@ -54,7 +54,7 @@ class _Pointer:
 
 class SingleDeviceMemoryPool:
     def __init__(self, allocator):
-        self._allocator, self._blocks = allocator, []
+        self._allocator, self._blocks, self._limit = allocator, [], 0
 
     def malloc(self, size):
         block = next((block for block in self._blocks if not block.used and block.size >= size), None)
@@ -67,8 +67,11 @@ class SingleDeviceMemoryPool:
     def used_bytes(self):
         return sum(block.used for block in self._blocks)
 
+    def set_limit(self, size):
+        self._limit = size
+
     def get_limit(self):
-        return 0
+        return self._limit
 
     def total_bytes(self):
         return sum(block.size for block in self._blocks)
@@ -93,6 +96,9 @@ class MemoryPool:
             _driver().cuDeviceGetCount(ctypes.byref(count))
             self.__pools = tuple(SingleDeviceMemoryPool(self.__allocator) for _ in range(count.value))
         return self.__pools[_device()].malloc(size)
+
+    def set_limit(self, size):
+        self.__pools[_device()].set_limit(size)
 
 
 class Graph:

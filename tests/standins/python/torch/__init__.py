@@ -114,6 +114,7 @@ _C._cuda_attach_out_of_memory_observer = cuda._observers.append
 OutOfMemoryError = cuda.OutOfMemoryError
 _C._cuda_memorySnapshot = cuda.memory_snapshot
 _C._cuda_resetPeakMemoryStats = cuda._reset_peak
+_C._cuda_setMemoryFraction = cuda._set_fraction
 _C._set_cudnn_benchmark = lambda _: None
 # How the recording of allocations was set, each time. None turns it off.
 _C.history = []

@@ -13,7 +13,7 @@ from ..._runtime import collector, malloc
 from ..._runtime.stdlib import time
 from .. import driver, fork_lock
 from ..base import Adapter, Observer, Pool
-from . import counters, graphs, ipc, snapshots
+from . import counters, fraction, graphs, ipc, snapshots
 from .foreign_graphs import reason_to_keep_cache
 from .snapshots import PoolId
 
@@ -45,6 +45,7 @@ class TorchAdapter(Adapter):
         self._cuda: Any = sys.modules["torch.cuda"]
         self._graphs = graphs.follow(sys.modules["torch"])
         ipc.follow(sys.modules["torch"])
+        fraction.follow(sys.modules["torch"])
         self.is_late = self._graphs.is_late
         self._native = counters.is_native_backend()
         # The last snapshot: the state that it was taken in, and what it showed of each ordinal.
@@ -132,6 +133,7 @@ class TorchAdapter(Adapter):
             retries=stats["num_alloc_retries"],
             ooms=stats["num_ooms"],
             allocations=stats["allocation"]["all"]["allocated"],
+            limit=fraction.limit(ordinal),
         )
 
     def _key(self, pools: list[Pool]) -> object:

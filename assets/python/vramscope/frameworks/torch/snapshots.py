@@ -112,13 +112,13 @@ def _whole_pages(start: int, end: int, page: int) -> int:
 
 
 def asks_for_expandable() -> bool:
-    return bool(_EXPANDABLE_SETTING.search(_settings()))
+    return bool(_EXPANDABLE_SETTING.search(settings()))
 
 
-def _settings() -> bytes:
+def settings() -> bytes:
     return environ.get(b"PYTORCH_CUDA_ALLOC_CONF") or environ.get(b"PYTORCH_ALLOC_CONF", b"")
 
 
 def _large_page() -> int:
-    chosen = _LARGE_PAGE_SETTING.search(_settings())
+    chosen = _LARGE_PAGE_SETTING.search(settings())
     return (int(chosen[1]) if chosen else 20) * _MIB

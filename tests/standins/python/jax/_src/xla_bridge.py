@@ -20,7 +20,7 @@ class _Device:
         assert driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(_POOL)) == 0
 
     def memory_stats(self):
-        return {"bytes_in_use": self.in_use, "pool_bytes": _POOL}
+        return {"bytes_in_use": self.in_use, "pool_bytes": _POOL, "bytes_limit": _POOL}
 
 
 def _init_backend(platform):

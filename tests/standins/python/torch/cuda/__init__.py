@@ -53,6 +53,16 @@ def reset_peak_memory_stats():
     sys.modules["torch"]._C._cuda_resetPeakMemoryStats(current_device())
 
 
+def set_per_process_memory_fraction(share):
+    init()
+    sys.modules["torch"]._C._cuda_setMemoryFraction(share, current_device())
+
+
+def _set_fraction(share, _device):
+    global fraction
+    fraction = share
+
+
 def _reset_peak(device):
     _totals[device]["peak_live"] = _sum(device, "allocated_size")
 
