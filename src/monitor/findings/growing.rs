@@ -70,10 +70,10 @@ fn room(model: &Model, row: &Row, part: GrowingPart) -> Option<(Bytes, Option<By
     let Some(split) = row.recent_split().filter(|_| part == GrowingPart::Live) else {
         return Some((free, None));
     };
-    let reachable = split.held() + free;
-    // A limit that was lowered below what is held binds only new memory.
-    let limit = split.limit().map(|limit| limit.max(split.held())).filter(|&limit| limit < reachable);
-    Some((limit.unwrap_or(reachable) - split.live, limit.and(split.limit())))
+    // A limit that was lowered below what is held leaves nothing more, but the cache can still be used.
+    let allowed = |limit: Bytes| limit - split.held();
+    let limit = split.limit().filter(|&limit| allowed(limit) < free);
+    Some((split.cached + limit.map_or(free, allowed), limit))
 }
 
 fn describe(model: &Model, row: &Row, part: GrowingPart, rise: Rise, may_be_loading: bool) -> Finding {

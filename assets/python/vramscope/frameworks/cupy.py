@@ -13,7 +13,7 @@ import weakref
 from functools import partial
 from itertools import chain, compress, repeat
 from operator import itemgetter, methodcaller
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, NamedTuple
 
 from .._runtime import instances, log
 from .._runtime.atomic import in_one_call, lazily
@@ -48,7 +48,8 @@ def follow(cupy: Any) -> None:
         wrap_method(cupy.cuda.stream._BaseStream, "end_capture", _ending_capture)
     has_memory, has_own_allocator = True, False
     with log.Attempt("find what CuPy did before attaching"):
-        has_memory, has_own_allocator = any(held for _, _, held in _sizes(cupy)), _has_own_allocator(cupy)
+        has_memory = any(part.held for parts in _sizes(cupy).values() for part in parts)
+        has_own_allocator = _has_own_allocator(cupy)
     _may_have_captured |= has_memory
     _may_have_captured_on_pytorch |= counters.is_in_use() and not has_own_allocator
 
@@ -175,19 +176,26 @@ def _ask(part: weakref.ref[Any], method: str) -> int:
     return next(map(methodcaller(method), filter(None, lazily(part))), 0)
 
 
-def _sizes(cupy: Any) -> list[tuple[int, int, int]]:
-    """The ordinal of each part, with its live bytes and all that it holds."""
+class _Sizes(NamedTuple):
+    live: int
+    held: int
+    # 0 if there is none.
+    limit: int
+
+
+def _sizes(cupy: Any) -> dict[int, list[_Sizes]]:
+    """Those of each part, by its ordinal."""
     _find_parts(cupy)
-    parts = _parts.copy().items()
-    return [(ordinal, _ask(part, "used_bytes"), _ask(part, "total_bytes")) for part, ordinal in parts]
+    found: dict[int, list[_Sizes]] = {}
+    for part, ordinal in _parts.copy().items():
+        sizes = _Sizes(_ask(part, "used_bytes"), _ask(part, "total_bytes"), _ask(part, "get_limit"))
+        found.setdefault(ordinal, []).append(sizes)
+    return found
 
 
-def _limit(ordinal: int) -> int | None:
+def _limit(parts: list[_Sizes]) -> int | None:
     """Each pool has its own, so one that the job has left for another does not count."""
-    parts = [part for part, each in _parts.copy().items() if each == ordinal]
-    limits = [_ask(part, "get_limit") for part in parts if _ask(part, "total_bytes")]
-    if not limits:
-        return max((_ask(part, "get_limit") for part in parts), default=0) or None
+    limits = [part.limit for part in parts if part.held] or [max(part.limit for part in parts)]
     return sum(limits) if all(limits) else None
 
 
@@ -197,11 +205,7 @@ class CupyAdapter(Adapter):
         follow(self._cupy)
 
     def pools(self, watched: bool) -> list[Pool]:
-        sizes: dict[int, tuple[int, int]] = {}
-        for ordinal, used, total in _sizes(self._cupy):
-            live, held = sizes.get(ordinal, (0, 0))
-            sizes[ordinal] = (live + used, held + total)
-        return [_pool(ordinal, live, max(held - live, 0)) for ordinal, (live, held) in sizes.items()]
+        return [_pool(ordinal, parts) for ordinal, parts in _sizes(self._cupy).items()]
 
     def predict(self) -> tuple[int, bool]:
         bound = sum(pool.releasable for pool in self.pools(watched=False))
@@ -221,12 +225,14 @@ class CupyAdapter(Adapter):
         return returned
 
 
-def _pool(ordinal: int, live: int, cached: int) -> Pool:
+def _pool(ordinal: int, parts: list[_Sizes]) -> Pool:
+    live = sum(part.live for part in parts)
+    cached = max(sum(part.held for part in parts) - live, 0)
     # Only blocks that are not split can go, and CuPy does not say which those are.
     bound = 0 if _may_have_captured else cached
     device = driver.device_uuids()[ordinal]
     pool = Pool(device, ordinal, "cupy", live, cached, bound, releasable_exact=bound == 0, can_release=True)
-    return pool._replace(limit=_limit(ordinal))
+    return pool._replace(limit=_limit(parts))
 
 
 def _storages(pointer: Any, viewed: int | None = None) -> list[Storage]:
